@@ -1,0 +1,43 @@
+"""From a raw click log to a trained click-through-rate model. Only `__all__` is public."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Names load on first use: torch and scikit-learn each take over a second to import.
+_HOMES = {
+    "Batch": "loading.collate",
+    "DLRM": "model.dlrm",
+    "DLRMClassifier": "training.estimator",
+    "PipelineError": "errors",
+    "PipelineWarning": "errors",
+    "StreamingDataset": "loading.streaming",
+    "collate": "loading.collate",
+    "collate_lengths": "loading.collate",
+    "collate_offsets": "loading.collate",
+    "compare": "evaluation.compare",
+    "cycle": "loading.loader",
+    "evaluate": "evaluation.evaluate",
+    "export": "serving.export",
+    "generate": "preprocessing.generate",
+    "import_checkpoint": "serving.reference",
+    "load": "serving.load",
+    "make_loader": "loading.loader",
+    "open_data": "store",
+    "predict": "serving.predict",
+    "preprocess": "preprocessing.pipeline",
+    "train": "training.train",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

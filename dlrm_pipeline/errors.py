@@ -1,0 +1,41 @@
+"""How the product tells users of their mistakes."""
+
+import difflib
+import importlib
+import warnings
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class PipelineError(Exception):
+    """A mistake that the user can mend. The message names the place and the remedy."""
+
+
+class PipelineWarning(UserWarning):
+    """Something that the user should know of, and that does not stop the work."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, PipelineWarning, stacklevel=3)
+
+
+def listing(names: Iterable[object], most: int = 12) -> str:
+    texts = [str(name) for name in names]
+    rest = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that helps to correct a mistyped name."""
+    names = list(known)
+    close = difflib.get_close_matches(name, names, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {listing(names)}."
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise PipelineError(
+            f"This needs {module}, which is not installed. In the clone, run: pip install '.[{extra}]'"
+        ) from error

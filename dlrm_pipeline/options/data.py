@@ -1,0 +1,104 @@
+"""Options of reading and preprocessing."""
+
+from dataclasses import dataclass
+
+from dlrm_pipeline.options.base import Options, option
+
+DEFAULT_DATA = "data/processed"
+DEFAULT_MIN_COUNT = 5
+LARGEST_SEED = 2**63 - 1
+Names = tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions(Options):
+    """How text files are laid out. Each is detected when it is not given."""
+
+    delimiter: str | None = option(
+        None,
+        "what separates fields (default: detected)",
+        "text files",
+        choices=("tab", "comma", "semicolon", "pipe"),
+    )
+    header: str | None = option(
+        None, "whether files begin with column names (default: detected)", "text files", choices=("yes", "no")
+    )
+    decimal: str | None = option(
+        None,
+        "the decimal mark; the other one may group thousands (default: detected)",
+        "text files",
+        choices=("point", "comma"),
+    )
+    chunk_size: int = option(
+        16 << 20, "bytes of text read at a time; never changes the result", "resources", least=1, most=1 << 30
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreprocessOptions(ReadOptions):
+    label: str | None = option(None, "the column to predict (default: found by its name)", metavar="COL")
+    min_count: int | None = option(
+        None, f"training rows that a value needs to get its own id (default: {DEFAULT_MIN_COUNT})", least=1
+    )
+    hash_size: int | None = option(
+        None, "hash each column to this many ids, with no vocabulary", least=1, most=2**31 - 3
+    )
+    overwrite: bool = option(False, "replace a dataset made from other inputs or options")
+
+    split: str | None = option(
+        None,
+        "train/val/test shares, `kaggle` or `last-file` (default: 80/10/10; with --val or --test, 100/0/0)",
+        "splits",
+        metavar="SPLIT",
+    )
+    split_by: str = option("order", "how shares are cut", "splits", choices=("order", "random", "time"))
+    randomize: str = option(
+        "total",
+        "shuffle training rows across all days, within each day, or not at all",
+        "splits",
+        choices=("total", "day", "none"),
+    )
+    seed: int = option(0, "seeds the shuffle, the split and thinning", "splits", least=0, most=LARGEST_SEED)
+    keep_negatives: float = option(
+        1.0,
+        "share of unclicked training rows to keep; scores are corrected for it",
+        "splits",
+        above=0,
+        most=1,
+        metavar="RATE",
+    )
+
+    positive: str | None = option(None, "the label value that means a click", "columns", metavar="VALUE")
+    dense: Names = option((), "numeric columns", "columns", metavar="COL,..")
+    categorical: Names = option((), "categorical columns", "columns", metavar="COL,..")
+    list: Names = option((), "list columns, each with its maximum length", "columns", metavar="COL:MAX,..")
+    time: str | None = option(None, "the timestamp column", "columns", metavar="COL")
+    weight: str | None = option(None, "the column of row weights", "columns", metavar="COL")
+    ignore: Names = option((), "columns to leave out of the model", "columns", metavar="COL,..")
+    keep: Names = option(
+        (), "columns to save as text with the validation and test rows", "columns", metavar="COL,.."
+    )
+    schema: str | None = option(None, "a schema.toml that gives the roles", "columns", metavar="FILE")
+    skip_bad_rows: bool = option(False, "count bad rows and write them to a file, in place of stopping")
+
+    extend: str | None = option(
+        None, "keep the columns and ids of this dataset, and add new values", "earlier work", metavar="DATA"
+    )
+    max_ind_range: int | None = option(
+        None,
+        "for .npz files of facebookresearch/dlrm: the --max-ind-range that made them, or 0 for none. "
+        "With it, runs can score raw rows",
+        "earlier work",
+        least=0,
+    )
+
+    threads: int | None = option(None, "threads to use (default: all cores)", "resources", least=1)
+    cluster: str | None = option(None, "run on this Dask scheduler", "resources", metavar="ADDRESS")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateOptions(Options):
+    rows: int = option(200_000, "rows to write", least=1)
+    seed: int = option(0, "picks the rows; the planted signal stays the same", least=0, most=LARGEST_SEED)
+    day: int = option(0, "later days drift: new values appear and effects change", least=0)
+    overwrite: bool = option(False, "replace the file if it exists")

@@ -1,0 +1,51 @@
+"""Options of the commands that use a trained model."""
+
+from dataclasses import dataclass
+
+from dlrm_pipeline.options.base import Options, option
+from dlrm_pipeline.options.data import Names, ReadOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreOptions(ReadOptions):
+    gpu: bool = option(False, "score on a CUDA device")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions(ScoreOptions):
+    keep: Names = option((), "input columns to write beside the probability", metavar="COL,..")
+    allow_formulas: bool = option(False, "in CSV, leave as it is any text that a spreadsheet would run")
+    overwrite: bool = option(False, "replace a file that does not hold scores")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateOptions(ScoreOptions):
+    split: str | None = option(None, "the dataset's rows to score (default: test)", choices=("val", "test"))
+    by: str | None = option(None, "also measure each value of this column", metavar="COLUMN")
+    group: str | None = option(None, "also give the mean AUC within this column's values", metavar="COLUMN")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions(Options):
+    baseline: bool = option(False, "add logistic regression, fitted on the first run's dataset")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions(Options):
+    int8: bool = option(False, "store the tables as 8-bit integers")
+    overwrite: bool = option(False, "replace an earlier export")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportOptions(Options):
+    dictionaries: str | None = option(
+        None,
+        "the folder of the reference's *_fea_dict_J.npz; with it, the run can score raw rows",
+        metavar="DIR",
+    )
+    max_ind_range: int | None = option(
+        None,
+        "the --max-ind-range that the reference ran with, or 0 for none; goes with --dictionaries",
+        least=0,
+    )
+    overwrite: bool = option(False, "replace an earlier run")

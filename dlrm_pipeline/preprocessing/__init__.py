@@ -1,0 +1,1 @@
+"""Raw rows to arrays. Nothing here imports torch."""

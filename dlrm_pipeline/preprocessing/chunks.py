@@ -1,0 +1,169 @@
+"""Chunks: scanned rows in a working file, each category as a code into the chunk's own list of keys.
+
+Later stages then handle each distinct key once per chunk, and not once per row.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dlrm_pipeline.arrays import read_at, write_at
+from dlrm_pipeline.compiled import kernel, mixed
+from dlrm_pipeline.preprocessing.dictionary import Dictionary
+from dlrm_pipeline.preprocessing.reading.reader import Block, Reader
+from dlrm_pipeline.preprocessing.reading.source import Piece
+from dlrm_pipeline.preprocessing.splits import TEST, THINNED, TRAIN, VAL, Splitter
+from dlrm_pipeline.schema import Schema
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The file holds codes [S, rows], dense [rows, N], labels, weights, seconds, then the keys."""
+
+    path: Path
+    rows: int
+    key_starts: list[int]
+    """Where each feature's keys begin among all of the chunk's, and then their total."""
+    slots: int
+    numbers: int
+    weighted: bool
+    timed: bool
+    first_row: int = 0
+
+    def _offset(self, part: str) -> int:
+        widths = {"codes": 4 * self.slots, "dense": 4 * self.numbers, "labels": 1}
+        widths |= {"weights": 4 * self.weighted, "seconds": 8 * self.timed, "keys": 0}
+        return self.rows * sum(list(widths.values())[: list(widths).index(part)])
+
+    def codes(self) -> np.ndarray:
+        return read_at(self.path, self._offset("codes"), np.int32, self.slots, self.rows)
+
+    def dense(self) -> np.ndarray:
+        return read_at(self.path, self._offset("dense"), np.float32, self.rows, self.numbers)
+
+    def labels(self) -> np.ndarray:
+        return read_at(self.path, self._offset("labels"), np.uint8, self.rows)
+
+    def weights(self) -> np.ndarray:
+        return read_at(self.path, self._offset("weights"), np.float32, self.rows, int(self.weighted))
+
+    def seconds(self) -> np.ndarray | None:
+        return read_at(self.path, self._offset("seconds"), np.float64, self.rows) if self.timed else None
+
+    def splits(self, splitter: Splitter) -> np.ndarray:
+        return splitter.assign(self.first_row, self.labels(), self.seconds())
+
+    def keys(self, feature: int) -> np.ndarray:
+        start, stop = self.key_starts[feature : feature + 2]
+        return read_at(self.path, self._offset("keys") + 8 * start, np.uint64, stop - start)
+
+    def counts(self, feature: int) -> np.ndarray:
+        """int32 [keys, 2]: how often each key comes in training and in validation rows."""
+        start, stop = self.key_starts[feature : feature + 2]
+        return read_at(self.path.with_suffix(".counts"), 8 * start, np.int32, stop - start, 2)
+
+
+def slot_starts(chunk: Chunk, schema: Schema) -> np.ndarray:
+    """For each slot, where its feature's keys begin."""
+    return np.repeat(
+        np.array(chunk.key_starts[:-1], np.int64), [feature.length for feature in schema.features]
+    )
+
+
+def scan_piece(reader: Reader, piece: Piece, stem: Path) -> dict[str, Any]:
+    """Task: read one piece of a source into chunks."""
+    chunks, notes, skipped = [], Counter[str](), 0
+    dictionary = Dictionary()
+    for number, block in enumerate(reader.read(piece)):
+        path = stem.with_name(f"{stem.name}-{number}.rows")
+        notes.update(block.notes)
+        if block.skipped:
+            write_at(
+                path.with_suffix(".skipped"), 0, [np.frombuffer("".join(block.skipped).encode(), np.uint8)]
+            )
+            skipped += len(block.skipped)
+        chunks.append(
+            {
+                "name": path.name,
+                "rows": len(block),
+                "key_starts": _save(block, reader.schema, dictionary, path),
+            }
+        )
+    return {"chunks": chunks, "notes": notes, "skipped": skipped}
+
+
+def _save(block: Block, schema: Schema, dictionary: Dictionary, path: Path) -> list[int]:
+    codes, keys = np.empty(block.keys.shape, np.int32), []
+    for feature in schema.features:
+        dictionary.clear()
+        for slot in range(feature.start, feature.start + feature.length):
+            dictionary.add(block.keys[slot], codes[slot])
+        keys.append(dictionary.keys)
+    parts = (codes, block.dense, block.labels, block.weights, block.seconds, *keys)
+    write_at(path, 0, [part for part in parts if part is not None])
+    if block.kept:
+        from dlrm_pipeline.preprocessing.kept import save_kept
+
+        save_kept(block.kept, path)
+    return np.cumsum([0, *map(len, keys)]).tolist()
+
+
+def count_times(chunk: Chunk) -> list[list[int]]:
+    """Task: the distinct seconds of a chunk, and the rows at each."""
+    seconds = chunk.seconds()
+    assert seconds is not None
+    return [part.tolist() for part in np.unique(seconds.astype(np.int64), return_counts=True)]
+
+
+@kernel
+def _count_codes(codes: np.ndarray, starts: np.ndarray, splits: np.ndarray, counts: np.ndarray) -> None:
+    for slot in range(len(codes)):
+        own, column = counts[starts[slot] :], codes[slot]
+        for row in range(len(splits)):
+            if splits[row] <= VAL:
+                own[np.uint32(column[row]), splits[row]] += 1
+
+
+@kernel
+def _count_missing(dense: np.ndarray, splits: np.ndarray, missing: np.ndarray) -> None:
+    for row in range(len(splits)):
+        for column in range(dense.shape[1]):
+            missing[column] += (splits[row] == TRAIN) & (dense[row, column] != dense[row, column])
+
+
+def tally_chunk(chunk: Chunk, schema: Schema, splitter: Splitter) -> dict[str, Any]:
+    """Task: count a chunk's rows and keys by split, which is known only once all rows are counted."""
+    splits, codes, dense = chunk.splits(splitter), chunk.codes(), chunk.dense()
+    counts, missing = np.zeros((chunk.key_starts[-1], 2), np.int32), np.zeros(chunk.numbers, np.int64)
+    _count_codes(codes, slot_starts(chunk, schema), splits, counts)
+    write_at(chunk.path.with_suffix(".counts"), 0, [counts])
+    _count_missing(dense, splits, missing)
+    training = splits == TRAIN
+    empty = [int(np.count_nonzero((codes[feature.start] == 0) & training)) for feature in schema.features]
+    by_label = np.bincount(2 * splits + chunk.labels(), minlength=2 * (THINNED + 1)).reshape(-1, 2)
+    return {
+        "rows": by_label.sum(axis=1).tolist(),
+        "clicks": by_label[:, 1].tolist(),
+        "missing": [*missing.tolist(), *empty],
+        "days": list(splitter.training_rows_by_day(chunk.first_row, splits).items()),
+        "checksums": [
+            _checksums(chunk, schema, codes, dense, np.flatnonzero(splits == split)) for split in (VAL, TEST)
+        ],
+    }
+
+
+def _checksums(
+    chunk: Chunk, schema: Schema, codes: np.ndarray, dense: np.ndarray, rows: np.ndarray
+) -> list[int]:
+    """A sum over each column's raw values. It tells whether two datasets hold out the same rows."""
+    if not len(rows):
+        return [0] * (chunk.numbers + len(schema.features))
+    numbers = np.nan_to_num(dense[rows], nan=-0.0).view(np.uint32).sum(axis=0, dtype=np.uint64).tolist()
+    keys = [
+        mixed(chunk.keys(index))[codes[feature.start][rows]].sum()
+        for index, feature in enumerate(schema.features)
+    ]
+    return [*numbers, *map(int, keys)]

@@ -1,0 +1,109 @@
+"""A text file as a stream of UTF-8 lines, whatever its compression, encoding and line ends."""
+
+import codecs
+import io
+import lzma
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dlrm_pipeline.errors import PipelineError
+
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz"}
+READ_ERRORS = (OSError, EOFError, lzma.LZMAError, UnicodeError)
+
+
+def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("dlrm-windows-1252", _as_windows_1252)
+
+
+def decode(data: bytes) -> str:
+    """UTF-8, with any other byte read as Windows-1252: the first accent may come late in a file."""
+    return data.decode("utf-8", "dlrm-windows-1252")
+
+
+class _Recoded(io.RawIOBase):
+    def __init__(self, raw: Any, encoding: str) -> None:
+        self.text = io.TextIOWrapper(raw, encoding, "dlrm-windows-1252" if encoding == "utf-8" else "strict")
+        self.pending = b""
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self.pending = self.pending or self.text.read(1 << 16).encode()
+        count = min(len(buffer), len(self.pending))
+        buffer[:count], self.pending = self.pending[:count], self.pending[count:]
+        return count
+
+
+@dataclass(frozen=True)
+class TextFile:
+    path: Path
+    compression: str | None = None
+    encoding: str | None = None
+    """Set where the bytes must be decoded before lines can be found."""
+
+    @classmethod
+    def detect(cls, path: Path) -> "TextFile":
+        with cls(path).open() as stream:
+            magic = stream.read(262)
+        compression = next((name for start, name in _COMPRESSIONS.items() if magic.startswith(start)), None)
+        with cls(path, compression).open() as stream:
+            head = stream.read(1 << 16)
+        if head.startswith(b"PK\x03\x04") or head[257:262] == b"ustar":
+            raise PipelineError(f"{path} is an archive or a workbook. Unpack it, or save the sheet as CSV.")
+        return cls(path, compression, _encoding(path, head))
+
+    @property
+    def seekable(self) -> bool:
+        return self.compression is None and self.encoding is None
+
+    def share_read(self, text_bytes: int) -> float:
+        """The share of the file that holds its first `text_bytes` of text."""
+        with self.path.open("rb") as raw:
+            stream = self._text_of(raw)
+            stream.read(text_bytes)
+            return max(raw.tell(), 1) / max(self.path.stat().st_size, 1)
+
+    def _text_of(self, raw: Any) -> Any:
+        stream = _decompressed(raw, self.compression)
+        return io.BufferedReader(_Recoded(stream, self.encoding)) if self.encoding else stream
+
+    @contextmanager
+    def open(self) -> Iterator[Any]:
+        try:
+            with self.path.open("rb") as raw:
+                yield self._text_of(raw)
+        except READ_ERRORS as error:
+            raise PipelineError(f"Cannot read {self.path}: {error}. {DAMAGE_REMEDY}") from error
+
+
+DAMAGE_REMEDY = "If the file is truncated or damaged, copy it again."
+
+
+def _decompressed(raw: Any, compression: str | None) -> Any:
+    if compression is None:
+        return raw
+    if compression == "xz":
+        return lzma.LZMAFile(raw)
+    import pyarrow
+
+    return io.BufferedReader(pyarrow.CompressedInputStream(raw, compression))
+
+
+def _encoding(path: Path, head: bytes) -> str | None:
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) // 4 > 2 * min(even, odd):
+        return "utf-16-be" if even > odd else "utf-16-le"
+    if b"\0" in head[:256]:
+        raise PipelineError(f"{path} is not text. Give delimited text or Parquet.")
+    return "utf-8" if b"\r" in head and b"\n" not in head else None

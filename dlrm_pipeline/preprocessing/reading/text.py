@@ -1,0 +1,325 @@
+"""Delimited text files as sources."""
+
+import codecs
+import mmap
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dlrm_pipeline.compiled import PADDING
+from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.options.data import ReadOptions
+from dlrm_pipeline.preprocessing.reading import scanner, streams
+from dlrm_pipeline.preprocessing.reading.layout import detect_decimal, detect_layout, records
+from dlrm_pipeline.preprocessing.reading.scanner import MAX_LINE_BYTES, NEWLINE
+from dlrm_pipeline.preprocessing.reading.source import (
+    NOT_A_NUMBER,
+    NUMBER_REMEDY,
+    SAMPLE_ROWS,
+    Cells,
+    Piece,
+    Problem,
+    Request,
+    Source,
+    file_identity,
+    is_criteo,
+)
+
+_HEAD_BYTES = 2 * MAX_LINE_BYTES
+_WHOLE_FILE = (0, -1)
+_CRITEO_ID_LENGTH = 8
+
+
+@dataclass
+class _Text:
+    """Whole lines of a piece, in a padded buffer."""
+
+    data: np.ndarray
+    stop: int
+    final: bool
+    unterminated: bool
+
+
+class TextSource(Source):
+    def __init__(self, path: Path, options: ReadOptions, expected: Collection[str]) -> None:
+        self.name, self.size, self.options = str(path), path.stat().st_size, options
+        self.file = streams.TextFile.detect(path)
+        head = self._head()
+        self.layout = detect_layout(self.name, head, options, expected)
+        self.columns, self.named, self.delimiter = (
+            self.layout.columns,
+            self.layout.named,
+            self.layout.delimiter,
+        )
+        self._estimated_rows = int((head.count("\n") or 1) / self.file.share_read(_HEAD_BYTES))
+        self.has_marks = "," in head or "." in head
+        self.criteo = is_criteo(self.columns) and self.columns[-1].upper() == "C26"
+        self.dialect = self._dialect(".", grouping=False)
+        self._lines_before = {0: 0}
+        if self.layout.title_lines:
+            self.notes = (
+                f"{path}: passed over {self.layout.title_lines} line(s) of title above the header.",
+            )
+
+    def _head(self) -> str:
+        with self.file.open() as stream:
+            head = stream.read(_HEAD_BYTES)
+        if len(head) == _HEAD_BYTES:
+            whole = head[: head.rfind(b"\n") + 1]
+            if len(head) - len(whole) > MAX_LINE_BYTES:
+                raise _too_long(f"{self.name}, line {whole.count(NEWLINE) + 1}")
+            head = whole
+        return streams.decode(head.removeprefix(codecs.BOM_UTF8))
+
+    def _dialect(self, decimal: str, grouping: bool) -> scanner.Dialect:
+        width = len(self.columns)
+        # A stripped row must reach the ids: one that ends among the numbers is damaged.
+        fewest = width - 25 if self.criteo and self.delimiter == "\t" else width
+        group_mark = ord(".,".replace(decimal, "")) if grouping else -1
+        return scanner.Dialect(
+            ord(self.delimiter), self.layout.quoting, ord(decimal), group_mark, width, fewest
+        )
+
+    def settle_decimal(self, number_fields: list[int]) -> None:
+        grouping = True
+        if self.options.decimal:
+            self.decimal = {"point": ".", "comma": ","}[self.options.decimal]
+        else:
+            sample = self.sample() if self.has_marks else [[] for _ in self.columns]
+            numeric = {self.columns[field]: sample[field] for field in number_fields}
+            self.decimal, grouping = detect_decimal(self.name, numeric, self.delimiter)
+        self.dialect = self._dialect(self.decimal, grouping)
+
+    def identity(self) -> Any:
+        return file_identity(self.file.path)
+
+    def sample(self, rows: int = SAMPLE_ROWS) -> list[list[str]]:
+        found = records(self._head(), self.delimiter, self.layout.quoting)
+        body = (record.cells for record in found if record.last_line > self.layout.skipped_lines)
+        width = len(self.columns)
+        whole = [row + [""] * (width - len(row)) for row in islice(body, rows) if self._fits(row)]
+        return [[row[field] for row in whole] for field in range(width)]
+
+    def _fits(self, row: list[str]) -> bool:
+        return self.dialect.fewest <= len(row) <= self.dialect.width
+
+    def estimated_rows(self) -> int:
+        return self._estimated_rows
+
+    def pieces(self, chunk_size: int) -> list[Piece]:
+        if not self.file.seekable or self._has_quotes:
+            return [_WHOLE_FILE]
+        with self.file.open() as stream:
+            self._skip_to_rows(stream)
+            cuts = [stream.tell()]
+            while cuts[-1] < self.size:
+                stream.seek(min(cuts[-1] + chunk_size, self.size) - 1)
+                at_line_end = stream.readline(MAX_LINE_BYTES + 1).endswith(b"\n")
+                cuts.append(stream.tell() if at_line_end else self.size)
+        return list(pairwise(cuts))
+
+    @cached_property
+    def _has_quotes(self) -> bool:
+        """A quoted cell may hold a newline, so a file with quotes cannot be cut at just any."""
+        if not self.layout.quoting:
+            return False
+        with self.file.open() as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+            return mapped.find(b'"') >= 0
+
+    def _skip_to_rows(self, stream: Any) -> None:
+        if stream.peek(3).startswith(codecs.BOM_UTF8):
+            stream.read(3)
+        for _ in range(self.layout.skipped_lines):
+            stream.readline()
+
+    def _first_line(self, piece: Piece) -> int:
+        """Counted only when a message needs it, and from the nearest place already counted."""
+        if piece == _WHOLE_FILE:
+            return self.layout.skipped_lines + 1
+        position = max(offset for offset in list(self._lines_before) if offset <= piece[0])
+        lines = self._lines_before[position]
+        with self.file.open() as stream:
+            stream.seek(position)
+            for start in range(position, piece[0], 1 << 22):
+                lines += stream.read(min(1 << 22, piece[0] - start)).count(b"\n")
+        self._lines_before[piece[0]] = lines
+        return lines + 1
+
+    def cells(self, piece: Piece, request: Request) -> Iterator[Cells]:
+        lines, carry = 0, np.empty(0, np.uint8)
+        with self.file.open() as stream:
+            if piece == _WHOLE_FILE:
+                self._skip_to_rows(stream)
+            else:
+                stream.seek(piece[0])
+            while True:
+                try:
+                    text, rest = self._read(stream, piece, carry)
+                except streams.READ_ERRORS as error:
+                    raise PipelineError(
+                        f"{self.name}, at or after line {self._first_line(piece) + lines}: {error}. "
+                        + streams.DAMAGE_REMEDY
+                    ) from error
+                scanning = _Scanning(self, piece, lines, text)
+                yield from scanning.blocks(request)
+                if text.final:
+                    return
+                lines += scanning.lines_between(0, scanning.position)
+                if len(rest) > MAX_LINE_BYTES:
+                    raise _too_long(f"{self.name}, line {self._first_line(piece) + lines}")
+                carry = np.concatenate([scanning.original[scanning.position : text.stop], rest])
+
+    def _read(self, stream: Any, piece: Piece, carry: np.ndarray) -> tuple[_Text, np.ndarray]:
+        """The next whole lines, and the start of the line after them."""
+        wanted = max(self.options.chunk_size, len(carry))
+        if piece != _WHOLE_FILE:
+            wanted = min(wanted + MAX_LINE_BYTES, piece[1] - stream.tell())
+        data = np.empty(len(carry) + wanted + PADDING, np.uint8)
+        data[: len(carry)] = carry
+        stop = len(carry) + stream.readinto(data[len(carry) : -PADDING])
+        final = not stream.peek(1) if piece == _WHOLE_FILE else stream.tell() == piece[1]
+        if not final and stop < len(data) - PADDING:
+            raise OSError("the file became shorter while it was read")
+        unterminated = final and stop > 0 and data[stop - 1] != NEWLINE
+        if unterminated:
+            data[stop], stop = NEWLINE, stop + 1
+        lines_end = stop if final else _after_last_newline(data[:stop])
+        rest = data[lines_end:stop].copy()
+        if lines_end and data[:lines_end].max() > 127:
+            recoded = streams.decode(data[:lines_end].tobytes()).encode()
+            data, lines_end = np.frombuffer(bytearray(recoded + bytes(PADDING)), np.uint8), len(recoded)
+        return _Text(data, lines_end, final, bool(unterminated)), rest
+
+    def check_last_line(self, cells: list[str], place: str) -> None:
+        """A Criteo line with no newline is whole only if its last id is, and no lone short line."""
+        ids = {len(cell) for column in self.sample(200)[-26:] for cell in column[:-1] if cell}
+        column = self.columns[min(len(cells), len(self.columns)) - 1]
+        if ids == {_CRITEO_ID_LENGTH} and 0 < len(cells[-1]) < _CRITEO_ID_LENGTH:
+            evidence = f"its last id, {cells[-1]!r}, is partial"
+        elif len(cells) < len(self.columns) and not self._has_other_short_lines():
+            evidence = f"it is the only short line, with {len(cells)} of {len(self.columns)} fields"
+        else:
+            return
+        raise PipelineError(
+            f"{place}, column {column}: the file is truncated: this line has no newline, and {evidence}. "
+            "Copy the file again, or remove the line if the file was cut on purpose."
+        )
+
+    def _has_other_short_lines(self) -> bool:
+        delimiter, full = self.delimiter.encode(), len(self.columns) - 1
+        with self.file.open() as stream:
+            self._skip_to_rows(stream)
+            return any(line.endswith(b"\n") and 0 < line.count(delimiter) < full for line in stream)
+
+
+class _Scanning:
+    """One buffer of text on its way through the scanner."""
+
+    def __init__(self, source: TextSource, piece: Piece, lines_before: int, text: _Text) -> None:
+        self.source, self.text, self.position = source, text, 0
+        # The scanner unquotes in place, and messages show rows as they were written.
+        self.original = text.data.copy() if source.layout.quoting else text.data
+        self.first_line = cache(lambda: source._first_line(piece) + lines_before)
+        self.newlines = cache(lambda: np.flatnonzero(self.original[: text.stop] == NEWLINE))
+
+    def lines_between(self, start: int, stop: int) -> int:
+        return int(np.count_nonzero(self.original[start:stop] == NEWLINE))
+
+    def blocks(self, request: Request) -> Iterator[Cells]:
+        text, dialect = self.text, self.source.dialect
+        numbers, keys, texts = (np.array(fields, np.int64) for fields in request[:3])
+        bounds = np.empty(dialect.width + 1, np.int64)
+        while self.position < text.stop:
+            # An odd count keeps the rows of `keys` from falling on the same cache sets.
+            room = min(request.most_rows, (text.stop - self.position) // dialect.fewest + 1) | 9
+            out = scanner.Scanned(
+                np.empty((room, len(request.numbers)), np.float32),
+                np.empty((len(request.keys), room), np.uint64),
+                np.empty((len(request.texts), room, 2), np.int64),
+                np.empty(room + 1, np.int64),
+                np.empty(room, np.int64),
+            )
+            rows, rounded = scanner.scan(
+                text.data, self.position, text.stop, text.final, dialect, numbers, keys, texts, bounds, out
+            )
+            if rows == 0:
+                return
+            self.position = int(out.starts[rows])
+            yield self._cells(out, rows, rounded)
+
+    def _cells(self, out: scanner.Scanned, rows: int, rounded: int) -> Cells:
+        source = self.source
+
+        def place(row: int) -> str:
+            return (
+                f"{source.name}, line {self.first_line() + np.searchsorted(self.newlines(), out.starts[row])}"
+            )
+
+        def line(row: int) -> str:
+            return self.original[out.starts[row] : out.starts[row + 1]].tobytes().decode()
+
+        def values(row: int) -> list[str]:
+            quoting = source.layout.quoting and out.status[row] != scanner.BAD_QUOTE
+            return next((record.cells for record in records(line(row), source.delimiter, quoting)), [])
+
+        texts = [_strings(self.text.data, spans[:rows]) for spans in out.spans]
+        cells = Cells(out.numbers[:rows], out.keys[:, :rows], texts, place, values, line)
+        status = out.status[:rows]
+        cells.count_rounded(rounded)
+        cells.notes["short rows, whose trailing tabs were stripped, have their last ids read as missing"] = (
+            int(np.count_nonzero(status == scanner.SHORT))
+        )
+        if source.criteo and self.text.unterminated and self.position == self.text.stop and values(rows - 1):
+            source.check_last_line(values(rows - 1), place(rows - 1))
+        for row in np.flatnonzero((status >= 0) | (status < scanner.SHORT)).tolist():
+            if status[row] == scanner.TOO_LONG:
+                raise _too_long(place(row))
+            cells.problems[row] = self._problem(int(status[row]), values(row))
+        return cells
+
+    def _problem(self, status: int, values: list[str]) -> Problem:
+        if status >= 0:
+            return Problem(status, NOT_A_NUMBER, NUMBER_REMEDY)
+        if status == scanner.BAD_QUOTE:
+            return Problem(
+                None, "a quote is opened and not closed at the end of its field", "Correct the line"
+            )
+        columns = self.source.columns
+        where = "ends at" if len(values) < len(columns) else "goes on after"
+        return Problem(
+            None,
+            f"{len(values)} fields where {len(columns)} are expected: the row {where} column "
+            + columns[min(len(values), len(columns)) - 1],
+            "Correct the line, or copy the file again if it is truncated",
+        )
+
+
+def _after_last_newline(data: np.ndarray) -> int:
+    for stop in range(len(data), 0, -4096):
+        start = max(stop - 4096, 0)
+        if (found := data[start:stop].tobytes().rfind(b"\n")) >= 0:
+            return start + found + 1
+    return 0
+
+
+def _strings(data: np.ndarray, spans: np.ndarray) -> Any:
+    import pyarrow
+
+    offsets = np.concatenate([[0], np.cumsum(spans[:, 1] - spans[:, 0])])
+    joined = np.empty(offsets[-1], np.uint8)
+    scanner.copy_spans(data, spans, joined)
+    return pyarrow.LargeStringArray.from_buffers(
+        len(spans), pyarrow.py_buffer(offsets), pyarrow.py_buffer(joined)
+    )
+
+
+def _too_long(place: str) -> PipelineError:
+    return PipelineError(
+        f"{place}: the line is longer than the limit of {MAX_LINE_BYTES:,} bytes. Check the file's line "
+        "ends, or shorten the row."
+    )

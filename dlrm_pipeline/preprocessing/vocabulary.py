@@ -1,0 +1,87 @@
+"""Fitting one feature's vocabulary on training rows. Each feature is a task of its own."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dlrm_pipeline.arrays import write_at
+from dlrm_pipeline.preprocessing.chunks import Chunk
+from dlrm_pipeline.preprocessing.dictionary import Dictionary
+from dlrm_pipeline.preprocessing.encoder import Encoder, Hashing, Vocabulary, save_vocabulary
+from dlrm_pipeline.preprocessing.splits import TRAIN, VAL
+from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID
+
+
+@dataclass(frozen=True)
+class Fitting:
+    chunks: list[Chunk]
+    min_count: int
+    hash_size: int | None
+    earlier: Encoder | None
+    folder: Path
+    """Where the encoder is saved."""
+
+
+def ids_path(work: Path, feature: int) -> Path:
+    """The id of each of the feature's keys, chunk after chunk."""
+    return work / f"feature-{feature}.ids"
+
+
+def fit_feature(fitting: Fitting, feature: int, missing_rows: int, work: Path) -> dict[str, Any]:
+    """Task: settle the feature's ids, and translate each chunk's keys to them."""
+    lookup: Hashing | Vocabulary
+    if fitting.hash_size:
+        lookup, found = Hashing(fitting.hash_size), {"size": fitting.hash_size + FIRST_ID}
+    else:
+        keys, counts, distinct = _choose_keys(fitting, feature)
+        counts[MISSING_ID] += missing_rows
+        save_vocabulary(fitting.folder, feature, keys, counts)
+        lookup, found = Vocabulary(keys), {"size": len(counts), "distinct": distinct}
+    written = unseen = present = 0
+    for chunk in fitting.chunks:
+        ids, in_validation = lookup(chunk.keys(feature)), chunk.counts(feature)[:, VAL]
+        write_at(ids_path(work, feature), written, [ids])
+        written += ids.nbytes
+        if in_validation.any():
+            unseen += int(in_validation[ids == RARE_ID].sum())
+            present += int(in_validation[ids != MISSING_ID].sum())
+    return {"distinct": None, "unseen": unseen / present if present else None} | found
+
+
+def _choose_keys(fitting: Fitting, feature: int) -> tuple[np.ndarray, np.ndarray, int]:
+    """The keys that get ids, the count of every id, and the count of distinct keys in training rows."""
+    dictionary = Dictionary()
+    old_keys, old_counts = np.empty(0, np.uint64), np.zeros(FIRST_ID, np.int64)
+    if earlier := fitting.earlier:
+        name = earlier.schema.features[feature].name
+        old_keys, old_counts = np.array(earlier.keys(name)), earlier.counts(name)
+        dictionary.add(old_keys)
+    counts = _count_keys(fitting.chunks, feature, dictionary)
+    first_new, distinct, total = 1 + len(old_keys), int(np.count_nonzero(counts[1:])), counts[1:].sum()
+    codes = first_new + np.flatnonzero(counts[first_new:] >= fitting.min_count)
+    keys = dictionary.keys_of(codes)
+    del dictionary  # Sorting needs room of its own.
+    counts_of_old, counts = counts[1:first_new].copy(), counts[codes]
+    del codes
+    order = np.lexsort((keys, -counts))
+    keys, counts = (
+        np.concatenate([old_keys, keys[order]]),
+        np.concatenate([[0, 0], counts_of_old, counts[order]]),
+    )
+    counts[RARE_ID] = total - counts.sum()
+    counts[: len(old_counts)] += old_counts
+    return keys, counts, distinct
+
+
+def _count_keys(chunks: list[Chunk], feature: int, dictionary: Dictionary) -> np.ndarray:
+    counts = np.zeros(dictionary.size, np.int64)
+    for chunk in chunks:
+        in_training = chunk.counts(feature)[:, TRAIN]
+        seen = np.flatnonzero(in_training)
+        codes = dictionary.add(chunk.keys(feature)[seen])
+        if dictionary.size > len(counts):
+            counts.resize(dictionary.size + dictionary.size // 4, refcheck=False)
+        np.add.at(counts, codes, in_training[seen].astype(np.int64))
+    return counts
