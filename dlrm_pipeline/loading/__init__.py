@@ -1,0 +1,1 @@
+"""Stored rows to batches of tensors."""
