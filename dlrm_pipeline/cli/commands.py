@@ -1,0 +1,116 @@
+"""The commands: for each, the library function that it calls, its options and its other arguments."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from dlrm_pipeline.options.base import Options
+from dlrm_pipeline.options.data import DEFAULT_DATA, GenerateOptions, PreprocessOptions
+from dlrm_pipeline.options.serving import (
+    CompareOptions,
+    EvaluateOptions,
+    ExportOptions,
+    ImportOptions,
+    PredictOptions,
+)
+from dlrm_pipeline.options.training import TrainOptions
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    options: type[Options]
+    arguments: dict[str, dict[str, Any]]
+    """The function's own parameters, as argparse takes them. Names without dashes are passed by position."""
+    prints_result: bool = False
+
+
+_RUN = {"metavar": "RUN", "help": "a run folder or an export"}
+_FILES = {"nargs": "+", "action": "extend", "metavar": "FILE"}
+
+COMMANDS = {
+    "preprocess": Command(
+        "Turn raw click logs into a dataset folder.",
+        PreprocessOptions,
+        {
+            "inputs": {
+                "nargs": "*",
+                "metavar": "INPUT",
+                "help": "files, folders or globs (default: data/raw, else generated rows)",
+            },
+            "--out": {"metavar": "DIR", "help": f"the dataset folder to write (default: {DEFAULT_DATA})"},
+            "--val": {**_FILES, "help": "files that hold the validation rows"},
+            "--test": {**_FILES, "help": "files that hold the test rows"},
+        },
+    ),
+    "train": Command(
+        "Train a DLRM on a dataset folder.",
+        TrainOptions,
+        {
+            "--data": {"metavar": "DIR", "help": f"the dataset folder (default: {DEFAULT_DATA})"},
+            "--out": {"metavar": "RUN", "help": "the run folder to write (default: runs/<time>)"},
+        },
+    ),
+    "predict": Command(
+        "Write one click probability for each raw row.",
+        PredictOptions,
+        {
+            "run": _RUN,
+            "inputs": {
+                "nargs": "+",
+                "metavar": "INPUT",
+                "help": "files, folders or globs, with or without labels",
+            },
+            "--out": {"required": True, "metavar": "FILE", "help": "the .csv or .parquet file to write"},
+        },
+    ),
+    "evaluate": Command(
+        "Measure a model on held-out rows, or on new labelled files.",
+        EvaluateOptions,
+        {
+            "run": _RUN,
+            "inputs": {
+                "nargs": "*",
+                "metavar": "INPUT",
+                "help": "labelled raw files (default: the dataset's test rows)",
+            },
+            "--data": {
+                "metavar": "DIR",
+                "help": "a dataset folder (default: the one that the run was trained on)",
+            },
+        },
+        prints_result=True,
+    ),
+    "compare": Command(
+        "Show runs side by side, with a paired confidence interval on each difference.",
+        CompareOptions,
+        {
+            "runs": {
+                "nargs": "+",
+                "metavar": "RUN",
+                "help": "run folders; the others are compared with the first",
+            }
+        },
+        prints_result=True,
+    ),
+    "export": Command(
+        "Write a run as ONNX, with its encoder, to score without torch.",
+        ExportOptions,
+        {
+            "run": {"metavar": "RUN", "help": "a run folder"},
+            "--out": {"required": True, "metavar": "DIR", "help": "the folder to write"},
+        },
+    ),
+    "import_checkpoint": Command(
+        "Turn a checkpoint of facebookresearch/dlrm into a run folder.",
+        ImportOptions,
+        {
+            "checkpoint": {"metavar": "FILE", "help": "what the reference's --save-model wrote"},
+            "--out": {"required": True, "metavar": "RUN", "help": "the run folder to write"},
+        },
+    ),
+    "generate": Command(
+        "Write generated rows in Criteo's layout, with a planted signal.",
+        GenerateOptions,
+        {"out": {"metavar": "FILE", "help": "the file to write"}},
+    ),
+}

@@ -1,0 +1,136 @@
+"""The command line. It imports nothing heavy until the flags are parsed."""
+
+import argparse
+import dataclasses
+import os
+import sys
+import typing
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import dlrm_pipeline
+from dlrm_pipeline.cli.commands import COMMANDS, Command
+from dlrm_pipeline.console import printable
+from dlrm_pipeline.errors import PipelineError, PipelineWarning, suggestion
+from dlrm_pipeline.options.base import flag, value_type
+
+_GROUPS = (
+    "everyday",
+    "splits",
+    "columns",
+    "model",
+    "optimization",
+    "large tables",
+    "earlier work",
+    "text files",
+    "resources",
+    "output",
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        unknown = message.partition("unrecognized arguments: ")[2].split()
+        flags = [name for action in self._actions for name in action.option_strings]
+        hint = suggestion(unknown[0], flags) if unknown and unknown[0].startswith("-") else ""
+        self.exit(2, f"error: {printable(message)}. {hint if hint.startswith('Did') else 'See --help.'}\n")
+
+
+def build_parser(name: str, program: str | None) -> argparse.ArgumentParser:
+    command = COMMANDS[name]
+    positional = [
+        {"*": "[{} ...]", "+": "{} ..."}.get(settings.get("nargs", ""), "{}").format(settings["metavar"])
+        for argument, settings in command.arguments.items()
+        if not argument.startswith("-")
+    ]
+    usage = " ".join(["%(prog)s", *positional, "[options]"])
+    parser = _Parser(program, usage, command.summary, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    groups = {title: parser.add_argument_group(title) for title in _GROUPS}
+    for argument, settings in command.arguments.items():
+        groups["everyday"].add_argument(argument, **settings)
+    for field in dataclasses.fields(command.options):
+        groups[field.metadata["group"]].add_argument(flag(field.name), **_settings(field))
+    return parser
+
+
+def _settings(field: dataclasses.Field[Any]) -> dict[str, Any]:
+    """Values stay text here: the options convert and check them, the same for flags and for keywords."""
+    kind, rules = value_type(field), field.metadata
+    if kind is bool:
+        return {"action": "store_true", "help": rules["help"]}
+    default = "" if field.default in (None, ()) else f" (default: {field.default})"
+    metavar = rules.get("metavar") or (
+        "|".join(rules["choices"]) if "choices" in rules else "N" if kind is int else "X"
+    )
+    # A list flag that is given twice adds to the list.
+    repeats = {"action": _Join} if typing.get_args(kind)[:1] == (str,) else {}
+    return {"metavar": metavar, "help": rules["help"] + default, **repeats}
+
+
+class _Join(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        setattr(namespace, self.dest, f"{getattr(namespace, self.dest, '')},{values}")
+
+
+def run_command(name: str, arguments: Sequence[str] | None = None, program: str | None = None) -> None:
+    command = COMMANDS[name]
+    keywords = vars(build_parser(name, program).parse_intermixed_args(arguments))
+    speaks = os.environ.get("LOCAL_RANK", "0") == "0"  # Under torchrun every rank meets the same error.
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always" if speaks else "ignore", PipelineWarning)
+            warnings.showwarning = _show_warning
+            _call(name, command, keywords)
+    except PipelineError as error:
+        sys.exit(f"error: {printable(str(error))}" if speaks else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+
+
+def _call(name: str, command: Command, keywords: dict[str, Any]) -> None:
+    by_position = [
+        keywords.pop(argument, None) or None for argument in command.arguments if argument[0] != "-"
+    ]
+    own = {
+        argument[2:]: keywords.pop(argument[2:])
+        for argument in command.arguments
+        if argument[2:] in keywords and argument[0] == "-"
+    }
+    command.options.parse(keywords)  # A wrong value is reported before the slow imports.
+    result = getattr(dlrm_pipeline, name)(*by_position, **own, **keywords)
+    if command.prints_result:
+        print(printable(repr(result)))
+
+
+def _show_warning(
+    message: Any, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any
+) -> None:
+    ours = issubclass(category, PipelineWarning)
+    text = (
+        f"warning: {printable(str(message))}\n"
+        if ours
+        else warnings.formatwarning(message, category, filename, lineno)
+    )
+    sys.stderr.write(text)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """The installed `dlrm-pipeline`: the first word names the command."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    names = {name.replace("_", "-"): name for name in COMMANDS}
+    listed = "\n".join(f"  {word:19}{COMMANDS[name].summary}" for word, name in names.items())
+    parser = _Parser(
+        "dlrm-pipeline",
+        "%(prog)s COMMAND [options]",
+        f"commands:\n{listed}",
+        allow_abbrev=False,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=dlrm_pipeline.__version__)
+    parser.add_argument("command", choices=names, metavar="COMMAND", help="COMMAND --help lists its options")
+    word = parser.parse_args(arguments[:1] or ["--help"]).command
+    run_command(names[word], arguments[1:], f"dlrm-pipeline {word}")

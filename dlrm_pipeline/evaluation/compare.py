@@ -1,0 +1,125 @@
+"""`compare`: runs side by side, with a paired confidence interval on each difference."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlrm_pipeline.display import Table, Tables
+from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.evaluation.held_out import score_split
+from dlrm_pipeline.evaluation.intervals import margins
+from dlrm_pipeline.evaluation.metrics import METRICS, Scored, number
+from dlrm_pipeline.options.base import flag, takes
+from dlrm_pipeline.options.serving import CompareOptions
+from dlrm_pipeline.runs import RunFolder
+
+_HIGHER_IS_BETTER = {"auc": True, "logloss": False, "normalized_entropy": False, "pr_auc": True}
+
+
+class _Entry(NamedTuple):
+    name: str
+    metrics: dict[str, Any]
+    scored: Scored
+
+
+@takes(CompareOptions)
+def compare(*runs: Any, **keywords: Any) -> Tables:
+    """Compare runs, or their folders, with the first of them on the held-out rows that they were scored on.
+
+    The result displays itself, and has the DataFrames `.metrics`, `.differences` and `.options`.
+    """
+    options = CompareOptions.parse(keywords)
+    given = runs[0] if len(runs) == 1 and isinstance(runs[0], list | tuple) else runs
+    if len(given) + options.baseline < 2:
+        raise PipelineError("Give two or more runs to compare, or one and --baseline.")
+    folders = [RunFolder(Path(getattr(run, "path", run))) for run in given]
+    names = [folder.path.name for folder in folders]
+    names = (
+        names
+        if len(set(names)) == len(names)
+        else [f"{index}: {run.path}" for index, run in enumerate(folders, 1)]
+    )
+    entries = [
+        _Entry(name, folder.held_out_metrics(), Scored(*folder.scores()))
+        for name, folder in zip(names, folders, strict=True)
+    ]
+    for folder, entry in zip(folders[1:], entries[1:], strict=True):
+        _require_same_rows(folders[0], entries[0], folder, entry)
+    split = folders[0].record["held_out"]["split"]
+    if options.baseline:
+        from dlrm_pipeline.evaluation.baseline import LogisticBaseline
+
+        data = folders[0].training_data()
+        entries.append(_Entry("logistic baseline", *score_split(LogisticBaseline(data), data, split)))
+    tables = {
+        "metrics": _metrics(entries),
+        "differences": _differences(entries),
+        "options": _options(names, folders),
+    }
+    notes = [
+        f"On {entries[0].metrics['rows']:,} {split} rows. Intervals are paired and 95%; they do not cover seeds."
+    ]
+    if "undefined" in entries[0].metrics:
+        notes.append(f"Undefined where there is {entries[0].metrics['undefined']}.")
+    return Tables(tables, notes)
+
+
+def _require_same_rows(first: RunFolder, first_entry: _Entry, other: RunFolder, entry: _Entry) -> None:
+    ours, theirs = (folder.record["held_out"]["checksums"] for folder in (first, other))
+    same = (
+        first_entry.metrics["rows"] == entry.metrics["rows"]
+        and all(map(np.array_equal, first_entry.scored[1:], entry.scored[1:]))
+        and all(ours[column] == theirs[column] for column in ours.keys() & theirs.keys())
+    )
+    if not same:
+        raise PipelineError(
+            f"{first.path} and {other.path} were scored on different rows, so they cannot be compared. Train both "
+            "with the same inputs and split, or evaluate each on the same files."
+        )
+
+
+def _metrics(entries: list[_Entry]) -> Table:
+    rows = [[entry.name, *(entry.metrics[name] for name in METRICS)] for entry in entries]
+    return Table({"run": str} | dict.fromkeys(METRICS.values(), number), rows, absent="undefined")
+
+
+def _differences(entries: list[_Entry]) -> Table:
+    first, rows = entries[0], []
+    for entry in entries[1:]:
+        for name, margin in margins(entry.scored, entry.metrics["rows"], first.scored).items():
+            change = entry.metrics[name] - first.metrics[name]
+            rows.append(
+                [
+                    entry.name,
+                    METRICS[name],
+                    change,
+                    change - margin,
+                    change + margin,
+                    _verdict(name, change, margin),
+                ]
+            )
+    signed = dict.fromkeys(("difference", "low", "high"), "{:+.4f}".format)
+    return Table(
+        {f"against {first.name}": str, "metric": str, **signed, "verdict": str}, rows, text_columns=2
+    )
+
+
+def _verdict(metric: str, change: float, margin: float) -> str:
+    if abs(change) <= margin:
+        return "within noise"
+    if metric not in _HIGHER_IS_BETTER:
+        return "higher" if change > 0 else "lower"
+    return "better" if (change > 0) == _HIGHER_IS_BETTER[metric] else "worse"
+
+
+def _options(names: list[str], folders: list[RunFolder]) -> Table:
+    settings = [
+        {flag(name): value for name, value in folder.record["recipe"].items()}
+        | {f"preprocess {flag(name)}": value for name, value in folder.record["data"]["options"].items()}
+        for folder in folders
+    ]
+    rows = [[name, *(own.get(name) for own in settings)] for name in settings[0]]
+    differing = [row for row in rows if len({json.dumps(value) for value in row[1:]}) > 1]
+    return Table({"options that differ": str} | dict.fromkeys(names, str), differing)

@@ -1,0 +1,155 @@
+"""Metrics over a whole split. A row of weight 2 counts as that row twice."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+METRICS = {
+    "auc": "AUC",
+    "logloss": "log loss",
+    "normalized_entropy": "normalised entropy",
+    "pr_auc": "PR-AUC",
+    "calibration": "predicted / observed",
+}
+EXACT_ROWS = 1 << 23
+_EPSILON = float(np.finfo(np.float32).eps)
+# A bin is a float32 less its 7 lowest bits, so scores in one bin agree to 1 part in 65,536.
+_DROPPED_BITS, _FIRST_BIN, _BINS = 7, (127 - 32) << 16, (32 << 16) + 1
+
+
+class Scored(NamedTuple):
+    probabilities: np.ndarray
+    labels: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def of(cls, probabilities: Any, labels: Any, weights: Any = None) -> "Scored":
+        weights = np.ones(len(labels)) if weights is None else weights
+        return cls._make(np.asarray(part, np.float32) for part in (probabilities, labels, weights))
+
+    @classmethod
+    def join(cls, parts: list["Scored"]) -> "Scored":
+        return cls._make(map(np.concatenate, zip(cls.of([], []), *parts, strict=True)))
+
+    def take(self, rows: Any) -> "Scored":
+        return Scored._make(part[rows] for part in self)
+
+    def losses(self) -> np.ndarray:
+        clipped = np.clip(self.probabilities.astype(np.float64), _EPSILON, 1 - _EPSILON)
+        return -np.log(np.where(self.labels > 0, clipped, 1 - clipped))
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The weight of clicked and of unclicked rows at each distinct score, lowest first."""
+
+    clicked: np.ndarray
+    unclicked: np.ndarray
+
+    @classmethod
+    def of(cls, scored: Scored) -> tuple["Ranking", np.ndarray]:
+        """The ranking, and each row's level in it."""
+        levels = np.unique(scored.probabilities, return_inverse=True)[1]
+        clicked = scored.weights * scored.labels
+        return cls(np.bincount(levels, clicked), np.bincount(levels, scored.weights - clicked)), levels
+
+    def unclicked_below(self) -> np.ndarray:
+        """The share of unclicked rows below each level, with ties counted as half."""
+        return (np.cumsum(self.unclicked) - self.unclicked / 2) / self.unclicked.sum()
+
+    def at_or_above(self) -> tuple[np.ndarray, np.ndarray]:
+        """Clicked rows and all rows. The latter is kept above zero, to divide by."""
+        clicked, unclicked = np.cumsum(self.clicked[::-1])[::-1], np.cumsum(self.unclicked[::-1])[::-1]
+        return clicked, np.maximum(clicked + unclicked, np.finfo(float).tiny)
+
+    def auc(self) -> float:
+        return float((self.clicked * self.unclicked_below()).sum() / self.clicked.sum())
+
+    def average_precision(self) -> float:
+        return float((self.clicked * np.divide(*self.at_or_above())).sum() / self.clicked.sum())
+
+
+def entropy(rate: float) -> float:
+    return float(-rate * np.log(rate) - (1 - rate) * np.log1p(-rate))
+
+
+class Meter:
+    """Gathers scored rows in bounded memory: as they are up to `EXACT_ROWS`, and then in bins."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self._sums = np.zeros(4)
+        self._held: list[Scored] = []
+        self._bins: np.ndarray | None = None
+
+    def add(self, scored: Scored) -> None:
+        self.rows += len(scored.labels)
+        weights = scored.weights.astype(np.float64)
+        self._sums += [
+            (weights * part).sum() for part in (1, scored.labels, scored.probabilities, scored.losses())
+        ]
+        self._held.append(scored)
+        if self.rows > EXACT_ROWS:
+            self._bins = np.zeros((2, _BINS)) if self._bins is None else self._bins
+            while self._held:
+                part = self._held.pop()
+                bins = np.clip(
+                    (part.probabilities.view(np.int32) >> _DROPPED_BITS) - _FIRST_BIN, 0, _BINS - 1
+                )
+                np.add.at(
+                    self._bins.reshape(-1), bins + _BINS * (part.labels == 0), part.weights.astype(np.float64)
+                )
+
+    def result(self) -> dict[str, Any]:
+        """Each metric, or None where it is undefined; `undefined` then gives the reason."""
+        total, clicks, predicted, loss = self._sums.tolist()
+        result: dict[str, Any] = dict.fromkeys(METRICS) | {"rows": self.rows, "click_rate": None}
+        if not total:
+            return result | {"undefined": "no row has any weight" if self.rows else "there are no rows"}
+        result |= {"logloss": loss / total, "click_rate": clicks / total}
+        result["calibration"] = predicted / clicks if clicks else None
+        ranking = Ranking.of(Scored.join(self._held))[0] if self._bins is None else Ranking(*self._bins)
+        if not clicks or not ranking.unclicked.any():
+            return result | {"undefined": f"one class only: {'every' if clicks else 'no'} row is a click"}
+        normalized = loss / total / entropy(clicks / total)
+        return result | {
+            "auc": ranking.auc(),
+            "pr_auc": ranking.average_precision(),
+            "normalized_entropy": normalized,
+        }
+
+
+def measure(scored: Scored) -> dict[str, Any]:
+    meter = Meter()
+    meter.add(scored)
+    return meter.result()
+
+
+def group_auc(scored: Scored, groups: np.ndarray) -> dict[str, Any]:
+    """The mean of each group's own AUC, by its weight of rows. `groups` numbers them from 0."""
+    keys, levels = np.unique(
+        groups.astype(np.int64) << 32 | scored.probabilities.view(np.uint32), return_inverse=True
+    )
+    owner, clicked_weight = keys >> 32, scored.weights * scored.labels
+    clicked, unclicked = (
+        np.bincount(levels, clicked_weight),
+        np.bincount(levels, scored.weights - clicked_weight),
+    )
+    clicks, others = np.bincount(owner, clicked), np.bincount(owner, unclicked)
+    below = np.cumsum(unclicked) - unclicked / 2 - (np.cumsum(others) - others)[owner]
+    mixed = (clicks > 0) & (others > 0)
+    result = {"auc": None, "groups": int(mixed.sum()), "one_class_groups": int((~mixed).sum())}
+    if not mixed.any():
+        return result | {"undefined": "every group has one class only"}
+    aucs = np.bincount(owner, clicked * below)[mixed] / (clicks * others)[mixed]
+    return result | {"auc": float(np.average(aucs, weights=(clicks + others)[mixed]))}
+
+
+def number(value: float | None) -> str:
+    return "undefined" if value is None else f"{value:.4f}"
+
+
+def describe(metrics: dict[str, Any]) -> str:
+    reason = f" ({metrics['undefined']})" if "undefined" in metrics else ""
+    return f"AUC {number(metrics['auc'])}{reason}, log loss {number(metrics['logloss'])}"

@@ -1,0 +1,176 @@
+"""Ids to vectors. Tables that are placed alike share one weight, so that one lookup serves them all."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dlrm_pipeline.model.architecture import Architecture, Table
+from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID
+
+_SMALL_BOUND = 0.017
+_INIT_ROWS = 1 << 16
+
+
+class Place(NamedTuple):
+    on_host: bool = False
+    owner: int | None = None
+    """The one rank that holds the table, or None where every rank does."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where each table lives, as one rank sees it."""
+
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    places: Mapping[str, Place] = field(default_factory=dict)
+    rank: int = 0
+
+    def of(self, table: Table) -> Place:
+        return self.places.get(table.name, Place())
+
+
+class TableGroup(nn.Module):
+    """The tables of one place, end to end in `weight`. On a rank that is not their owner, `weight` is empty."""
+
+    slots: Tensor
+    offsets: Tensor
+
+    def __init__(self, tables: list[Table], width: int, place: Place, placement: Placement) -> None:
+        super().__init__()
+        self.tables, self.place, self.is_here = tables, place, place.owner in (None, placement.rank)
+        starts = [0, *torch.tensor([table.rows for table in tables]).cumsum(0).tolist()]
+        self.spans = {
+            table.name: slice(start, start + table.rows) for table, start in zip(tables, starts, strict=False)
+        }
+        device = torch.device("cpu") if place.on_host else placement.device
+        self.weight = nn.Parameter(_allocate(starts[-1] if self.is_here else 0, width, device))
+        self.slot_list = [slot for table in tables for slot in table.slots]
+        offsets = [self.spans[table.name].start for table in tables for _ in table.slots]
+        for name, values in (("slots", self.slot_list), ("offsets", offsets)):
+            self.register_buffer(name, torch.tensor(values, device=placement.device), persistent=False)
+
+    def rows(self, numbers: Tensor) -> Tensor:
+        """The model's row numbers [B, slots] to rows of `weight` [B, own slots], on its device."""
+        own = numbers if len(self.slot_list) == numbers.shape[1] else numbers.index_select(1, self.slots)
+        return (own + self.offsets).to(self.weight.device)
+
+    def forward(self, numbers: Tensor) -> Tensor:
+        return nn.functional.embedding(self.rows(numbers), self.weight).to(numbers.device)
+
+
+def _allocate(rows: int, width: int, device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.empty(rows, width, device=device)
+    # NumPy asks for huge pages, which spare a random lookup its page-table walk. Rows start on cache lines.
+    memory = np.empty(rows * width + 16, np.float32)
+    start = -memory.ctypes.data % 64 // 4
+    return torch.from_numpy(memory[start : start + rows * width]).view(rows, width)
+
+
+class Embeddings(nn.Module):
+    caps: Tensor
+    divisors: Tensor
+    factored_slots: Tensor
+    partners: Tensor
+    order: Tensor
+
+    def __init__(self, architecture: Architecture, placement: Placement) -> None:
+        super().__init__()
+        self.architecture, tables = architecture, architecture.tables
+        places = sorted(
+            {placement.of(table) for table in tables},
+            key=lambda place: (place.on_host, place.owner is not None, place.owner),
+        )
+        width = architecture.recipe.embedding_dim
+        self.groups: Sequence[TableGroup] = nn.ModuleList(  # type: ignore[assignment]
+            TableGroup([table for table in tables if placement.of(table) == place], width, place, placement)
+            for place in places
+        )
+        self.capped = architecture.kept_ids != list(architecture.id_counts)
+        self.has_lists = any(feature.length > 1 for feature in architecture.schema.features)
+        for name, values in self._indexes().items():
+            self.register_buffer(
+                name, torch.tensor(values, dtype=torch.int64, device=placement.device), persistent=False
+            )
+
+    def _indexes(self) -> dict[str, list[int]]:
+        architecture, features = self.architecture, self.architecture.schema.features
+        factored = [slot for table in architecture.tables if table.kind == "quotient" for slot in table.slots]
+        stored = [slot for group in self.groups for slot in group.slot_list]
+        partner_of = {slot: number for number, slot in enumerate(factored, 1)}
+        return {
+            "caps": [
+                ids
+                for feature, ids in zip(features, architecture.kept_ids, strict=True)
+                for _ in range(feature.length)
+            ],
+            "divisors": [
+                architecture.recipe.qr_collisions if slot in partner_of else 1
+                for slot in range(architecture.schema.slot_count)
+            ],
+            "factored_slots": factored,
+            "partners": [partner_of.get(slot, 0) for slot in range(len(stored) - len(factored))],
+            "order": sorted(range(len(stored)), key=stored.__getitem__),
+        }
+
+    def local_tables(self) -> Iterator[tuple[Table, TableGroup]]:
+        return ((table, group) for group in self.groups if group.is_here for table in group.tables)
+
+    @torch.no_grad()
+    def initialize(self) -> None:
+        """Each table has a random stream of its own on the CPU, so its values do not depend on its place."""
+        recipe = self.architecture.recipe
+        for table, group in self.local_tables():
+            seed = hashlib.sha256(f"{recipe.seed}/{self.architecture.tables.index(table)}".encode()).digest()
+            generator = torch.Generator().manual_seed(int.from_bytes(seed[:7], "little"))
+            bound = table.rows**-0.5 if recipe.init == "reference" else _SMALL_BOUND
+            # A remainder multiplies its quotient, so it starts near 1, and far enough from it to tell ids apart.
+            low, high = (0.5, 1.5) if table.kind == "remainder" else (-bound, bound)
+            for part in group.weight[group.spans[table.name]].split(_INIT_ROWS):
+                part.copy_(torch.empty(part.shape).uniform_(low, high, generator=generator))
+
+    def row_numbers(self, sparse: Tensor, buckets: Tensor | None) -> Tensor:
+        """Ids [B, S] and buckets [B, N] to each slot's row in its own table."""
+        if self.capped:
+            # A vocabulary numbers values by falling count, so the cap cuts off the rarest. Hashes fold.
+            beyond = (
+                FIRST_ID + (sparse - FIRST_ID) % (self.caps - FIRST_ID)
+                if self.architecture.hashed
+                else RARE_ID
+            )
+            sparse = torch.where(sparse < self.caps, sparse, beyond)
+        parts = [sparse] if buckets is None else [sparse, buckets]
+        if self.architecture.factored:
+            parts[0] = sparse // self.divisors
+            parts.append(sparse.index_select(1, self.factored_slots) % self.architecture.recipe.qr_collisions)
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+    def combine(self, found: list[Tensor], sparse: Tensor) -> Tensor:
+        """Each group's rows [B, own slots, D] to one vector for each feature and bucketed number."""
+        vectors = found[0] if len(found) == 1 else torch.cat(found, 1).index_select(1, self.order)
+        if self.architecture.factored:
+            vectors, remainders = vectors[:, : len(self.partners)], vectors[:, len(self.partners) :]
+            vectors = vectors * nn.functional.pad(remainders, (0, 0, 1, 0), value=1.0).index_select(
+                1, self.partners
+            )
+        return self._pool(vectors, sparse) if self.has_lists else vectors
+
+    def _pool(self, vectors: Tensor, sparse: Tensor) -> Tensor:
+        """The mean of each list's items. An empty list has the vector of the missing id."""
+        features = self.architecture.schema.features
+        *parts, buckets = vectors.split(
+            [*(feature.length for feature in features), self.architecture.bucketed], 1
+        )
+        for index, feature in enumerate(features):
+            if feature.length > 1:
+                later = (sparse[:, feature.start + 1 : feature.start + feature.length] != MISSING_ID).to(
+                    vectors.dtype
+                )
+                shares = nn.functional.pad(later, (1, 0), value=1.0).unsqueeze(2)
+                parts[index] = (parts[index] * shares).sum(1, keepdim=True) / shares.sum(1, keepdim=True)
+        return torch.cat([*parts, buckets], 1)

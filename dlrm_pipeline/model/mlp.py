@@ -1,0 +1,87 @@
+"""Multilayer perceptrons, with faster ways to run a layer on some processors."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# Below this many weights, calling oneDNN costs more than it saves.
+_FEWEST_WEIGHTS = 4096
+_TENSOR_CORE_MULTIPLE = 8
+
+
+@cache
+def prefers_onednn() -> bool:
+    """Torch's float32 products use MKL, which leaves AVX-512 idle on AMD processors. oneDNN does not.
+
+    The choice rests on the processor and not on a timing, so that a resumed run makes the same one.
+    """
+    with suppress(OSError), Path("/proc/cpuinfo").open() as description:
+        is_amd = "AuthenticAMD" in description.read(256)
+        has_kernel = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+        return is_amd and has_kernel and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return False
+
+
+def _onednn(values: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(values, weight, bias, "relu" if relu else "none", [], "")
+
+
+class _OneDnnLayer(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: Tensor, weight: Tensor, bias: Tensor, relu: bool) -> Tensor:
+        output = _onednn(values, weight, bias, relu)
+        context.save_for_backward(values, weight, output if relu else None)
+        return output
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor, None]:
+        values, weight, output = context.saved_tensors
+        if output is not None:
+            gradient = torch.ops.aten.threshold_backward(gradient, output, 0)
+        # oneDNN copies its first operand if that is transposed, so the narrower one goes first.
+        narrow = gradient.shape[1] <= values.shape[1]
+        of_weight = _onednn(gradient.t(), values.t()) if narrow else _onednn(values.t(), gradient.t()).t()
+        return (
+            _onednn(gradient, weight.t()) if context.needs_input_grad[0] else None,
+            of_weight,
+            gradient.sum(0),
+            None,
+        )
+
+
+def _fast_layer(layer: nn.Linear, values: Tensor, relu: bool) -> Tensor:
+    weight = layer.weight
+    if not values.is_cpu:
+        if extra := -layer.in_features % _TENSOR_CORE_MULTIPLE:  # Tensor cores need aligned rows.
+            values, weight = nn.functional.pad(values, (0, extra)), nn.functional.pad(weight, (0, extra))
+    elif weight.numel() >= _FEWEST_WEIGHTS and prefers_onednn() and not torch.is_autocast_enabled("cpu"):
+        return _OneDnnLayer.apply(values, weight, layer.bias, relu)
+    values = nn.functional.linear(values, weight, layer.bias)
+    return values.relu_() if relu else values
+
+
+class MLP(nn.Module):
+    def __init__(self, widths: Sequence[int], relu_last: bool) -> None:
+        super().__init__()
+        self.layers: Sequence[nn.Linear] = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))  # type: ignore[assignment]
+        self.relu_last, self.fast = relu_last, False
+
+    def initialize_as_reference(self) -> None:
+        for layer in self.layers:
+            nn.init.normal_(layer.weight, std=(2 / (layer.in_features + layer.out_features)) ** 0.5)
+            nn.init.normal_(layer.bias, std=layer.out_features**-0.5)
+
+    def forward(self, values: Tensor) -> Tensor:
+        for number, layer in enumerate(self.layers, 1):
+            relu = self.relu_last or number < len(self.layers)
+            if self.fast:
+                values = _fast_layer(layer, values, relu)
+            else:
+                values = layer(values).relu() if relu else layer(values)
+        return values

@@ -1,0 +1,98 @@
+"""The tables' update on a GPU, as Triton kernels.
+
+Rows are sorted, and each program adds up a stretch of them in registers. A hot row therefore costs one
+atomic add for each stretch that it fills, and not one for each use. Addresses are int64 throughout,
+since a table may hold more than 2**31 elements.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dlrm_pipeline.training.row_updates import RowOptimizer, segment
+
+STRETCH = 16
+
+
+@triton.jit
+def add_runs(
+    out,
+    targets,
+    order,
+    gradient,
+    factor,
+    count,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+    STRETCH: tl.constexpr,
+):  # type: ignore[no-untyped-def]
+    """out[targets[i]] += factor * gradient[order[i]], where equal targets are adjacent."""
+    first = tl.program_id(0).to(tl.int64) * STRETCH
+    columns = tl.arange(0, LANES)
+    scale = tl.load(factor)
+    total = tl.zeros([LANES], tl.float32)
+    for step in tl.static_range(STRETCH):
+        index = first + step
+        live = (columns < WIDTH) & (index < count)
+        target = tl.load(targets + index, mask=index < count, other=-1).to(tl.int64)
+        following = tl.load(targets + index + 1, mask=index + 1 < count, other=-1).to(tl.int64)
+        source = tl.load(order + index, mask=index < count, other=0).to(tl.int64)
+        total += tl.load(gradient + source * WIDTH + columns, mask=live, other=0.0).to(tl.float32)
+        ends = (following != target) | (index == first + STRETCH - 1)
+        tl.atomic_add(out + target * WIDTH + columns, total * scale, mask=live & ends, sem="relaxed")
+        total = tl.where(ends, 0.0, total)
+
+
+@triton.jit
+def apply_adagrad(
+    weight,
+    squares,
+    rows,
+    segments,
+    summed,
+    rate,
+    count,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+    STRETCH: tl.constexpr,
+):  # type: ignore[no-untyped-def]
+    """The first place of each run of sorted `rows` updates that row, so no two programs write the same one."""
+    index = tl.program_id(0).to(tl.int64) * STRETCH + tl.arange(0, STRETCH)
+    columns = tl.arange(0, LANES)
+    row = tl.load(rows + index, mask=index < count, other=-1).to(tl.int64)
+    leads = (index < count) & (row != tl.load(rows + index - 1, mask=(index > 0) & (index < count), other=-1))
+    live = leads[:, None] & (columns < WIDTH)[None, :]
+    own = tl.load(segments + index, mask=leads, other=0).to(tl.int64)
+    gradient = tl.load(summed + own[:, None] * WIDTH + columns[None, :], mask=live, other=0.0)
+    square = tl.load(squares + row, mask=leads, other=1.0) + tl.sum(gradient * gradient, axis=1) / WIDTH
+    places = weight + row[:, None] * WIDTH + columns[None, :]
+    tl.store(
+        places, tl.load(places, mask=live) - (tl.load(rate) / tl.sqrt(square))[:, None] * gradient, mask=live
+    )
+    tl.debug_barrier()  # Several warps may read one row's accumulator, and all must do so before it is written.
+    tl.store(squares + row, square, mask=leads)
+
+
+class TritonRowOptimizer(RowOptimizer):
+    def update(self, rows: Tensor, gradient: Tensor) -> None:
+        count, width = gradient.shape
+        grid, gradient = (triton.cdiv(count, STRETCH),), gradient.contiguous()
+        shape: dict[str, Any] = {"WIDTH": width, "LANES": triton.next_power_of_2(width), "STRETCH": STRETCH}
+        keys = (
+            rows.int() if len(self.weight) < 2**31 else rows
+        )  # A radix sort of half the bits takes half the time.
+        if not self.adagrad:
+            ordered, order = keys.sort()
+            add_runs[grid](self.weight, ordered, order, gradient, -self.rate, count, **shape, num_warps=1)
+            return
+        ordered, order, segments = segment(keys)
+        summed = torch.zeros_like(gradient, dtype=torch.float32)
+        add_runs[grid](
+            summed, segments, order, gradient, self.rate.new_full((), self.scale), count, **shape, num_warps=1
+        )
+        apply_adagrad[grid](
+            self.weight, self.state["squares"], ordered, segments, summed, self.rate, count, **shape
+        )

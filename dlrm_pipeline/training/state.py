@@ -1,0 +1,64 @@
+"""Where a run stands, and what follows from that: the rates, and when to validate and to stop."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from dlrm_pipeline.options.presets import Recipe
+
+_PLATEAU_FACTOR = 0.1
+
+
+@dataclass
+class State:
+    """All that a checkpoint holds beside tensors."""
+
+    step: int = 0
+    best_step: int | None = None
+    best_loss: float | None = None
+    validations_without_gain: int = 0
+    rate_cuts: int = 0
+    loss_sum: float = 0.0
+    loss_steps: int = 0
+    """The steps that `loss_sum` covers: those since the last validation."""
+    adam_table_steps: int = 0
+    """Steps that Adam has taken on the tables, those of a run that this one started from included."""
+    seconds: float = 0.0
+    waiting_seconds: float = 0.0
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+    def note_validation(self, loss: float) -> bool:
+        """Returns whether this is the best so far."""
+        if self.best_loss is None or loss < self.best_loss:
+            self.best_step, self.best_loss, self.validations_without_gain = self.step, loss, 0
+            return True
+        self.validations_without_gain += 1
+        self.rate_cuts += 1
+        return False
+
+
+class Schedule:
+    def __init__(self, recipe: Recipe, rows: int) -> None:
+        self.recipe, self.rows = recipe, rows
+        self.steps_per_epoch = -(-rows // recipe.batch_size)
+        limits = (recipe.epochs and recipe.epochs * self.steps_per_epoch, recipe.max_steps)
+        self.steps = min(limit for limit in limits if limit)
+
+    def rows_after(self, steps: int) -> int:
+        epochs, rest = divmod(steps, self.steps_per_epoch)
+        return epochs * self.rows + rest * self.recipe.batch_size
+
+    def rate_factor(self, state: State) -> float:
+        warm = min(1.0, (state.step + 1) / (self.recipe.warmup_steps + 1))
+        if self.recipe.schedule == "linear":
+            return warm * (1 - state.step / self.steps)
+        return warm * (_PLATEAU_FACTOR**state.rate_cuts if self.recipe.schedule == "plateau" else 1.0)
+
+    def validates_after(self, step: int) -> bool:
+        count = self.recipe.validations_per_epoch
+        return (
+            step == self.steps
+            or step * count // self.steps_per_epoch > (step - 1) * count // self.steps_per_epoch
+        )
+
+    def is_over(self, state: State) -> bool:
+        return state.step >= self.steps or 0 < self.recipe.patience <= state.validations_without_gain
