@@ -18,7 +18,7 @@ _HOMES = {
     "collate_offsets": "loading.collate",
     "compare": "evaluation.compare",
     "cycle": "loading.loader",
-    "evaluate": "evaluation.evaluate",
+    "evaluate": "serving.evaluate",
     "export": "serving.export",
     "generate": "preprocessing.generate",
     "import_checkpoint": "serving.reference",

@@ -128,6 +128,11 @@ class Schema:
         """The columns that the model reads."""
         return self.having("dense", "categorical", "list", "time")
 
+    @property
+    def reads_raw_rows(self) -> bool:
+        """False for a peer's arrays whose way back to raw values is not known."""
+        return not any(column.form in ("ids", "logged") for column in self.columns)
+
     def to_json(self) -> dict[str, dict[str, Any]]:
         return {column.name: {"role": column.role, **column.settings()} for column in self.columns}
 

@@ -73,7 +73,7 @@ class Planner:
     def __init__(self, architecture: Architecture, device: torch.device, training: bool) -> None:
         self.tables, self.device, recipe = architecture.tables, device, architecture.recipe
         width = recipe.embedding_dim
-        state = {"sgd": 0, "adagrad": 1, "adam": 4 * width}[recipe.table_optimizer] if training else 0
+        state = {"sgd": 0, "adagrad": 2, "adam": 4 * width}[recipe.table_optimizer] if training else 0
         self.row_bytes = 4 * (width + state)
 
     def size(self, *tables: Table) -> int:

@@ -82,7 +82,10 @@ class PreprocessOptions(ReadOptions):
     skip_bad_rows: bool = option(False, "count bad rows and write them to a file, in place of stopping")
 
     extend: str | None = option(
-        None, "keep the columns and ids of this dataset, and add new values", "earlier work", metavar="DATA"
+        None,
+        "keep the columns and ids of this dataset or run, and add new values",
+        "earlier work",
+        metavar="DATA",
     )
     max_ind_range: int | None = option(
         None,

@@ -1,6 +1,7 @@
 """Presets, and the recipe that results from a preset, the data's size and the user's options."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -89,31 +90,44 @@ _FIXED = (
     ),
 )
 PRESETS = {recipe.preset: recipe for recipe in _FIXED}
-# A preset's rate suits its own optimizer only. These go with one that the user chose in its place.
+# A preset's rate and penalty suit its own optimizer only. These rates go with one that the user chose in its place.
 _RATES = {"sgd": 0.1, "adamw": 2e-3, "adam": 1e-3, "adagrad": 0.03}
+_OPTIMIZER_OPTIONS = (
+    ("optimizer", "learning_rate", "weight_decay"),
+    ("table_optimizer", "table_learning_rate", "table_l2"),
+)
 _MOST_VECTORS_TO_PAIR = 128
 
 
 def automatic(rows: int, vectors: int) -> Recipe:
     """The default recipe. docs/accuracy.md has the evidence for each choice."""
+    batch_size = 2 ** min(max(round(math.log2(1.3 * math.sqrt(rows))), 5), 16)
+    epochs = 4 if rows < 30_000 else 2 if rows < 20_000_000 else 1
+    steps = epochs * math.ceil(rows / batch_size)
     return Recipe(
         "auto",
         16,
         (64,),
         (256, 128),
-        512,
+        batch_size,
         interaction="dot+concat" if vectors <= _MOST_VECTORS_TO_PAIR else "concat",
         numeric="standard",
         numeric_buckets=32,
         init="small",
-        epochs=2,
+        epochs=epochs,
         optimizer="adamw",
         learning_rate=2e-3,
-        weight_decay=0.01,
         table_optimizer="adagrad",
-        table_learning_rate=0.03,
+        table_learning_rate=0.1,
         schedule="linear",
+        # Both penalties are fixed amounts for a whole run, so that they fade as the data grows.
+        weight_decay=_rounded(min(500 / steps, 3)),
+        table_l2=_rounded(40 / rows),
     )
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")
 
 
 def chosen(options: Options) -> dict[str, Any]:
@@ -128,16 +142,12 @@ def resolve(
     """The user's options, over those inherited from an earlier run, over the preset's."""
     choices = {**(inherited or {}), **given}
     base = PRESETS.get(choices.get("preset", "auto")) or automatic(rows, vectors)
-    for prefix in ("", "table_"):
-        if choices.get(f"{prefix}optimizer", getattr(base, f"{prefix}optimizer")) != getattr(
-            base, f"{prefix}optimizer"
-        ):
-            choices.setdefault(f"{prefix}learning_rate", _RATES[choices[f"{prefix}optimizer"]])
+    for kind, rate, penalty in _OPTIMIZER_OPTIONS:
+        if choices.get(kind, getattr(base, kind)) != getattr(base, kind):
+            choices = {rate: _RATES[choices[kind]], penalty: 0.0} | choices
     if "max_steps" in choices:
         choices.setdefault("epochs", None)
     recipe = dataclasses.replace(base, **choices)
-    if recipe.table_optimizer != "adam" and "table_l2" not in given:
-        recipe = dataclasses.replace(recipe, table_l2=0.0)
     _refuse_idle_options(recipe, given)
     return recipe
 
@@ -146,7 +156,11 @@ def _refuse_idle_options(recipe: Recipe, given: Mapping[str, Any]) -> None:
     requirements = (
         (("cross_layers", "cross_rank"), recipe.interaction == "cross", "--interaction cross"),
         (("qr_collisions",), recipe.qr_above is not None, "--qr-above"),
-        (("table_l2",), recipe.table_optimizer == "adam" or not recipe.table_l2, "--table-optimizer adam"),
+        (
+            ("table_l2",),
+            recipe.table_optimizer != "sgd" or not recipe.table_l2,
+            "--table-optimizer adagrad or adam",
+        ),
     )
     for names, met, needed in requirements:
         if not met and (idle := [flag(name) for name in names if name in given]):

@@ -81,7 +81,12 @@ class RecipeOptions(ModelOptions):
         choices=("sgd", "adagrad", "adam"),
     )
     table_learning_rate: float | None = option(None, "for the tables", "optimization", above=0)
-    table_l2: float | None = option(None, "L2 penalty on every table row, with adam", "optimization", least=0)
+    table_l2: float | None = option(
+        None,
+        "L2 penalty on every table row; adagrad charges it when a row is next used",
+        "optimization",
+        least=0,
+    )
     schedule: str | None = option(
         None,
         "linear: down to 0; plateau: a tenth after each validation with no gain",

@@ -57,15 +57,26 @@ class Encoder:
         content = read_json(folder / "encoder.json")
         self.schema = Schema.from_json(content["columns"])
         self.hash_size: int | None = content["hash_size"]
+        self.min_count: int | None = content["min_count"]
         self.table_sizes: list[int] = content["table_sizes"]
         """The count of ids of each feature, the missing and the rare one included."""
 
     @classmethod
     def create(
-        cls, folder: Path, schema: Schema, table_sizes: Sequence[int], hash_size: int | None
+        cls,
+        folder: Path,
+        schema: Schema,
+        table_sizes: Sequence[int],
+        hash_size: int | None = None,
+        min_count: int | None = None,
     ) -> "Encoder":
         """Complete a folder whose vocabularies are saved."""
-        content = {"columns": schema.to_json(), "hash_size": hash_size, "table_sizes": list(table_sizes)}
+        content = {
+            "columns": schema.to_json(),
+            "hash_size": hash_size,
+            "min_count": min_count,
+            "table_sizes": list(table_sizes),
+        }
         write_json(folder / "encoder.json", content)
         return cls(folder)
 

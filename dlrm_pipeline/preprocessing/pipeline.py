@@ -15,12 +15,15 @@ from dlrm_pipeline.console import Console, format_bytes
 from dlrm_pipeline.errors import PipelineError, listing, warn
 from dlrm_pipeline.options.base import takes
 from dlrm_pipeline.options.data import DEFAULT_DATA, DEFAULT_MIN_COUNT, PreprocessOptions
+from dlrm_pipeline.preprocessing.encoder import FOLDER as ENCODER_FOLDER
+from dlrm_pipeline.preprocessing.encoder import Encoder
 from dlrm_pipeline.preprocessing.executor import ClusterFailure, open_executor
 from dlrm_pipeline.preprocessing.reading.inputs import logs_in, open_inputs
 from dlrm_pipeline.preprocessing.reading.reader import Reader
 from dlrm_pipeline.preprocessing.roles import Roles, named_columns
 from dlrm_pipeline.preprocessing.splits import SplitRule
 from dlrm_pipeline.preprocessing.stages import Job, Stages
+from dlrm_pipeline.runs import RUN
 from dlrm_pipeline.schema import Schema
 from dlrm_pipeline.store import DATASET, SCHEMA_FILE, SKIPPED_FILE, Data, open_data
 
@@ -58,6 +61,8 @@ def preprocess(
     `inputs`, `val` and `test` each take a path, a glob, a folder, a DataFrame, or a list of them. With no
     inputs, the logs in data/raw are read; if there are none, generated rows are.
     """
+    if isinstance(keywords.get("extend"), Data):
+        keywords["extend"] = keywords["extend"].path
     options, out, started = PreprocessOptions.parse(keywords), Path(out), time.monotonic()
     console = Console(options.quiet)
     job, roles_table = _plan(_default_inputs(console) if inputs is None else inputs, val, test, options)
@@ -95,7 +100,7 @@ def _default_inputs(console: Console) -> list[Path]:
 
 
 def _plan(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> tuple[Job, str]:
-    earlier = open_data(options.extend) if options.extend else None
+    earlier = _earlier_encoder(Path(options.extend)) if options.extend else None
     options = _settle_options(options, earlier)
     expected = named_columns(options) + [
         column.name for column in (earlier.schema.columns if earlier else ())
@@ -111,6 +116,10 @@ def _plan(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> tuple
         roles = Roles([source for group in groups for source in group], options)
         schema, table = roles.schema, roles.table()
     split_time = _split_time(schema, options)
+    if not schema.reads_raw_rows:
+        warn(
+            "These are a peer's prepared arrays: runs on them score arrays prepared alike, and cannot score raw rows. For the reference's files, --max-ind-range lifts that."
+        )
 
     def readers(sources: list[Any], split_time: str | None = None) -> list[Reader]:
         return [
@@ -126,7 +135,7 @@ def _plan(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> tuple
         [reader for group in test_groups for reader in readers(group)],
         schema,
         rule,
-        earlier.encoder if earlier else None,
+        earlier,
         options,
     )
     for reader in job.readers:
@@ -138,7 +147,13 @@ def _plan(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> tuple
     return job, table
 
 
-def _settle_options(options: PreprocessOptions, earlier: Data | None) -> PreprocessOptions:
+def _earlier_encoder(folder: Path) -> Encoder:
+    """A run holds its dataset's encoder, so it serves as well, and an imported run has no dataset."""
+    (RUN if RUN.holds(folder) else DATASET).read(folder)
+    return Encoder(folder.resolve() / ENCODER_FOLDER)
+
+
+def _settle_options(options: PreprocessOptions, earlier: Encoder | None) -> PreprocessOptions:
     if options.hash_size and options.min_count:
         raise PipelineError(
             "--hash-size keeps no vocabulary, so --min-count would do nothing. Keep one of the two."
@@ -149,19 +164,15 @@ def _settle_options(options: PreprocessOptions, earlier: Data | None) -> Preproc
         return dataclasses.replace(
             options, min_count=options.min_count or (None if options.hash_size else DEFAULT_MIN_COUNT)
         )
-    inherited = earlier.manifest["options"]
     clashing = options.given(*_ROLE_OPTIONS)
-    if options.hash_size not in (None, inherited["hash_size"]) or (
-        inherited["hash_size"] and options.min_count
-    ):
+    if options.hash_size not in (None, earlier.hash_size) or (earlier.hash_size and options.min_count):
         clashing += options.given("hash_size", "min_count")
     if clashing:
         raise PipelineError(
             f"--extend keeps the columns and ids of {options.extend}. Leave out {listing(clashing)}."
         )
-    return dataclasses.replace(
-        options, hash_size=inherited["hash_size"], min_count=options.min_count or inherited["min_count"]
-    )
+    min_count = None if earlier.hash_size else options.min_count or earlier.min_count or DEFAULT_MIN_COUNT
+    return dataclasses.replace(options, hash_size=earlier.hash_size, min_count=min_count)
 
 
 def _split_time(schema: Schema, options: PreprocessOptions) -> str | None:

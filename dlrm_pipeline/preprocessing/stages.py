@@ -179,7 +179,9 @@ class Stages:
         ]
         features = self.executor.run("vocabulary", tasks)
         sizes = [feature["size"] for feature in features]
-        return encoder.Encoder.create(folder, self.schema, sizes, self.options.hash_size), features
+        return encoder.Encoder.create(
+            folder, self.schema, sizes, self.options.hash_size, self.options.min_count
+        ), features
 
     def _gather_kept(self, chunks: list[Chunk], splitter: Splitter, tallies: list[dict[str, Any]]) -> None:
         if not self.options.keep:

@@ -135,7 +135,7 @@ def _write_encoder(state: State, options: ImportOptions, folder: Path) -> encode
         sizes.append(len(values) + FIRST_ID)
         encoder.save_vocabulary(folder, index, peers.integer_keys(values), np.zeros(sizes[-1], np.int64))
     columns = criteo_columns("clipped", "hex" if options.dictionaries else "ids", options.max_ind_range or 0)
-    return encoder.Encoder.create(folder, Schema(tuple(columns)), sizes, None)
+    return encoder.Encoder.create(folder, Schema(tuple(columns)), sizes)
 
 
 @torch.no_grad()

@@ -34,7 +34,7 @@ def arrays(run: Run) -> tuple[np.ndarray, np.ndarray]:
 def write_raw_rows(scorer: Scorer, dense: np.ndarray, sparse: np.ndarray, path: Path) -> None:
     """Rows as text with their scores, to check a port of the encoder. A model of a peer's ids has none."""
     schema = scorer.encoder.schema
-    if any(column.form in ("ids", "logged") for column in schema.inputs):
+    if not schema.reads_raw_rows:
         return
     starts = {feature.name: feature.start for feature in schema.features}
     columns: dict[str, list[Any]] = {}

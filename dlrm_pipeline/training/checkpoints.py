@@ -64,5 +64,5 @@ def restore(path: Path, step: Step) -> State:
         torch.set_rng_state(file.get_tensor("generator"))
     state = State(**folders.read_json(path / _STATE_FILE))
     for optimizer in step.tables.values():
-        optimizer.steps.fill_(state.adam_table_steps)
+        optimizer.steps.fill_(state.table_steps)
     return state

@@ -87,7 +87,7 @@ class Loop:
                 raise self._diverged(f"The loss is not finite ({value}) at step {step:,}")
             state.loss_sum += value
         state.loss_steps += len(values)
-        state.adam_table_steps += len(values) if self.step.recipe.table_optimizer == "adam" else 0
+        state.table_steps += len(values)
         return float(np.mean(values))
 
     def _at_checkpoint(self) -> bool:

@@ -25,10 +25,8 @@ _INHERITED = (
     "max_ids",
     "optimizer",
     "learning_rate",
-    "weight_decay",
     "table_optimizer",
     "table_learning_rate",
-    "table_l2",
 )
 
 

@@ -56,15 +56,32 @@ def _add_repeats(
 
 @kernel
 def _adagrad(
-    weight: np.ndarray, squares: np.ndarray, rows: np.ndarray, summed: np.ndarray, scale: float, rate: float
+    weight: np.ndarray,
+    squares: np.ndarray,
+    last_used: np.ndarray,
+    rows: np.ndarray,
+    summed: np.ndarray,
+    step: int,
+    penalty: float,
+    scale: float,
+    rate: float,
 ) -> None:
     for index in range(len(rows)):
-        prefetch(squares, _fetch_ahead(weight, rows, index, len(rows)))
-        row, total = rows[index], np.float32(0)
-        for column in range(summed.shape[1]):
-            total += summed[index, column] * summed[index, column]
-        squares[row] += total * scale * scale / summed.shape[1]
-        _add_scaled(weight[row], summed[index], np.float32(-rate * scale / np.sqrt(squares[row])))
+        ahead = _fetch_ahead(weight, rows, index, len(rows))
+        prefetch(squares, ahead)
+        prefetch(last_used, ahead)
+        row, gradient, used = rows[index], summed[index], False
+        for column in range(len(gradient)):
+            used |= gradient[column] != 0
+        if not used:
+            continue
+        if last_used[row]:
+            _add_scaled(gradient, weight[row], np.float32(penalty * (step - last_used[row])))
+        last_used[row], total = step, np.float32(0)
+        for column in range(len(gradient)):
+            total += gradient[column] * gradient[column]
+        squares[row] += total * scale * scale / len(gradient)
+        _add_scaled(weight[row], gradient, np.float32(-rate * scale / np.sqrt(squares[row])))
 
 
 class CompiledRowOptimizer(RowOptimizer):
@@ -74,6 +91,7 @@ class CompiledRowOptimizer(RowOptimizer):
         self.update(
             torch.zeros(0, dtype=torch.int64), torch.zeros(0, weight.shape[1])
         )  # Compiles, before any timing.
+        self.steps.zero_()
 
     def update(self, rows: Tensor, gradient: Tensor) -> None:
         numbers, values = rows.contiguous().numpy(), gradient.float().contiguous().numpy()
@@ -86,11 +104,7 @@ class CompiledRowOptimizer(RowOptimizer):
             np.empty_like(values),
         )
         count = _add_repeats(numbers, values, slots, distinct, summed)
-        _adagrad(
-            self._weight,
-            self.state["squares"].numpy(),
-            distinct[:count],
-            summed,
-            self.scale,
-            float(self.rate),
-        )
+        self.steps += 1
+        squares, last_used = self.state["squares"].numpy(), self.state["last_used"].numpy()
+        settings = int(self.steps), self.penalty, self.scale, float(self.rate)
+        _adagrad(self._weight, squares, last_used, distinct[:count], summed, *settings)

@@ -5,7 +5,8 @@ atomic add for each stretch that it fills, and not one for each use. Addresses a
 since a table may hold more than 2**31 elements.
 """
 
-from typing import Any
+# Triton reads annotations itself, and has none for pointers.
+# mypy: allow-untyped-defs
 
 import torch
 import triton
@@ -28,7 +29,7 @@ def add_runs(
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
     STRETCH: tl.constexpr,
-):  # type: ignore[no-untyped-def]
+):
     """out[targets[i]] += factor * gradient[order[i]], where equal targets are adjacent."""
     first = tl.program_id(0).to(tl.int64) * STRETCH
     columns = tl.arange(0, LANES)
@@ -50,49 +51,58 @@ def add_runs(
 def apply_adagrad(
     weight,
     squares,
+    last_used,
     rows,
     segments,
     summed,
+    steps,
     rate,
+    penalty,
+    scale,
     count,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
     STRETCH: tl.constexpr,
-):  # type: ignore[no-untyped-def]
+):
     """The first place of each run of sorted `rows` updates that row, so no two programs write the same one."""
     index = tl.program_id(0).to(tl.int64) * STRETCH + tl.arange(0, STRETCH)
-    columns = tl.arange(0, LANES)
+    columns = tl.arange(0, LANES)[None, :]
     row = tl.load(rows + index, mask=index < count, other=-1).to(tl.int64)
     leads = (index < count) & (row != tl.load(rows + index - 1, mask=(index > 0) & (index < count), other=-1))
-    live = leads[:, None] & (columns < WIDTH)[None, :]
     own = tl.load(segments + index, mask=leads, other=0).to(tl.int64)
-    gradient = tl.load(summed + own[:, None] * WIDTH + columns[None, :], mask=live, other=0.0)
-    square = tl.load(squares + row, mask=leads, other=1.0) + tl.sum(gradient * gradient, axis=1) / WIDTH
-    places = weight + row[:, None] * WIDTH + columns[None, :]
-    tl.store(
-        places, tl.load(places, mask=live) - (tl.load(rate) / tl.sqrt(square))[:, None] * gradient, mask=live
+    gradient = tl.load(
+        summed + own[:, None] * WIDTH + columns, mask=leads[:, None] & (columns < WIDTH), other=0.0
     )
-    tl.debug_barrier()  # Several warps may read one row's accumulator, and all must do so before it is written.
-    tl.store(squares + row, square, mask=leads)
+    used = tl.sum((gradient != 0).to(tl.int32), axis=1) > 0
+    places, live = weight + row[:, None] * WIDTH + columns, used[:, None] & (columns < WIDTH)
+    values = tl.load(places, mask=live, other=0.0)
+    step, last = tl.load(steps), tl.load(last_used + row, mask=used, other=0)
+    owed = tl.where(last > 0, step - last, 0).to(tl.float32) * penalty
+    gradient = (gradient + values * owed[:, None]) * scale
+    square = tl.load(squares + row, mask=used, other=1.0) + tl.sum(gradient * gradient, axis=1) / WIDTH
+    tl.debug_barrier()  # Several warps may read one row's state, and all must do so before it is written.
+    tl.store(places, values - (tl.load(rate) / tl.sqrt(square))[:, None] * gradient, mask=live)
+    tl.store(squares + row, square, mask=used)
+    tl.store(last_used + row, step + tl.zeros_like(last), mask=used)
 
 
 class TritonRowOptimizer(RowOptimizer):
     def update(self, rows: Tensor, gradient: Tensor) -> None:
         count, width = gradient.shape
         grid, gradient = (triton.cdiv(count, STRETCH),), gradient.contiguous()
-        shape: dict[str, Any] = {"WIDTH": width, "LANES": triton.next_power_of_2(width), "STRETCH": STRETCH}
-        keys = (
-            rows.int() if len(self.weight) < 2**31 else rows
-        )  # A radix sort of half the bits takes half the time.
+        shape = {"WIDTH": width, "LANES": triton.next_power_of_2(width), "STRETCH": STRETCH}
+        keys = rows.int() if len(self.weight) < 2**31 else rows  # A radix sort of half the bits is faster.
         if not self.adagrad:
             ordered, order = keys.sort()
             add_runs[grid](self.weight, ordered, order, gradient, -self.rate, count, **shape, num_warps=1)
             return
+        self.steps += 1
         ordered, order, segments = segment(keys)
         summed = torch.zeros_like(gradient, dtype=torch.float32)
         add_runs[grid](
-            summed, segments, order, gradient, self.rate.new_full((), self.scale), count, **shape, num_warps=1
+            summed, segments, order, gradient, torch.ones_like(self.rate), count, **shape, num_warps=1
         )
+        state = self.weight, self.state["squares"], self.state["last_used"]
         apply_adagrad[grid](
-            self.weight, self.state["squares"], ordered, segments, summed, self.rate, count, **shape
+            *state, ordered, segments, summed, self.steps, self.rate, self.penalty, self.scale, count, **shape
         )

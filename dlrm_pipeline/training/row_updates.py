@@ -12,29 +12,41 @@ class RowOptimizer:
 
     Adagrad works on the gradient of the batch's summed loss, with accumulators that start at 1. A value seen
     once then moves by its own small gradient, and not by the full rate that would let it be memorised.
+
+    Its L2 penalty falls due on every row at every step, and a row pays when it is next used. Rare values
+    thus pay the most for each use, and no counts are needed.
     """
 
     def __init__(self, weight: Tensor, recipe: Recipe) -> None:
-        self.weight, self.rate, self.steps = (
-            weight,
-            weight.new_zeros(()),
-            weight.new_zeros((), dtype=torch.float64),
-        )
+        self.weight, self.rate = weight, weight.new_zeros(())
+        self.steps = weight.new_zeros((), dtype=torch.int32)
         self.adagrad = recipe.table_optimizer == "adagrad"
-        self.scale = float(recipe.batch_size)
-        self.state = {"squares": weight.new_ones(len(weight))} if self.adagrad else {}
+        self.scale, self.penalty = float(recipe.batch_size), recipe.table_l2
+        self.state: dict[str, Tensor] = {}
+        if self.adagrad:
+            self.state = {
+                "squares": weight.new_ones(len(weight)),
+                "last_used": self.steps.new_zeros(len(weight)),
+            }
 
     def update(self, rows: Tensor, gradient: Tensor) -> None:
-        """`rows` [M] may repeat; `gradient` is [M, D]."""
+        """`rows` [M] may repeat; `gradient` is [M, D]. A row whose gradients add up to zero counts as unused."""
         gradient = gradient.float()
         if not self.adagrad:
             self.weight.index_add_(0, rows, gradient * -self.rate)
             return
+        self.steps += 1
         ordered, order, segments = segment(rows)
-        summed = torch.zeros_like(gradient).index_add_(0, segments, gradient[order]).mul_(self.scale)
-        # Unused segments add zeros. They are spread over the table so that their writes do not contend.
+        summed = torch.zeros_like(gradient).index_add_(0, segments, gradient[order])
+        # Spare segments add zeros. They are spread over the table so that their writes do not contend.
         distinct = (torch.arange(len(rows), device=rows.device) % len(self.weight)).scatter_(
             0, segments, ordered
+        )
+        last = self.state["last_used"][distinct]
+        waited = (self.steps - last) * summed.any(1)
+        self.state["last_used"].index_add_(0, distinct, waited)
+        summed.addcmul_(self.weight[distinct], (waited * (last > 0)).unsqueeze(1) * self.penalty).mul_(
+            self.scale
         )
         squares = self.state["squares"].index_add_(0, distinct, summed.square().mean(1))
         self.weight.index_add_(
@@ -53,7 +65,7 @@ class DenseAdam(RowOptimizer):
 
     def __init__(self, weight: Tensor, recipe: Recipe) -> None:
         super().__init__(weight, recipe)
-        self.adam, self.penalty = Elementwise("adamw", weight), recipe.table_l2
+        self.adam = Elementwise("adamw", weight)
         self.rate, self.steps, self.state = self.adam.rate, self.adam.steps, self.adam.state
 
     def update(self, rows: Tensor, gradient: Tensor) -> None:

@@ -20,8 +20,8 @@ class State:
     loss_sum: float = 0.0
     loss_steps: int = 0
     """The steps that `loss_sum` covers: those since the last validation."""
-    adam_table_steps: int = 0
-    """Steps that Adam has taken on the tables, those of a run that this one started from included."""
+    table_steps: int = 0
+    """Steps taken by the tables' optimizer, those of a run that this one started from included."""
     seconds: float = 0.0
     waiting_seconds: float = 0.0
     history: list[dict[str, Any]] = field(default_factory=list)

@@ -39,7 +39,7 @@ class Step:
             if group.is_here and not (old and self.recipe.table_optimizer == "adam"):
                 self.tables[group] = new = row_optimizer(group.weight.detach(), self.recipe, fast)
                 if old:
-                    new.state, new.rate = old.state, old.rate
+                    new.state, new.rate, new.steps = old.state, old.rate, old.steps
 
     def set_rates(self, factor: float) -> None:
         self.optimizer.rate.fill_(factor * self.recipe.learning_rate)

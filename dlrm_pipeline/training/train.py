@@ -138,9 +138,9 @@ class _Training:
             return checkpoints.restore(self.path / last, step)
         state = State()
         if origin := self.plan.init_from:
-            state.adam_table_steps = checkpoints.restore(
+            state.table_steps = checkpoints.restore(
                 Path(origin["path"], origin["snapshot"]), step
-            ).adam_table_steps
+            ).table_steps
         else:
             step.model.initialize(data)
         torch.default_generator.manual_seed(self.recipe.seed)

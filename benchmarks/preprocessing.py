@@ -1,0 +1,101 @@
+"""The whole preprocess.py process beside pyarrow and polars, how it scales, and the time of --help."""
+
+import shutil
+import statistics
+import sys
+from functools import partial
+from pathlib import Path
+
+import dlrm_pipeline as dp
+from benchmarks.measure import (
+    Usage,
+    generated,
+    in_turn,
+    parser,
+    print_rates,
+    run_process,
+    script,
+    seconds_of,
+    workspace,
+)
+from dlrm_pipeline.console import format_bytes, format_table
+
+
+def ours(log: Path, out: Path, *flags: object) -> Usage:
+    shutil.rmtree(out, ignore_errors=True)
+    _load_into_cache(log)
+    return run_process(script("preprocess", log, "--out", out, *flags))
+
+
+def peer(name: str, log: Path, out: Path) -> Usage:
+    shutil.rmtree(out, ignore_errors=True)
+    _load_into_cache(log)
+    usage = run_process([sys.executable, "-m", "benchmarks.peer_scripts", name, log, out])
+    return usage._replace(seconds=float(usage.output.split()[0])) if name == "parse" else usage
+
+
+def _load_into_cache(log: Path) -> None:
+    with log.open("rb") as file:
+        while file.read(1 << 20):
+            pass
+
+
+def report(title: str, usages: dict[str, list[Usage]], rows: dict[str, int], against: str) -> None:
+    print_rates(
+        title, {name: [rows[name] / usage.seconds for usage in own] for name, own in usages.items()}, against
+    )
+    peaks = [[name, format_bytes(max(usage.peak_bytes for usage in own))] for name, own in usages.items()]
+    print(format_table(["", "peak memory"], peaks), end="\n\n")
+
+
+def beside_peers(scratch: Path, log: Path, repeats: int) -> None:
+    out = scratch / "out"
+    ours(log, out)  # Compiles on the first use.
+    rows = sum(dp.open_data(out).rows.values())
+    contenders = {"ours": partial(ours, log, out), "pyarrow, parsing only": partial(peer, "parse", log, out)}
+    contenders |= {f"{name} script": partial(peer, name, log, out) for name in ("pyarrow", "polars")}
+    report(
+        f"{rows:,} rows",
+        in_turn(dict(contenders), repeats),
+        dict.fromkeys(contenders, rows),
+        "pyarrow, parsing only",
+    )
+
+
+def at_scale(scratch: Path, sizes: tuple[int, int], repeats: int) -> None:
+    contenders, rows = {}, {}
+    for flags in (("--hash-size", 1_000_000), ()):
+        for size in sizes:
+            name = f"{size:,} rows{', hashed' if flags else ''}"
+            contenders[name], rows[name] = (
+                partial(ours, generated(scratch, size), scratch / "out", *flags),
+                size,
+            )
+    report("scaling", in_turn(dict(contenders), repeats), rows, f"{sizes[0]:,} rows")
+    distinct = dp.open_data(scratch / "out").summary().columns["distinct"]
+    print(
+        f"{sizes[1]:,} rows: {distinct.sum():,.0f} distinct values, {distinct.max():,.0f} in the largest column"
+    )
+    print(f"Opening them takes {1000 * seconds_of(lambda: dp.open_data(scratch / 'out')):.1f} ms.\n")
+
+
+def main() -> None:
+    arguments = parser(__doc__, repeats=5)
+    arguments.add_argument("--log", type=Path, help="a Criteo log (default: generated rows)")
+    arguments.add_argument("--rows", type=int, default=4_000_000)
+    arguments.add_argument(
+        "--scale", action="store_true", help="in place of the peers, run on ten times the rows"
+    )
+    options = arguments.parse_args()
+    with workspace(options.work) as scratch:
+        if options.scale:
+            at_scale(scratch, (options.rows, 10 * options.rows), options.repeats)
+            return
+        beside_peers(scratch, options.log or generated(scratch, options.rows), options.repeats)
+        for name in ("preprocess", "train"):
+            seconds = statistics.median(run_process(script(name, "--help")).seconds for _ in range(5))
+            print(f"{name}.py --help: {seconds:.2f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import dlrm_pipeline as dp
+from tests.support import AS_READ, assert_same_arrays, own_log
+
+
+def roles(data):
+    return {column.name: column.role for column in data.schema.columns}
+
+
+def test_roles_are_inferred_and_printed(prepare, capsys):
+    frame = own_log(300).assign(
+        impression_id=[f"r{n}" for n in range(300)], zip=["00501", "10001"] * 150, age=np.arange(300) % 60
+    )
+    assert roles(prepare(frame.to_csv(), quiet=False)) == {
+        "Unnamed: 0": "ignore",
+        "when": "time",
+        "user_id": "categorical",
+        "ad_id": "categorical",
+        "site": "categorical",
+        "price": "dense",
+        "tags": "list",
+        "w": "dense",
+        "clicked": "label",
+        "impression_id": "ignore",
+        "zip": "categorical",
+        "age": "dense",
+    }
+    assert any(line.split()[:2] == ["ad_id", "categorical"] for line in capsys.readouterr().out.splitlines())
+
+
+def test_avazus_layout_needs_no_flags(prepare, fit):
+    random = np.random.default_rng(0)
+    codes = ["C1", "banner_pos", "device_type", "device_conn_type", *(f"C{n}" for n in range(14, 22))]
+    hashes = [
+        "site_id",
+        "site_domain",
+        "site_category",
+        "app_id",
+        "app_domain",
+        "app_category",
+        "device_id",
+        "device_ip",
+        "device_model",
+    ]
+    frame = pd.DataFrame(
+        {
+            "id": random.integers(0, 2**64, 400, np.uint64),
+            "click": random.integers(0, 2, 400),
+            "hour": 14102100 + np.arange(400) // 20,
+        }
+        | {name: random.choice([-1, 320, 15706], 400) for name in codes}
+        | {name: random.choice(["1fbe01fe", "28905ebd", "07d7df22"], 400) for name in hashes}
+    )
+    data = prepare(frame.to_csv(index=False))
+    assert roles(data) == {"id": "ignore", "click": "label", "hour": "time"} | dict.fromkeys(
+        codes + hashes, "categorical"
+    )
+    assert data.encoder.keys("hour.weekday").tolist() == [ord("1")]  # 21 October 2014 was a Tuesday.
+    assert fit(data).metrics["test"]["rows"] == 40
+
+
+def test_flags_override_and_the_saved_schema_can_be_edited(prepare, tmp_path):
+    frame = own_log(300).rename(columns={"site": 'a "b"\\'})
+    flagged = prepare(
+        frame, dense="ad_id", categorical="price", ignore="user_id", list={"tags": 3}, weight="w"
+    )
+    assert [roles(flagged)[name] for name in ("ad_id", "price", "user_id", "w")] == [
+        "dense",
+        "categorical",
+        "ignore",
+        "weight",
+    ]
+    assert_same_arrays(prepare(frame[frame.columns[::-1]], schema=flagged.path / "schema.toml"), flagged)
+    text = (flagged.path / "schema.toml").read_text()
+    (tmp_path / "edited.toml").write_text(text.replace('"ignore"', '"dense"'))
+    assert prepare(frame, schema=tmp_path / "edited.toml").schema.dense == ("user_id", "ad_id")
+    (tmp_path / "edited.toml").write_text(text.replace('"ignore"', '"ignor"'))
+    with pytest.raises(dp.PipelineError, match=r"edited\.toml.*Did you mean 'ignore'"):
+        prepare(frame, schema=tmp_path / "edited.toml")
+
+
+def test_lists_take_adjacent_slots_and_long_ones_are_counted(prepare):
+    with pytest.warns(dp.PipelineWarning, match="1 lists in column tags are longer than 2"):
+        data = prepare("label,tags\n0,a b c\n1,\n0,b\n1,b a\n", list="tags:2", **AS_READ)
+    assert data.arrays["train"]["sparse"].tolist() == [[3, 2], [0, 0], [2, 0], [2, 3]]
+
+
+@pytest.mark.parametrize(
+    "moment", ["2024-03-10T23:30:00Z", "2024-03-11 08:30:00+09:00", "1710113400", "1710113400123", "24031023"]
+)
+def test_a_time_becomes_its_hour_and_weekday_in_utc(prepare, moment):
+    data = prepare(f"label,time\n0,{moment}\n1,\n", **AS_READ)
+    assert [data.encoder.keys(f"time.{part}").tobytes().rstrip(b"\0") for part in ("hour", "weekday")] == [
+        b"23",
+        b"6",
+    ]
+    assert data.arrays["train"]["sparse"].tolist() == [[2, 2], [0, 0]]
+
+
+@pytest.mark.parametrize("columns", [["price"], ["site"]])
+def test_columns_of_one_kind_alone_train_and_score(prepare, fit, columns):
+    frame = own_log(400)[[*columns, "clicked"]]
+    for options in ({}, {"numeric_buckets": 0, "interaction": "dot"}):
+        scores = fit(prepare(frame), **options).predict(frame)
+        assert scores.shape == (400,) and 0 < scores.min() < scores.max() < 1
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("a,b\nx,1\n", {}, "no label column.*--label"),
+        ("click,label,b\n0,1,x\n1,0,y\n", {}, "click, label could be the label"),
+        ("label,price\n0,1\n", {"dense": "prise"}, "Did you mean 'price'"),
+        ("label,price\n0,1\n", {"dense": "price", "ignore": "price"}, "both --dense and --ignore"),
+        ("label,a,a\n0,1,2\n", {}, "more than one column named a"),
+        ("label,a\n0,1\n", {"ignore": "a"}, "No column is left"),
+        ("label,a\n0,x\n", {"list": "a"}, "tags:8"),
+        ("label,a\n0,x\n", {"list": "a:1001"}, "limit is 1 to 1,000"),
+        ("label,date\n0,01/02/2024\n", {}, "--time date:day-first"),
+    ],
+)
+def test_what_cannot_be_settled_names_its_flag(prepare, text, options, message):
+    with pytest.raises(dp.PipelineError, match=message):
+        prepare(text, **options)
+
+
+def test_one_class_only_is_said(prepare):
+    with pytest.warns(dp.PipelineWarning, match="one class only"):
+        prepare(own_log(50).assign(clicked=0))

@@ -1,0 +1,122 @@
+"""Helpers that several test modules use."""
+
+import multiprocessing
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+SMALL = {
+    "embedding_dim": 8,
+    "bottom_mlp": "16",
+    "top_mlp": "32",
+    "batch_size": 128,
+    "epochs": 2,
+    "quiet": True,
+    "no_report": True,
+}
+AS_READ = {"split": "100/0/0", "randomize": "none", "min_count": 1}
+CRITEO = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
+
+
+def own_log(rows, seed=0):
+    random = np.random.default_rng(seed)
+    ad, price = random.integers(0, 20, rows), random.lognormal(0, 1, rows).round(2)
+    tags = [random.choice(list("abcdefg"), count, replace=False) for count in random.integers(0, 4, rows)]
+    logits = (ad % 2) * 1.5 + np.log(price + 0.1) * 0.7 + np.array([2.0 * ("a" in own) for own in tags]) - 2
+    return pd.DataFrame(
+        {
+            "when": (
+                pd.Timestamp("2024-03-04") + pd.to_timedelta(random.integers(0, 14 * 86400, rows), "s")
+            ).astype(str),
+            "user_id": random.integers(0, 50, rows),
+            "ad_id": ad,
+            "site": random.choice(["news", "café", "shop, large", "NA"], rows),
+            "price": np.where(random.random(rows) < 0.1, np.nan, price),
+            "tags": ["|".join(own) for own in tags],
+            "w": random.integers(1, 4, rows),
+            "clicked": (random.random(rows) < 1 / (1 + np.exp(-logits))).astype(int),
+        }
+    )
+
+
+def numbered(rows):
+    """Every column follows from the row's number, so a row that is lost, repeated or torn shows."""
+    number = np.arange(rows)
+    return pd.DataFrame({"label": number % 3 % 2, "amount": number, "site": [f"s{n % 7}" for n in number]})
+
+
+def criteo_frame(path):
+    return pd.read_csv(path, sep="\t", names=CRITEO, dtype=str, keep_default_na=False)
+
+
+def files_of(folder):
+    return {
+        str(path.relative_to(folder)): path.read_bytes()
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+    }
+
+
+def assert_same_arrays(found, expected):
+    assert found.rows == expected.rows
+    for split, arrays in expected.arrays.items():
+        for name, array in arrays.items():
+            np.testing.assert_array_equal(found.arrays[split][name], array, err_msg=f"{split}/{name}")
+
+
+def assert_same_weights(found, expected, tolerance=0.0):
+    torch.testing.assert_close(found.model.state_dict(), expected.model.state_dict(), rtol=0, atol=tolerance)
+
+
+def flags(options):
+    words = [
+        [f"--{name.replace('_', '-')}", *([] if value is True else [value])]
+        for name, value in options.items()
+        if value
+    ]
+    return [str(word) for pair in words for word in pair]
+
+
+def script(name, *arguments, **keywords):
+    command = [sys.executable, ROOT / "scripts" / f"{name}.py", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, **keywords)
+
+
+def python(code, *arguments):
+    done = subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        cwd=ROOT,
+        timeout=240,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def start(function, *arguments, **keywords):
+    """Call a function in a process of its own, which starts with the library already imported."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        [
+            "dlrm_pipeline.training.train",
+            "dlrm_pipeline.training.row_kernels",
+            "dlrm_pipeline.preprocessing.pipeline",
+        ]
+    )
+    process = context.Process(target=function, args=arguments, kwargs=keywords)
+    process.start()
+    return process
+
+
+def wait_until(condition, alive=lambda: True):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert (alive() or condition()) and time.monotonic() < deadline
+        time.sleep(0.002)

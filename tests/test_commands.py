@@ -1,0 +1,152 @@
+"""The command line, the scripts and the installed package, as a newcomer meets them."""
+
+import inspect
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import nbformat
+import pandas as pd
+import pytest
+from nbclient import NotebookClient
+
+import dlrm_pipeline as dp
+from dlrm_pipeline.cli.commands import COMMANDS
+from dlrm_pipeline.cli.main import build_parser, main
+from tests.support import ROOT, SMALL, flags, own_log, python, script
+
+
+def test_the_chain_from_a_csv_to_a_comparison(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    own_log(1500).rename(columns={"clicked": "bought", "site": "site\x1b[2J"}).to_csv(
+        "clicks.csv", index=False
+    )
+    main(["preprocess", "clicks.csv", "--label", "bought", "--keep", "ad_id", "--keep", "user_id"])
+    for seed in "12":
+        main(["train", "--seed", seed, *flags(SMALL)])
+    first, second = sorted(map(str, (tmp_path / "runs").iterdir()))
+    main(["predict", first, "--keep", "ad_id", "clicks.csv", "--out", "scores.csv"])
+    main(["evaluate", first, "--by", "ad_id", "--group", "user_id"])
+    main(["compare", first, second])
+    printed = capsys.readouterr().out
+    assert pd.read_csv("scores.csv").shape == (1500, 2) and "\x1b" not in printed
+    assert "AUC per user_id" in printed and re.search(r"--seed +1 +2", printed)
+
+
+def test_with_no_arguments_it_generates_rows_and_says_so_until_there_are_logs(
+    log, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    main(["preprocess"])
+    assert "GENERATED" in capsys.readouterr().out and sum(dp.open_data().rows.values()) == 200_000
+    (tmp_path / "data/raw").mkdir()
+    shutil.copy(log, "data/raw/train.txt")
+    for name in ("test.txt", "readme.txt"):
+        (tmp_path / "data/raw" / name).write_text("not a labelled log\n")
+    main(["preprocess", "--overwrite"])
+    assert "GENERATED" not in capsys.readouterr().out and sum(dp.open_data().rows.values()) == 5003
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "message"),
+    [
+        ("preprocess", ["nothing.txt"], "nothing.txt does not exist"),
+        ("preprocess", ["--min", "3"], "unrecognized arguments: --min"),
+        ("train", ["--epoch", "3"], "Did you mean '--epochs'"),
+        ("train", ["--batch-size", "many"], "--batch-size takes a whole number"),
+        ("train", ["--gpu"], "Leave out --gpu"),
+    ],
+)
+def test_a_mistake_is_one_line_and_a_failing_status(tmp_path, name, arguments, message):
+    done = script(name, *arguments, cwd=tmp_path, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert done.returncode != 0 and message in done.stderr and len(done.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_flag_is_a_keyword_and_every_command_a_script(name):
+    parameters = set(inspect.signature(getattr(dp, name)).parameters)
+    assert {action.dest for action in build_parser(name, name)._actions} - {"help"} == parameters
+    assert COMMANDS[name].summary in " ".join(script(name, "--help").stdout.split())
+
+
+def test_the_docs_name_only_flags_and_pages_that_exist():
+    known = {
+        flag
+        for name in COMMANDS
+        for action in build_parser(name, name)._actions
+        for flag in action.option_strings
+    }
+    of_other_programs = {"--nproc-per-node", "--nnodes", "--node-rank", "--master-addr", "--standalone"}
+    for page in [ROOT / "README.md", ROOT / "data/README.md", *(ROOT / "docs").glob("*.md")]:
+        text = page.read_text()
+        assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text)), page
+        if page.stem not in (
+            "moving-in",
+            "speed",
+            "accuracy",
+        ):  # These also give flags of the peers and the benchmarks.
+            text = re.sub(r"python -m benchmarks.*", "", text)
+            assert set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]+", text)) <= known | of_other_programs, page
+
+
+LIGHT = """
+import sys
+import dlrm_pipeline as dp
+import dlrm_pipeline.cli.main
+assert "numpy" not in sys.modules
+dp.preprocess(sys.argv[1], sys.argv[2]).summary()
+dp.load, dp.predict, dp.evaluate, dp.compare
+assert not {"torch", "sklearn"} & set(sys.modules)
+"""
+
+
+def test_preprocessing_loads_neither_torch_nor_scikit_learn(log, tmp_path):
+    assert "click rate" in python(LIGHT, log, tmp_path / "data")
+
+
+LAYERS = ["options", "preprocessing", "loading", "model", "evaluation", "serving", "training", "cli"]
+
+
+def test_imports_run_one_way():
+    for number, layer in enumerate(LAYERS):
+        for path in (ROOT / "dlrm_pipeline" / layer).rglob("*.py"):
+            used = set(re.findall(r"from dlrm_pipeline\.(\w+)", path.read_text()))
+            assert not used & set(LAYERS[number + 1 :]), path
+
+
+def test_the_wheel_works_from_any_folder(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(
+        ROOT / "dlrm_pipeline", source / "dlrm_pipeline", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    for name in ("setup.cfg", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    install = [
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-index",
+        "--target",
+        tmp_path / "site",
+        source,
+    ]
+    subprocess.run([sys.executable, "-m", *install], check=True, capture_output=True)
+    installed = {path.relative_to(tmp_path / "site") for path in (tmp_path / "site").rglob("*.py")}
+    assert installed == {path.relative_to(source) for path in (source / "dlrm_pipeline").rglob("*.py")}
+    command = [tmp_path / "site/bin/dlrm-pipeline", "generate", "rows.txt", "--rows", "9"]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}, check=True)
+    assert len((tmp_path / "rows.txt").read_text().splitlines()) == 9
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+def test_the_notebooks_run_and_show_their_results(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    notebook = NotebookClient(
+        nbformat.read(path, 4), timeout=240, resources={"metadata": {"path": tmp_path}}
+    ).execute()
+    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("AUC" in output.get("text/html", "") for output in shown)

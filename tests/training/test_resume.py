@@ -1,0 +1,131 @@
+import json
+import os
+import random
+import resource
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import pytest
+import torch
+
+import dlrm_pipeline as dp
+from dlrm_pipeline.loading.dataset import ClickDataset
+from tests.support import ROOT, SMALL, assert_same_weights, files_of, flags, start, wait_until
+
+LONG = SMALL | {"batch_size": 32, "epochs": 4}
+
+
+@pytest.fixture(scope="module")
+def unbroken(own_data, tmp_path_factory):
+    return dp.train(own_data, tmp_path_factory.mktemp("unbroken") / "run", **LONG)
+
+
+def checkpoint(out):
+    with suppress(OSError):
+        return json.loads((out / "run.json").read_text())["checkpoint"]
+
+
+def assert_same_result(found, expected):
+    assert_same_weights(found, expected)
+    assert found.metrics["test"] == expected.metrics["test"]
+    assert found.history.drop(columns="seconds").equals(expected.history.drop(columns="seconds"))
+    for name in ("dense.safetensors", "optimizer.safetensors", "table-3.safetensors"):
+        ours, theirs = (run.path / checkpoint(run.path) / name for run in (found, expected))
+        assert ours.read_bytes() == theirs.read_bytes()
+
+
+def test_kills_at_random_moments_change_no_bit(own_data, unbroken, tmp_path):
+    out, chance, kills = tmp_path / "run", random.Random(0), 0
+    while kills < 8:
+        before = checkpoint(out)
+        options = LONG | {"num_workers": chance.choice([0, 2]), "checkpoint_every": chance.choice([1, 7, 30])}
+        process = start(dp.train, own_data.path, out, resume=True, **options)
+        wait_until(lambda before=before, process=process: checkpoint(out) != before or not process.is_alive())
+        time.sleep(chance.random() * 0.05)
+        process.kill()
+        process.join()
+        kills += 1
+    resumed = dp.train(own_data, out, resume=True, cache_dir=tmp_path / "cache", quiet=True)
+    assert_same_result(resumed, unbroken)
+    assert len(list(out.glob("step-*"))) <= 2 and not list(out.glob(".*"))
+
+
+@pytest.mark.parametrize(("number", "workers"), [(signal.SIGTERM, 2), (signal.SIGINT, 0)])
+def test_a_signal_to_the_process_group_saves_first(
+    own_data, unbroken, tmp_path, monkeypatch, number, workers
+):
+    out = tmp_path / "run"
+    command = [
+        sys.executable,
+        ROOT / "scripts/train.py",
+        *flags(LONG | {"data": own_data.path, "out": out, "quiet": False, "num_workers": workers}),
+    ]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
+    ) as process:
+        wait_until(lambda: checkpoint(out), lambda: process.poll() is None)
+        os.killpg(process.pid, number)
+        printed = process.communicate(timeout=60)[0]
+    step = int(checkpoint(out).removeprefix("step-"))
+    assert (
+        process.returncode == 128 + number
+        and f"saved at step {step}." in printed
+        and "Traceback" not in printed
+    )
+    reads, original = [], ClickDataset.__getitems__
+    monkeypatch.setattr(
+        ClickDataset, "__getitems__", lambda *arguments: reads.append(None) or original(*arguments)
+    )
+    assert_same_result(dp.train(None, out, resume=True, quiet=True), unbroken)
+    assert len(reads) == 300 - step
+
+
+@pytest.mark.parametrize(
+    "change", [{"seed": 1}, {"batch_size": 64}, {"epochs": 5}, {"learning_rate": 0.5}, {"top_mlp": "8"}]
+)
+def test_options_that_change_the_result_are_refused_by_name(own_data, unbroken, change):
+    with pytest.raises(dp.PipelineError, match=flags(change)[0]):
+        dp.train(own_data, unbroken.path, resume=True, **LONG | change)
+
+
+def test_other_data_is_refused_and_a_finished_run_is_left_alone(data, own_data, unbroken):
+    before = files_of(unbroken.path)
+    with pytest.raises(dp.PipelineError, match=r"--data.*other data"):
+        dp.train(data, unbroken.path, resume=True)
+    dp.train(own_data, unbroken.path, resume=True, **LONG)
+    assert files_of(unbroken.path) == before
+
+
+class Interrupting(torch.nn.Module):
+    """Dropout, and Ctrl-C on a chosen step."""
+
+    def __init__(self, at=None):
+        super().__init__()
+        self.at, self.steps = at, 0
+
+    def forward(self, vectors):
+        self.steps += self.training
+        if self.training and self.steps == self.at:
+            signal.raise_signal(signal.SIGINT)
+        return torch.nn.functional.dropout(vectors.flatten(1), 0.3, self.training)
+
+
+def resume_on_a_full_disk(out):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    with pytest.raises(dp.PipelineError, match="Cannot write"):
+        dp.train(None, out, resume=True, interaction=Interrupting(), plain=True, quiet=True)
+
+
+def test_a_failed_save_harms_nothing_and_dropout_and_adam_resume_exactly(own_data, fit, tmp_path):
+    options = SMALL | {"table_optimizer": "adam"}
+    with pytest.raises(KeyboardInterrupt):
+        dp.train(own_data, tmp_path / "run", interaction=Interrupting(23), **options)
+    before, process = files_of(tmp_path / "run"), start(resume_on_a_full_disk, tmp_path / "run")
+    process.join()
+    assert process.exitcode == 0 and files_of(tmp_path / "run") == before
+    resumed = dp.train(own_data, tmp_path / "run", interaction=Interrupting(), resume=True, **options)
+    assert_same_result(resumed, fit(own_data, interaction=Interrupting(), **options))

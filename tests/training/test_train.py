@@ -1,0 +1,191 @@
+import json
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from sklearn.base import clone
+from sklearn.model_selection import GridSearchCV, cross_val_score
+
+import dlrm_pipeline as dp
+from dlrm_pipeline import console
+from dlrm_pipeline.model import placement
+from tests.support import SMALL, assert_same_weights, files_of, own_log
+
+
+def test_defaults_learn_and_the_run_folder_says_how_well(own_data, tmp_path):
+    run = dp.train(own_data, tmp_path / "run", quiet=True, tensorboard=True)
+    metrics = json.loads((run.path / "metrics.json").read_text())
+    assert (
+        metrics == run.metrics
+        and metrics["test"]["auc"] > 0.72
+        and metrics["test"]["rows"] == len(own_data.test)
+    )
+    assert metrics["train"]["rows_per_second"] == pytest.approx(
+        metrics["train"]["rows"] / metrics["train"]["seconds"]
+    )
+    assert b"val/auc" in next((run.path / "tensorboard").iterdir()).read_bytes()
+
+
+def test_the_best_weights_are_kept_and_patience_stops_within_an_epoch(data, fit):
+    run = fit(data, epochs=30, table_learning_rate=0.5, patience=3)
+    history, train = run.history, run.metrics["train"]
+    best = history.val_logloss.idxmin()
+    assert len(history) == best + 4 and train["best_step"] == history.step[best] < train["steps"] < 30 * 32
+    assert dp.evaluate(run.path, split="val")["logloss"] == pytest.approx(history.val_logloss[best], abs=1e-7)
+
+
+def test_bars_cuts_its_rate_on_a_plateau_and_stops(data, fit):
+    run = fit(data, preset="bars", epochs=60, learning_rate=0.01, table_learning_rate=0.01, patience=4)
+    moves = run.history.val_logloss.diff().abs()
+    assert len(moves) < 60 and moves.iloc[-1] < 0.05 * moves.iloc[-4]
+
+
+def test_max_steps_crosses_epochs_with_no_validation_rows(prepare, fit):
+    run = fit(prepare(own_log(300), split="100/0/0"), epochs=None, max_steps=10)
+    assert (run.metrics["train"]["steps"], run.metrics["train"]["rows"], run.metrics["val"]["rows"]) == (
+        10,
+        1028,
+        0,
+    )
+
+
+def test_redirected_progress_is_plain_lines(data, fit, capsys, monkeypatch):
+    monkeypatch.setattr(console, "SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.delitem(__import__("sys").modules, "ipykernel", raising=False)
+    fit(data, quiet=False)
+    printed = capsys.readouterr()
+    assert "\r" not in printed.out + printed.err and "C26 " in printed.out
+    assert any(all(part in line for part in ("rows/s", "loss", "left")) for line in printed.out.splitlines())
+
+
+def test_a_run_is_replaced_only_when_asked_and_a_foreign_folder_never(data, fit, tmp_path):
+    run = fit(data, max_steps=3)
+    with pytest.raises(dp.PipelineError, match=r"--overwrite.*--resume"):
+        dp.train(data, run.path)
+    assert dp.train(data, run.path, overwrite=True, max_steps=2, **SMALL).metrics["train"]["steps"] == 2
+    before = files_of(data.path)
+    for flag in ("overwrite", "resume"):
+        with pytest.raises(dp.PipelineError, match="never replaced"):
+            dp.train(data, data.path, **{flag: True})
+    assert files_of(data.path) == before
+
+
+def test_what_cannot_work_is_said_before_the_first_step(data, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    with pytest.raises(dp.PipelineError, match="Cannot write"):
+        dp.train(data, tmp_path / "file" / "run")
+    with pytest.raises(dp.PipelineError, match="--cross-rank would do nothing"):
+        dp.train(data, tmp_path / "run", cross_rank=4)
+    monkeypatch.setattr(placement, "free_host_memory", lambda: 1000)
+    with pytest.raises(
+        dp.PipelineError, match=r"need \d+\.\d kB of host memory, and 1\.0 kB is free.*--max-ids"
+    ):
+        dp.train(data, tmp_path / "run")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(dp.PipelineError, match="Leave out --gpu"):
+        dp.train(data, tmp_path / "run", gpu=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+class Poisoned(torch.nn.Module):
+    steps = 0
+
+    def forward(self, vectors):
+        self.steps += self.training
+        return vectors.flatten(1) * (np.nan if self.steps >= 13 else 1)
+
+
+def test_a_loss_that_is_not_finite_names_its_step_and_keeps_the_last_checkpoint(data, tmp_path):
+    with pytest.raises(dp.PipelineError, match=r"not finite \(nan\) at step 13.*step-000000010"):
+        dp.train(data, tmp_path / "run", interaction=Poisoned(), checkpoint_every=5, **SMALL)
+    assert np.isfinite(
+        dp.load(tmp_path / "run", interaction=Poisoned()).probabilities(*data.val[:][:2])
+    ).all()
+
+
+class Pooled(torch.nn.Module):
+    def __init__(self, count, width):
+        super().__init__()
+        self.mix = torch.nn.Linear(count, 2)
+
+    def forward(self, vectors):
+        return self.mix(vectors.transpose(1, 2)).flatten(1)
+
+
+def test_a_users_interaction_is_trained_saved_and_asked_for_again(own_data, fit):
+    run, frame = fit(own_data, interaction=Pooled), own_log(20)
+    assert not torch.equal(
+        run.model.interaction.mix.weight,
+        dp.DLRM(own_data, interaction=Pooled, embedding_dim=8, bottom_mlp="16").interaction.mix.weight,
+    )
+    assert dp.load(run.path, interaction=Pooled).predict(frame).tolist() == run.predict(frame).tolist()
+    with pytest.raises(dp.PipelineError, match="custom Pooled"):
+        dp.load(run.path).predict(frame)
+    with pytest.raises(dp.PipelineError, match=r"to features \[B, K\]"):
+        fit(own_data, interaction=torch.nn.Identity())
+
+
+def test_scores_are_corrected_for_thinned_negatives(prepare, fit):
+    frame = own_log(30_000)
+    run = fit(prepare(frame, keep_negatives=0.1, split="60/0/40"))
+    assert run.metrics["test"]["calibration"] == pytest.approx(1, abs=0.05)
+    assert run.predict(frame).mean() / frame.clicked.mean() == pytest.approx(1, abs=0.05)
+
+
+def test_init_from_keeps_what_was_learned_and_grows_the_tables(own_data, own_run, prepare, fit):
+    later = own_log(900, seed=1).assign(
+        ad_id=lambda frame: frame.ad_id + 10, price=lambda frame: frame.price * 50
+    )
+    extended = prepare(later, extend=own_data.path)
+    still = fit(extended, init_from=own_run, max_steps=1, learning_rate=1e-12, table_learning_rate=1e-12)
+    assert sum(still.encoder.table_sizes) == sum(own_run.encoder.table_sizes) + 10
+    np.testing.assert_allclose(still.predict(later), own_run.predict(later), atol=1e-6)
+    assert dp.evaluate(own_run, data=extended)["logloss"] == pytest.approx(
+        still.metrics["test"]["logloss"], abs=1e-6
+    )
+    with pytest.raises(dp.PipelineError, match="--embedding-dim was 8"):
+        fit(extended, init_from=own_run.path, embedding_dim=4)
+
+
+def test_init_from_carries_the_optimizer_state(prepare, fit):
+    data = prepare(own_log(600), split="100/0/0", randomize="none")
+    first = fit(data, epochs=1, schedule="constant")
+    assert_same_weights(
+        fit(data, epochs=1, schedule="constant", init_from=first.path),
+        fit(data, epochs=2, schedule="constant"),
+    )
+
+
+def test_an_unrelated_vocabulary_of_the_same_size_is_refused(own_run, prepare, fit):
+    other = prepare(own_log(3001).assign(ad_id=lambda frame: frame.ad_id + 100), weight="w", list="tags:3")
+    assert other.encoder.table_sizes == own_run.encoder.table_sizes
+    with pytest.raises(dp.PipelineError, match=r"unrelated.*ad_id.*--extend"):
+        fit(other, init_from=own_run.path)
+
+
+def test_damaged_and_newer_runs_are_explained(run, tmp_path):
+    copy = shutil.copytree(run.path, tmp_path / "copy")
+    for path in copy.glob("*/table-3.safetensors"):
+        path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(dp.PipelineError, match=r"table-3.*truncated"):
+        _ = dp.load(copy).model
+    (copy / "run.json").write_text(json.dumps(run.folder.record | {"format_version": 2}))
+    with pytest.raises(dp.PipelineError, match="Upgrade"):
+        dp.load(copy)
+
+
+def test_the_estimator_works_with_scikit_learn():
+    frame = own_log(1500)
+    rows, labels = frame.drop(columns="clicked"), frame.clicked.map({0: "skip", 1: "visit"})
+    estimator = dp.DLRMClassifier(embedding_dim=4)
+    assert cross_val_score(estimator, rows, labels, cv=2, scoring="roc_auc").min() > 0.68
+    search = GridSearchCV(
+        clone(estimator), {"learning_rate": [1e-9, 3e-3]}, cv=2, scoring="neg_log_loss"
+    ).fit(rows, labels)
+    best = search.best_estimator_
+    assert search.best_params_ == {"learning_rate": 3e-3} and set(best.predict(rows)) == {"skip", "visit"}
+    np.testing.assert_array_equal(
+        pickle.loads(pickle.dumps(best)).predict_proba(rows), best.predict_proba(rows)
+    )
