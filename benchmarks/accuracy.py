@@ -28,9 +28,7 @@ def tuned_lightgbm(data: Data) -> Model:
     boosters = []
     for leaves, smoothing, columns in itertools.product((15, 63), (50, 500), (0.4, 0.8)):
         train, val = (
-            lightgbm.Dataset(
-                table(arrays["dense"], arrays["sparse"]), arrays["labels"], categorical_feature=categories
-            )
+            lightgbm.Dataset(table(arrays["dense"], arrays["sparse"]), arrays["labels"], categorical_feature=categories)
             for arrays in (data.arrays["train"], data.arrays["val"])
         )
         settings = {
@@ -38,34 +36,22 @@ def tuned_lightgbm(data: Data) -> Model:
             "verbose": -1,
             "learning_rate": 0.04 if data.rows["train"] < 500_000 else 0.1,
         }
-        settings |= {
-            "num_leaves": leaves,
-            "cat_smooth": smoothing,
-            "cat_l2": smoothing,
-            "feature_fraction": columns,
-        }
+        settings |= {"num_leaves": leaves, "cat_smooth": smoothing, "cat_l2": smoothing, "feature_fraction": columns}
         boosters.append(
-            lightgbm.train(
-                settings, train, 3000, [val], callbacks=[lightgbm.early_stopping(30, verbose=False)]
-            )
+            lightgbm.train(settings, train, 3000, [val], callbacks=[lightgbm.early_stopping(30, verbose=False)])
         )
     best = min(boosters, key=lambda booster: booster.best_score["valid_0"]["binary_logloss"])
     return lambda dense, sparse: np.asarray(best.predict(table(dense, sparse)))
 
 
 def row(name: str, results: list[dict[str, Any]], seconds: float) -> list[str]:
-    means = [
-        f"{np.mean([result[metric] for result in results]):.4f}"
-        for metric in ("auc", "logloss", "calibration")
-    ]
+    means = [f"{np.mean([result[metric] for result in results]):.4f}" for metric in ("auc", "logloss", "calibration")]
     return [name, *means, " ".join(f"{result['auc']:.4f}" for result in results), f"{seconds:.0f}"]
 
 
 def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument(
-        "--log", type=Path, help="any log that preprocess reads unaided (default: generated rows)"
-    )
+    arguments.add_argument("--log", type=Path, help="any log that preprocess reads unaided (default: generated rows)")
     arguments.add_argument("--rows", type=int, default=1_000_000, help="how many to generate")
     arguments.add_argument("--split")
     arguments.add_argument("--preset")
@@ -79,9 +65,7 @@ def main() -> None:
             dp.train(data, scratch / f"run-{seed}", seed=seed, preset=options.preset, quiet=True)
             for seed in range(options.repeats)
         ]
-        rows = [
-            row("ours", [run.metrics["test"] for run in runs], (time.perf_counter() - started) / len(runs))
-        ]
+        rows = [row("ours", [run.metrics["test"] for run in runs], (time.perf_counter() - started) / len(runs))]
         ours, notes = score_split(runs[0].probabilities, data, "test")[1], []
         for name, fit in (("logistic regression", LogisticBaseline), ("LightGBM", tuned_lightgbm)):
             started = time.perf_counter()

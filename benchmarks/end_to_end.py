@@ -26,9 +26,7 @@ def reference(checkout: Path, log: Path, data: Path, folder: Path) -> tuple[floa
         f"--processed-data-file={folder}/kaggleAdDisplayChallenge_processed.npz",
     ]
     settings = [*_KAGGLE_SETTINGS.split(), f"--max-ind-range={_RANGE}", f"--save-model={folder}/model.pt"]
-    usage = run_process(
-        [sys.executable, checkout.resolve() / "dlrm_s_pytorch.py", *files, *settings], cwd=folder
-    )
+    usage = run_process([sys.executable, checkout.resolve() / "dlrm_s_pytorch.py", *files, *settings], cwd=folder)
     run = dp.import_checkpoint(
         folder / "model.pt", folder / "run", dictionaries=folder, max_ind_range=_RANGE, quiet=True
     )
@@ -42,34 +40,30 @@ def ours(log: Path, scratch: Path, *flags: object) -> tuple[float, float]:
     for name in ("data", "run"):
         shutil.rmtree(scratch / name, ignore_errors=True)
     seconds = run_process(script("preprocess", log, "--out", scratch / "data", "--split", "kaggle")).seconds
-    seconds += run_process(
-        script("train", "--data", scratch / "data", "--out", scratch / "run", *flags)
-    ).seconds
+    seconds += run_process(script("train", "--data", scratch / "data", "--out", scratch / "run", *flags)).seconds
     return seconds, dp.load(scratch / "run").metrics["test"]["auc"]
 
 
 def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument(
-        "--reference", type=Path, required=True, help="a checkout of facebookresearch/dlrm"
-    )
+    arguments.add_argument("--reference", type=Path, required=True, help="a checkout of facebookresearch/dlrm")
     arguments.add_argument("--log", type=Path, help="a Criteo log (default: 1 M generated rows)")
     options = arguments.parse_args()
     with workspace(options.work) as scratch:
         log = options.log or generated(scratch, 1_000_000)
-        default_seconds, default_auc = ours(log, scratch)
+        defaults = ours(log, scratch)
         their_seconds, target = reference(options.reference, log, scratch / "data", scratch / "reference")
-        print(f"reference: AUC {target:.4f} in {their_seconds:.1f} s")
-        print(
-            f"ours, default options: AUC {default_auc:.4f} in {default_seconds:.1f} s ({their_seconds / default_seconds:.1f}x sooner)"
-        )
-        for steps in (round(16 * 1.5**power) for power in range(14)):
+
+        def report(name: str, seconds: float, auc: float) -> None:
+            print(f"{name}: AUC {auc:.4f} in {seconds:.1f} s, {their_seconds / seconds:.1f}x", flush=True)
+
+        report("reference", their_seconds, target)
+        report("ours, default options", *defaults)
+        for steps in (round(8 * 1.5**power) for power in range(16)):
             flags = ("--max-steps", steps, "--no-report")
             if (auc := ours(log, scratch, *flags)[1]) >= target:
                 seconds = statistics.median(ours(log, scratch, *flags)[0] for _ in range(options.repeats))
-                print(
-                    f"ours, --max-steps {steps} --no-report: AUC {auc:.4f} in {seconds:.1f} s ({their_seconds / seconds:.1f}x sooner)"
-                )
+                report(f"ours, --max-steps {steps} --no-report", seconds, auc)
                 return
         print("No short run reached the reference's AUC.")
 

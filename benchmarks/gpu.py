@@ -82,19 +82,14 @@ def ours(data: Data, sizes: Sequence[int], device: torch.device, first: Batch) -
 def skewed_ids(rows: int, sizes: Sequence[int], device: torch.device) -> Tensor:
     limits = torch.tensor(sizes, device=device)
     draws = torch.rand(rows, len(sizes), device=device, dtype=torch.float64)
-    return (
-        torch.minimum(((1 + draws * ((limits + 1) ** (1 - _SKEW) - 1)) ** (1 / (1 - _SKEW))).long(), limits)
-        - 1
-    )
+    return torch.minimum(((1 + draws * ((limits + 1) ** (1 - _SKEW) - 1)) ** (1 / (1 - _SKEW))).long(), limits) - 1
 
 
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--batch-size", type=int, default=65_536)
     arguments.add_argument("--steps", type=int, default=50)
-    arguments.add_argument(
-        "--max-ids", type=int, default=max(NVIDIA_TABLE_SIZES), help="for a GPU under 24 GB"
-    )
+    arguments.add_argument("--max-ids", type=int, default=max(NVIDIA_TABLE_SIZES), help="for a GPU under 24 GB")
     arguments.add_argument("--cpu", action="store_true", help="check this benchmark where there is no GPU")
     options = arguments.parse_args()
     device, size = choose_device(not options.cpu), options.batch_size

@@ -71,9 +71,7 @@ def print_rates(title: str, rates: dict[str, list[float]], against: str) -> None
         ]
         for name, own in rates.items()
     ]
-    print(
-        format_table([title, "median rows/s", "range", f"ratio to {against}"], rows), end="\n\n", flush=True
-    )
+    print(format_table([title, "median rows/s", "range", f"ratio to {against}"], rows), end="\n\n", flush=True)
 
 
 class Usage(NamedTuple):
@@ -86,9 +84,7 @@ class Usage(NamedTuple):
 def run_process(command: Sequence[object], **keywords: Any) -> Usage:
     started, peak = time.perf_counter(), 0
     with tempfile.TemporaryFile("w+") as output:
-        process = subprocess.Popen(
-            [*map(str, command)], stdout=output, stderr=output, **{"cwd": ROOT} | keywords
-        )
+        process = subprocess.Popen([*map(str, command)], stdout=output, stderr=output, **{"cwd": ROOT} | keywords)
         while process.poll() is None:
             with suppress(OSError, IndexError):
                 status = Path(f"/proc/{process.pid}/status").read_text()

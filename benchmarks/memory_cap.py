@@ -18,9 +18,7 @@ from dlrm_pipeline.console import format_bytes
 def cgroup(limit: int) -> Iterator[Path]:
     """A memory cgroup below this process's own."""
     own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-    root, name = (
-        (f"memory{own['memory']}", "memory.limit_in_bytes") if "memory" in own else (own[""], "memory.max")
-    )
+    root, name = (f"memory{own['memory']}", "memory.limit_in_bytes") if "memory" in own else (own[""], "memory.max")
     group = Path(f"/sys/fs/cgroup/{root}") / f"dlrm-benchmark-{os.getpid()}"
     group.mkdir()
     try:
@@ -58,7 +56,8 @@ def main() -> None:
             metrics = dp.load(run).metrics
             training[name].append(metrics["train"]["rows_per_second"])
             print(
-                f"{name}: {format_bytes(sum(path.stat().st_size for path in arrays))} of arrays, test AUC {metrics['test']['auc']:.5f}, "
+                f"{name}: {format_bytes(sum(path.stat().st_size for path in arrays))} of arrays, "
+                f"test AUC {metrics['test']['auc']:.5f}, "
                 f"peak memory {format_bytes(usage.peak_bytes)} and {format_bytes(peak)}",
                 flush=True,
             )

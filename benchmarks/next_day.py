@@ -29,16 +29,11 @@ def main() -> None:
                 ("--init-from", extended, yesterday),
                 ("the new day alone, --keep-negatives 0.1", thinned, None),
             ):
-                results[name].append(
-                    dp.train(data, scratch / "today", init_from=start, **common).metrics["test"]
-                )
+                results[name].append(dp.train(data, scratch / "today", init_from=start, **common).metrics["test"])
         rows = [
             [
                 name,
-                *(
-                    f"{np.mean([found[metric] for found in own]):.4f}"
-                    for metric in ("auc", "logloss", "calibration")
-                ),
+                *(f"{np.mean([found[metric] for found in own]):.4f}" for metric in ("auc", "logloss", "calibration")),
             ]
             for name, own in results.items()
         ]

@@ -27,9 +27,7 @@ def floor_step(batch_size: int) -> Step:
         )
         products += [(values, weight.t()), (gradient.t(), values), *([(gradient, weight)] if number else [])]
     results = [left @ right for left, right in products]
-    return lambda: [
-        torch.mm(left, right, out=out) for (left, right), out in zip(products, results, strict=True)
-    ]
+    return lambda: [torch.mm(left, right, out=out) for (left, right), out in zip(products, results, strict=True)]
 
 
 def reference_module(checkout: Path, name: str) -> Any:
@@ -42,11 +40,7 @@ def reference_batches(checkout: Path, data: Data, batch_size: int) -> Callable[[
     """Rows picked one by one from arrays in memory, then the reference's own collate function."""
     collate = reference_module(checkout, "dlrm_data_pytorch").collate_wrapper_criteo_offset
     dense, sparse, labels = data.train[:]
-    dense, sparse, random = (
-        np.fmax(dense, 0).astype(np.int32),
-        sparse.astype(np.float64),
-        np.random.default_rng(0),
-    )
+    dense, sparse, random = (np.fmax(dense, 0).astype(np.int32), sparse.astype(np.float64), np.random.default_rng(0))
     return lambda: collate(
         [(dense[row], sparse[row], labels[row]) for row in random.integers(len(labels), size=batch_size)]
     )
@@ -56,10 +50,7 @@ def reference_step(checkout: Path, data: Data, batch_size: int) -> Step:
     network = reference_module(checkout, "dlrm_s_pytorch").DLRM_Net
     sizes = [np.array(part) for part in (data.encoder.table_sizes, BOTTOM, TOP)]
     model = network(WIDTH, *sizes, arch_interaction_op="dot", sigmoid_top=len(TOP) - 2, loss_function="bce")
-    optimizer, batches = (
-        torch.optim.SGD(model.parameters(), RATE),
-        reference_batches(checkout, data, batch_size),
-    )
+    optimizer, batches = (torch.optim.SGD(model.parameters(), RATE), reference_batches(checkout, data, batch_size))
 
     def step() -> None:
         *inputs, labels = batches()
@@ -81,9 +72,7 @@ def torchrec_step(sizes: Sequence[int], batches: Any) -> Step:
         torchrec.EmbeddingBagConfig(size, WIDTH, name, feature_names=[name])
         for name, size in zip(names, sizes, strict=True)
     ]
-    model = DLRM(
-        torchrec.EmbeddingBagCollection(configs, device=cpu), BOTTOM[0], list(BOTTOM[1:]), list(TOP[1:])
-    )
+    model = DLRM(torchrec.EmbeddingBagCollection(configs, device=cpu), BOTTOM[0], list(BOTTOM[1:]), list(TOP[1:]))
     model = fuse_embedding_optimizer(model, torch.optim.SGD, {"lr": RATE}, cpu)
     optimizer = torch.optim.SGD([*model.dense_arch.parameters(), *model.over_arch.parameters()], RATE)
 

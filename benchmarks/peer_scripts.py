@@ -55,6 +55,4 @@ def _save(out: Path, labels: np.ndarray, numbers: list[np.ndarray], ids: list[np
 
 
 if __name__ == "__main__":
-    {"parse": parse_only, "pyarrow": with_pyarrow, "polars": with_polars}[sys.argv[1]](
-        sys.argv[2], Path(sys.argv[3])
-    )
+    {"parse": parse_only, "pyarrow": with_pyarrow, "polars": with_polars}[sys.argv[1]](sys.argv[2], Path(sys.argv[3]))

@@ -41,9 +41,7 @@ def _load_into_cache(log: Path) -> None:
 
 
 def report(title: str, usages: dict[str, list[Usage]], rows: dict[str, int], against: str) -> None:
-    print_rates(
-        title, {name: [rows[name] / usage.seconds for usage in own] for name, own in usages.items()}, against
-    )
+    print_rates(title, {name: [rows[name] / usage.seconds for usage in own] for name, own in usages.items()}, against)
     peaks = [[name, format_bytes(max(usage.peak_bytes for usage in own))] for name, own in usages.items()]
     print(format_table(["", "peak memory"], peaks), end="\n\n")
 
@@ -55,10 +53,7 @@ def beside_peers(scratch: Path, log: Path, repeats: int) -> None:
     contenders = {"ours": partial(ours, log, out), "pyarrow, parsing only": partial(peer, "parse", log, out)}
     contenders |= {f"{name} script": partial(peer, name, log, out) for name in ("pyarrow", "polars")}
     report(
-        f"{rows:,} rows",
-        in_turn(dict(contenders), repeats),
-        dict.fromkeys(contenders, rows),
-        "pyarrow, parsing only",
+        f"{rows:,} rows", in_turn(dict(contenders), repeats), dict.fromkeys(contenders, rows), "pyarrow, parsing only"
     )
 
 
@@ -67,15 +62,10 @@ def at_scale(scratch: Path, sizes: tuple[int, int], repeats: int) -> None:
     for flags in (("--hash-size", 1_000_000), ()):
         for size in sizes:
             name = f"{size:,} rows{', hashed' if flags else ''}"
-            contenders[name], rows[name] = (
-                partial(ours, generated(scratch, size), scratch / "out", *flags),
-                size,
-            )
+            contenders[name], rows[name] = (partial(ours, generated(scratch, size), scratch / "out", *flags), size)
     report("scaling", in_turn(dict(contenders), repeats), rows, f"{sizes[0]:,} rows")
     distinct = dp.open_data(scratch / "out").summary().columns["distinct"]
-    print(
-        f"{sizes[1]:,} rows: {distinct.sum():,.0f} distinct values, {distinct.max():,.0f} in the largest column"
-    )
+    print(f"{sizes[1]:,} rows: {distinct.sum():,.0f} distinct values, {distinct.max():,.0f} in the largest column")
     print(f"Opening them takes {1000 * seconds_of(lambda: dp.open_data(scratch / 'out')):.1f} ms.\n")
 
 
@@ -83,9 +73,7 @@ def main() -> None:
     arguments = parser(__doc__, repeats=5)
     arguments.add_argument("--log", type=Path, help="a Criteo log (default: generated rows)")
     arguments.add_argument("--rows", type=int, default=4_000_000)
-    arguments.add_argument(
-        "--scale", action="store_true", help="in place of the peers, run on ten times the rows"
-    )
+    arguments.add_argument("--scale", action="store_true", help="in place of the peers, run on ten times the rows")
     options = arguments.parse_args()
     with workspace(options.work) as scratch:
         if options.scale:

@@ -56,9 +56,9 @@ def training(data: Data, out: Path, batch_size: int, reference: Path | None, rep
         "ours": ours,
     }
     if mlp.prefers_onednn():
-        contenders["ours, on the floor's matrix library"] = mock.patch.object(
-            mlp, "prefers_onednn", lambda: False
-        )(lambda: ours())
+        contenders["ours, on the floor's matrix library"] = mock.patch.object(mlp, "prefers_onednn", lambda: False)(
+            lambda: ours()
+        )
     if cpu_has_bf16():
         contenders["ours, bf16"] = partial(ours, precision="bf16")
     if reference:
@@ -85,9 +85,7 @@ def scoring(log: Path, scratch: Path, repeats: int) -> None:
         )
 
     print_rates(
-        "the default recipe",
-        in_turn({"training": train, "raw file to scores.csv": predict}, repeats),
-        "training",
+        "the default recipe", in_turn({"training": train, "raw file to scores.csv": predict}, repeats), "training"
     )
     import pandas
 

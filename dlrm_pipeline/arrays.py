@@ -57,7 +57,5 @@ def map_array(path: Path, rows: int | None = None) -> np.ndarray:
     except (ValueError, EOFError) as error:
         raise PipelineError(f"{path} is truncated or damaged. {remedy}") from error
     if rows is not None and len(array) != rows:
-        raise PipelineError(
-            f"{path} is truncated or damaged: it has {len(array):,} of {rows:,} rows. {remedy}"
-        )
+        raise PipelineError(f"{path} is truncated or damaged: it has {len(array):,} of {rows:,} rows. {remedy}")
     return np.asarray(array)

@@ -11,9 +11,7 @@ SECONDS_BETWEEN_LINES = 10.0
 
 def printable(text: str) -> str:
     """Column names and values come from users' files, and must not drive the terminal."""
-    return "".join(
-        letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text
-    )
+    return "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)
 
 
 def format_bytes(size: float) -> str:

@@ -23,10 +23,7 @@ class Table:
     def _cells(self) -> list[list[str]]:
         writers = self.formats.values()
         return [
-            [
-                self.absent if value is None else write(value)
-                for write, value in zip(writers, row, strict=True)
-            ]
+            [self.absent if value is None else write(value) for write, value in zip(writers, row, strict=True)]
             for row in self.rows
         ]
 

@@ -66,8 +66,7 @@ class FolderFormat:
             )
         if not overwrite:
             raise PipelineError(
-                f"{folder} already holds a {self.kind}. Pass --overwrite to replace it, {hint}or choose "
-                "another --out."
+                f"{folder} already holds a {self.kind}. Pass --overwrite to replace it, {hint}or choose another --out."
             )
         if foreign := [entry.name for entry in folder.iterdir() if not self.owns(entry)]:
             raise PipelineError(
@@ -90,9 +89,7 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise PipelineError(
-            f"Cannot read {path}: {error}. Copy the folder again, or make it anew."
-        ) from error
+        raise PipelineError(f"Cannot read {path}: {error}. Copy the folder again, or make it anew.") from error
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -18,26 +18,13 @@ from dlrm_pipeline.options.presets import Recipe
 from dlrm_pipeline.preprocessing import encoder
 from dlrm_pipeline.store import DATASET, Data, open_data
 
-METRICS_FILE, HISTORY_FILE, SCORES_FILE, REPORT_FILE = (
-    "metrics.json",
-    "history.json",
-    "scores.npy",
-    "report.html",
-)
+METRICS_FILE, HISTORY_FILE, SCORES_FILE, REPORT_FILE = ("metrics.json", "history.json", "scores.npy", "report.html")
 TENSORBOARD_FOLDER, SNAPSHOTS = "tensorboard", "step-[0-9]*"
 RUN = FolderFormat(
     "run",
     "run.json",
     version=1,
-    entries=(
-        encoder.FOLDER,
-        SNAPSHOTS,
-        METRICS_FILE,
-        HISTORY_FILE,
-        SCORES_FILE,
-        REPORT_FILE,
-        TENSORBOARD_FOLDER,
-    ),
+    entries=(encoder.FOLDER, SNAPSHOTS, METRICS_FILE, HISTORY_FILE, SCORES_FILE, REPORT_FILE, TENSORBOARD_FOLDER),
     remedy="Name a folder that train wrote.",
 )
 

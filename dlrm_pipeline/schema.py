@@ -41,15 +41,11 @@ class Column:
 
     def __post_init__(self) -> None:
         if self.role not in FORMS:
-            raise PipelineError(
-                f"Column {self.name!r} has the role {self.role!r}. {suggestion(self.role, FORMS)}"
-            )
+            raise PipelineError(f"Column {self.name!r} has the role {self.role!r}. {suggestion(self.role, FORMS)}")
         forms = FORMS[self.role]
         object.__setattr__(self, "form", self.form or forms[0])
         if self.form not in forms:
-            raise PipelineError(
-                f"Column {self.name!r} has the form {self.form!r}. {suggestion(self.form, forms)}"
-            )
+            raise PipelineError(f"Column {self.name!r} has the form {self.form!r}. {suggestion(self.form, forms)}")
         if not 1 <= self.max_length <= (MAX_LIST_LENGTH if self.role == "list" else 1):
             raise PipelineError(
                 f"Column {self.name!r} has a maximum length of {self.max_length:,}. Only a list has one, and "
@@ -86,9 +82,7 @@ class Schema:
             raise PipelineError("No column is left to learn from. Name some with --dense or --categorical.")
         names = Counter([*self.dense, *(feature.name for feature in self.features)])
         if repeated := [name for name, count in names.items() if count > 1]:
-            raise PipelineError(
-                f"More than one column is named {listing(repeated)}. Rename one, or --ignore it."
-            )
+            raise PipelineError(f"More than one column is named {listing(repeated)}. Rename one, or --ignore it.")
         if self.slot_count > MAX_COLUMNS:
             raise PipelineError(
                 f"The lists and categories take {self.slot_count:,} ids a row, over the limit of "

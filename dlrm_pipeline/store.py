@@ -48,10 +48,7 @@ class Data:
         self.rows: dict[str, int] = self.manifest["rows"]
         self.fingerprint: str = self.manifest["fingerprint"]
         self.arrays = {
-            split: {
-                name: map_array(path / split / f"{name}.npy", rows)
-                for name in array_layouts(self.schema, rows)
-            }
+            split: {name: map_array(path / split / f"{name}.npy", rows) for name in array_layouts(self.schema, rows)}
             for split, rows in self.rows.items()
         }
         self.encoder = encoder.Encoder(self._folder / encoder.FOLDER)
@@ -82,10 +79,7 @@ class Data:
         clicks, count = self.manifest["clicks"], "{:,}".format
         splits = Table(
             {"split": str, "rows": count, "clicks": count, "click rate": percent},
-            [
-                [name, rows, clicks[name], clicks[name] / rows if rows else None]
-                for name, rows in self.rows.items()
-            ],
+            [[name, rows, clicks[name], clicks[name] / rows if rows else None] for name, rows in self.rows.items()],
         )
         columns = Table(
             {

@@ -11,9 +11,7 @@ import pytest
 import dlrm_pipeline as dp
 from tests.support import SMALL, own_log
 
-with suppress(
-    ImportError
-):  # `make gpu-check` runs where only pytest and the core dependencies are installed.
+with suppress(ImportError):  # `make gpu-check` runs where only pytest and the core dependencies are installed.
     from hypothesis import HealthCheck, settings
 
     settings.register_profile(
@@ -51,9 +49,7 @@ def run(shared, data):
 @pytest.fixture(scope="session")
 def own_data(shared):
     """Columns of every role: lists, a time and weights too."""
-    return dp.preprocess(
-        own_log(3001), shared / "own", weight="w", list="tags:3", keep="user_id,site", quiet=True
-    )
+    return dp.preprocess(own_log(3001), shared / "own", weight="w", list="tags:3", keep="user_id,site", quiet=True)
 
 
 @pytest.fixture(scope="session")
@@ -69,7 +65,7 @@ def prepare(tmp_path):
     def call(inputs, name="log.csv", **options):
         folder = tmp_path / str(next(numbers))
         folder.mkdir()
-        if isinstance(inputs, bytes) or (isinstance(inputs, str) and "\n" in inputs):
+        if isinstance(inputs, bytes) or (isinstance(inputs, str) and {"\n", "\r"} & set(inputs)):
             (folder / name).write_bytes(inputs if isinstance(inputs, bytes) else inputs.encode())
             inputs = folder / name
         return dp.preprocess(inputs, folder / "data", **{"quiet": True} | options)

@@ -31,9 +31,9 @@ def own_log(rows, seed=0):
     logits = (ad % 2) * 1.5 + np.log(price + 0.1) * 0.7 + np.array([2.0 * ("a" in own) for own in tags]) - 2
     return pd.DataFrame(
         {
-            "when": (
-                pd.Timestamp("2024-03-04") + pd.to_timedelta(random.integers(0, 14 * 86400, rows), "s")
-            ).astype(str),
+            "when": (pd.Timestamp("2024-03-04") + pd.to_timedelta(random.integers(0, 14 * 86400, rows), "s")).astype(
+                str
+            ),
             "user_id": random.integers(0, 50, rows),
             "ad_id": ad,
             "site": random.choice(["news", "café", "shop, large", "NA"], rows),
@@ -56,11 +56,7 @@ def criteo_frame(path):
 
 
 def files_of(folder):
-    return {
-        str(path.relative_to(folder)): path.read_bytes()
-        for path in sorted(folder.rglob("*"))
-        if path.is_file()
-    }
+    return {str(path.relative_to(folder)): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
 
 
 def assert_same_arrays(found, expected):
@@ -76,9 +72,7 @@ def assert_same_weights(found, expected, tolerance=0.0):
 
 def flags(options):
     words = [
-        [f"--{name.replace('_', '-')}", *([] if value is True else [value])]
-        for name, value in options.items()
-        if value
+        [f"--{name.replace('_', '-')}", *([] if value is True else [value])] for name, value in options.items() if value
     ]
     return [str(word) for pair in words for word in pair]
 
@@ -90,11 +84,7 @@ def script(name, *arguments, **keywords):
 
 def python(code, *arguments):
     done = subprocess.run(
-        [sys.executable, "-c", code, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        cwd=ROOT,
-        timeout=240,
+        [sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, cwd=ROOT, timeout=240
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -104,11 +94,7 @@ def start(function, *arguments, **keywords):
     """Call a function in a process of its own, which starts with the library already imported."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        [
-            "dlrm_pipeline.training.train",
-            "dlrm_pipeline.training.row_kernels",
-            "dlrm_pipeline.preprocessing.pipeline",
-        ]
+        ["dlrm_pipeline.training.train", "dlrm_pipeline.training.row_kernels", "dlrm_pipeline.preprocessing.pipeline"]
     )
     process = context.Process(target=function, args=arguments, kwargs=keywords)
     process.start()

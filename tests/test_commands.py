@@ -20,9 +20,7 @@ from tests.support import ROOT, SMALL, flags, own_log, python, script
 
 def test_the_chain_from_a_csv_to_a_comparison(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    own_log(1500).rename(columns={"clicked": "bought", "site": "site\x1b[2J"}).to_csv(
-        "clicks.csv", index=False
-    )
+    own_log(1500).rename(columns={"clicked": "bought", "site": "site\x1b[2J"}).to_csv("clicks.csv", index=False)
     main(["preprocess", "clicks.csv", "--label", "bought", "--keep", "ad_id", "--keep", "user_id"])
     for seed in "12":
         main(["train", "--seed", seed, *flags(SMALL)])
@@ -35,9 +33,7 @@ def test_the_chain_from_a_csv_to_a_comparison(tmp_path, monkeypatch, capsys):
     assert "AUC per user_id" in printed and re.search(r"--seed +1 +2", printed)
 
 
-def test_with_no_arguments_it_generates_rows_and_says_so_until_there_are_logs(
-    log, tmp_path, monkeypatch, capsys
-):
+def test_with_no_arguments_it_generates_rows_and_says_so_until_there_are_logs(log, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     main(["preprocess"])
     assert "GENERATED" in capsys.readouterr().out and sum(dp.open_data().rows.values()) == 200_000
@@ -73,10 +69,7 @@ def test_every_flag_is_a_keyword_and_every_command_a_script(name):
 
 def test_the_docs_name_only_flags_and_pages_that_exist():
     known = {
-        flag
-        for name in COMMANDS
-        for action in build_parser(name, name)._actions
-        for flag in action.option_strings
+        flag for name in COMMANDS for action in build_parser(name, name)._actions for flag in action.option_strings
     }
     of_other_programs = {"--nproc-per-node", "--nnodes", "--node-rank", "--master-addr", "--standalone"}
     for page in [ROOT / "README.md", ROOT / "data/README.md", *(ROOT / "docs").glob("*.md")]:
@@ -118,9 +111,7 @@ def test_imports_run_one_way():
 
 def test_the_wheel_works_from_any_folder(tmp_path):
     source = tmp_path / "source"
-    shutil.copytree(
-        ROOT / "dlrm_pipeline", source / "dlrm_pipeline", ignore=shutil.ignore_patterns("__pycache__")
-    )
+    shutil.copytree(ROOT / "dlrm_pipeline", source / "dlrm_pipeline", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("setup.cfg", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
     install = [
@@ -145,8 +136,6 @@ def test_the_wheel_works_from_any_folder(tmp_path):
 def test_the_notebooks_run_and_show_their_results(path, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    notebook = NotebookClient(
-        nbformat.read(path, 4), timeout=240, resources={"metadata": {"path": tmp_path}}
-    ).execute()
+    notebook = NotebookClient(nbformat.read(path, 4), timeout=240, resources={"metadata": {"path": tmp_path}}).execute()
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("AUC" in output.get("text/html", "") for output in shown)

@@ -5,13 +5,7 @@ from typing import Any
 
 from dlrm_pipeline.options.base import Options
 from dlrm_pipeline.options.data import DEFAULT_DATA, GenerateOptions, PreprocessOptions
-from dlrm_pipeline.options.serving import (
-    CompareOptions,
-    EvaluateOptions,
-    ExportOptions,
-    ImportOptions,
-    PredictOptions,
-)
+from dlrm_pipeline.options.serving import CompareOptions, EvaluateOptions, ExportOptions, ImportOptions, PredictOptions
 from dlrm_pipeline.options.training import TrainOptions
 
 
@@ -55,11 +49,7 @@ COMMANDS = {
         PredictOptions,
         {
             "run": _RUN,
-            "inputs": {
-                "nargs": "+",
-                "metavar": "INPUT",
-                "help": "files, folders or globs, with or without labels",
-            },
+            "inputs": {"nargs": "+", "metavar": "INPUT", "help": "files, folders or globs, with or without labels"},
             "--out": {"required": True, "metavar": "FILE", "help": "the .csv or .parquet file to write"},
         },
     ),
@@ -73,23 +63,14 @@ COMMANDS = {
                 "metavar": "INPUT",
                 "help": "labelled raw files (default: the dataset's test rows)",
             },
-            "--data": {
-                "metavar": "DIR",
-                "help": "a dataset folder (default: the one that the run was trained on)",
-            },
+            "--data": {"metavar": "DIR", "help": "a dataset folder (default: the one that the run was trained on)"},
         },
         prints_result=True,
     ),
     "compare": Command(
         "Show runs side by side, with a paired confidence interval on each difference.",
         CompareOptions,
-        {
-            "runs": {
-                "nargs": "+",
-                "metavar": "RUN",
-                "help": "run folders; the others are compared with the first",
-            }
-        },
+        {"runs": {"nargs": "+", "metavar": "RUN", "help": "run folders; the others are compared with the first"}},
         prints_result=True,
     ),
     "export": Command(

@@ -92,9 +92,7 @@ def run_command(name: str, arguments: Sequence[str] | None = None, program: str 
 
 
 def _call(name: str, command: Command, keywords: dict[str, Any]) -> None:
-    by_position = [
-        keywords.pop(argument, None) or None for argument in command.arguments if argument[0] != "-"
-    ]
+    by_position = [keywords.pop(argument, None) or None for argument in command.arguments if argument[0] != "-"]
     own = {
         argument[2:]: keywords.pop(argument[2:])
         for argument in command.arguments
@@ -106,14 +104,10 @@ def _call(name: str, command: Command, keywords: dict[str, Any]) -> None:
         print(printable(repr(result)))
 
 
-def _show_warning(
-    message: Any, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any
-) -> None:
+def _show_warning(message: Any, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any) -> None:
     ours = issubclass(category, PipelineWarning)
     text = (
-        f"warning: {printable(str(message))}\n"
-        if ours
-        else warnings.formatwarning(message, category, filename, lineno)
+        f"warning: {printable(str(message))}\n" if ours else warnings.formatwarning(message, category, filename, lineno)
     )
     sys.stderr.write(text)
 

@@ -23,9 +23,7 @@ class LogisticBaseline:
         stride = -(-data.rows["train"] // MOST_ROWS)
         train = {name: np.array(array[::stride]) for name, array in data.arrays["train"].items()}
         if train["labels"].min() == train["labels"].max():
-            raise PipelineError(
-                f"The training rows of {data.path} hold one class only. Leave out --baseline."
-            )
+            raise PipelineError(f"The training rows of {data.path} hold one class only. Leave out --baseline.")
         levels = np.linspace(0, 1, _BUCKETS + 1)[1:-1]
         present = [column[~np.isnan(column)] for column in train["dense"].T]
         self.edges = [np.unique(np.quantile(column, levels)) if len(column) else column for column in present]
@@ -54,9 +52,7 @@ class LogisticBaseline:
         ]
         columns = np.column_stack([sparse, *buckets]) + self.offsets
         row_starts = np.arange(len(columns) + 1) * columns.shape[1]
-        return scipy.sparse.csr_matrix(
-            (np.ones(columns.size), columns.ravel(), row_starts), (len(columns), self.width)
-        )
+        return scipy.sparse.csr_matrix((np.ones(columns.size), columns.ravel(), row_starts), (len(columns), self.width))
 
     def __call__(self, dense: np.ndarray, sparse: np.ndarray) -> np.ndarray:
         logits = self._one_hot(dense, sparse) @ self.coefficients + self.intercept + self.correction

@@ -31,16 +31,12 @@ def compare(*runs: Any, **keywords: Any) -> Tables:
     The result displays itself, and has the DataFrames `.metrics`, `.differences` and `.options`.
     """
     options = CompareOptions.parse(keywords)
-    given = runs[0] if len(runs) == 1 and isinstance(runs[0], list | tuple) else runs
+    given: Any = runs[0] if len(runs) == 1 and isinstance(runs[0], list | tuple) else runs
     if len(given) + options.baseline < 2:
         raise PipelineError("Give two or more runs to compare, or one and --baseline.")
     folders = [RunFolder(Path(getattr(run, "path", run))) for run in given]
     names = [folder.path.name for folder in folders]
-    names = (
-        names
-        if len(set(names)) == len(names)
-        else [f"{index}: {run.path}" for index, run in enumerate(folders, 1)]
-    )
+    names = names if len(set(names)) == len(names) else [f"{index}: {run.path}" for index, run in enumerate(folders, 1)]
     entries = [
         _Entry(name, folder.held_out_metrics(), Scored(*folder.scores()))
         for name, folder in zip(names, folders, strict=True)
@@ -53,14 +49,8 @@ def compare(*runs: Any, **keywords: Any) -> Tables:
 
         data = folders[0].training_data()
         entries.append(_Entry("logistic baseline", *score_split(LogisticBaseline(data), data, split)))
-    tables = {
-        "metrics": _metrics(entries),
-        "differences": _differences(entries),
-        "options": _options(names, folders),
-    }
-    notes = [
-        f"On {entries[0].metrics['rows']:,} {split} rows. Intervals are paired and 95%; they do not cover seeds."
-    ]
+    tables = {"metrics": _metrics(entries), "differences": _differences(entries), "options": _options(names, folders)}
+    notes = [f"On {entries[0].metrics['rows']:,} {split} rows. Intervals are paired and 95%; they do not cover seeds."]
     if "undefined" in entries[0].metrics:
         notes.append(f"Undefined where there is {entries[0].metrics['undefined']}.")
     return Tables(tables, notes)
@@ -91,19 +81,10 @@ def _differences(entries: list[_Entry]) -> Table:
         for name, margin in margins(entry.scored, entry.metrics["rows"], first.scored).items():
             change = entry.metrics[name] - first.metrics[name]
             rows.append(
-                [
-                    entry.name,
-                    METRICS[name],
-                    change,
-                    change - margin,
-                    change + margin,
-                    _verdict(name, change, margin),
-                ]
+                [entry.name, METRICS[name], change, change - margin, change + margin, _verdict(name, change, margin)]
             )
     signed = dict.fromkeys(("difference", "low", "high"), "{:+.4f}".format)
-    return Table(
-        {f"against {first.name}": str, "metric": str, **signed, "verdict": str}, rows, text_columns=2
-    )
+    return Table({f"against {first.name}": str, "metric": str, **signed, "verdict": str}, rows, text_columns=2)
 
 
 def _verdict(metric: str, change: float, margin: float) -> str:

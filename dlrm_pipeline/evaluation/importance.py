@@ -17,10 +17,7 @@ def column_importance(model: Model, data: Data, split: str) -> dict[str, float]:
     columns += [(feature.name, 1, feature.slots) for feature in schema.features]
     stride = -(-data.rows[split] // min(_MOST_ROWS, _MOST_SCORINGS // len(columns)))
     sample = {name: np.array(array[::stride]) for name, array in data.arrays[split].items()}
-    inputs, order = (
-        [sample["dense"], sample["sparse"]],
-        np.random.default_rng(0).permutation(len(sample["labels"])),
-    )
+    inputs, order = ([sample["dense"], sample["sparse"]], np.random.default_rng(0).permutation(len(sample["labels"])))
 
     def loss(dense: np.ndarray, sparse: np.ndarray) -> float:
         scored = Scored.of(model(dense, sparse), sample["labels"], sample.get("weights"))

@@ -23,10 +23,7 @@ def _influences(scored: Scored) -> dict[str, np.ndarray]:
     clicks, (clicked_above, all_above) = total * rate, ranking.at_or_above()
     outranked_by = (clicked_above - ranking.clicked / 2) / clicks
     precision = clicked_above / all_above
-    by_click, by_row = (
-        np.cumsum(ranking.clicked / all_above),
-        np.cumsum(ranking.clicked * precision / all_above),
-    )
+    by_click, by_row = (np.cumsum(ranking.clicked / all_above), np.cumsum(ranking.clicked * precision / all_above))
     baseline = np.log((1 - rate) / rate) * (labels - rate) / total
     return {
         "auc": np.where(
@@ -36,8 +33,7 @@ def _influences(scored: Scored) -> dict[str, np.ndarray]:
         ),
         "logloss": loss,
         "normalized_entropy": (loss - metrics["normalized_entropy"] * baseline) / entropy(rate),
-        "pr_auc": (labels * (precision[level] - metrics["pr_auc"] + by_click[level]) - by_row[level])
-        / clicks,
+        "pr_auc": (labels * (precision[level] - metrics["pr_auc"] + by_click[level]) - by_row[level]) / clicks,
         "calibration": (scored.probabilities - metrics["calibration"] * labels) / clicks,
     }
 
@@ -50,7 +46,6 @@ def margins(scored: Scored, rows: int, baseline: Scored | None = None) -> dict[s
     own, other = _influences(scored), _influences(baseline) if baseline else {}
     share = len(scored.labels) / max(rows, 1)
     return {
-        name: _NORMAL_QUANTILE
-        * float(np.sqrt(share * (scored.weights * (influence - other.get(name, 0)) ** 2).sum()))
+        name: _NORMAL_QUANTILE * float(np.sqrt(share * (scored.weights * (influence - other.get(name, 0)) ** 2).sum()))
         for name, influence in own.items()
     }

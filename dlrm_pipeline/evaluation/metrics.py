@@ -86,20 +86,14 @@ class Meter:
     def add(self, scored: Scored) -> None:
         self.rows += len(scored.labels)
         weights = scored.weights.astype(np.float64)
-        self._sums += [
-            (weights * part).sum() for part in (1, scored.labels, scored.probabilities, scored.losses())
-        ]
+        self._sums += [(weights * part).sum() for part in (1, scored.labels, scored.probabilities, scored.losses())]
         self._held.append(scored)
         if self.rows > EXACT_ROWS:
             self._bins = np.zeros((2, _BINS)) if self._bins is None else self._bins
             while self._held:
                 part = self._held.pop()
-                bins = np.clip(
-                    (part.probabilities.view(np.int32) >> _DROPPED_BITS) - _FIRST_BIN, 0, _BINS - 1
-                )
-                np.add.at(
-                    self._bins.reshape(-1), bins + _BINS * (part.labels == 0), part.weights.astype(np.float64)
-                )
+                bins = np.clip((part.probabilities.view(np.int32) >> _DROPPED_BITS) - _FIRST_BIN, 0, _BINS - 1)
+                np.add.at(self._bins.reshape(-1), bins + _BINS * (part.labels == 0), part.weights.astype(np.float64))
 
     def result(self) -> dict[str, Any]:
         """Each metric, or None where it is undefined; `undefined` then gives the reason."""
@@ -113,11 +107,7 @@ class Meter:
         if not clicks or not ranking.unclicked.any():
             return result | {"undefined": f"one class only: {'every' if clicks else 'no'} row is a click"}
         normalized = loss / total / entropy(clicks / total)
-        return result | {
-            "auc": ranking.auc(),
-            "pr_auc": ranking.average_precision(),
-            "normalized_entropy": normalized,
-        }
+        return result | {"auc": ranking.auc(), "pr_auc": ranking.average_precision(), "normalized_entropy": normalized}
 
 
 def measure(scored: Scored) -> dict[str, Any]:
@@ -128,14 +118,9 @@ def measure(scored: Scored) -> dict[str, Any]:
 
 def group_auc(scored: Scored, groups: np.ndarray) -> dict[str, Any]:
     """The mean of each group's own AUC, by its weight of rows. `groups` numbers them from 0."""
-    keys, levels = np.unique(
-        groups.astype(np.int64) << 32 | scored.probabilities.view(np.uint32), return_inverse=True
-    )
+    keys, levels = np.unique(groups.astype(np.int64) << 32 | scored.probabilities.view(np.uint32), return_inverse=True)
     owner, clicked_weight = keys >> 32, scored.weights * scored.labels
-    clicked, unclicked = (
-        np.bincount(levels, clicked_weight),
-        np.bincount(levels, scored.weights - clicked_weight),
-    )
+    clicked, unclicked = (np.bincount(levels, clicked_weight), np.bincount(levels, scored.weights - clicked_weight))
     clicks, others = np.bincount(owner, clicked), np.bincount(owner, unclicked)
     below = np.cumsum(unclicked) - unclicked / 2 - (np.cumsum(others) - others)[owner]
     mixed = (clicks > 0) & (others > 0)

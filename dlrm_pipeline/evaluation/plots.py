@@ -29,9 +29,7 @@ def draw(history: list[dict[str, Any]], scored: Scored | None, split: str) -> Fi
     loss.set(title="Log loss", xlabel="epoch")
     auc.set(title="AUC", xlabel="epoch")
     roc.set(title=f"ROC, {split} rows", xlabel="false positive rate", ylabel="true positive rate")
-    calibration.set(
-        title=f"Calibration, {split} rows", xlabel="predicted click rate", ylabel="observed click rate"
-    )
+    calibration.set(title=f"Calibration, {split} rows", xlabel="predicted click rate", ylabel="observed click rate")
     if scored is not None and 0 < (scored.weights * scored.labels).sum() < scored.weights.sum():
         _roc(roc, scored)
         _calibration(calibration, scored)
@@ -52,10 +50,7 @@ def _curves(chart: Any, history: list[dict[str, Any]], series: dict[str, tuple[s
 
 def _roc(chart: Any, scored: Scored) -> None:
     ranking = Ranking.of(scored)[0]
-    rates = [
-        np.cumsum(np.append(0, weights[::-1])) / weights.sum()
-        for weights in (ranking.unclicked, ranking.clicked)
-    ]
+    rates = [np.cumsum(np.append(0, weights[::-1])) / weights.sum() for weights in (ranking.unclicked, ranking.clicked)]
     shown = np.unique(np.linspace(0, len(rates[0]) - 1, 400).astype(int))
     chart.plot([0, 1], [0, 1], "--", color=_GREY)
     chart.plot(rates[0][shown], rates[1][shown], color=_BLUE)

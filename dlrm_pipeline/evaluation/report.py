@@ -28,15 +28,11 @@ def held_out_scores(folder: RunFolder) -> tuple[Scored | None, str]:
 
 def metrics_table(folder: RunFolder) -> Table:
     scored, final = held_out_scores(folder)
-    splits = {
-        split: folder.metrics[split] for split in ("val", "test") if folder.metrics.get(split, {}).get("rows")
-    }
+    splits = {split: folder.metrics[split] for split in ("val", "test") if folder.metrics.get(split, {}).get("rows")}
     spread = margins(scored, splits[final]["rows"]) if scored else {}
 
     def cell(split: str, name: str) -> str:
-        return number(splits[split][name]) + (
-            f" ± {spread[name]:.4f}" if split == final and name in spread else ""
-        )
+        return number(splits[split][name]) + (f" ± {spread[name]:.4f}" if split == final and name in spread else "")
 
     rows = [[label, *(cell(split, name) for split in splits)] for name, label in METRICS.items()]
     rows.append(["rows", *(f"{metrics['rows']:,}" for metrics in splits.values())])

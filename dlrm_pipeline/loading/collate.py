@@ -21,9 +21,7 @@ class Batch(NamedTuple):
     weight: Tensor | None = None
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Batch":
-        return Batch._make(
-            None if part is None else part.to(device, non_blocking=non_blocking) for part in self
-        )
+        return Batch._make(None if part is None else part.to(device, non_blocking=non_blocking) for part in self)
 
 
 def _stacked(rows: Rows | Sequence[Any]) -> Rows:
@@ -35,9 +33,7 @@ def _stacked(rows: Rows | Sequence[Any]) -> Rows:
         rows = [rows]
     if not len(rows):
         raise PipelineError("There are no rows to collate.")
-    dense, sparse, labels = (
-        np.stack([np.asarray(part) for part in parts]) for parts in zip(*rows, strict=True)
-    )
+    dense, sparse, labels = (np.stack([np.asarray(part) for part in parts]) for parts in zip(*rows, strict=True))
     if sparse.ndim != 2:
         raise PipelineError(
             "These are batches, not rows, as happens when a BatchSampler is passed as sampler=. Pass it as "

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -90,17 +91,15 @@ class ClickDataset(torch.utils.data.Dataset[Rows]):
 
     def read_ahead(self, ranges: Sequence[tuple[int, int]]) -> None:
         """Have the system read these ranges of rows in order, before they are gathered at random."""
-        for name, array in self.data.arrays[self.split].items() if hasattr(os, "posix_fadvise") else ():
+        for array in self.data.arrays[self.split].values() if hasattr(os, "posix_fadvise") else ():
             mapping: Any = array.base
-            try:
-                descriptor = os.open(mapping.filename, os.O_RDONLY)
-            except OSError:
-                continue  # The mapping outlives its file's name.
-            for start, stop in ranges:
-                for offset in range(start * array[:1].nbytes, stop * array[:1].nbytes, _READ_AHEAD_BYTES):
-                    length = min(_READ_AHEAD_BYTES, stop * array[:1].nbytes - offset)
-                    os.posix_fadvise(descriptor, mapping.offset + offset, length, os.POSIX_FADV_WILLNEED)
-            os.close(descriptor)
+            row_bytes = array[:1].nbytes
+            # The file may have been renamed or removed, which the mapping outlives.
+            with suppress(OSError), open(mapping.filename, "rb") as file:
+                for start, stop in ranges:
+                    for offset in range(start * row_bytes, stop * row_bytes, _READ_AHEAD_BYTES):
+                        length = min(_READ_AHEAD_BYTES, stop * row_bytes - offset)
+                        os.posix_fadvise(file.fileno(), mapping.offset + offset, length, os.POSIX_FADV_WILLNEED)
 
 
 _BATCH_OF_BATCHES = (

@@ -17,12 +17,10 @@ Item = TypeVar("Item")
 DEFAULT_BATCH_SIZE = 2048
 
 
-class EpochBatches(Sampler[np.ndarray]):
+class EpochBatches(Sampler[Any]):
     """A batch sampler that moves on to the next epoch's order with each pass."""
 
-    def __init__(
-        self, dataset: Any, batch_size: int, shuffle: bool, seed: int, drop_last: bool = False
-    ) -> None:
+    def __init__(self, dataset: Any, batch_size: int, shuffle: bool, seed: int, drop_last: bool = False) -> None:
         if not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise PipelineError(f"batch_size must be a whole number of at least 1, not {batch_size!r}.")
         self.dataset, self.batch_size, self.shuffle, self.seed = dataset, int(batch_size), shuffle, seed
@@ -53,7 +51,7 @@ def make_loader(
     num_workers: int = 0,
     *,
     sampler: Iterable[Any] | None = None,
-    batch_sampler: Iterable[Any] | None = None,
+    batch_sampler: Any = None,
     drop_last: bool = False,
     collate_fn: Callable[[Any], Any] | None = None,
     **keywords: Any,
@@ -64,18 +62,11 @@ def make_loader(
     `--randomize total`. Other keywords, such as `pin_memory`, go to the DataLoader.
     """
     # Without a generator of its own, a DataLoader draws from torch's global one on each pass.
-    keywords = {
-        "persistent_workers": num_workers > 0,
-        "generator": torch.Generator().manual_seed(seed),
-    } | keywords
+    keywords.setdefault("generator", torch.Generator().manual_seed(seed))
+    keywords.setdefault("persistent_workers", num_workers > 0)
     if isinstance(dataset, IterableDataset):
-        if (
-            any(value is not None for value in (batch_size, shuffle, sampler, batch_sampler, collate_fn))
-            or drop_last
-        ):
-            raise PipelineError(
-                "A StreamingDataset makes its own batches. Give it the batch size and shuffle buffer."
-            )
+        if any(value is not None for value in (batch_size, shuffle, sampler, batch_sampler, collate_fn)) or drop_last:
+            raise PipelineError("A StreamingDataset makes its own batches. Give it the batch size and shuffle buffer.")
         return DataLoader(dataset, batch_size=None, num_workers=num_workers, **keywords)
     if isinstance(sampler, BatchSampler) and batch_sampler is None:
         warn("A BatchSampler was passed as sampler=, and is used as batch_sampler=, with its own batch size.")
@@ -83,9 +74,7 @@ def make_loader(
     if shuffle and (sampler is not None or batch_sampler is not None):
         raise PipelineError("A sampler sets the order of the rows. Leave out shuffle=True.")
     if batch_sampler is not None and (sampler is not None or batch_size is not None or drop_last):
-        raise PipelineError(
-            "batch_sampler= makes the batches. Leave out sampler=, batch_size= and drop_last=."
-        )
+        raise PipelineError("batch_sampler= makes the batches. Leave out sampler=, batch_size= and drop_last=.")
     size = DEFAULT_BATCH_SIZE if batch_size is None else batch_size
     if sampler is not None:
         batch_sampler = BatchSampler(sampler, size, drop_last)
@@ -93,11 +82,7 @@ def make_loader(
         shuffle = getattr(dataset, "shuffles", False) if shuffle is None else shuffle
         batch_sampler = EpochBatches(dataset, size, shuffle, seed, drop_last)
     return DataLoader(
-        dataset,
-        batch_sampler=batch_sampler,
-        num_workers=num_workers,
-        collate_fn=collate_fn or collate,
-        **keywords,
+        dataset, batch_sampler=batch_sampler, num_workers=num_workers, collate_fn=collate_fn or collate, **keywords
     )
 
 

@@ -18,9 +18,7 @@ Ranges = list[tuple[int, int]]
 
 
 class EpochOrder:
-    def __init__(
-        self, rows: int, seed: int, epoch: int, shuffle: bool, device: torch.device | None = None
-    ) -> None:
+    def __init__(self, rows: int, seed: int, epoch: int, shuffle: bool, device: torch.device | None = None) -> None:
         """With a `device`, row numbers are tensors there; otherwise they are ndarrays."""
         self.rows, self.seed, self.epoch, self.shuffle, self.device = rows, seed, epoch, shuffle, device
         blocks = np.arange(-(-rows // BLOCK_ROWS))
@@ -47,7 +45,7 @@ class EpochOrder:
         """The rows at the positions from `number * WINDOW_ROWS` on."""
         start = number * WINDOW_ROWS
         count = min(WINDOW_ROWS, self.rows - start)
-        offsets = np.arange(count) if self.device is None else torch.arange(count, device=self.device)
+        offsets: Any = np.arange(count) if self.device is None else torch.arange(count, device=self.device)
         if not self.shuffle:
             return offsets + start
         positions = offsets + start
@@ -71,9 +69,7 @@ class EpochOrder:
         for number in windows:
             if read_ahead and self.rows > WINDOW_ROWS:
                 read_ahead((self.ranges(number) if pending is None else []) + self.ranges(number + 1))
-            pending = (
-                self.window(number)[offset:] if pending is None else join([pending, self.window(number)])
-            )
+            pending = self.window(number)[offset:] if pending is None else join([pending, self.window(number)])
             whole = len(pending) // batch_size * batch_size
             for start in range(0, whole, batch_size):
                 yield pending[start : start + batch_size]

@@ -11,9 +11,7 @@ from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.store import DATASET, Data, open_data
 
 _READ_BYTES = 16 << 20
-_NETWORK_TYPES = re.compile(
-    r"nfs\d?|lustre|cifs|smb3?|smbfs|gpfs|beegfs|ceph|panfs|wekafs|afs|9p|glusterfs|fuse\..+"
-)
+_NETWORK_TYPES = re.compile(r"nfs\d?|lustre|cifs|smb3?|smbfs|gpfs|beegfs|ceph|panfs|wekafs|afs|9p|glusterfs|fuse\..+")
 MOUNTS = Path("/proc/mounts")
 
 
@@ -29,9 +27,7 @@ def stage(data: Data, cache: Path, console: Console) -> Data:
         files = [path for path in data.path.rglob("*") if path.is_file()]
         size = sum(path.stat().st_size for path in files)
         with folders.building(copy) as partial, console.progress("copy", size, "bytes") as progress:
-            folders.require_space(
-                cache, size, "Staging the dataset", "Choose another --cache-dir, or leave it out."
-            )
+            folders.require_space(cache, size, "Staging the dataset", "Choose another --cache-dir, or leave it out.")
             console.say(f"Copying {format_bytes(size)} to {copy}.")
             for path in files:
                 target = partial / path.relative_to(data.path)
@@ -49,7 +45,5 @@ def network_file_system(path: Path) -> str | None:
         for line in MOUNTS.read_text(errors="replace").splitlines():
             _, point, kind, *_ = line.split()
             mounts[Path(point.replace("\\040", " "))] = kind
-    kind = next(
-        (mounts[folder] for folder in (path.resolve(), *path.resolve().parents) if folder in mounts), ""
-    )
+    kind = next((mounts[folder] for folder in (path.resolve(), *path.resolve().parents) if folder in mounts), "")
     return kind if _NETWORK_TYPES.fullmatch(kind) else None

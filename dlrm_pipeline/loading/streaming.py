@@ -39,21 +39,12 @@ class StreamingDataset(torch.utils.data.IterableDataset[Batch]):
         if batch_size < 1 or shuffle_buffer < 0:
             raise PipelineError("batch_size must be at least 1, and shuffle_buffer at least 0.")
         options, names = ReadOptions.parse(keywords), [column.name for column in encoder.schema.columns]
-        readers = [
-            Reader(source, encoder.schema) for group in open_inputs(files, options, names) for source in group
-        ]
+        readers = [Reader(source, encoder.schema) for group in open_inputs(files, options, names) for source in group]
         for reader in readers:
             reader.report_layout()
         # Only descriptions are kept. A file opened here would share its position with every forked worker.
-        self.pieces = [
-            (reader, piece) for reader in readers for piece in reader.source.pieces(options.chunk_size)
-        ]
-        self.encoder, self.batch_size, self.shuffle_buffer, self.seed = (
-            encoder,
-            batch_size,
-            shuffle_buffer,
-            seed,
-        )
+        self.pieces = [(reader, piece) for reader in readers for piece in reader.source.pieces(options.chunk_size)]
+        self.encoder, self.batch_size, self.shuffle_buffer, self.seed = (encoder, batch_size, shuffle_buffer, seed)
         self.passes = 0
 
     def __iter__(self) -> Iterator[Batch]:
@@ -63,9 +54,7 @@ class StreamingDataset(torch.utils.data.IterableDataset[Batch]):
         random = np.random.default_rng([self.seed, self.passes, 0 if worker is None else worker.seed])
         self.passes += 1
         if self.shuffle_buffer:
-            blocks = self._mixed(
-                self._encoded([pieces[index] for index in random.permutation(len(pieces))]), random
-            )
+            blocks = self._mixed(self._encoded([pieces[index] for index in random.permutation(len(pieces))]), random)
         else:
             blocks = self._encoded(pieces)
         for arrays in self._batched(blocks):

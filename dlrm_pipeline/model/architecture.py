@@ -50,12 +50,8 @@ class Architecture:
         if factored is None:
             sizes = zip(encoder.schema.features, encoder.table_sizes, strict=True)
             limit = recipe.qr_above
-            factored = [
-                feature.name for feature, size in sizes if limit and min(size, recipe.max_ids or size) > limit
-            ]
-        return cls(
-            recipe, encoder.schema, tuple(encoder.table_sizes), bool(encoder.hash_size), tuple(factored)
-        )
+            factored = [feature.name for feature, size in sizes if limit and min(size, recipe.max_ids or size) > limit]
+        return cls(recipe, encoder.schema, tuple(encoder.table_sizes), bool(encoder.hash_size), tuple(factored))
 
     @property
     def kept_ids(self) -> list[int]:
@@ -81,18 +77,14 @@ class Architecture:
             if feature.name in self.factored:
                 tables.append(Table(f"{feature.name} (quotient)", -(-ids // collisions), slots, "quotient"))
                 remainders.append(
-                    Table(
-                        f"{feature.name} (remainder)", collisions, range(end, end + len(slots)), "remainder"
-                    )
+                    Table(f"{feature.name} (remainder)", collisions, range(end, end + len(slots)), "remainder")
                 )
                 end += len(slots)
             else:
                 tables.append(Table(feature.name, ids, slots))
         if self.bucketed:
             slots = range(self.schema.slot_count, self.schema.slot_count + self.bucketed)
-            tables.append(
-                Table(BUCKETS_TABLE, self.bucketed * (self.recipe.numeric_buckets + 1), slots, "buckets")
-            )
+            tables.append(Table(BUCKETS_TABLE, self.bucketed * (self.recipe.numeric_buckets + 1), slots, "buckets"))
         return tables + remainders
 
 

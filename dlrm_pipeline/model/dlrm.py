@@ -50,9 +50,7 @@ class Network(nn.Module):
             self.numeric = NumericInput(architecture)
             self.bottom = MLP([numbers, *recipe.bottom_mlp, width], relu_last=True) if numbers else None
             self.interaction = _interaction(architecture, custom)
-            self.top = MLP(
-                [_output_width(self.interaction, architecture), *recipe.top_mlp, 1], relu_last=False
-            )
+            self.top = MLP([_output_width(self.interaction, architecture), *recipe.top_mlp, 1], relu_last=False)
             for mlp in (self.bottom, self.top):
                 if mlp and recipe.init == "reference":
                     mlp.initialize_as_reference()
@@ -65,10 +63,7 @@ class Network(nn.Module):
         self.numeric.fit(data.arrays["train"]["dense"])
         if self.architecture.recipe.init == "small":
             # Starting at the click rate spares the first steps from finding it.
-            clicks, rows = (
-                data.manifest["clicks"]["train"],
-                data.rows["train"] + data.manifest["thinned_rows"],
-            )
+            clicks, rows = (data.manifest["clicks"]["train"], data.rows["train"] + data.manifest["thinned_rows"])
             self.top.layers[-1].bias.fill_(math.log((clicks + 0.5) / (rows - clicks + 0.5)))
 
     def use_fast_paths(self, fast: bool) -> None:
@@ -78,9 +73,7 @@ class Network(nn.Module):
                 module.fast = fast
 
     def row_numbers(self, dense: Tensor, sparse: Tensor) -> Tensor:
-        return self.embeddings.row_numbers(
-            sparse, self.numeric.buckets(dense) if self.architecture.bucketed else None
-        )
+        return self.embeddings.row_numbers(sparse, self.numeric.buckets(dense) if self.architecture.bucketed else None)
 
     def head(self, dense: Tensor, sparse: Tensor, found: list[Tensor]) -> Tensor:
         """The logits, given the rows that each group of tables found."""
@@ -97,9 +90,7 @@ class Network(nn.Module):
 
     def dense_state(self) -> dict[str, Tensor]:
         """The state of all but the tables."""
-        return {
-            name: value for name, value in self.state_dict().items() if not name.startswith("embeddings.")
-        }
+        return {name: value for name, value in self.state_dict().items() if not name.startswith("embeddings.")}
 
 
 class DLRM(Network):
@@ -146,7 +137,5 @@ def _output_width(interaction: nn.Module, architecture: Architecture) -> int:
         raise PipelineError(f"{wanted}, and this one failed: {error}") from error
     interaction.train()
     if not isinstance(output, Tensor) or output.dim() != 2 or len(output) != 2:
-        raise PipelineError(
-            f"{wanted}, and for B = 2 this one gave {getattr(output, 'shape', type(output))}."
-        )
+        raise PipelineError(f"{wanted}, and for B = 2 this one gave {getattr(output, 'shape', type(output))}.")
     return output.shape[1]

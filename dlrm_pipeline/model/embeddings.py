@@ -105,9 +105,7 @@ class Embeddings(nn.Module):
         partner_of = {slot: number for number, slot in enumerate(factored, 1)}
         return {
             "caps": [
-                ids
-                for feature, ids in zip(features, architecture.kept_ids, strict=True)
-                for _ in range(feature.length)
+                ids for feature, ids in zip(features, architecture.kept_ids, strict=True) for _ in range(feature.length)
             ],
             "divisors": [
                 architecture.recipe.qr_collisions if slot in partner_of else 1
@@ -138,11 +136,7 @@ class Embeddings(nn.Module):
         """Ids [B, S] and buckets [B, N] to each slot's row in its own table."""
         if self.capped:
             # A vocabulary numbers values by falling count, so the cap cuts off the rarest. Hashes fold.
-            beyond = (
-                FIRST_ID + (sparse - FIRST_ID) % (self.caps - FIRST_ID)
-                if self.architecture.hashed
-                else RARE_ID
-            )
+            beyond = FIRST_ID + (sparse - FIRST_ID) % (self.caps - FIRST_ID) if self.architecture.hashed else RARE_ID
             sparse = torch.where(sparse < self.caps, sparse, beyond)
         parts = [sparse] if buckets is None else [sparse, buckets]
         if self.architecture.factored:
@@ -155,22 +149,16 @@ class Embeddings(nn.Module):
         vectors = found[0] if len(found) == 1 else torch.cat(found, 1).index_select(1, self.order)
         if self.architecture.factored:
             vectors, remainders = vectors[:, : len(self.partners)], vectors[:, len(self.partners) :]
-            vectors = vectors * nn.functional.pad(remainders, (0, 0, 1, 0), value=1.0).index_select(
-                1, self.partners
-            )
+            vectors = vectors * nn.functional.pad(remainders, (0, 0, 1, 0), value=1.0).index_select(1, self.partners)
         return self._pool(vectors, sparse) if self.has_lists else vectors
 
     def _pool(self, vectors: Tensor, sparse: Tensor) -> Tensor:
         """The mean of each list's items. An empty list has the vector of the missing id."""
         features = self.architecture.schema.features
-        *parts, buckets = vectors.split(
-            [*(feature.length for feature in features), self.architecture.bucketed], 1
-        )
+        *parts, buckets = vectors.split([*(feature.length for feature in features), self.architecture.bucketed], 1)
         for index, feature in enumerate(features):
             if feature.length > 1:
-                later = (sparse[:, feature.start + 1 : feature.start + feature.length] != MISSING_ID).to(
-                    vectors.dtype
-                )
+                later = (sparse[:, feature.start + 1 : feature.start + feature.length] != MISSING_ID).to(vectors.dtype)
                 shares = nn.functional.pad(later, (1, 0), value=1.0).unsqueeze(2)
                 parts[index] = (parts[index] * shares).sum(1, keepdim=True) / shares.sum(1, keepdim=True)
         return torch.cat([*parts, buckets], 1)

@@ -28,42 +28,34 @@ def prefers_onednn() -> bool:
     return False
 
 
-def _onednn(values: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(values, weight, bias, "relu" if relu else "none", [], "")
+def _onednn(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    # Its fused ReLU is left unused: that turns NaN into 0, and so would hide a run that diverges.
+    return torch.ops.mkldnn._linear_pointwise(values, weight, bias, "none", [], "")
 
 
-class _OneDnnLayer(torch.autograd.Function):
+class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, values: Tensor, weight: Tensor, bias: Tensor, relu: bool) -> Tensor:
-        output = _onednn(values, weight, bias, relu)
-        context.save_for_backward(values, weight, output if relu else None)
-        return output
+    def forward(context: Any, values: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        context.save_for_backward(values, weight)
+        return _onednn(values, weight, bias)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor, None]:
-        values, weight, output = context.saved_tensors
-        if output is not None:
-            gradient = torch.ops.aten.threshold_backward(gradient, output, 0)
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+        values, weight = context.saved_tensors
         # oneDNN copies its first operand if that is transposed, so the narrower one goes first.
         narrow = gradient.shape[1] <= values.shape[1]
         of_weight = _onednn(gradient.t(), values.t()) if narrow else _onednn(values.t(), gradient.t()).t()
-        return (
-            _onednn(gradient, weight.t()) if context.needs_input_grad[0] else None,
-            of_weight,
-            gradient.sum(0),
-            None,
-        )
+        return _onednn(gradient, weight.t()) if context.needs_input_grad[0] else None, of_weight, gradient.sum(0)
 
 
-def _fast_layer(layer: nn.Linear, values: Tensor, relu: bool) -> Tensor:
+def _fast_linear(layer: nn.Linear, values: Tensor) -> Tensor:
     weight = layer.weight
     if not values.is_cpu:
         if extra := -layer.in_features % _TENSOR_CORE_MULTIPLE:  # Tensor cores need aligned rows.
             values, weight = nn.functional.pad(values, (0, extra)), nn.functional.pad(weight, (0, extra))
     elif weight.numel() >= _FEWEST_WEIGHTS and prefers_onednn() and not torch.is_autocast_enabled("cpu"):
-        return _OneDnnLayer.apply(values, weight, layer.bias, relu)
-    values = nn.functional.linear(values, weight, layer.bias)
-    return values.relu_() if relu else values
+        return _OneDnnLinear.apply(values, weight, layer.bias)
+    return nn.functional.linear(values, weight, layer.bias)
 
 
 class MLP(nn.Module):
@@ -79,9 +71,7 @@ class MLP(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         for number, layer in enumerate(self.layers, 1):
-            relu = self.relu_last or number < len(self.layers)
-            if self.fast:
-                values = _fast_layer(layer, values, relu)
-            else:
-                values = layer(values).relu() if relu else layer(values)
+            values = _fast_linear(layer, values) if self.fast else layer(values)
+            if self.relu_last or number < len(self.layers):
+                values = values.relu_()
         return values

@@ -51,11 +51,8 @@ class NumericInput(nn.Module):
             self.edges[index, 1 : 1 + len(edges)] = torch.from_numpy(edges)
 
     def _log(self, dense: Tensor) -> Tensor:
-        if self.standard:
-            # log(1 + x) in place of log1p, which ONNX lacks, would lose small numbers; asinh keeps them and signs.
-            logs = torch.asinh(dense)
-        else:
-            logs = torch.log(dense.clamp(min=0) + 1)
+        # asinh grows as a logarithm does, and also keeps signs and very small numbers.
+        logs = torch.asinh(dense) if self.standard else torch.log(dense.clamp(min=0) + 1)
         return torch.where(self.logged, dense, logs) if self.any_logged else logs
 
     def forward(self, dense: Tensor) -> Tensor:

@@ -102,8 +102,7 @@ class Planner:
             holders = [holder for holder in range(ranks) if owners[table.name] in (None, holder)]
             fits = (
                 free is None
-                or max(taken[holder] for holder in holders) + self.size(table)
-                <= _DEVICE_SHARE_FOR_TABLES * free
+                or max(taken[holder] for holder in holders) + self.size(table) <= _DEVICE_SHARE_FOR_TABLES * free
             )
             if not fits and host_above is not None and table.rows <= host_above:
                 raise self._too_large(
@@ -121,8 +120,7 @@ class Planner:
             self.size(table)
             for table in self.tables
             for rank in ranks_here
-            if placement.of(table).owner in (None, rank)
-            and (placement.of(table).on_host or self.device.type == "cpu")
+            if placement.of(table).owner in (None, rank) and (placement.of(table).on_host or self.device.type == "cpu")
         )
         if needed > (free := free_host_memory()):
             raise self._too_large("host", needed, free)
@@ -142,12 +140,8 @@ class Planner:
         lines = []
         for place, tables in sorted(by_place.items(), key=lambda pair: str(pair[0])):
             where = "host memory" if place.on_host else "the GPU" if self.device.type == "cuda" else "the CPU"
-            whose = (
-                "" if ranks == 1 else " of every rank" if place.owner is None else f" of rank {place.owner}"
-            )
-            lines.append(
-                f"Tables {'in' if place.on_host else 'on'} {where}{whose}: {format_bytes(self.size(*tables))}"
-            )
+            whose = "" if ranks == 1 else " of every rank" if place.owner is None else f" of rank {place.owner}"
+            lines.append(f"Tables {'in' if place.on_host else 'on'} {where}{whose}: {format_bytes(self.size(*tables))}")
             entries = [f"{table.name} {format_bytes(self.size(table))}" for table in tables]
             lines += textwrap.wrap(
                 ", ".join(entry.replace(" ", "\0") for entry in entries),

@@ -34,9 +34,7 @@ def _table_path(folder: Path, model: Network, table: Table) -> Path:
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     try:
-        safetensors.torch.save_file(
-            {name: value.detach().cpu().contiguous() for name, value in tensors.items()}, path
-        )
+        safetensors.torch.save_file({name: value.detach().cpu().contiguous() for name, value in tensors.items()}, path)
     except SafetensorError as error:
         raise OSError(str(error)) from error
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read.
@@ -49,24 +47,18 @@ def opened(path: Path) -> Iterator[Any]:
         with safe_open(path, "pt") as file:
             yield file
     except (OSError, SafetensorError) as error:
-        raise PipelineError(
-            f"{path} is missing, truncated or damaged ({error}). Copy the run folder again."
-        ) from error
+        raise PipelineError(f"{path} is missing, truncated or damaged ({error}). Copy the run folder again.") from error
 
 
 def save_dense(folder: Path, model: Network) -> None:
     save_tensors(folder / DENSE_FILE, {name: value.clone() for name, value in model.dense_state().items()})
 
 
-def save_tables(
-    folder: Path, model: Network, state: TableState = _no_state, replicated_too: bool = True
-) -> None:
+def save_tables(folder: Path, model: Network, state: TableState = _no_state, replicated_too: bool = True) -> None:
     for table, group in model.embeddings.local_tables():
         if replicated_too or group.place.owner is not None:
             tensors = {"weight": group.weight, **state(group)}
-            parts = {
-                f"{table.name}/{name}": value[group.spans[table.name]] for name, value in tensors.items()
-            }
+            parts = {f"{table.name}/{name}": value[group.spans[table.name]] for name, value in tensors.items()}
             save_tensors(_table_path(folder, model, table), parts)
 
 
@@ -76,9 +68,7 @@ def load_weights(folder: Path, model: Network, state: TableState = _no_state) ->
     with opened(folder / DENSE_FILE) as file:
         for name, value in model.dense_state().items():
             if name not in file.keys() or file.get_slice(name).get_shape() != list(value.shape):  # noqa: SIM118
-                raise PipelineError(
-                    f"The weights in {folder} do not fit the layer {name}. Give the same interaction."
-                )
+                raise PipelineError(f"The weights in {folder} do not fit the layer {name}. Give the same interaction.")
             value.copy_(file.get_tensor(name))
     for table, group in model.embeddings.local_tables():
         with opened(_table_path(folder, model, table)) as file:

@@ -61,8 +61,7 @@ def takes(options: type[Options]) -> Callable[[Function], Function]:
         own = [entry for entry in signature.parameters.values() if entry.kind is not entry.VAR_KEYWORD]
         fields = [field for field in dataclasses.fields(options) if field.name not in signature.parameters]
         added = [
-            inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default)
-            for field in fields
+            inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default) for field in fields
         ]
         function.__signature__ = signature.replace(parameters=own + added)
         lines = [f"    {field.name}: {field.metadata['help']}" for field in fields]
@@ -78,9 +77,7 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
         value = _converted(kind, value)
     except (TypeError, ValueError):
         wanted = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}
-        raise PipelineError(
-            f"{flag(field.name)} takes {wanted.get(kind, 'a list')}, not {value!r}."
-        ) from None
+        raise PipelineError(f"{flag(field.name)} takes {wanted.get(kind, 'a list')}, not {value!r}.") from None
     if "choices" in rules and value not in rules["choices"]:
         raise PipelineError(f"{flag(field.name)} cannot be {value!r}. {suggestion(value, rules['choices'])}")
     for item in value if isinstance(value, tuple) else (value,):

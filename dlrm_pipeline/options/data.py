@@ -15,10 +15,7 @@ class ReadOptions(Options):
     """How text files are laid out. Each is detected when it is not given."""
 
     delimiter: str | None = option(
-        None,
-        "what separates fields (default: detected)",
-        "text files",
-        choices=("tab", "comma", "semicolon", "pipe"),
+        None, "what separates fields (default: detected)", "text files", choices=("tab", "comma", "semicolon", "pipe")
     )
     header: str | None = option(
         None, "whether files begin with column names (default: detected)", "text files", choices=("yes", "no")
@@ -75,17 +72,12 @@ class PreprocessOptions(ReadOptions):
     time: str | None = option(None, "the timestamp column", "columns", metavar="COL")
     weight: str | None = option(None, "the column of row weights", "columns", metavar="COL")
     ignore: Names = option((), "columns to leave out of the model", "columns", metavar="COL,..")
-    keep: Names = option(
-        (), "columns to save as text with the validation and test rows", "columns", metavar="COL,.."
-    )
+    keep: Names = option((), "columns to save as text with the validation and test rows", "columns", metavar="COL,..")
     schema: str | None = option(None, "a schema.toml that gives the roles", "columns", metavar="FILE")
     skip_bad_rows: bool = option(False, "count bad rows and write them to a file, in place of stopping")
 
     extend: str | None = option(
-        None,
-        "keep the columns and ids of this dataset or run, and add new values",
-        "earlier work",
-        metavar="DATA",
+        None, "keep the columns and ids of this dataset or run, and add new values", "earlier work", metavar="DATA"
     )
     max_ind_range: int | None = option(
         None,

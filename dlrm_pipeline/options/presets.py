@@ -51,9 +51,7 @@ class Recipe:
         return cls(**values)
 
 
-_MLPERF = Recipe(
-    "mlperf", 128, (512, 256), (1024, 1024, 512, 256), 2048, learning_rate=1.0, table_learning_rate=1.0
-)
+_MLPERF = Recipe("mlperf", 128, (512, 256), (1024, 1024, 512, 256), 2048, learning_rate=1.0, table_learning_rate=1.0)
 _FIXED = (
     Recipe("dlrm-kaggle", 16, (512, 256, 64), (512, 256), 128),
     Recipe("dlrm-terabyte", 64, (512, 256), (512, 512, 256), 2048),
@@ -136,9 +134,7 @@ def chosen(options: Options) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def resolve(
-    given: Mapping[str, Any], rows: int, vectors: int, inherited: Mapping[str, Any] | None = None
-) -> Recipe:
+def resolve(given: Mapping[str, Any], rows: int, vectors: int, inherited: Mapping[str, Any] | None = None) -> Recipe:
     """The user's options, over those inherited from an earlier run, over the preset's."""
     choices = {**(inherited or {}), **given}
     base = PRESETS.get(choices.get("preset", "auto")) or automatic(rows, vectors)
@@ -156,14 +152,8 @@ def _refuse_idle_options(recipe: Recipe, given: Mapping[str, Any]) -> None:
     requirements = (
         (("cross_layers", "cross_rank"), recipe.interaction == "cross", "--interaction cross"),
         (("qr_collisions",), recipe.qr_above is not None, "--qr-above"),
-        (
-            ("table_l2",),
-            recipe.table_optimizer != "sgd" or not recipe.table_l2,
-            "--table-optimizer adagrad or adam",
-        ),
+        (("table_l2",), recipe.table_optimizer != "sgd" or not recipe.table_l2, "--table-optimizer adagrad or adam"),
     )
     for names, met, needed in requirements:
         if not met and (idle := [flag(name) for name in names if name in given]):
-            raise PipelineError(
-                f"{listing(idle)} would do nothing without {needed}. Add that, or leave it out."
-            )
+            raise PipelineError(f"{listing(idle)} would do nothing without {needed}. Add that, or leave it out.")

@@ -39,13 +39,9 @@ class ExportOptions(Options):
 @dataclass(frozen=True, kw_only=True)
 class ImportOptions(Options):
     dictionaries: str | None = option(
-        None,
-        "the folder of the reference's *_fea_dict_J.npz; with it, the run can score raw rows",
-        metavar="DIR",
+        None, "the folder of the reference's *_fea_dict_J.npz; with it, the run can score raw rows", metavar="DIR"
     )
     max_ind_range: int | None = option(
-        None,
-        "the --max-ind-range that the reference ran with, or 0 for none; goes with --dictionaries",
-        least=0,
+        None, "the --max-ind-range that the reference ran with, or 0 for none; goes with --dictionaries", least=0
     )
     overwrite: bool = option(False, "replace an earlier run")

@@ -11,12 +11,8 @@ PRESET_NAMES = ("auto", "dlrm-kaggle", "dlrm-terabyte", "mlperf", "mlperf-dcnv2"
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(Options):
-    preset: str | None = option(
-        None, "the recipe that fills in other options (default: auto)", choices=PRESET_NAMES
-    )
-    seed: int | None = option(
-        None, "seeds the weights and the order of rows (default: 0)", least=0, most=LARGEST_SEED
-    )
+    preset: str | None = option(None, "the recipe that fills in other options (default: auto)", choices=PRESET_NAMES)
+    seed: int | None = option(None, "seeds the weights and the order of rows (default: 0)", least=0, most=LARGEST_SEED)
 
     embedding_dim: int | None = option(None, "width of each embedding", "model", least=1)
     bottom_mlp: Sizes | None = option(
@@ -30,16 +26,13 @@ class ModelOptions(Options):
         None, "hidden layers after the interaction; the logit follows", "model", least=1, metavar="512-256"
     )
     interaction: str | None = option(
-        None,
-        "how the vectors meet; cross is DCNv2",
-        "model",
-        choices=("dot", "concat", "dot+concat", "cross"),
+        None, "how the vectors meet; cross is DCNv2", "model", choices=("dot", "concat", "dot+concat", "cross")
     )
     cross_layers: int | None = option(None, "layers of the cross network", "model", least=1)
     cross_rank: int | None = option(None, "rank of each cross layer", "model", least=1)
     numeric: str | None = option(
         None,
-        "log: log(1 + x), missing and negative as 0; standard: signed log, standardised",
+        "log: log(1 + x), missing and negative as 0; standard: asinh, standardised",
         "model",
         choices=("log", "standard"),
     )
@@ -48,9 +41,7 @@ class ModelOptions(Options):
     )
     init: str | None = option(None, "how weights start", "model", choices=("small", "reference"))
 
-    max_ids: int | None = option(
-        None, "cap on rows per table; rarer values share the rare id", "large tables", least=3
-    )
+    max_ids: int | None = option(None, "cap on rows per table; rarer values share the rare id", "large tables", least=3)
     qr_above: int | None = option(
         None,
         "store tables of more rows than this as quotient and remainder tables",
@@ -58,9 +49,7 @@ class ModelOptions(Options):
         least=1,
         metavar="ROWS",
     )
-    qr_collisions: int | None = option(
-        None, "ids that share a quotient row (default: 4)", "large tables", least=2
-    )
+    qr_collisions: int | None = option(None, "ids that share a quotient row (default: 4)", "large tables", least=2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,10 +71,7 @@ class RecipeOptions(ModelOptions):
     )
     table_learning_rate: float | None = option(None, "for the tables", "optimization", above=0)
     table_l2: float | None = option(
-        None,
-        "L2 penalty on every table row; adagrad charges it when a row is next used",
-        "optimization",
-        least=0,
+        None, "L2 penalty on every table row; adagrad charges it when a row is next used", "optimization", least=0
     )
     schedule: str | None = option(
         None,
@@ -131,9 +117,7 @@ class TrainOptions(RecipeOptions):
     checkpoint_every: int | None = option(
         None, "steps between checkpoints (default: every 10 minutes)", "resources", least=1, metavar="STEPS"
     )
-    cache_dir: str | None = option(
-        None, "copy the dataset to this local folder first", "resources", metavar="DIR"
-    )
+    cache_dir: str | None = option(None, "copy the dataset to this local folder first", "resources", metavar="DIR")
     num_workers: int = option(0, "loader processes", "resources", least=0)
     threads: int | None = option(None, "CPU threads (default: torch's choice)", "resources", least=1)
     plain: bool = option(False, "use plain torch operations in place of the fast paths", "resources")

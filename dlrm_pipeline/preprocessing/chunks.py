@@ -68,9 +68,7 @@ class Chunk:
 
 def slot_starts(chunk: Chunk, schema: Schema) -> np.ndarray:
     """For each slot, where its feature's keys begin."""
-    return np.repeat(
-        np.array(chunk.key_starts[:-1], np.int64), [feature.length for feature in schema.features]
-    )
+    return np.repeat(np.array(chunk.key_starts[:-1], np.int64), [feature.length for feature in schema.features])
 
 
 def scan_piece(reader: Reader, piece: Piece, stem: Path) -> dict[str, Any]:
@@ -81,16 +79,10 @@ def scan_piece(reader: Reader, piece: Piece, stem: Path) -> dict[str, Any]:
         path = stem.with_name(f"{stem.name}-{number}.rows")
         notes.update(block.notes)
         if block.skipped:
-            write_at(
-                path.with_suffix(".skipped"), 0, [np.frombuffer("".join(block.skipped).encode(), np.uint8)]
-            )
+            write_at(path.with_suffix(".skipped"), 0, [np.frombuffer("".join(block.skipped).encode(), np.uint8)])
             skipped += len(block.skipped)
         chunks.append(
-            {
-                "name": path.name,
-                "rows": len(block),
-                "key_starts": _save(block, reader.schema, dictionary, path),
-            }
+            {"name": path.name, "rows": len(block), "key_starts": _save(block, reader.schema, dictionary, path)}
         )
     return {"chunks": chunks, "notes": notes, "skipped": skipped}
 
@@ -155,15 +147,10 @@ def tally_chunk(chunk: Chunk, schema: Schema, splitter: Splitter) -> dict[str, A
     }
 
 
-def _checksums(
-    chunk: Chunk, schema: Schema, codes: np.ndarray, dense: np.ndarray, rows: np.ndarray
-) -> list[int]:
+def _checksums(chunk: Chunk, schema: Schema, codes: np.ndarray, dense: np.ndarray, rows: np.ndarray) -> list[int]:
     """A sum over each column's raw values. It tells whether two datasets hold out the same rows."""
     if not len(rows):
         return [0] * (chunk.numbers + len(schema.features))
     numbers = np.nan_to_num(dense[rows], nan=-0.0).view(np.uint32).sum(axis=0, dtype=np.uint64).tolist()
-    keys = [
-        mixed(chunk.keys(index))[codes[feature.start][rows]].sum()
-        for index, feature in enumerate(schema.features)
-    ]
+    keys = [mixed(chunk.keys(index))[codes[feature.start][rows]].sum() for index, feature in enumerate(schema.features)]
     return [*numbers, *map(int, keys)]

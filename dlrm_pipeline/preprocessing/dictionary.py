@@ -36,9 +36,7 @@ def _add(
 
 
 @kernel
-def _find(
-    slots: np.ndarray, keys: np.ndarray, shift: np.uint64, queries: np.ndarray, codes: np.ndarray
-) -> None:
+def _find(slots: np.ndarray, keys: np.ndarray, shift: np.uint64, queries: np.ndarray, codes: np.ndarray) -> None:
     for index in range(len(queries)):
         prefetch(slots, np.int64(_home(queries[min(index + _LOOKAHEAD, len(queries) - 1)], shift)))
         codes[index] = slots[_probe(slots, keys, shift, queries[index])]

@@ -105,9 +105,7 @@ class Encoder:
         if name not in names:
             raise PipelineError(f"There is no categorical feature {name!r}. {suggestion(name, names)}")
         if self.hash_size:
-            raise PipelineError(
-                "Hashed columns have no vocabulary. Preprocess without --hash-size to get one."
-            )
+            raise PipelineError("Hashed columns have no vocabulary. Preprocess without --hash-size to get one.")
         return map_array(self.folder / f"{kind}-{names.index(name)}.npy")
 
     @cached_property
@@ -144,6 +142,4 @@ class Encoder:
 
 
 def _meaning(schema: Schema) -> list[Any]:
-    return [
-        (column.name, column.role, column.form, column.max_length, column.modulo) for column in schema.inputs
-    ]
+    return [(column.name, column.role, column.form, column.max_length, column.modulo) for column in schema.inputs]

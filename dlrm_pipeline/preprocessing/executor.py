@@ -68,14 +68,10 @@ def open_executor(options: PreprocessOptions, work: Path, console: Console) -> I
     try:
         client = distributed.Client(options.cluster, timeout=10, set_as_default=False)
     except (OSError, ValueError) as error:
-        raise PipelineError(
-            f"No Dask scheduler answers at {options.cluster}: {error}. Check the address."
-        ) from error
+        raise PipelineError(f"No Dask scheduler answers at {options.cluster}: {error}. Check the address.") from error
     with client:
         if blind := [worker for worker, sees in client.run(os.path.isdir, str(work)).items() if not sees]:
-            raise PipelineError(
-                f"The worker {blind[0]} cannot see {work.parent}. Put --out on shared storage."
-            )
+            raise PipelineError(f"The worker {blind[0]} cannot see {work.parent}. Put --out on shared storage.")
         try:
             yield Executor(client.get_executor(pure=False), work, console)
         except distributed.KilledWorker as error:

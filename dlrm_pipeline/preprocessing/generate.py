@@ -17,7 +17,7 @@ CARDINALITIES = (
     1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194, 27, 14992, 5461306, 10,
     5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572,
 )  # fmt: skip
-_MISSING_IDS = {2: 0.03, 3: 0.03, 5: 0.12, 11: 0.03, 15: 0.03, 18: 0.44, 19: 0.44, 20: 0.03, 21: 0.76, 23: 0.03, 24: 0.44, 25: 0.44}  # fmt: skip
+_MISSING_IDS = {5: 0.12, 21: 0.76} | dict.fromkeys((2, 3, 11, 15, 20, 23), 0.03) | dict.fromkeys((18, 19, 24, 25), 0.44)
 _MISSING_NUMBERS = (0.45, 0.0, 0.21, 0.22, 0.03, 0.22, 0.04, 0.0, 0.04, 0.45, 0.04, 0.77, 0.22)
 _LOG_MEANS = (0.3, 1.8, 1.9, 1.5, 7.2, 3.3, 1.3, 1.9, 3.4, -0.5, 0.4, -1.0, 1.5)
 _LOG_SPREADS = (1.3, 2.2, 1.4, 1.0, 2.5, 1.7, 1.5, 1.2, 1.6, 0.8, 1.0, 1.3, 1.1)
@@ -58,11 +58,7 @@ def _block(random: np.random.Generator, rows: int, day: int) -> bytes:
     tab, newline = (np.full((rows, 1), ord(mark), np.uint8) for mark in "\t\n")
     cells = [*map(_number_text, numbers), *(_id_text(column, value) for column, value in enumerate(values))]
     text = np.hstack(
-        [
-            labels.view(np.uint8)[:, None] + ord("0"),
-            *(part for cell in cells for part in (tab, cell)),
-            newline,
-        ]
+        [labels.view(np.uint8)[:, None] + ord("0"), *(part for cell in cells for part in (tab, cell)), newline]
     )
     return text[text != 0].tobytes()  # Cells are padded with zero bytes to a fixed width.
 
@@ -70,17 +66,13 @@ def _block(random: np.random.Generator, rows: int, day: int) -> bytes:
 def _draw_values(random: np.random.Generator, rows: int, column: int, day: int) -> np.ndarray:
     """Values by a power law, with 0 for missing. Each day a twentieth of the values give way to new ones."""
     size = CARDINALITIES[column]
-    ranks = ((1 + random.random(rows) * ((size + 1) ** (1 - _SKEW) - 1)) ** (1 / (1 - _SKEW))).astype(
-        np.int64
-    )
+    ranks = ((1 + random.random(rows) * ((size + 1) ** (1 - _SKEW) - 1)) ** (1 / (1 - _SKEW))).astype(np.int64)
     age = (day + (mixed(ranks * 32 + column) % 20).astype(np.int64)) // 20 if day else 0
     return np.where(random.random(rows) < _MISSING_IDS.get(column, 0), 0, ranks + age * (size + 1))
 
 
 def _draw_numbers(random: np.random.Generator, rows: int, column: int) -> np.ndarray:
-    numbers = np.minimum(
-        np.floor(random.lognormal(_LOG_MEANS[column], _LOG_SPREADS[column], rows)), 9_999_999
-    )
+    numbers = np.minimum(np.floor(random.lognormal(_LOG_MEANS[column], _LOG_SPREADS[column], rows)), 9_999_999)
     numbers -= column == 1  # Criteo's second column alone holds negative numbers.
     return np.where(random.random(rows) < _MISSING_NUMBERS[column], np.nan, numbers)
 

@@ -20,9 +20,7 @@ def save_kept(arrays: list[Any], chunk_path: Path) -> None:
         writer.write_batch(batch)
 
 
-def gather_kept(
-    chunks: list[Chunk], splitter: Splitter, split: int, names: tuple[str, ...], path: Path
-) -> None:
+def gather_kept(chunks: list[Chunk], splitter: Splitter, split: int, names: tuple[str, ...], path: Path) -> None:
     """Task: write one split's kept columns, in row groups that do not depend on the chunks."""
     schema = pa.schema([(name, TEXT) for name in names])
     pending = schema.empty_table()

@@ -49,12 +49,7 @@ _RECORDED = (
 
 @takes(PreprocessOptions)
 def preprocess(
-    inputs: Any = None,
-    out: folders.PathLike = DEFAULT_DATA,
-    *,
-    val: Any = None,
-    test: Any = None,
-    **keywords: Any,
+    inputs: Any = None, out: folders.PathLike = DEFAULT_DATA, *, val: Any = None, test: Any = None, **keywords: Any
 ) -> Data:
     """Turn raw logs into the dataset folder `out`, and open it.
 
@@ -102,9 +97,7 @@ def _default_inputs(console: Console) -> list[Path]:
 def _plan(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> tuple[Job, str]:
     earlier = _earlier_encoder(Path(options.extend)) if options.extend else None
     options = _settle_options(options, earlier)
-    expected = named_columns(options) + [
-        column.name for column in (earlier.schema.columns if earlier else ())
-    ]
+    expected = named_columns(options) + [column.name for column in (earlier.schema.columns if earlier else ())]
     groups, val_groups, test_groups = (
         [] if given is None else open_inputs(given, options, expected, options.max_ind_range)
         for given in (inputs, val, test)
@@ -118,14 +111,13 @@ def _plan(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> tuple
     split_time = _split_time(schema, options)
     if not schema.reads_raw_rows:
         warn(
-            "These are a peer's prepared arrays: runs on them score arrays prepared alike, and cannot score raw rows. For the reference's files, --max-ind-range lifts that."
+            "These are a peer's prepared arrays: runs on them score arrays prepared alike, and cannot score raw "
+            "rows. For the reference's files, --max-ind-range lifts that."
         )
 
     def readers(sources: list[Any], split_time: str | None = None) -> list[Reader]:
         return [
-            Reader(
-                source, schema, keep=options.keep, split_time=split_time, skip_bad_rows=options.skip_bad_rows
-            )
+            Reader(source, schema, keep=options.keep, split_time=split_time, skip_bad_rows=options.skip_bad_rows)
             for source in sources
         ]
 
@@ -141,9 +133,7 @@ def _plan(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> tuple
     for reader in job.readers:
         reader.report_layout()
         if unused := reader.unused_columns():
-            warn(
-                f"{reader.source.name} also has {listing(unused)}, which the schema lacks and the model leaves out."
-            )
+            warn(f"{reader.source.name} also has {listing(unused)}, which the schema lacks and the model leaves out.")
     return job, table
 
 
@@ -155,9 +145,7 @@ def _earlier_encoder(folder: Path) -> Encoder:
 
 def _settle_options(options: PreprocessOptions, earlier: Encoder | None) -> PreprocessOptions:
     if options.hash_size and options.min_count:
-        raise PipelineError(
-            "--hash-size keeps no vocabulary, so --min-count would do nothing. Keep one of the two."
-        )
+        raise PipelineError("--hash-size keeps no vocabulary, so --min-count would do nothing. Keep one of the two.")
     if options.cluster and options.threads:
         raise PipelineError("A cluster's workers set their own threads. Leave out --threads.")
     if earlier is None:
@@ -168,9 +156,7 @@ def _settle_options(options: PreprocessOptions, earlier: Encoder | None) -> Prep
     if options.hash_size not in (None, earlier.hash_size) or (earlier.hash_size and options.min_count):
         clashing += options.given("hash_size", "min_count")
     if clashing:
-        raise PipelineError(
-            f"--extend keeps the columns and ids of {options.extend}. Leave out {listing(clashing)}."
-        )
+        raise PipelineError(f"--extend keeps the columns and ids of {options.extend}. Leave out {listing(clashing)}.")
     min_count = None if earlier.hash_size else options.min_count or earlier.min_count or DEFAULT_MIN_COUNT
     return dataclasses.replace(options, hash_size=earlier.hash_size, min_count=min_count)
 
@@ -179,9 +165,7 @@ def _split_time(schema: Schema, options: PreprocessOptions) -> str | None:
     names = [column.name for column in schema.having("time")]
     if options.time:
         names = [
-            name
-            for name in names
-            if name.lower() in (options.time.lower(), options.time.lower().rpartition(":")[0])
+            name for name in names if name.lower() in (options.time.lower(), options.time.lower().rpartition(":")[0])
         ]
     if (options.time or options.split_by == "time") and len(names) != 1:
         raise PipelineError(
@@ -212,21 +196,14 @@ def _is_up_to_date(out: Path, recipe: str) -> bool:
 
 def _build(job: Job, out: Path, recipe: str, console: Console) -> None:
     signature = f"{recipe} {job.options.chunk_size} {__version__}"
-    with (
-        _working_folder(out, signature, console) as work,
-        open_executor(job.options, work, console) as executor,
-    ):
+    with _working_folder(out, signature, console) as work, open_executor(job.options, work, console) as executor:
         _announce(job, work, console)
         dataset = work / "dataset"
         dataset.mkdir(exist_ok=True)
         content = Stages(job, executor, dataset).run()
         (dataset / SCHEMA_FILE).write_text(job.schema.to_toml(), encoding="utf-8")
         names = [Path(reader.source.name).name for reader in job.readers]
-        content |= {
-            "schema": job.schema.to_json(),
-            "options": _recorded_options(job.options),
-            "inputs": names,
-        }
+        content |= {"schema": job.schema.to_json(), "options": _recorded_options(job.options), "inputs": names}
         # From here on a kill costs the finished work: its receipts would outlive the files that they vouch for.
         (work / "signature").unlink()
         DATASET.write(dataset, content | {"recipe": recipe})
@@ -240,9 +217,7 @@ def _working_folder(out: Path, signature: str, console: Console) -> Iterator[Pat
     with suppress(OSError):
         resumed = (work / "signature").read_text() == signature
     if resumed:
-        console.say(
-            f"Going on from an interrupted job: {len(list(work.glob('*.done'))):,} finished tasks are kept."
-        )
+        console.say(f"Going on from an interrupted job: {len(list(work.glob('*.done'))):,} finished tasks are kept.")
     else:
         shutil.rmtree(work, ignore_errors=True)
         work.mkdir()
@@ -261,14 +236,10 @@ def _announce(job: Job, work: Path, console: Console) -> None:
     sources = [reader.source for reader in job.readers]
     rows = sum(source.estimated_rows() for source in sources)
     # At the peak each row is on disk twice, and the chunks' lists of keys add about a third of that.
-    needed = int(
-        2.6 * rows * 4 * (1 + job.schema.slot_count + len(job.schema.dense) + bool(job.schema.weight))
-    )
+    needed = int(2.6 * rows * 4 * (1 + job.schema.slot_count + len(job.schema.dense) + bool(job.schema.weight)))
     console.say(
         f"Reading {listing((source.name for source in sources), 3)}: about {rows:,} rows, which need "
         f"{format_bytes(needed)} of disk space at the peak."
     )
     written = sum(path.stat().st_size for path in work.rglob("*"))
-    folders.require_space(
-        work.parent, needed - written, "Preprocessing", "Free some, or choose another --out."
-    )
+    folders.require_space(work.parent, needed - written, "Preprocessing", "Free some, or choose another --out.")

@@ -41,16 +41,12 @@ def named_columns(options: PreprocessOptions) -> list[str]:
 
 def _flagged(options: PreprocessOptions) -> list[tuple[str, str, str]]:
     """Name, role and the detail after a colon, for each column that a flag names."""
-    flagged = [
-        (name, role, "") for role in ("dense", "categorical", "ignore") for name in getattr(options, role)
-    ]
+    flagged = [(name, role, "") for role in ("dense", "categorical", "ignore") for name in getattr(options, role)]
     flagged += [(name, role, "") for role in ("label", "weight") if (name := getattr(options, role))]
     for entry in options.list:
         name, _, length = entry.rpartition(":")
         if not name or not length.isdecimal():
-            raise PipelineError(
-                f"--list takes each column with its maximum length, as in tags:8, not {entry!r}."
-            )
+            raise PipelineError(f"--list takes each column with its maximum length, as in tags:8, not {entry!r}.")
         flagged.append((name, "list", length))
     if options.time:
         name, _, form = options.time.rpartition(":")
@@ -117,9 +113,7 @@ class Roles:
                     self._assign(Column(name, "ignore"), "not in the schema")
             return
         for column in criteo_columns()[1:] if is_criteo(self.first.columns) else ():
-            self._assign(
-                Column(self._resolve(column.name, "Criteo's layout"), column.role), "Criteo's layout"
-            )
+            self._assign(Column(self._resolve(column.name, "Criteo's layout"), column.role), "Criteo's layout")
         for column in self.first.declared:
             self._assign(column, "its type in the input")
 
@@ -129,9 +123,7 @@ class Roles:
             name = self._resolve(name, f"--{role}")
             if given.setdefault(name, role) != role:
                 raise PipelineError(f"Column {name} is named by both --{given[name]} and --{role}. Keep one.")
-            for other in [
-                column for column in self.columns.values() if column.role == role and column.name != name
-            ]:
+            for other in [column for column in self.columns.values() if column.role == role and column.name != name]:
                 if role in ("label", "weight"):
                     self._assign(Column(other.name, "ignore"), f"--{role} names another")
             self._assign(self._flagged_column(name, role, detail), f"--{role}")
@@ -165,9 +157,7 @@ class Roles:
         if len(found) > 1:
             found = [name for name in found if naming.looks_like_label(self._sample[name])] or found
         if len(found) > 1:
-            raise PipelineError(
-                f"{self.first.name}: any of {listing(found)} could be the label. Pass --label COL."
-            )
+            raise PipelineError(f"{self.first.name}: any of {listing(found)} could be the label. Pass --label COL.")
         if found:
             return Column(found[0], "label"), "its name"
         leading = [name for name in free[:2] if not self._is_row_id(name)][:1]
@@ -192,9 +182,7 @@ class Roles:
         if self._is_row_id(name) or (not cells and name.startswith("Unnamed: ")):
             return Column(name, "ignore"), "a row id or index"
         if not cells:
-            return Column(
-                name, "dense" if _says(_AMOUNT_WORDS, name) else "categorical"
-            ), "empty so far; its name"
+            return Column(name, "dense" if _says(_AMOUNT_WORDS, name) else "categorical"), "empty so far; its name"
         if form := times.detect_form(name, cells, digits_too=_says(_TIME_WORDS, name)):
             return Column(name, "time", form), "timestamps, used as hour and weekday"
         if lists.looks_like_list(cells):
@@ -207,9 +195,7 @@ class Roles:
     def _ordered(self) -> list[Column]:
         """In the order of the schema file if there is one, else of the first input."""
         return (
-            list(self.columns.values())
-            if self.options.schema
-            else [self.columns[name] for name in self.first.columns]
+            list(self.columns.values()) if self.options.schema else [self.columns[name] for name in self.first.columns]
         )
 
 
@@ -221,9 +207,7 @@ def _number_or_category(name: str, cells: list[str]) -> tuple[str, str]:
     whole = naming.share(_INTEGER, numbers) == 1
     if any(_ID_DIGITS.fullmatch(cell) for cell in numbers) and naming.share(_INTEGER, numbers) > 0.9:
         return "categorical", "digits with leading zeros, or too long for amounts"
-    is_code = _words(name)[-1:] in (["id"], ["code"]) or (
-        _says(_CODE_WORDS, name) and not _says(_AMOUNT_WORDS, name)
-    )
+    is_code = _words(name)[-1:] in (["id"], ["code"]) or (_says(_CODE_WORDS, name) and not _says(_AMOUNT_WORDS, name))
     return ("categorical", "whole numbers, named as a code") if whole and is_code else ("dense", "numbers")
 
 

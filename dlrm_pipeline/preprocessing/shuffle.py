@@ -97,9 +97,7 @@ def _deal_rows(
     pile: np.ndarray,
 ) -> None:
     slots, width = len(codes), pile.shape[1]
-    for first in range(
-        0, len(tags), _TILE
-    ):  # Codes are stored by column; a tile turns them within the cache.
+    for first in range(0, len(tags), _TILE):  # Codes are stored by column; a tile turns them within the cache.
         count = min(_TILE, len(tags) - first)
         for slot in range(slots):
             own, column = ids[starts[slot] :], codes[slot, first:]
@@ -125,9 +123,7 @@ def deal(shuffle: Shuffle, group: list[Placed], path: Path) -> list[int]:
         shuffle.locate(shuffle.destinations.of(placed.chunk.splits(shuffle.splitter), placed.rows_before))
         for placed in group
     ]
-    counts = np.sum(
-        [np.bincount(buckets, minlength=len(shuffle.buckets) + 1) for buckets, _ in located], axis=0
-    )
+    counts = np.sum([np.bincount(buckets, minlength=len(shuffle.buckets) + 1) for buckets, _ in located], axis=0)
     starts = np.cumsum(counts) - counts
     pile, cursors = np.empty((counts.sum(), shuffle.record_words), np.int32), starts.copy()
     tile = np.empty((_TILE, shuffle.schema.slot_count), np.int32)
@@ -189,9 +185,7 @@ def fill_bucket(shuffle: Shuffle, bucket: Bucket, parts: np.ndarray) -> int:
     records = np.empty((bucket.rows, shuffle.record_words), np.int32)
     for number, (start, stop) in enumerate(parts.tolist()):
         if stop > start:
-            read_into(
-                pile_path(shuffle.work, number), start * records.strides[0], records[filled:][: stop - start]
-            )
+            read_into(pile_path(shuffle.work, number), start * records.strides[0], records[filled:][: stop - start])
             filled += stop - start
     assert filled == bucket.rows, "every place in a bucket gets exactly one row"
     sparse, labels = np.empty((filled, schema.slot_count), np.int32), np.empty(filled, np.uint8)
@@ -200,7 +194,7 @@ def fill_bucket(shuffle: Shuffle, bucket: Bucket, parts: np.ndarray) -> int:
     first = bucket.start + sum(shuffle.destinations.sizes[: bucket.split])
     checksum = _order_rows(records, first, factors, np.empty(filled, np.int32), sparse, floats, labels)
     numbers = len(schema.dense)
-    arrays = {
+    arrays: dict[str, np.ndarray] = {
         "dense": floats[:, :numbers],
         "sparse": sparse,
         "labels": labels,

@@ -27,24 +27,16 @@ class SplitRule:
         text = options.split or ("100/0/0" if has_val or has_test else "80/10/10")
         if text in ("kaggle", "last-file"):
             if has_val or has_test or options.split_by != "order":
-                raise PipelineError(
-                    f"--split {text} sets all three splits. Leave out --split-by, --val and --test."
-                )
+                raise PipelineError(f"--split {text} sets all three splits. Leave out --split-by, --val and --test.")
             if text == "last-file" and inputs < 2:
-                raise PipelineError(
-                    "--split last-file needs two or more inputs. For one file, use --split kaggle."
-                )
+                raise PipelineError("--split last-file needs two or more inputs. For one file, use --split kaggle.")
             return cls(text, "order")
         shares = _shares(text)
         for given, share, name in ((has_val, shares[VAL], "val"), (has_test, shares[TEST], "test")):
             if given and share:
-                raise PipelineError(
-                    f"--{name} gives that split its rows, so its share in --split {text} must be 0."
-                )
+                raise PipelineError(f"--{name} gives that split its rows, so its share in --split {text} must be 0.")
         if options.split_by != "order" and shares[TRAIN] == 1:
-            raise PipelineError(
-                f"--split-by has nothing to cut in --split {text}. Give other shares, or leave it out."
-            )
+            raise PipelineError(f"--split-by has nothing to cut in --split {text}. Give other shares, or leave it out.")
         return cls("shares", options.split_by, shares)
 
 
@@ -106,9 +98,7 @@ class Splitter:
             measure = permute(rows, total, stream_key(self.seed, "split"))
         else:
             measure = rows if seconds is None else seconds
-        splits = np.array(self.order, np.uint8)[
-            (measure >= self.cuts[0]).view(np.uint8) + (measure >= self.cuts[1])
-        ]
+        splits = np.array(self.order, np.uint8)[(measure >= self.cuts[0]).view(np.uint8) + (measure >= self.cuts[1])]
         if self.keep_negatives < 1:
             unlucky = uniform(rows, stream_key(self.seed, "thin")) >= self.keep_negatives
             splits[(splits == TRAIN) & (labels == 0) & unlucky] = THINNED
@@ -136,9 +126,7 @@ class Destinations:
     seed: int
 
     @classmethod
-    def plan(
-        cls, sizes: Sequence[int], day_rows: Sequence[int], options: PreprocessOptions
-    ) -> "Destinations":
+    def plan(cls, sizes: Sequence[int], day_rows: Sequence[int], options: PreprocessOptions) -> "Destinations":
         stretches = {"total": [sizes[TRAIN]], "day": list(day_rows), "none": []}[options.randomize]
         return cls(tuple(sizes), tuple(np.cumsum(stretches, dtype=np.int64).tolist()), options.seed)
 

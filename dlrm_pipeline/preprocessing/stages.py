@@ -56,9 +56,7 @@ class Stages:
         groups = self._scan()
         chunks = [chunk for group in groups for chunk in group]
         splitter = self._plan_splits(groups)
-        tallies = self.executor.run(
-            "count", [partial(tally_chunk, chunk, self.schema, splitter) for chunk in chunks]
-        )
+        tallies = self.executor.run("count", [partial(tally_chunk, chunk, self.schema, splitter) for chunk in chunks])
         rows, clicks, missing = (
             np.sum([tally[name] for tally in tallies], axis=0) for name in ("rows", "clicks", "missing")
         )
@@ -74,13 +72,7 @@ class Stages:
             "columns": self._describe_columns(missing / rows[TRAIN], features, tallies),
             "fingerprint": hashlib.sha256(
                 repr(
-                    (
-                        checksum,
-                        rows.tolist(),
-                        fitted.digest(),
-                        self.options.keep_negatives,
-                        self.options.randomize,
-                    )
+                    (checksum, rows.tolist(), fitted.digest(), self.options.keep_negatives, self.options.randomize)
                 ).encode()
             ).hexdigest()[:32],
         }
@@ -116,14 +108,8 @@ class Stages:
         for readers, chunks in zip(self.job.groups, groups, strict=True):
             if readers and not chunks:
                 names = listing((reader.source.name for reader in readers), 3)
-                reason = (
-                    "Every row is bad: run without --skip-bad-rows to see why"
-                    if self.skipped
-                    else "It is empty"
-                )
-                raise PipelineError(
-                    f"{names} holds no rows. {reason}. Give an input with rows, or leave it out."
-                )
+                reason = "Every row is bad: run without --skip-bad-rows to see why" if self.skipped else "It is empty"
+                raise PipelineError(f"{names} holds no rows. {reason}. Give an input with rows, or leave it out.")
         return groups
 
     def _gather_skipped(self, results: list[dict[str, Any]]) -> None:
@@ -131,9 +117,7 @@ class Stages:
         if not self.skipped:
             return
         paths = [
-            (self.work / found["name"]).with_suffix(".skipped")
-            for result in results
-            for found in result["chunks"]
+            (self.work / found["name"]).with_suffix(".skipped") for result in results for found in result["chunks"]
         ]
         with (self.out / SKIPPED_FILE).open("wb") as gathered:
             for path in filter(Path.exists, paths):
@@ -164,19 +148,13 @@ class Stages:
             )
         for split, share in enumerate(self.job.rule.shares):
             if share and not rows[split]:
-                warn(
-                    f"No row fell to the {SPLITS[split]} split: there are too few rows, or too few distinct times."
-                )
+                warn(f"No row fell to the {SPLITS[split]} split: there are too few rows, or too few distinct times.")
 
     def _fit(self, chunks: list[Chunk], missing: list[int]) -> tuple[encoder.Encoder, list[dict[str, Any]]]:
         folder = self.out / encoder.FOLDER
         folder.mkdir(exist_ok=True)
-        fitting = Fitting(
-            chunks, self.options.min_count or 1, self.options.hash_size, self.job.earlier, folder
-        )
-        tasks = [
-            partial(fit_feature, fitting, feature, rows, self.work) for feature, rows in enumerate(missing)
-        ]
+        fitting = Fitting(chunks, self.options.min_count or 1, self.options.hash_size, self.job.earlier, folder)
+        tasks = [partial(fit_feature, fitting, feature, rows, self.work) for feature, rows in enumerate(missing)]
         features = self.executor.run("vocabulary", tasks)
         sizes = [feature["size"] for feature in features]
         return encoder.Encoder.create(
@@ -196,27 +174,19 @@ class Stages:
             tasks.append(partial(gather_kept, holding, splitter, split, self.options.keep, path))
         self.executor.run("keep", tasks)
 
-    def _shuffle(
-        self, chunks: list[Chunk], splitter: Splitter, tallies: list[dict[str, Any]], sizes: list[int]
-    ) -> int:
+    def _shuffle(self, chunks: list[Chunk], splitter: Splitter, tallies: list[dict[str, Any]], sizes: list[int]) -> int:
         day_rows = [0] * len(splitter.day_ends)
         for day, count in (pair for tally in tallies for pair in tally["days"]):
             day_rows[day] += count
-        shuffle = Shuffle(
-            self.schema, splitter, Destinations.plan(sizes, day_rows, self.options), self.work, self.out
-        )
+        shuffle = Shuffle(self.schema, splitter, Destinations.plan(sizes, day_rows, self.options), self.work, self.out)
         groups = _grouped(chunks, tallies, shuffle.bucket_rows)
-        tasks = [
-            partial(deal, shuffle, group, pile_path(self.work, number)) for number, group in enumerate(groups)
-        ]
+        tasks = [partial(deal, shuffle, group, pile_path(self.work, number)) for number, group in enumerate(groups)]
         starts = np.array(self.executor.run("encode", tasks))
         for chunk in chunks:  # The piles hold all of it now, and the final arrays need the room.
             chunk.path.unlink(missing_ok=True)
             chunk.path.with_suffix(".counts").unlink(missing_ok=True)
         shuffle.create_arrays()
-        light = dataclasses.replace(
-            shuffle
-        )  # Without its cached list of buckets, which a task does not need.
+        light = dataclasses.replace(shuffle)  # Without its cached list of buckets, which a task does not need.
         fills = [
             partial(fill_bucket, light, bucket, starts[:, number : number + 2])
             for number, bucket in enumerate(shuffle.buckets)
@@ -227,9 +197,7 @@ class Stages:
         self, missing: np.ndarray, features: list[dict[str, Any]], tallies: list[dict[str, Any]]
     ) -> dict[str, dict[str, Any]]:
         names = [*self.schema.dense, *(feature.name for feature in self.schema.features)]
-        checksums = np.sum(
-            [np.array(tally["checksums"], np.uint64) for tally in tallies], axis=0, dtype=np.uint64
-        )
+        checksums: Any = np.sum([np.array(tally["checksums"], np.uint64) for tally in tallies], axis=0, dtype=np.uint64)
         facts: list[dict[str, Any]] = [{"kind": "numeric"}] * len(self.schema.dense)
         for found in features:
             facts.append(
@@ -249,10 +217,7 @@ class Stages:
 def _grouped(chunks: list[Chunk], tallies: list[dict[str, Any]], most_rows: int) -> list[list[Placed]]:
     """Consecutive chunks in groups of about `most_rows` rows."""
     groups: list[list[Placed]] = []
-    rows_before, keys_before = (
-        np.zeros(THINNED + 1, np.int64),
-        np.zeros(len(chunks[0].key_starts) - 1, np.int64),
-    )
+    rows_before, keys_before = (np.zeros(THINNED + 1, np.int64), np.zeros(len(chunks[0].key_starts) - 1, np.int64))
     for chunk, tally in zip(chunks, tallies, strict=True):
         if not groups or chunk.first_row - groups[-1][0].chunk.first_row + chunk.rows > most_rows:
             groups.append([])

@@ -66,10 +66,7 @@ def _choose_keys(fitting: Fitting, feature: int) -> tuple[np.ndarray, np.ndarray
     counts_of_old, counts = counts[1:first_new].copy(), counts[codes]
     del codes
     order = np.lexsort((keys, -counts))
-    keys, counts = (
-        np.concatenate([old_keys, keys[order]]),
-        np.concatenate([[0, 0], counts_of_old, counts[order]]),
-    )
+    keys, counts = (np.concatenate([old_keys, keys[order]]), np.concatenate([[0, 0], counts_of_old, counts[order]]))
     counts[RARE_ID] = total - counts.sum()
     counts[: len(old_counts)] += old_counts
     return keys, counts, distinct

@@ -40,13 +40,10 @@ class Evaluation:
 
     def tables(self) -> Tables:
         rows = {"all": self.metrics} | {f"= {value}": metrics for value, metrics in self.slices.items()}
+        formats: dict[str, Any] = {self.source: str, "rows": "{:,}".format, "click rate": percent}
         table = Table(
-            {self.source: str, "rows": "{:,}".format, "click rate": percent}
-            | dict.fromkeys(METRICS.values(), number),
-            [
-                [name, *(metrics[key] for key in ("rows", "click_rate", *METRICS))]
-                for name, metrics in rows.items()
-            ],
+            formats | dict.fromkeys(METRICS.values(), number),
+            [[name, *(metrics[key] for key in ("rows", "click_rate", *METRICS))] for name, metrics in rows.items()],
             absent="undefined",
         )
         reasons = dict.fromkeys(metrics["undefined"] for metrics in rows.values() if "undefined" in metrics)
@@ -101,17 +98,13 @@ def _dataset(scorer: Scorer, given: Any, options: EvaluateOptions) -> Data:
         return scorer.training_data()
     data = given if isinstance(given, Data) else open_data(given)
     if difference := data.encoder.difference_from(scorer.encoder):
-        raise PipelineError(
-            f"{data.path} is not encoded as {scorer.path} expects: {difference}. Give the raw files."
-        )
+        raise PipelineError(f"{data.path} is not encoded as {scorer.path} expects: {difference}. Give the raw files.")
     return data
 
 
 def _stored_blocks(scorer: Scorer, data: Data, split: str, columns: list[str]) -> Iterator[Block]:
     if not data.rows[split]:
-        raise PipelineError(
-            f"{data.path} has no {split} rows. Choose another --split, or give labelled files."
-        )
+        raise PipelineError(f"{data.path} has no {split} rows. Choose another --split, or give labelled files.")
     kept, start = _kept_columns(data, split, columns), 0
     features = scorer.encoder.schema.features
     sizes = np.repeat(scorer.encoder.table_sizes, [feature.length for feature in features])
@@ -140,9 +133,7 @@ def _raw_blocks(scorer: Scorer, inputs: Any, options: EvaluateOptions, columns: 
         yield Scored.of(probabilities, block.labels, block.weights), block.kept
 
 
-def _break_down(
-    evaluation: Evaluation, held: list[Block], columns: list[str], options: EvaluateOptions
-) -> None:
+def _break_down(evaluation: Evaluation, held: list[Block], columns: list[str], options: EvaluateOptions) -> None:
     scored = Scored.join([block[0] for block in held])
 
     def encoded(name: str) -> Any:
@@ -163,10 +154,7 @@ def _break_down(
 def _slices(scored: Scored, values: Any) -> dict[str, dict[str, Any]]:
     codes = np.asarray(values.indices)
     largest = np.argsort(-np.bincount(codes), kind="stable")
-    slices = {
-        values.dictionary[code].as_py(): measure(scored.take(codes == code))
-        for code in largest[:_MOST_SLICES]
-    }
+    slices = {values.dictionary[code].as_py(): measure(scored.take(codes == code)) for code in largest[:_MOST_SLICES]}
     if len(rest := largest[_MOST_SLICES:]):
         slices[f"({len(rest):,} other values)"] = measure(scored.take(np.isin(codes, rest)))
     return slices

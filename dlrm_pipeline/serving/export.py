@@ -45,7 +45,7 @@ def _write(run: Run, folder: Path, int8: bool) -> dict[str, Any]:
     standalone = Standalone(run.model, int8)
     write_model(standalone, folder)
     run.encoder.copy_to(folder)
-    record = {
+    record: dict[str, Any] = {
         "tables": "int8" if int8 else "float32",
         "table_bytes": (folder / TABLES_FILE).stat().st_size,
         "float32_table_bytes": sum(4 * group.weight.numel() for group in run.model.embeddings.groups),
@@ -65,8 +65,7 @@ def _write(run: Run, folder: Path, int8: bool) -> dict[str, Any]:
 
 def _check(written: Export, dense: np.ndarray, sparse: np.ndarray, expected: np.ndarray) -> float:
     differences = [
-        np.abs(written.probabilities(dense[:rows], sparse[:rows]) - expected[:rows]).max()
-        for rows in (1, 7, None)
+        np.abs(written.probabilities(dense[:rows], sparse[:rows]) - expected[:rows]).max() for rows in (1, 7, None)
     ]
     if not np.max(differences) <= TOLERANCE:
         raise PipelineError(

@@ -11,12 +11,7 @@ from dlrm_pipeline.folders import FolderFormat
 from dlrm_pipeline.preprocessing import encoder
 from dlrm_pipeline.serving.scorer import Scorer
 
-MODEL_FILE, TABLES_FILE, SAMPLE_ROWS_FILE, SAMPLE_ARRAYS_FILE = (
-    "model.onnx",
-    "tables.bin",
-    "sample.csv",
-    "sample.npz",
-)
+MODEL_FILE, TABLES_FILE, SAMPLE_ROWS_FILE, SAMPLE_ARRAYS_FILE = ("model.onnx", "tables.bin", "sample.csv", "sample.npz")
 EXPORT = FolderFormat(
     "export",
     "export.json",
@@ -38,9 +33,7 @@ class Export(Scorer):
         try:
             return runtime.InferenceSession(model, providers=["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
-            raise PipelineError(
-                f"Cannot load {model}: {error} Copy the folder again, or export anew."
-            ) from error
+            raise PipelineError(f"Cannot load {model}: {error} Copy the folder again, or export anew.") from error
 
     def probabilities(self, dense: np.ndarray, sparse: np.ndarray) -> np.ndarray:
         scores = np.empty(len(dense), np.float32)

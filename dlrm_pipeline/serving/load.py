@@ -16,9 +16,7 @@ def load(path: Any, *, gpu: bool = False, interaction: Any = None) -> Any:
         path, interaction = path.path, interaction or getattr(path, "_interaction", None)
     if (Path(path) / EXPORT.marker).exists():
         if gpu or interaction is not None:
-            raise PipelineError(
-                f"{path} is an export, which scores on the CPU as it is. For --gpu, give the run."
-            )
+            raise PipelineError(f"{path} is an export, which scores on the CPU as it is. For --gpu, give the run.")
         return Export(Path(path))
     from dlrm_pipeline.serving.run import Run
 

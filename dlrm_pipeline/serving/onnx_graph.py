@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +28,7 @@ class Standalone(nn.Module):
     def __init__(self, model: Network, int8: bool) -> None:
         super().__init__()
         if any(parameter.is_cuda for parameter in model.parameters()):
-            raise PipelineError(
-                "Exporting runs on the CPU. Pass the run's folder, or load it without gpu=True."
-            )
+            raise PipelineError("Exporting runs on the CPU. Pass the run's folder, or load it without gpu=True.")
         self.hidden = (model,)  # In a tuple it is no submodule, so its tables are no parameters of this one.
         self.layers = nn.ModuleList(
             part for part in (model.numeric, model.bottom, model.interaction, model.top) if part
@@ -38,10 +37,10 @@ class Standalone(nn.Module):
         self.tables = [part for weight in weights for part in (_quantized(weight) if int8 else (weight,))]
         self.int8 = int8
 
-    def forward(self, dense: Tensor, sparse: Tensor, *tables: Tensor) -> Tensor:
+    def forward(self, dense: Tensor, sparse: Tensor, tables: list[Tensor]) -> Tensor:
         return self.logits(dense, sparse, tables).sigmoid()
 
-    def logits(self, dense: Tensor, sparse: Tensor, tables: Any) -> Tensor:
+    def logits(self, dense: Tensor, sparse: Tensor, tables: list[Tensor]) -> Tensor:
         model, found = self.hidden[0], []
         for group in model.embeddings.groups:  # On one CPU there is at most one.
             rows = group.rows(model.row_numbers(dense, sparse))
@@ -50,17 +49,13 @@ class Standalone(nn.Module):
         return model.head(dense, sparse, found)
 
     def probabilities(self, dense: np.ndarray, sparse: np.ndarray) -> np.ndarray:
-        return inference.probabilities(
-            lambda *rows: self.logits(*rows, self.tables), torch.device("cpu"), dense, sparse
-        )
+        return inference.probabilities(partial(self.logits, tables=self.tables), torch.device("cpu"), dense, sparse)
 
 
 def _quantized(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Each row as 8-bit integers, and its scale."""
     integers, scales = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight), 1)
-    for rows, own, scale in zip(
-        *(tensor.split(_ROWS_AT_ONCE) for tensor in (weight, integers, scales)), strict=True
-    ):
+    for rows, own, scale in zip(*(tensor.split(_ROWS_AT_ONCE) for tensor in (weight, integers, scales)), strict=True):
         scale.copy_(rows.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127)
         own.copy_((rows / scale).round())
     return integers, scales
@@ -100,13 +95,13 @@ def _traced(standalone: Standalone, table_names: list[str]) -> Any:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
                 standalone.eval(),
-                (*example, *standalone.tables),
+                (*example, standalone.tables),
                 input_names=["dense", "sparse", *table_names],
                 output_names=["probability"],
                 opset_version=_OPSET,
                 dynamo=True,
                 verbose=False,
-                dynamic_shapes=(batch, batch, *([(None,) * len(table_names)] if table_names else [])),
+                dynamic_shapes=(batch, batch, [None] * len(table_names)),
             )
     except torch.onnx.OnnxExporterError as error:
         raise PipelineError(

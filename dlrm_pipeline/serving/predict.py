@@ -41,9 +41,7 @@ def predict(run: Any, inputs: Any, out: folders.PathLike | None = None, **keywor
     if out is None:
         if idle := options.given("keep", "allow_formulas", "overwrite"):
             raise PipelineError(f"{listing(idle)} is for a file of scores. Name one with out=.")
-        return np.concatenate(
-            [np.empty(0, np.float32), *(scores for _, _, scores in scorer.score(inputs, options))]
-        )
+        return np.concatenate([np.empty(0, np.float32), *(scores for _, _, scores in scorer.score(inputs, options))])
     out, console = Path(out), Console(options.quiet)
     _check_output(out, options)
     unseen = _Unseen(scorer)
@@ -65,9 +63,7 @@ def _check_output(out: Path, options: PredictOptions) -> None:
             f"--keep names a column twice, or the column {COLUMN}, which the scores take. Leave it out."
         )
     if out.exists() and not options.overwrite and not _holds_scores(out):
-        raise PipelineError(
-            f"{out} exists and does not hold scores. Pass --overwrite, or choose another --out."
-        )
+        raise PipelineError(f"{out} exists and does not hold scores. Pass --overwrite, or choose another --out.")
 
 
 def _holds_scores(path: Path) -> bool:
@@ -94,10 +90,7 @@ class _Unseen:
     def describe(self) -> str:
         if self.encoder.hash_size:
             return "The columns are hashed, so unseen values cannot be told from seen ones.\n"
-        totals = {
-            feature.name: self.counts[:, feature.slots].sum(axis=1)
-            for feature in self.encoder.schema.features
-        }
+        totals = {feature.name: self.counts[:, feature.slots].sum(axis=1) for feature in self.encoder.schema.features}
         rows = [[name, unseen / present if present else None] for name, (unseen, present) in totals.items()]
         return f"{Table({'column': str, 'unseen or rare values': percent}, rows)}\n\n" if rows else ""
 
@@ -124,9 +117,7 @@ def _write_parquet(tables: Iterator[Any], path: Path, options: PredictOptions) -
             try:
                 writer.write_table(table.cast(schema))
             except pa.ArrowException as error:
-                raise PipelineError(
-                    f"A kept column's type differs between inputs ({error}). Write a .csv."
-                ) from error
+                raise PipelineError(f"A kept column's type differs between inputs ({error}). Write a .csv.") from error
 
 
 def defused(text: str) -> str:

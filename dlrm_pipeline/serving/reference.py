@@ -35,16 +35,12 @@ def import_checkpoint(checkpoint: folders.PathLike, out: folders.PathLike, **key
     """Write the file that the reference's --save-model made as the run folder `out`. No pickled code is run."""
     options, out = ImportOptions.parse(keywords), Path(out)
     if (options.dictionaries is None) != (options.max_ind_range is None):
-        raise PipelineError(
-            "--dictionaries and --max-ind-range go together: no file records the range. Give both."
-        )
+        raise PipelineError("--dictionaries and --max-ind-range go together: no file records the range. Give both.")
     state = _read(Path(checkpoint))
     with folders.locked(out):
         RUN.check_target(out, options.overwrite)
         with folders.building(out) as partial:
-            architecture = Architecture.of(
-                _recipe(state), _write_encoder(state, options, partial / encoder.FOLDER)
-            )
+            architecture = Architecture.of(_recipe(state), _write_encoder(state, options, partial / encoder.FOLDER))
             snapshot = partial / snapshot_name(0)
             snapshot.mkdir()
             model = _filled(Network(architecture, Placement()), state)
@@ -88,29 +84,22 @@ def _read(path: Path) -> State:
         or not _layers(state, "bot")
     ):
         raise PipelineError(
-            f"{path} is not a plain Criteo DLRM of the reference, with 26 tables and two MLPs. Its quotient-remainder, "
-            "mixed-width and weighted tables cannot be imported: train such a model anew."
+            f"{path} is not a plain Criteo DLRM of the reference, with 26 tables and two MLPs. Its "
+            "quotient-remainder, mixed-width and weighted tables cannot be imported: train such a model anew."
         )
     return dict(state)
 
 
 def _layers(state: State, mlp: str) -> list[tuple[Tensor, Tensor]]:
     count = sum(name.startswith(f"{mlp}_l.") for name in state) // 2
-    return [
-        (state[f"{mlp}_l.{2 * index}.weight"], state[f"{mlp}_l.{2 * index}.bias"]) for index in range(count)
-    ]
+    return [(state[f"{mlp}_l.{2 * index}.weight"], state[f"{mlp}_l.{2 * index}.bias"]) for index in range(count)]
 
 
 def _recipe(state: State) -> Recipe:
     bottom, top = ([weight.shape for weight, _ in _layers(state, mlp)] for mlp in ("bot", "top"))
     width, count = state["emb_l.0.weight"].shape[1], len(CRITEO_CATEGORICAL) + 1
     interactions = {width + count * (count - 1) // 2: "dot", count * width: "concat"}
-    if (
-        not top
-        or top[0][1] not in interactions
-        or bottom[0][1] != len(CRITEO_DENSE)
-        or bottom[-1][0] != width
-    ):
+    if not top or top[0][1] not in interactions or bottom[0][1] != len(CRITEO_DENSE) or bottom[-1][0] != width:
         raise PipelineError(
             "The checkpoint's layers fit neither the dot nor the cat interaction on Criteo's columns. A model trained "
             "with --arch-interaction-itself cannot be imported: train it anew."

@@ -70,9 +70,7 @@ class Run(Scorer):
 
     def __repr__(self) -> str:
         scored = [
-            f"{split} {describe(found)}"
-            for split, found in self.metrics.items()
-            if split != "train" and found["rows"]
+            f"{split} {describe(found)}" for split, found in self.metrics.items() if split != "train" and found["rows"]
         ]
         return f"Run({str(self.path)!r}: {'; '.join(scored) or 'no held-out metrics'})"
 

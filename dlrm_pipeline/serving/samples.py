@@ -18,11 +18,7 @@ def arrays(run: Run) -> tuple[np.ndarray, np.ndarray]:
     """Numbers of the usual size and ids from all over each table; the first rows are missing, rare and last."""
     random, numeric, features = np.random.default_rng(0), run.model.numeric, run.encoder.schema.features
     spread = random.normal(size=(_ROWS, len(numeric.mean)))
-    logs = (
-        numeric.mean.cpu().numpy() + spread / numeric.scale.cpu().numpy()
-        if numeric.standard
-        else 2 * np.abs(spread)
-    )
+    logs = numeric.mean.cpu().numpy() + spread / numeric.scale.cpu().numpy() if numeric.standard else 2 * np.abs(spread)
     dense = np.where(numeric.logged.cpu().numpy(), logs, np.sinh(logs.clip(-80, 80))).astype(np.float32)
     dense[random.random(dense.shape) < 0.1] = np.nan
     sizes = np.repeat(run.encoder.table_sizes, [feature.length for feature in features]).astype(np.int64)
@@ -46,16 +42,12 @@ def write_raw_rows(scorer: Scorer, dense: np.ndarray, sparse: np.ndarray, path: 
         elif column.role == "time":
             columns[column.name] = [_time(column, row) for row in range(_ROWS)]
         else:
-            columns[column.name] = [
-                _category(scorer, column, int(value)) for value in sparse[:, starts[column.name]]
-            ]
+            columns[column.name] = [_category(scorer, column, int(value)) for value in sparse[:, starts[column.name]]]
     rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow([*map(defused, columns), "expected_probability"])
-        writer.writerows(
-            [*row.values(), score] for row, score in zip(rows, scorer.predict(rows), strict=True)
-        )
+        writer.writerows([*row.values(), score] for row, score in zip(rows, scorer.predict(rows), strict=True))
 
 
 def _time(column: Column, row: int) -> str:

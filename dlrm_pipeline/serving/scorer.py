@@ -44,9 +44,7 @@ class Scorer(ABC):
             return
         schema, notes = self.encoder.schema, Counter[str]()
         groups = open_inputs(inputs, options, [column.name for column in schema.columns])
-        readers = [
-            Reader(source, schema, labelled=labelled, keep=keep) for group in groups for source in group
-        ]
+        readers = [Reader(source, schema, labelled=labelled, keep=keep) for group in groups for source in group]
         for reader in readers:
             reader.report_layout()
             for block in reader.read_all(options.chunk_size):

@@ -83,9 +83,7 @@ class GraphedStep:
         self.graph, side, main = torch.cuda.CUDAGraph(), torch.cuda.Stream(), torch.cuda.current_stream()
         with step.trial(batch):
             side.wait_stream(main)
-            with torch.cuda.stream(
-                side
-            ):  # Kernels compile and libraries allocate on first use, which capture forbids.
+            with torch.cuda.stream(side):  # Kernels compile and libraries allocate on first use, which capture forbids.
                 for _ in range(_WARM_UP_STEPS):
                     step(self.inputs)
             main.wait_stream(side)

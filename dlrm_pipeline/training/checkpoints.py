@@ -28,10 +28,7 @@ def save(folder: RunFolder, step: Step, state: State) -> None:
     except OSError:
         shutil.rmtree(path, ignore_errors=True)
         raise
-    names = {
-        "checkpoint": path.name,
-        "best": None if state.best_step is None else snapshot_name(state.best_step),
-    }
+    names = {"checkpoint": path.name, "best": None if state.best_step is None else snapshot_name(state.best_step)}
     world.by_leader(lambda: _commit(folder, names, state))
     folder.record |= names
 

@@ -60,18 +60,8 @@ class DLRMClassifier(ClassifierMixin, BaseEstimator):
         preprocess_options: dict[str, Any] | None = None,
         train_options: dict[str, Any] | None = None,
     ) -> None:
-        self.dense, self.categorical, self.min_count, self.hash_size = (
-            dense,
-            categorical,
-            min_count,
-            hash_size,
-        )
-        self.preset, self.epochs, self.batch_size, self.embedding_dim = (
-            preset,
-            epochs,
-            batch_size,
-            embedding_dim,
-        )
+        self.dense, self.categorical, self.min_count, self.hash_size = (dense, categorical, min_count, hash_size)
+        self.preset, self.epochs, self.batch_size, self.embedding_dim = (preset, epochs, batch_size, embedding_dim)
         self.interaction, self.learning_rate, self.table_learning_rate = (
             interaction,
             learning_rate,
@@ -87,9 +77,7 @@ class DLRMClassifier(ClassifierMixin, BaseEstimator):
                 f"y must hold two classes and one value for each row. It has {len(classes)} and {len(labels):,}."
             )
         if not 0 <= self.validation_fraction < 1:
-            raise PipelineError(
-                f"validation_fraction must be at least 0 and below 1, not {self.validation_fraction}."
-            )
+            raise PipelineError(f"validation_fraction must be at least 0 and below 1, not {self.validation_fraction}.")
         self.classes_, self.n_features_in_ = classes, frame.shape[1]
         self.feature_names_in_ = np.asarray(frame.columns, dtype=object)
         added = {_LABEL: labels} | ({} if sample_weight is None else {_WEIGHT: np.asarray(sample_weight)})
@@ -104,9 +92,7 @@ class DLRMClassifier(ClassifierMixin, BaseEstimator):
         try:
             options = settings | self._options(_PREPROCESSING, self.preprocess_options)
             data = preprocess(frame.assign(**added), folder / "data", **options)
-            run = train(
-                data, folder / "run", **{"no_report": True} | self._options(_TRAINING, self.train_options)
-            )
+            run = train(data, folder / "run", **{"no_report": True} | self._options(_TRAINING, self.train_options))
         except BaseException:
             shutil.rmtree(folder)
             raise
@@ -153,8 +139,7 @@ class DLRMClassifier(ClassifierMixin, BaseEstimator):
             with tarfile.open(fileobj=io.BytesIO(state["run_"])) as files:
                 files.extractall(folder, filter="data")
             self._adopt(
-                Run(folder / "run", interaction=self.interaction if callable(self.interaction) else None),
-                folder,
+                Run(folder / "run", interaction=self.interaction if callable(self.interaction) else None), folder
             )
 
 

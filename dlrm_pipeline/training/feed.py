@@ -31,23 +31,16 @@ def host_feed(dataset: ClickDataset, batch_size: int, seed: int, first_step: int
     yield from cycle(make_loader(dataset, batch_sampler=sampler, num_workers=workers, worker_init_fn=start))
 
 
-def resident_feed(
-    dataset: ClickDataset, batch_size: int, seed: int, first_step: int, device: torch.device
-) -> Feed:
+def resident_feed(dataset: ClickDataset, batch_size: int, seed: int, first_step: int, device: torch.device) -> Feed:
     """The arrays live on the device, and are shuffled and gathered there."""
-    dense, sparse, labels = (
-        _upload(array, device) for array in (dataset.dense, dataset.sparse, dataset.labels)
-    )
+    dense, sparse, labels = (_upload(array, device) for array in (dataset.dense, dataset.sparse, dataset.labels))
     weights = None if dataset.weights is None else _upload(dataset.weights, device)
     first_epoch, first_batch = divmod(first_step, -(-len(dataset) // batch_size))
     for epoch in itertools.count(first_epoch):
         order = EpochOrder(len(dataset), seed, epoch, dataset.shuffles, device)
         for rows in order.batches(batch_size, first_batch if epoch == first_epoch else 0):
             yield Batch(
-                dense[rows],
-                sparse[rows].long(),
-                labels[rows].float(),
-                None if weights is None else weights[rows],
+                dense[rows], sparse[rows].long(), labels[rows].float(), None if weights is None else weights[rows]
             )
 
 

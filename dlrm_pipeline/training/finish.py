@@ -43,9 +43,7 @@ def finish(loop: Loop, report: bool) -> None:
     )
     if data.rows["test"]:
         loop.console.say(f"Test, {data.rows['test']:,} rows: {describe(metrics['test'])}")
-    loop.console.say(
-        f"Wrote {folder.path}" + (f". Open {folder.path / REPORT_FILE} to judge it." if report else ".")
-    )
+    loop.console.say(f"Wrote {folder.path}" + (f". Open {folder.path / REPORT_FILE} to judge it." if report else "."))
 
 
 def _save_scores(loop: Loop, scored: Scored) -> None:

@@ -25,9 +25,7 @@ class Lookup:
     def fetch(self, numbers: Tensor, dtype: torch.dtype) -> tuple[list[Tensor], dict[TableGroup, Tensor]]:
         """For the whole batch's row numbers: each group's vectors for this rank's share, and the rows read here."""
         share, whole = self.world.share(numbers), self.world.padded(numbers)
-        rows = {
-            group: group.rows(whole if group in self.own else share) for group in self.groups if group.is_here
-        }
+        rows = {group: group.rows(whole if group in self.own else share) for group in self.groups if group.is_here}
         found = {group: self._gather(group, own, dtype) for group, own in rows.items()}
         if self.sharded:
             # Flattened by rank, each rank's rows lie together: first those of one own group, then of the other.
@@ -63,9 +61,7 @@ class Lookup:
             received = self.world.all_to_all(sent, *reversed(self._sizes(share)))
             sizes = [self._size(group, share) for group in self.own]
             by_group |= zip(
-                self.own,
-                received.view(self.world.size, sum(sizes)).split(sizes, 1) if sizes else (),
-                strict=True,
+                self.own, received.view(self.world.size, sum(sizes)).split(sizes, 1) if sizes else (), strict=True
             )
         delivered = {}
         for group, own in rows.items():

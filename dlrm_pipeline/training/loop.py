@@ -32,13 +32,7 @@ _SECONDS_BETWEEN_CHECKPOINTS = 600
 
 class Loop:
     def __init__(
-        self,
-        step: Step,
-        data: Data,
-        folder: RunFolder,
-        state: State,
-        checkpoint_every: int | None,
-        console: Console,
+        self, step: Step, data: Data, folder: RunFolder, state: State, checkpoint_every: int | None, console: Console
     ) -> None:
         self.step, self.data, self.folder, self.state = step, data, folder, state
         self.checkpoint_every, self.console = checkpoint_every, console
@@ -95,9 +89,7 @@ class Loop:
 
     def _agree_on(self, signals: list[int]) -> tuple[bool, int]:
         """Whether a checkpoint is due, and any signal. Clocks and signals differ between ranks."""
-        overdue = (
-            self.checkpoint_every is None and time.monotonic() - self.saved_at > _SECONDS_BETWEEN_CHECKPOINTS
-        )
+        overdue = self.checkpoint_every is None and time.monotonic() - self.saved_at > _SECONDS_BETWEEN_CHECKPOINTS
         dues, received = zip(
             *self.step.world.gather((overdue or self._at_checkpoint(), max(signals, default=0))), strict=True
         )
@@ -144,14 +136,8 @@ class Loop:
 
     def _diverged(self, what: str) -> PipelineError:
         last = self.folder.record["checkpoint"]
-        kept = (
-            f"The last good checkpoint is kept: {self.folder.path / last}."
-            if last
-            else "No checkpoint was saved."
-        )
-        return PipelineError(
-            f"{what}. {kept} Train again with a lower --learning-rate and --table-learning-rate."
-        )
+        kept = f"The last good checkpoint is kept: {self.folder.path / last}." if last else "No checkpoint was saved."
+        return PipelineError(f"{what}. {kept} Train again with a lower --learning-rate and --table-learning-rate.")
 
 
 @contextmanager
@@ -159,9 +145,7 @@ def _noting_signals() -> Iterator[list[int]]:
     """Within the block Ctrl-C and SIGTERM are noted and not acted on, so that the run can be saved first."""
     received: list[int] = []
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {
-        number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers
-    }
+    previous = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
     try:
         yield received
     finally:

@@ -40,9 +40,7 @@ class Elementwise:
         mean = self.state["mean"].lerp_(gradient, 1 - _BETAS[0])
         variance = self.state["variance"].mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
         spread = torch.div(variance, 1 - _BETAS[1] ** self.steps, out=gradient).sqrt_().add_(_ADAM_EPSILON)
-        self.values.addcmul_(
-            torch.div(mean, spread, out=spread), self.rate / (1 - _BETAS[0] ** self.steps), value=-1
-        )
+        self.values.addcmul_(torch.div(mean, spread, out=spread), self.rate / (1 - _BETAS[0] ** self.steps), value=-1)
 
 
 class FlatParameters:
@@ -61,9 +59,7 @@ class FlatParameters:
             self.parameters[name].data = view.copy_(self.parameters[name].detach())
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
-        return {
-            name: flat[self._spans[name]].view(parameter.shape) for name, parameter in self.parameters.items()
-        }
+        return {name: flat[self._spans[name]].view(parameter.shape) for name, parameter in self.parameters.items()}
 
     def gather(self, gradients: Iterable[Tensor]) -> Tensor:
         for view, gradient in zip(self._gradients, gradients, strict=True):

@@ -83,13 +83,9 @@ def _open(given: Any, default: str) -> Data:
 
 def _check_usable(data: Data, choices: dict[str, Any]) -> None:
     if not data.rows["val"] and (choices.get("patience") or choices.get("schedule") == "plateau"):
-        raise PipelineError(
-            f"{data.path} has no validation rows, which --patience and --schedule plateau need."
-        )
+        raise PipelineError(f"{data.path} has no validation rows, which --patience and --schedule plateau need.")
     if data.manifest["clicks"]["train"] in (0, data.rows["train"]):
-        warn(
-            f"The training rows of {data.path} hold one class only, so the model can learn nothing from them."
-        )
+        warn(f"The training rows of {data.path} hold one class only, so the model can learn nothing from them.")
 
 
 def _resumed(folder: RunFolder, given_data: Any, options: TrainOptions, choices: dict[str, Any]) -> Plan:
@@ -109,9 +105,7 @@ def _resumed(folder: RunFolder, given_data: Any, options: TrainOptions, choices:
             f"Cannot resume {folder.path} with changes that alter its result: {'; '.join(changes)}. Leave them out, or "
             "start a new run with --init-from."
         )
-    return Plan(
-        data, Architecture.of(recipe, data.encoder, record["factored"]), record["init_from"], resumes=True
-    )
+    return Plan(data, Architecture.of(recipe, data.encoder, record["factored"]), record["init_from"], resumes=True)
 
 
 def _changes(recipe: Recipe, choices: dict[str, Any]) -> list[str]:
@@ -136,13 +130,8 @@ def _continued(earlier: RunFolder, data: Data, out: Path, choices: dict[str, Any
         raise PipelineError(f"--init-from keeps the model's shape, but {listing(changes)}. Leave that out.")
     inherited = {name: getattr(old, name) for name in _INHERITED}
     for prefix in ("", "table_"):
-        if (
-            choices.get(f"{prefix}optimizer", inherited[f"{prefix}optimizer"])
-            != inherited[f"{prefix}optimizer"]
-        ):
+        if choices.get(f"{prefix}optimizer", inherited[f"{prefix}optimizer"]) != inherited[f"{prefix}optimizer"]:
             del inherited[f"{prefix}learning_rate"]
     recipe = presets.resolve(choices, data.rows["train"], most_vectors(data.schema), inherited)
     origin = {"path": str(earlier.path.resolve()), "snapshot": earlier.best.name}
-    return Plan(
-        data, Architecture.of(recipe, data.encoder, earlier.record["factored"]), origin, resumes=False
-    )
+    return Plan(data, Architecture.of(recipe, data.encoder, earlier.record["factored"]), origin, resumes=False)

@@ -88,9 +88,7 @@ class CompiledRowOptimizer(RowOptimizer):
     def __init__(self, weight: Tensor, recipe: Recipe) -> None:
         super().__init__(weight, recipe)
         self._weight = weight.numpy()
-        self.update(
-            torch.zeros(0, dtype=torch.int64), torch.zeros(0, weight.shape[1])
-        )  # Compiles, before any timing.
+        self.update(torch.zeros(0, dtype=torch.int64), torch.zeros(0, weight.shape[1]))  # Compiles, before any timing.
         self.steps.zero_()
 
     def update(self, rows: Tensor, gradient: Tensor) -> None:

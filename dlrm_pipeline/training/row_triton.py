@@ -20,29 +20,21 @@ STRETCH = 16
 
 @triton.jit
 def add_runs(
-    out,
-    targets,
-    order,
-    gradient,
-    factor,
-    count,
-    WIDTH: tl.constexpr,
-    LANES: tl.constexpr,
-    STRETCH: tl.constexpr,
+    out, targets, order, gradient, factor, count, WIDTH: tl.constexpr, LANES: tl.constexpr, STRETCH: tl.constexpr
 ):
     """out[targets[i]] += factor * gradient[order[i]], where equal targets are adjacent."""
     first = tl.program_id(0).to(tl.int64) * STRETCH
     columns = tl.arange(0, LANES)
-    scale = tl.load(factor)
+    end, scale = tl.minimum(first + STRETCH, count), tl.load(factor)
     total = tl.zeros([LANES], tl.float32)
     for step in tl.static_range(STRETCH):
         index = first + step
-        live = (columns < WIDTH) & (index < count)
+        live = columns < tl.where(index < count, WIDTH, 0)
         target = tl.load(targets + index, mask=index < count, other=-1).to(tl.int64)
-        following = tl.load(targets + index + 1, mask=index + 1 < count, other=-1).to(tl.int64)
+        following = tl.load(targets + index + 1, mask=index + 1 < end, other=-1).to(tl.int64)
         source = tl.load(order + index, mask=index < count, other=0).to(tl.int64)
         total += tl.load(gradient + source * WIDTH + columns, mask=live, other=0.0).to(tl.float32)
-        ends = (following != target) | (index == first + STRETCH - 1)
+        ends = tl.zeros([LANES], tl.int64) + following != target
         tl.atomic_add(out + target * WIDTH + columns, total * scale, mask=live & ends, sem="relaxed")
         total = tl.where(ends, 0.0, total)
 
@@ -70,9 +62,7 @@ def apply_adagrad(
     row = tl.load(rows + index, mask=index < count, other=-1).to(tl.int64)
     leads = (index < count) & (row != tl.load(rows + index - 1, mask=(index > 0) & (index < count), other=-1))
     own = tl.load(segments + index, mask=leads, other=0).to(tl.int64)
-    gradient = tl.load(
-        summed + own[:, None] * WIDTH + columns, mask=leads[:, None] & (columns < WIDTH), other=0.0
-    )
+    gradient = tl.load(summed + own[:, None] * WIDTH + columns, mask=leads[:, None] & (columns < WIDTH), other=0.0)
     used = tl.sum((gradient != 0).to(tl.int32), axis=1) > 0
     places, live = weight + row[:, None] * WIDTH + columns, used[:, None] & (columns < WIDTH)
     values = tl.load(places, mask=live, other=0.0)
@@ -99,9 +89,7 @@ class TritonRowOptimizer(RowOptimizer):
         self.steps += 1
         ordered, order, segments = segment(keys)
         summed = torch.zeros_like(gradient, dtype=torch.float32)
-        add_runs[grid](
-            summed, segments, order, gradient, torch.ones_like(self.rate), count, **shape, num_warps=1
-        )
+        add_runs[grid](summed, segments, order, gradient, torch.ones_like(self.rate), count, **shape, num_warps=1)
         state = self.weight, self.state["squares"], self.state["last_used"]
         apply_adagrad[grid](
             *state, ordered, segments, summed, self.steps, self.rate, self.penalty, self.scale, count, **shape

@@ -24,10 +24,7 @@ class RowOptimizer:
         self.scale, self.penalty = float(recipe.batch_size), recipe.table_l2
         self.state: dict[str, Tensor] = {}
         if self.adagrad:
-            self.state = {
-                "squares": weight.new_ones(len(weight)),
-                "last_used": self.steps.new_zeros(len(weight)),
-            }
+            self.state = {"squares": weight.new_ones(len(weight)), "last_used": self.steps.new_zeros(len(weight))}
 
     def update(self, rows: Tensor, gradient: Tensor) -> None:
         """`rows` [M] may repeat; `gradient` is [M, D]. A row whose gradients add up to zero counts as unused."""
@@ -39,19 +36,13 @@ class RowOptimizer:
         ordered, order, segments = segment(rows)
         summed = torch.zeros_like(gradient).index_add_(0, segments, gradient[order])
         # Spare segments add zeros. They are spread over the table so that their writes do not contend.
-        distinct = (torch.arange(len(rows), device=rows.device) % len(self.weight)).scatter_(
-            0, segments, ordered
-        )
+        distinct = (torch.arange(len(rows), device=rows.device) % len(self.weight)).scatter_(0, segments, ordered)
         last = self.state["last_used"][distinct]
         waited = (self.steps - last) * summed.any(1)
         self.state["last_used"].index_add_(0, distinct, waited)
-        summed.addcmul_(self.weight[distinct], (waited * (last > 0)).unsqueeze(1) * self.penalty).mul_(
-            self.scale
-        )
+        summed.addcmul_(self.weight[distinct], (waited * (last > 0)).unsqueeze(1) * self.penalty).mul_(self.scale)
         squares = self.state["squares"].index_add_(0, distinct, summed.square().mean(1))
-        self.weight.index_add_(
-            0, distinct, summed.mul_((-self.rate * squares[distinct].rsqrt()).unsqueeze(1))
-        )
+        self.weight.index_add_(0, distinct, summed.mul_((-self.rate * squares[distinct].rsqrt()).unsqueeze(1)))
 
 
 def segment(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -55,10 +55,7 @@ class Schedule:
 
     def validates_after(self, step: int) -> bool:
         count = self.recipe.validations_per_epoch
-        return (
-            step == self.steps
-            or step * count // self.steps_per_epoch > (step - 1) * count // self.steps_per_epoch
-        )
+        return step == self.steps or step * count // self.steps_per_epoch > (step - 1) * count // self.steps_per_epoch
 
     def is_over(self, state: State) -> bool:
         return state.step >= self.steps or 0 < self.recipe.patience <= state.validations_without_gain

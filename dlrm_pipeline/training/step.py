@@ -22,9 +22,7 @@ class Step:
         self.dtype: torch.dtype = torch.bfloat16 if bf16 else torch.float32
         # Thinning multiplies the odds of a click. The loss allows for that, so the model's own logits are true.
         self.thinning_shift = -math.log(keep_negatives)
-        dense = (
-            (name, value) for name, value in model.named_parameters() if not name.startswith("embeddings.")
-        )
+        dense = ((name, value) for name, value in model.named_parameters() if not name.startswith("embeddings."))
         self.flat = FlatParameters((name, value) for name, value in dense if value.requires_grad)
         self.optimizer = Elementwise(self.recipe.optimizer, self.flat.values, self.recipe.weight_decay)
         self.lookup = Lookup(list(model.embeddings.groups), world)
@@ -50,9 +48,7 @@ class Step:
         """Learn from a whole batch. Returns this rank's part of its mean loss."""
         found, rows = self.lookup.fetch(self.model.row_numbers(batch.dense, batch.sparse), self.dtype)
         loss = self._loss(batch, [vectors.requires_grad_() for vectors in found])
-        gradients = torch.autograd.grad(
-            loss, [*found, *self.flat.parameters.values()], materialize_grads=True
-        )
+        gradients = torch.autograd.grad(loss, [*found, *self.flat.parameters.values()], materialize_grads=True)
         self.optimizer.update(self.world.add_up(self.flat.gather(gradients[len(found) :])))
         for group, (used, gradient) in self.lookup.deliver(list(gradients[: len(found)]), rows).items():
             self.tables[group].update(used, gradient)
@@ -67,9 +63,7 @@ class Step:
             return torch.nn.functional.binary_cross_entropy_with_logits(logits, batch.label)
         weight = torch.ones_like(batch.label) if batch.weight is None else batch.weight
         weight = share(weight / weight.sum().clamp(min=1e-30))  # Rows added to fill a share get the weight 0.
-        return torch.nn.functional.binary_cross_entropy_with_logits(
-            logits, share(batch.label), weight, reduction="sum"
-        )
+        return torch.nn.functional.binary_cross_entropy_with_logits(logits, share(batch.label), weight, reduction="sum")
 
     def _autocast(self) -> AbstractContextManager[object]:
         if self.dtype == torch.float32:

@@ -32,9 +32,7 @@ from dlrm_pipeline.training.world import World, join_world
 
 
 @takes(TrainOptions)
-def train(
-    data: Data | folders.PathLike | None = None, out: folders.PathLike | None = None, **keywords: Any
-) -> Run:
+def train(data: Data | folders.PathLike | None = None, out: folders.PathLike | None = None, **keywords: Any) -> Run:
     """Train on a dataset (default: data/processed), and write the run folder `out` (default: runs/<time>).
 
     `interaction` may also be a module from [B, F, D] to [B, K], or a class that makes one from F and D.
@@ -75,10 +73,7 @@ def _torch_settings(options: TrainOptions) -> Iterator[None]:
 class _Training:
     def __init__(self, plan: Plan, path: Path, options: TrainOptions, world: World, console: Console) -> None:
         self.plan, self.path, self.options, self.world, self.console = plan, path, options, world, console
-        self.recipe, self.planner = (
-            plan.architecture.recipe,
-            Planner(plan.architecture, world.device, training=True),
-        )
+        self.recipe, self.planner = (plan.architecture.recipe, Planner(plan.architecture, world.device, training=True))
 
     def run(self, custom: CustomInteraction | None) -> None:
         writers = import_extra("torch.utils.tensorboard", "tensorboard") if self.options.tensorboard else None
@@ -96,9 +91,7 @@ class _Training:
                 loop.tensorboard = held.enter_context(writer)
             batches = held.enter_context(closing(self._feed(data, state.step)))
             first = next(batches)
-            loop.run(
-                step if self.options.plain else accelerate(step, first), itertools.chain([first], batches)
-            )
+            loop.run(step if self.options.plain else accelerate(step, first), itertools.chain([first], batches))
         finish(loop, report=not self.options.no_report)
 
     def _place_tables(self) -> Placement:
@@ -109,9 +102,7 @@ class _Training:
         # The best snapshot and the last stay while a third is written.
         needed = (1 if self.plan.resumes else 3) * planner.size(*planner.tables)
         remedy = "Free some, choose another --out, or shrink the tables with --max-ids."
-        world.by_leader(
-            lambda: folders.require_space(self.path.resolve().parent, needed, "Checkpointing", remedy)
-        )
+        world.by_leader(lambda: folders.require_space(self.path.resolve().parent, needed, "Checkpointing", remedy))
         return placement
 
     def _local_data(self) -> Data:
@@ -138,9 +129,7 @@ class _Training:
             return checkpoints.restore(self.path / last, step)
         state = State()
         if origin := self.plan.init_from:
-            state.table_steps = checkpoints.restore(
-                Path(origin["path"], origin["snapshot"]), step
-            ).table_steps
+            state.table_steps = checkpoints.restore(Path(origin["path"], origin["snapshot"]), step).table_steps
         else:
             step.model.initialize(data)
         torch.default_generator.manual_seed(self.recipe.seed)

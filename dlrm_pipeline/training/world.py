@@ -87,7 +87,7 @@ class World:
 
     def by_leader(self, action: Callable[[], Result]) -> Result:
         """Run an action on the first rank alone, and give all its result."""
-        return self.gather(self.together(action if self.leads else lambda: None))[0]  # type: ignore[arg-type, return-value]
+        return self.gather(self.together(action if self.leads else lambda: None))[0]
 
 
 @contextmanager

@@ -50,10 +50,7 @@ def test_compare_pairs_runs_and_shows_what_differs(own_run, prepare, fit):
     other_vocabulary = prepare(own_log(3001), weight="w", list="tags:3", min_count=60)
     poor = fit(other_vocabulary, max_steps=1)
     found = dp.compare(own_run, poor.path, baseline=True)
-    assert (
-        set(found.options.index) >= {"--max-steps", "preprocess --min-count"}
-        and "--seed" not in found.options.index
-    )
+    assert set(found.options.index) >= {"--max-steps", "preprocess --min-count"} and "--seed" not in found.options.index
     auc = found.differences.query("metric == 'AUC'").loc[poor.path.name]
     assert auc.low < auc.difference < auc.high < 0 and auc.verdict == "worse"
     assert auc.difference == pytest.approx(poor.metrics["test"]["auc"] - own_run.metrics["test"]["auc"])
@@ -91,9 +88,6 @@ def test_the_report_stands_alone_and_keeps_users_text_as_text(prepare, fit):
     assert all(source.startswith("data:") for source in report.sources) and len(report.sources) == 1
     assert report.text.index(hostile) < report.text.index("user_id")
     assert "share of them waiting for data" in report.text and any("±" in text for text in report.text)
-    for page in (
-        report,
-        *(Page(shown._repr_html_()) for shown in (data, run, dp.evaluate(run, frame, by="site"))),
-    ):
+    for page in (report, *(Page(shown._repr_html_()) for shown in (data, run, dp.evaluate(run, frame, by="site")))):
         assert "script" not in page.tags and "table" in page.tags
     assert [len(chart.lines) > 0 for chart in run.plot().axes] == [True] * 4

@@ -28,17 +28,13 @@ def in_batches(scored, size):
 def test_metrics_equal_scikit_learns_over_the_whole_split(rows, seed, decimals):
     scored = sample(rows, seed, decimals)
     scores, labels, weights = (part.astype(float) for part in scored)
-    rate, loss = (
-        np.average(labels, weights=weights),
-        reference.log_loss(labels, scores, sample_weight=weights),
-    )
+    rate, loss = (np.average(labels, weights=weights), reference.log_loss(labels, scores, sample_weight=weights))
     assert in_batches(scored, 17) == pytest.approx(
         {
             "auc": reference.roc_auc_score(labels, scores, sample_weight=weights),
             "pr_auc": reference.average_precision_score(labels, scores, sample_weight=weights),
             "logloss": loss,
-            "normalized_entropy": loss
-            / reference.log_loss(labels, np.full(rows, rate), sample_weight=weights),
+            "normalized_entropy": loss / reference.log_loss(labels, np.full(rows, rate), sample_weight=weights),
             "calibration": np.average(scores, weights=weights) / rate,
             "click_rate": rate,
             "rows": rows,
@@ -64,9 +60,7 @@ def test_one_class_is_undefined_with_the_reason():
 
 def test_intervals_agree_with_a_bootstrap():
     scored, random = sample(3000, 0)._replace(weights=np.ones(3000, np.float32)), np.random.default_rng(1)
-    other = scored._replace(
-        probabilities=(scored.probabilities * random.uniform(0.7, 1, 3000)).astype(np.float32)
-    )
+    other = scored._replace(probabilities=(scored.probabilities * random.uniform(0.7, 1, 3000)).astype(np.float32))
     draws = [random.integers(0, 3000, 3000) for _ in range(300)]
     ours, theirs = ([measure(side.take(rows)) for rows in draws] for side in (scored, other))
     for name in metrics.METRICS:

@@ -29,13 +29,9 @@ def test_a_row_past_element_2_to_the_31(kind):
         pytest.skip("needs 11 GB of GPU memory")
     optimizer = TritonRowOptimizer(torch.zeros(2**24 + 9, 128, device="cuda"), recipe(kind))
     optimizer.rate.fill_(1.0)
-    optimizer.update(
-        torch.tensor([2**24 + 5, 3, 2**24 + 5], device="cuda"), torch.ones(3, 128, device="cuda")
-    )
+    optimizer.update(torch.tensor([2**24 + 5, 3, 2**24 + 5], device="cuda"), torch.ones(3, 128, device="cuda"))
     assert optimizer.weight.sum(1).nonzero().flatten().tolist() == [3, 2**24 + 5]
-    assert optimizer.weight[2**24 + 5].tolist() == pytest.approx(
-        [-2 if kind == "sgd" else -4 / 17**0.5] * 128
-    )
+    assert optimizer.weight[2**24 + 5].tolist() == pytest.approx([-2 if kind == "sgd" else -4 / 17**0.5] * 128)
 
 
 def test_every_feed_gives_the_same_batches(own_data):
@@ -59,9 +55,7 @@ def test_the_fast_step_follows_the_cpu_through_a_short_last_batch(own_data, fit,
         "max_steps": 25,
         "validations_per_epoch": 1,
     }
-    assert_same_weights(
-        dp.load(fit(own_data, gpu=True, **exact, **options).path), fit(own_data, **exact), 5e-3
-    )
+    assert_same_weights(dp.load(fit(own_data, gpu=True, **exact, **options).path), fit(own_data, **exact), 5e-3)
 
 
 def test_auc_and_scores_agree_with_a_cpu_run(prepare, tmp_path):

@@ -25,13 +25,7 @@ CPU, META = torch.device("cpu"), torch.device("meta")
 @pytest.mark.parametrize("fast", [False, True])
 @pytest.mark.parametrize(
     "choices",
-    [
-        {},
-        {"preset": "mlperf"},
-        {"preset": "mlperf-dcnv2"},
-        {"preset": "bars"},
-        {"qr_above": 20, "max_ids": 30},
-    ],
+    [{}, {"preset": "mlperf"}, {"preset": "mlperf-dcnv2"}, {"preset": "bars"}, {"qr_above": 20, "max_ids": 30}],
 )
 def test_the_step_reads_nothing_back_and_has_no_stray_tensor(own_data, choices, fast):
     """On the meta device `.item()`, shapes that depend on values and CPU tensors all raise."""
@@ -92,10 +86,7 @@ def test_the_kernels_compile_with_64_bit_addresses(capability):
 def test_every_feed_gives_the_same_batches(own_data):
     position = (own_data.train, 500, 3, 4)
     expected = [tuple(batch) for batch in itertools.islice(feed.host_feed(*position, workers=0), 9)]
-    for other in (
-        feed.resident_feed(*position, CPU),
-        feed.pinned_feed(feed.host_feed(*position, workers=0), CPU),
-    ):
+    for other in (feed.resident_feed(*position, CPU), feed.pinned_feed(feed.host_feed(*position, workers=0), CPU)):
         torch.testing.assert_close(
             [tuple(batch) for batch in itertools.islice(other, 9)], expected, equal_nan=True, rtol=0, atol=0
         )
@@ -112,22 +103,13 @@ def fails(*_):
         (fails, None, "fast kernels cannot be used here .RuntimeError: no kernel image"),
         (lambda *_: None, None, "fast kernels cannot be used here .its update differs"),
         (None, fails, "CUDA graph cannot be used here .RuntimeError"),
-        (
-            None,
-            lambda *_: lambda batch: torch.zeros(()),
-            "CUDA graph cannot be used here .its update differs",
-        ),
+        (None, lambda *_: lambda batch: torch.zeros(()), "CUDA graph cannot be used here .its update differs"),
     ],
 )
-def test_the_check_at_the_start_leaves_the_weights_and_falls_back(
-    data, monkeypatch, recwarn, update, capture, message
-):
+def test_the_check_at_the_start_leaves_the_weights_and_falls_back(data, monkeypatch, recwarn, update, capture, message):
     if update:
         monkeypatch.setattr(row_kernels.CompiledRowOptimizer, "update", update)
-    (step, untouched), batch = (
-        (Step(dp.DLRM(data), World(CPU)) for _ in range(2)),
-        dp.collate(data.train[:128]),
-    )
+    (step, untouched), batch = ((Step(dp.DLRM(data), World(CPU)) for _ in range(2)), dp.collate(data.train[:128]))
     if message:
         with pytest.warns(dp.PipelineWarning, match=f"{message}.*plain torch"):
             runner = acceleration.checked(step, batch, capture)
@@ -144,8 +126,6 @@ def test_the_check_at_the_start_leaves_the_weights_and_falls_back(
 def test_the_targets_tables_pass_32_bit_addresses(data):
     from benchmarks.gpu import NVIDIA_TABLE_SIZES
 
-    architecture = dataclasses.replace(
-        dp.DLRM(data, preset="mlperf").architecture, id_counts=NVIDIA_TABLE_SIZES
-    )
+    architecture = dataclasses.replace(dp.DLRM(data, preset="mlperf").architecture, id_counts=NVIDIA_TABLE_SIZES)
     (group,) = Network(architecture, Placement(META)).embeddings.groups
     assert group.weight.numel() > 4.1e9 and group.offsets.dtype == torch.int64

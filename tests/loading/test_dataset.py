@@ -22,9 +22,7 @@ def test_every_kind_of_index_unpacks_to_three(own_data):
     stored = [np.load(own_data.path / "train" / f"{name}.npy") for name in ("dense", "sparse", "labels")]
     for index in (3, -1, slice(2, 9, 3), ROWS, np.array(ROWS), torch.tensor(ROWS), [], stored[2] == 1):
         for found, array in zip(own_data.train[index], stored, strict=True):
-            np.testing.assert_array_equal(
-                found, array[np.asarray(index) if torch.is_tensor(index) else index]
-            )
+            np.testing.assert_array_equal(found, array[np.asarray(index) if torch.is_tensor(index) else index])
     with pytest.raises(IndexError):
         own_data.train[len(own_data.train)]
 
@@ -49,21 +47,14 @@ def test_batch_types_and_weights(own_data):
 
 
 def test_the_references_tuples():
-    rows = [
-        (np.array([np.nan, -2, 3], np.float32), np.array([7, 2**24 + 1], np.int32), 1),
-        ([0, 1, 9], [4, 5], 0),
-    ]
+    rows = [(np.array([np.nan, -2, 3], np.float32), np.array([7, 2**24 + 1], np.int32), 1), ([0, 1, 9], [4, 5], 0)]
     dense, indices, labels = (
         torch.tensor([[1.0, 1, 4], [1, 2, 10]]).log(),
         torch.tensor([[7, 4], [2**24 + 1, 5]]),
         torch.tensor([[1.0], [0]]),
     )
-    torch.testing.assert_close(
-        dp.collate_offsets(rows), (dense, torch.tensor([[0, 1], [0, 1]]), indices, labels)
-    )
-    torch.testing.assert_close(
-        dp.collate_lengths(rows), (dense, torch.ones(2, 2, dtype=torch.int32), indices, labels)
-    )
+    torch.testing.assert_close(dp.collate_offsets(rows), (dense, torch.tensor([[0, 1], [0, 1]]), indices, labels))
+    torch.testing.assert_close(dp.collate_lengths(rows), (dense, torch.ones(2, 2, dtype=torch.int32), indices, labels))
 
 
 def test_a_stock_loader_gathers_once_per_batch_and_works_without_our_collate(data, monkeypatch):
@@ -74,9 +65,7 @@ def test_a_stock_loader_gathers_once_per_batch_and_works_without_our_collate(dat
         data.train.labels[ROWS[:3]].tolist(),
     )
     calls, original = [], type(data.train).__getitem__
-    monkeypatch.setattr(
-        type(data.train), "__getitem__", lambda *arguments: calls.append(None) or original(*arguments)
-    )
+    monkeypatch.setattr(type(data.train), "__getitem__", lambda *arguments: calls.append(None) or original(*arguments))
     assert len(list(DataLoader(data.val, batch_size=100, collate_fn=dp.collate))) == len(calls) == 5
 
 

@@ -42,19 +42,13 @@ def test_make_loader_gives_every_row_once_and_the_same_batches(counted, workers,
 def test_streaming_gives_every_row_once(files, counted, workers, start, persistent):
     dataset = dp.StreamingDataset(files, counted.encoder, batch_size=64, shuffle_buffer=100, chunk_size=2000)
     whole_epochs(
-        DataLoader(
-            dataset, None, num_workers=workers, multiprocessing_context=start, persistent_workers=persistent
-        )
+        DataLoader(dataset, None, num_workers=workers, multiprocessing_context=start, persistent_workers=persistent)
     )
 
 
 def test_streaming_encodes_as_preprocessing_does(log, data):
-    batches = list(
-        dp.make_loader(dp.StreamingDataset(log, data.encoder, 300, shuffle_buffer=0, chunk_size=99_999))
-    )
-    streamed = [
-        torch.cat(parts)[-len(data.test) :] for parts in zip(*(batch[:3] for batch in batches), strict=True)
-    ]
+    batches = list(dp.make_loader(dp.StreamingDataset(log, data.encoder, 300, shuffle_buffer=0, chunk_size=99_999)))
+    streamed = [torch.cat(parts)[-len(data.test) :] for parts in zip(*(batch[:3] for batch in batches), strict=True)]
     torch.testing.assert_close(streamed, dp.collate(data.test[:])[:3], equal_nan=True)
 
 
@@ -78,9 +72,7 @@ def test_an_epoch_is_a_permutation_that_can_be_entered_anywhere_on_any_device(
     on_device = EpochOrder(rows, first, 1, shuffle, torch.device("cpu"))
     assert [batch.tolist() for batch in on_device.batches(batch_size, first)] == batches[first:]
     for window in range(rows // 64):
-        assert all(
-            any(start <= row < stop for start, stop in epoch.ranges(window)) for row in epoch.window(window)
-        )
+        assert all(any(start <= row < stop for start, stop in epoch.ranges(window)) for row in epoch.window(window))
 
 
 def test_an_epoch_of_billions_is_entered_at_its_end():
@@ -104,9 +96,7 @@ def test_samplers_mean_what_torch_says(counted):
     assert numbers(dp.make_loader(dataset, batch_sampler=sampler)) == expected
     assert numbers(dp.make_loader(dataset, 4, sampler=range(10))) == expected
     assert numbers(DataLoader(dataset, sampler=sampler, batch_size=None, collate_fn=dp.collate)) == expected
-    assert [
-        dense[:, 0].tolist() for dense, _, _ in DataLoader(dataset, sampler=sampler, batch_size=None)
-    ] == expected
+    assert [dense[:, 0].tolist() for dense, _, _ in DataLoader(dataset, sampler=sampler, batch_size=None)] == expected
     with pytest.warns(dp.PipelineWarning, match="batch_sampler="):
         assert numbers(dp.make_loader(dataset, sampler=sampler)) == expected
     for collate, size in itertools.product((None, dp.collate), (1, 3)):
@@ -139,9 +129,7 @@ def test_cycle_starts_fresh_passes_and_keeps_no_batch(counted):
 def test_many_short_epochs_leave_nothing_behind(counted, persistent, epochs):
     def resources():
         for thread in threading.enumerate():
-            if (
-                thread.name == "QueueFeederThread"
-            ):  # Torch's queues end their threads a moment after they close.
+            if thread.name == "QueueFeederThread":  # Torch's queues end their threads a moment after they close.
                 thread.join(10)
         return len(psutil.Process().children()), threading.active_count(), psutil.Process().num_fds()
 

@@ -26,9 +26,7 @@ def naive_vectors(model, dense, sparse):
 
 
 def dot(model, vectors):
-    return torch.cat(
-        [vectors[0], torch.stack([vectors[i] @ vectors[j] for i in range(27) for j in range(i)])]
-    )
+    return torch.cat([vectors[0], torch.stack([vectors[i] @ vectors[j] for i in range(27) for j in range(i)])])
 
 
 def cross(model, vectors):
@@ -50,9 +48,7 @@ def cross(model, vectors):
 def test_logits_follow_the_formula(data, interaction, formula):
     model, batch = dp.DLRM(data, preset="dlrm-kaggle", interaction=interaction), dp.collate(data.train[:6])
     rows = zip(batch.dense, batch.sparse, strict=True)
-    expected = torch.cat(
-        [through(model.top.layers, formula(model, naive_vectors(model, *row)), False) for row in rows]
-    )
+    expected = torch.cat([through(model.top.layers, formula(model, naive_vectors(model, *row)), False) for row in rows])
     torch.testing.assert_close(model(batch.dense, batch.sparse), expected, atol=1e-5, rtol=0)
     assert torch.equal(model(batch), model(batch.dense, batch.sparse))
 
@@ -109,8 +105,7 @@ def test_a_list_is_the_mean_of_its_items(own_data):
     model, vectors = vectors_of(own_data, batch)
     tags = own_data.schema.features[-1]
     expected = [
-        table(model, "tags")[[n for n in row if n] or [0]].mean(0)
-        for row in batch.sparse[:, tags.slots].tolist()
+        table(model, "tags")[[n for n in row if n] or [0]].mean(0) for row in batch.sparse[:, tags.slots].tolist()
     ]
     torch.testing.assert_close(vectors[:, len(own_data.schema.features)], torch.stack(expected))
 

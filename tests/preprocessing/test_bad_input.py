@@ -15,8 +15,7 @@ def lines(log):
 
 def changed(lines, number, change):
     return "".join(
-        ("\t".join(change(line.split("\t"))) if index == number else line) + "\n"
-        for index, line in enumerate(lines, 1)
+        ("\t".join(change(line.split("\t"))) if index == number else line) + "\n" for index, line in enumerate(lines, 1)
     )
 
 
@@ -24,9 +23,7 @@ def put(field, value):
     return lambda cells: [*cells[:field], value, *cells[field + 1 :]]
 
 
-@pytest.mark.parametrize(
-    "pack", [str.encode, lambda text: gzip.compress(text.encode())], ids=["plain", "gzip"]
-)
+@pytest.mark.parametrize("pack", [str.encode, lambda text: gzip.compress(text.encode())], ids=["plain", "gzip"])
 @pytest.mark.parametrize("number", [1, 333])
 @pytest.mark.parametrize(
     ("change", "message"),
@@ -52,7 +49,7 @@ def test_a_bad_row_names_file_line_and_column_and_leaves_nothing(
 
 @pytest.mark.parametrize(
     ("cut", "message"),
-    [(3, "column C26: the file is truncated.*partial"), (9, "only short line"), (225, "fields where 40")],
+    [(3, "column C26: the file is truncated.*partial"), (9, "only short line"), (260, "column I.*truncated")],
 )
 def test_a_cut_last_line_is_an_error(lines, prepare, cut, message):
     whole = ["\t".join(cell or "12345678" for cell in line.split("\t")) for line in lines]
@@ -94,9 +91,7 @@ def test_a_late_value_that_contradicts_the_inferred_type_names_its_line(prepare)
         prepare(frame)
 
 
-@pytest.mark.parametrize(
-    ("column", "value"), [("when", "2024-02-30 10:00"), ("when", "soon"), ("w", -1), ("w", None)]
-)
+@pytest.mark.parametrize(("column", "value"), [("when", "2024-02-30 10:00"), ("when", "soon"), ("w", -1), ("w", None)])
 def test_bad_times_and_weights(prepare, column, value):
     frame = own_log(100).astype({column: object})
     frame.loc[50, column] = value
@@ -124,15 +119,11 @@ def test_skipped_rows_are_counted_and_written_down(lines, prepare):
 
 @pytest.mark.parametrize("rows_before", [0, 600_000])
 def test_an_endless_line_is_refused_in_bounded_memory(prepare, rows_before):
-    content = gzip.compress(
-        b"label,site\n" + b"0,a\n1,b\n" * (rows_before // 2) + b"1," + b"x" * (200 << 20), 1
-    )
+    content = gzip.compress(b"label,site\n" + b"0,a\n1,b\n" * (rows_before // 2) + b"1," + b"x" * (200 << 20), 1)
     prepare("label,site\n0,a\n1,b\n", **AS_READ)  # Loads the compiled code, outside the measurement.
     tracemalloc.start()
     try:
-        with pytest.raises(
-            dp.PipelineError, match=f"line {rows_before + 2}: the line is longer than the limit"
-        ):
+        with pytest.raises(dp.PipelineError, match=f"line {rows_before + 2}: the line is longer than the limit"):
             prepare(content, chunk_size=1 << 20)
         assert tracemalloc.get_traced_memory()[1] < 100 << 20
     finally:

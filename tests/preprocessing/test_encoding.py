@@ -62,8 +62,7 @@ def test_arrays_equal_a_plain_encoding_fitted_on_training_rows(log, prepare):
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{}, {"randomize": "day", "split": "kaggle", "keep": "C1"}, {"split_by": "random", "hash_size": 99}],
+    "options", [{}, {"randomize": "day", "split": "kaggle", "keep": "C1"}, {"split_by": "random", "hash_size": 99}]
 )
 def test_output_is_the_same_for_any_threads_chunks_and_buckets(log, prepare, monkeypatch, options):
     expected = files_of(prepare(log, threads=1, **options).path)
@@ -74,20 +73,7 @@ def test_output_is_the_same_for_any_threads_chunks_and_buckets(log, prepare, mon
 
 
 def test_values_that_other_tools_merge_stay_apart(prepare):
-    values = [
-        "",
-        "00000000",
-        "80000000",
-        "ffffffff",
-        "0",
-        "7",
-        "007",
-        "007.0",
-        "12e45678",
-        "12e45679",
-        "NA",
-        "nan",
-    ]
+    values = ["", "00000000", "80000000", "ffffffff", "0", "7", "007", "007.0", "12e45678", "12e45679", "NA", "nan"]
     values += ["18446744073709551615", "18446744073709551614", "9007199254740993", "9007199254740992"]
     ids = ids_of(prepare, values)
     assert ids[0] == 0 and sorted(ids[1:]) == list(range(2, len(values) + 1))
@@ -129,9 +115,7 @@ WORDS = st.text(st.sampled_from('ab07.é€ ,;|"\n\t'), max_size=12)
 @pytest.mark.filterwarnings("ignore::dlrm_pipeline.PipelineWarning")
 def test_the_scanner_agrees_with_the_general_reader_and_with_python(prepare, rows, delimiter, chunk_size):
     names, text = ["label", "x", "a", "b"], io.StringIO()
-    csv.writer(text, delimiter={"comma": ",", "semicolon": ";", "pipe": "|"}[delimiter]).writerows(
-        [names, *rows]
-    )
+    csv.writer(text, delimiter={"comma": ",", "semicolon": ";", "pipe": "|"}[delimiter]).writerows([names, *rows])
     options = AS_READ | {"dense": "x", "categorical": "a,b", "decimal": "point"}
     scanned = prepare(text.getvalue(), delimiter=delimiter, chunk_size=chunk_size, **options)
     assert_same_arrays(scanned, prepare(pd.DataFrame(rows, columns=names), **options))
@@ -141,9 +125,7 @@ def test_the_scanner_agrees_with_the_general_reader_and_with_python(prepare, row
 
 def test_extend_keeps_every_old_id_and_appends_new_values(prepare):
     old = prepare("label,site\n0,a\n1,a\n0,b\n1,b\n0,b\n1,rare\n", **AS_READ | {"min_count": 2})
-    new = prepare(
-        "site,label\nc,0\nc,1\nc,0\nc,1\na,0\nonce,1\n", extend=old.path, split="100/0/0", randomize="none"
-    )
+    new = prepare("site,label\nc,0\nc,1\nc,0\nc,1\na,0\nonce,1\n", extend=old.path, split="100/0/0", randomize="none")
     assert old.arrays["train"]["sparse"].ravel().tolist() == [3, 3, 2, 2, 2, 1]
     assert new.arrays["train"]["sparse"].ravel().tolist() == [4, 4, 4, 4, 3, 1]
     assert new.encoder.counts("site").tolist() == [0, 2, 3, 3, 4]

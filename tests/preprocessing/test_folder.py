@@ -67,9 +67,7 @@ def killed_in(function, call, log, out):
     dp.preprocess(log, out, overwrite=True, chunk_size=100_000, threads=1, quiet=True)
 
 
-@pytest.mark.parametrize(
-    ("function", "call"), [("scan_piece", 6), ("fit_feature", 9), ("deal", 1), ("fill_bucket", 2)]
-)
+@pytest.mark.parametrize(("function", "call"), [("scan_piece", 6), ("fit_feature", 9), ("deal", 1), ("fill_bucket", 2)])
 def test_a_kill_harms_nothing_and_finished_work_is_not_redone(log, tmp_path, monkeypatch, function, call):
     out = dp.preprocess(numbered(50), tmp_path / "data", quiet=True).path
     before, process = files_of(out), start(killed_in, function, call, log, out)
@@ -145,9 +143,5 @@ def test_a_cluster_gives_the_same_bytes_when_a_worker_dies(log, tmp_path):
         found = dp.preprocess(log, tmp_path / "cluster", cluster=cluster.scheduler_address, **options)
         (tmp_path / "bad.txt").write_text(log.read_text() + "junk\n")
         with pytest.raises(dp.PipelineError, match="line 5004"):
-            dp.preprocess(
-                tmp_path / "bad.txt", tmp_path / "bad", cluster=cluster.scheduler_address, **options
-            )
-    assert marker.exists() and files_of(found.path) == files_of(
-        dp.preprocess(log, tmp_path / "local", **options).path
-    )
+            dp.preprocess(tmp_path / "bad.txt", tmp_path / "bad", cluster=cluster.scheduler_address, **options)
+    assert marker.exists() and files_of(found.path) == files_of(dp.preprocess(log, tmp_path / "local", **options).path)

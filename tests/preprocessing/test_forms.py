@@ -40,9 +40,7 @@ CRITEO_FORMS = {
     "index without header": lambda f: f.to_csv(header=False),
     "index and header 0,1,2": lambda f: f.set_axis(range(40), axis=1).to_csv(),
     "shuffled index": lambda f: f.set_axis(np.random.default_rng(0).permutation(len(f))).to_csv(),
-    "260.0": lambda f: tsv(
-        f.assign(**{name: f[name].replace("", "nan").astype(float) for name in CRITEO[:14]})
-    ),
+    "260.0": lambda f: tsv(f.assign(**{name: f[name].replace("", "nan").astype(float) for name in CRITEO[:14]})),
     "CRLF": lambda f: tsv(f, lineterminator="\r\n"),
     "CR": lambda f: tsv(f, lineterminator="\r"),
     "BOM": lambda f: tsv(f).encode("utf-8-sig"),
@@ -60,9 +58,7 @@ CRITEO_FORMS = {
     "stripped tabs": lambda f: stripped(tsv(f)),
     "stripped tabs, no final newline": lambda f: stripped(tsv(f))[:-1],
     "gzip": lambda f: gzip.compress(tsv(f).encode()),
-    "gzip of several members": lambda f: (
-        gzip.compress(tsv(f[:9]).encode()) + gzip.compress(tsv(f[9:]).encode())
-    ),
+    "gzip of several members": lambda f: gzip.compress(tsv(f[:9]).encode()) + gzip.compress(tsv(f[9:]).encode()),
     "bz2": lambda f: bz2.compress(tsv(f).encode()),
     "xz": lambda f: lzma.compress(tsv(f).encode()),
     "zstd": lambda f: pa.compress(tsv(f).encode(), "zstd", asbytes=True),
@@ -82,15 +78,13 @@ OWN_FORMS = {
     "Python lists": lambda f: f.assign(tags=[str(tags.split("|") if tags else []) for tags in f.tags]).to_csv(
         index=False
     ),
-    "day first": lambda f: f.assign(when=pd.to_datetime(f.when).dt.strftime("%d/%m/%Y %H:%M")).to_csv(
-        index=False
-    ),
+    "day first": lambda f: f.assign(when=pd.to_datetime(f.when).dt.strftime("%d/%m/%Y %H:%M")).to_csv(index=False),
     "month first": lambda f: f.assign(when=pd.to_datetime(f.when).dt.strftime("%m/%d/%Y %I:%M:%S %p")).to_csv(
         index=False
     ),
-    "time zone": lambda f: f.assign(
-        when=pd.to_datetime(f.when, utc=True).dt.tz_convert("Asia/Kolkata")
-    ).to_csv(index=False),
+    "time zone": lambda f: f.assign(when=pd.to_datetime(f.when, utc=True).dt.tz_convert("Asia/Kolkata")).to_csv(
+        index=False
+    ),
     "typed DataFrame": lambda f: f.assign(
         when=pd.to_datetime(f.when), clicked=f.clicked == 1, tags=f.tags.str.split("|")
     ),
@@ -125,16 +119,12 @@ def test_a_spark_folder_is_one_input(criteo, prepare, tmp_path):
     for name in ("_SUCCESS", ".part-0.crc"):
         (tmp_path / "spark" / name).touch()
     for part, rows in enumerate([frame[:100], frame[:0], frame[100:]]):
-        pq.write_table(
-            pa.Table.from_pandas(rows, preserve_index=False), tmp_path / "spark" / f"part-{part:05}.parquet"
-        )
+        pq.write_table(pa.Table.from_pandas(rows, preserve_index=False), tmp_path / "spark" / f"part-{part:05}.parquet")
     assert_same_arrays(prepare(tmp_path / "spark", min_count=2, randomize="day"), clean)
 
 
 def test_partition_folders_give_their_column_back(prepare, tmp_path):
-    own_log(100).assign(country=["se"] * 60 + ["us"] * 40).to_parquet(
-        tmp_path / "parts", partition_cols=["country"]
-    )
+    own_log(100).assign(country=["se"] * 60 + ["us"] * 40).to_parquet(tmp_path / "parts", partition_cols=["country"])
     assert prepare(tmp_path / "parts", **AS_READ).encoder.counts("country").tolist() == [0, 0, 60, 40]
 
 
@@ -169,12 +159,11 @@ def test_a_mark_that_may_group_thousands_is_not_guessed(prepare):
     with pytest.raises(dp.PipelineError, match=r"column price.*--decimal"):
         prepare(text)
     for decimal, expected in (("comma", [1.234, 2.5]), ("point", [1234, 2500])):
-        assert prepare(text, decimal=decimal, **AS_READ).arrays["train"]["dense"].ravel() == pytest.approx(
-            expected
-        )
-    assert prepare('label,price\n0,"1,234.5"\n1,7\n', **AS_READ).arrays["train"][
-        "dense"
-    ].ravel().tolist() == [1234.5, 7]
+        assert prepare(text, decimal=decimal, **AS_READ).arrays["train"]["dense"].ravel() == pytest.approx(expected)
+    assert prepare('label,price\n0,"1,234.5"\n1,7\n', **AS_READ).arrays["train"]["dense"].ravel().tolist() == [
+        1234.5,
+        7,
+    ]
 
 
 def test_what_was_tolerated_is_counted(criteo, prepare):

@@ -64,9 +64,7 @@ def test_avazus_layout_needs_no_flags(prepare, fit):
 
 def test_flags_override_and_the_saved_schema_can_be_edited(prepare, tmp_path):
     frame = own_log(300).rename(columns={"site": 'a "b"\\'})
-    flagged = prepare(
-        frame, dense="ad_id", categorical="price", ignore="user_id", list={"tags": 3}, weight="w"
-    )
+    flagged = prepare(frame, dense="ad_id", categorical="price", ignore="user_id", list={"tags": 3}, weight="w")
     assert [roles(flagged)[name] for name in ("ad_id", "price", "user_id", "w")] == [
         "dense",
         "categorical",
@@ -93,10 +91,7 @@ def test_lists_take_adjacent_slots_and_long_ones_are_counted(prepare):
 )
 def test_a_time_becomes_its_hour_and_weekday_in_utc(prepare, moment):
     data = prepare(f"label,time\n0,{moment}\n1,\n", **AS_READ)
-    assert [data.encoder.keys(f"time.{part}").tobytes().rstrip(b"\0") for part in ("hour", "weekday")] == [
-        b"23",
-        b"6",
-    ]
+    assert [data.encoder.keys(f"time.{part}").tobytes().rstrip(b"\0") for part in ("hour", "weekday")] == [b"23", b"6"]
     assert data.arrays["train"]["sparse"].tolist() == [[2, 2], [0, 0]]
 
 

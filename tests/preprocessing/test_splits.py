@@ -63,9 +63,7 @@ def test_every_row_lands_once_and_whole(prepare, rows, split, randomize, at_rand
     sites = set()
     for name, own in numbers(data).items():
         assert data.arrays[name]["labels"].tolist() == [number % 3 % 2 for number in own]
-        sites |= {
-            (number % 7, site) for number, site in zip(own, data.arrays[name]["sparse"][:, 0], strict=True)
-        }
+        sites |= {(number % 7, site) for number, site in zip(own, data.arrays[name]["sparse"][:, 0], strict=True)}
         assert own == sorted(own) or (name == "train" and randomize != "none")
     assert len(sites) == 7
 
@@ -93,21 +91,13 @@ def test_last_file_takes_days_in_natural_order(prepare, tmp_path):
         numbered(121)[day * 11 :][:11].to_csv(tmp_path / f"day_{day}.gz", index=False)
     for inputs in (sorted(tmp_path.glob("day_*")), str(tmp_path / "day_*")):
         found = numbers(prepare(inputs, split="last-file", randomize="none"))
-        assert found == {
-            "train": list(range(110)),
-            "test": list(range(110, 116)),
-            "val": list(range(116, 121)),
-        }
+        assert found == {"train": list(range(110)), "test": list(range(110, 116)), "val": list(range(116, 121))}
 
 
 def test_given_validation_and_test_files_are_not_fitted_on(prepare):
     frame = numbered(100)
     data = prepare(frame[:60], val=frame[60:90].assign(site="only here"), test=frame[90:], randomize="none")
-    assert numbers(data) == {
-        "train": list(range(60)),
-        "val": list(range(60, 90)),
-        "test": list(range(90, 100)),
-    }
+    assert numbers(data) == {"train": list(range(60)), "val": list(range(60, 90)), "test": list(range(90, 100))}
     assert set(data.arrays["val"]["sparse"].ravel()) == {1}
 
 
@@ -121,10 +111,7 @@ def test_a_time_split_puts_later_rows_later(prepare):
 
 def test_thinning_touches_only_unclicked_training_rows(prepare):
     whole, thin = prepare(numbered(6000)), prepare(numbered(6000), keep_negatives=0.1)
-    assert (
-        thin.manifest["clicks"] == whole.manifest["clicks"]
-        and numbers(thin)["test"] == numbers(whole)["test"]
-    )
+    assert thin.manifest["clicks"] == whole.manifest["clicks"] and numbers(thin)["test"] == numbers(whole)["test"]
     assert thin.rows["train"] + thin.manifest["thinned_rows"] == 4800
     assert thin.rows["train"] - thin.manifest["clicks"]["train"] == pytest.approx(320, abs=60)
 

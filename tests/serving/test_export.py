@@ -20,17 +20,13 @@ def test_an_export_scores_raw_rows_without_torch(prepare, fit, tmp_path):
     out, frame = dp.export(run.path, tmp_path / "model", quiet=True).path, own_log(1500, seed=3)
     frame.to_csv(tmp_path / "rows.csv", index=False)
     python(WITHOUT_TORCH, out, tmp_path / "rows.csv", tmp_path / "scores.csv")
-    np.testing.assert_allclose(
-        pd.read_csv(tmp_path / "scores.csv").probability, run.predict(frame), atol=1e-5
-    )
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "scores.csv").probability, run.predict(frame), atol=1e-5)
     np.testing.assert_allclose(
         run.predict(out / "sample.csv"), pd.read_csv(out / "sample.csv").expected_probability, atol=1e-5
     )
     sample, session = np.load(out / "sample.npz"), onnxruntime.InferenceSession(out / "model.onnx")
     np.testing.assert_allclose(
-        session.run(None, {name: sample[name] for name in ("dense", "sparse")})[0],
-        sample["probability"],
-        atol=1e-5,
+        session.run(None, {name: sample[name] for name in ("dense", "sparse")})[0], sample["probability"], atol=1e-5
     )
     onnx.checker.check_model(out / "model.onnx")
     table = next(
@@ -46,19 +42,12 @@ def test_an_export_scores_raw_rows_without_torch(prepare, fit, tmp_path):
 def test_int8_shrinks_the_tables_and_reports_the_change_in_auc(data, fit, tmp_path, capsys):
     run = fit(data, embedding_dim=16)
     exported = dp.export(run, tmp_path / "model", int8=True)
-    assert (exported.path / "tables.bin").stat().st_size < run.model.embeddings.groups[
-        0
-    ].weight.numel() * 4 / 3
+    assert (exported.path / "tables.bin").stat().st_size < run.model.embeddings.groups[0].weight.numel() * 4 / 3
     after = dp.evaluate(exported.path, data=data, split="val")["auc"]
-    assert (
-        after == pytest.approx(run.metrics["val"]["auc"], abs=2e-3)
-        and f"to {after:.5f}" in capsys.readouterr().out
-    )
+    assert after == pytest.approx(run.metrics["val"]["auc"], abs=2e-3) and f"to {after:.5f}" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("column", "options"), [("price", {"numeric_buckets": 0}), ("site", {"interaction": "cross"})]
-)
+@pytest.mark.parametrize(("column", "options"), [("price", {"numeric_buckets": 0}), ("site", {"interaction": "cross"})])
 def test_models_with_one_kind_of_column_export(prepare, fit, tmp_path, column, options):
     frame = own_log(300)[[column, "clicked"]]
     run = fit(prepare(frame), **options)

@@ -23,11 +23,7 @@ def peer(log, tmp_path_factory):
         unique, ids[:, column] = np.unique(values[:, column] % RANGE, return_inverse=True)
         np.savez_compressed(folder / f"train_fea_dict_{column}.npz", unique=unique.astype(np.int32))
         sizes.append(len(unique))
-    arrays = {
-        "X_int": numbers.clip(0),
-        "X_cat": np.asfortranarray(ids),
-        "y": frame.label.astype(int).to_numpy(),
-    }
+    arrays = {"X_int": numbers.clip(0), "X_cat": np.asfortranarray(ids), "y": frame.label.astype(int).to_numpy()}
     np.savez_compressed(folder / "kaggleAdDisplayChallenge_processed.npz", **arrays, counts=sizes)
     for day, rows in enumerate((slice(0, 300), slice(300, 700))):
         np.savez_compressed(
@@ -65,9 +61,7 @@ def test_a_run_that_cannot_score_raw_rows_says_so(peer, prepare, fit, pattern):
         np.log(peer[1]["X_int"] + 1) if "npz" in pattern else data.train.dense,
         atol=1e-6,
     )
-    np.testing.assert_allclose(
-        run.predict(inputs), run.probabilities(data.train.dense, data.train.sparse), atol=1e-6
-    )
+    np.testing.assert_allclose(run.predict(inputs), run.probabilities(data.train.dense, data.train.sparse), atol=1e-6)
     with pytest.raises(dp.PipelineError, match="cannot score raw rows"):
         run.predict(peer[0] / "raw.txt")
 
@@ -91,12 +85,8 @@ def test_an_imported_checkpoint_gives_the_references_probabilities(peer, prepare
         ]
         products = [(vectors[i] * vectors[j]).sum(1, keepdim=True) for i in range(27) for j in range(i)]
         expected = model.top_l(torch.cat([vectors[0], *products], 1)).ravel()
-    torch.save(
-        {"state_dict": model.state_dict(), "test_acc": np.float64(0.7), "iter": 9}, tmp_path / "model.pt"
-    )
-    raw = dp.import_checkpoint(
-        tmp_path / "model.pt", tmp_path / "raw", dictionaries=folder, max_ind_range=RANGE
-    )
+    torch.save({"state_dict": model.state_dict(), "test_acc": np.float64(0.7), "iter": 9}, tmp_path / "model.pt")
+    raw = dp.import_checkpoint(tmp_path / "model.pt", tmp_path / "raw", dictionaries=folder, max_ind_range=RANGE)
     bare, processed = (
         dp.import_checkpoint(tmp_path / "model.pt", tmp_path / "bare"),
         folder / "kaggleAdDisplayChallenge_processed.npz",

@@ -16,12 +16,7 @@ def test_a_row_scores_the_same_alone_in_any_form_and_in_evaluation(run, log, tmp
     unlabelled = frame.drop(columns="label")
     unlabelled.to_csv(tmp_path / "test.txt", sep="\t", header=False, index=False)
     frame[frame.columns[::-1]].assign(label="?", extra=1).to_parquet(tmp_path / "reversed.parquet")
-    for inputs in (
-        tmp_path / "test.txt",
-        tmp_path / "reversed.parquet",
-        unlabelled,
-        unlabelled.to_dict("records"),
-    ):
+    for inputs in (tmp_path / "test.txt", tmp_path / "reversed.parquet", unlabelled, unlabelled.to_dict("records")):
         np.testing.assert_allclose(dp.predict(scorer, inputs, chunk_size=100_000), expected, atol=1e-6)
     for row in range(12):
         unlabelled[row : row + 1].to_csv(tmp_path / "one.txt", sep="\t", header=False, index=False)
@@ -60,17 +55,13 @@ def test_kept_text_stays_text(own_run, tmp_path):
     own_log(8).assign(note=values).to_csv(tmp_path / "rows.csv", index=False)
 
     def kept(name, **options):
-        with dp.predict(
-            own_run, tmp_path / "rows.csv", tmp_path / name, keep="note", **options
-        ).open() as file:
+        with dp.predict(own_run, tmp_path / "rows.csv", tmp_path / name, keep="note", **options).open() as file:
             return [row["note"] for row in csv.DictReader(file)]
 
     with pytest.warns(dp.PipelineWarning, match=r"4 kept values.*--allow-formulas"):
         assert kept("safe.csv") == [f"'{value}" for value in values[:4]] + values[4:]
     assert kept("raw.csv", allow_formulas=True) == values
-    written = pd.read_parquet(
-        dp.predict(own_run, tmp_path / "rows.csv", tmp_path / "scores.parquet", keep="note")
-    )
+    written = pd.read_parquet(dp.predict(own_run, tmp_path / "rows.csv", tmp_path / "scores.parquet", keep="note"))
     assert written.note.tolist() == values and list(written) == ["note", "probability"]
 
 

@@ -56,14 +56,7 @@ def test_ranks_agree_after_20_sgd_steps_with_a_last_batch_of_one_row(prepare, fi
         "qr_above": 40,
     }
     printed = finished(
-        torchrun(
-            ranks,
-            tmp_path,
-            data=data.path,
-            shard_above=10,
-            host_tables_above=23,
-            **options | {"quiet": False},
-        )
+        torchrun(ranks, tmp_path, data=data.path, shard_above=10, host_tables_above=23, **options | {"quiet": False})
     )
     (out,) = (tmp_path / "runs").iterdir()
     assert printed.count("Trained in") == 1 and f"of rank {ranks - 1}" in printed
@@ -77,9 +70,7 @@ def test_a_killed_rank_ends_the_others_and_another_count_of_ranks_resumes(own_da
     ranks = psutil.Process(process.pid).children()
     ranks[-1].send_signal(signal.SIGKILL)
     process.communicate(timeout=120)
-    assert (
-        process.returncode != 0 and not psutil.wait_procs(ranks, timeout=10)[1] and not dp.load(out).metrics
-    )
+    assert process.returncode != 0 and not psutil.wait_procs(ranks, timeout=10)[1] and not dp.load(out).metrics
     assert "Resuming from step" in finished(torchrun(2, out=out, resume=True, shard_above=10))
     alone, together = dp.train(own_data, tmp_path / "alone", quiet=True), dp.load(out)
     for name in ("auc", "logloss", "rows"):
@@ -107,8 +98,6 @@ def test_tables_that_do_not_fit_the_device_go_to_the_host_largest_first(data):
     host, device = (
         [table for table in planner.tables if placement.of(table).on_host == side] for side in (True, False)
     )
-    assert 0 < planner.size(*device) < free and min(table.rows for table in host) >= max(
-        table.rows for table in device
-    )
+    assert 0 < planner.size(*device) < free and min(table.rows for table in host) >= max(table.rows for table in device)
     with pytest.raises(dp.PipelineError, match=r"of GPU memory.*--host-tables-above"):
         planner.plan(free=free, host_above=10**6)

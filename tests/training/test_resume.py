@@ -54,9 +54,7 @@ def test_kills_at_random_moments_change_no_bit(own_data, unbroken, tmp_path):
 
 
 @pytest.mark.parametrize(("number", "workers"), [(signal.SIGTERM, 2), (signal.SIGINT, 0)])
-def test_a_signal_to_the_process_group_saves_first(
-    own_data, unbroken, tmp_path, monkeypatch, number, workers
-):
+def test_a_signal_to_the_process_group_saves_first(own_data, unbroken, tmp_path, monkeypatch, number, workers):
     out = tmp_path / "run"
     command = [
         sys.executable,
@@ -70,15 +68,9 @@ def test_a_signal_to_the_process_group_saves_first(
         os.killpg(process.pid, number)
         printed = process.communicate(timeout=60)[0]
     step = int(checkpoint(out).removeprefix("step-"))
-    assert (
-        process.returncode == 128 + number
-        and f"saved at step {step}." in printed
-        and "Traceback" not in printed
-    )
+    assert process.returncode == 128 + number and f"saved at step {step}." in printed and "Traceback" not in printed
     reads, original = [], ClickDataset.__getitems__
-    monkeypatch.setattr(
-        ClickDataset, "__getitems__", lambda *arguments: reads.append(None) or original(*arguments)
-    )
+    monkeypatch.setattr(ClickDataset, "__getitems__", lambda *arguments: reads.append(None) or original(*arguments))
     assert_same_result(dp.train(None, out, resume=True, quiet=True), unbroken)
     assert len(reads) == 300 - step
 

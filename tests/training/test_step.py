@@ -19,13 +19,7 @@ SHAPE = {"embedding_dim": 8, "bottom_mlp": "16", "top_mlp": "32"}
     ("kind", "rate", "dense", "table_kind", "tables"),
     [
         ("sgd", 0.1, torch.optim.SGD, "sgd", lambda weights: torch.optim.SGD(weights, 0.02)),
-        (
-            "adamw",
-            0.001,
-            torch.optim.AdamW,
-            "adam",
-            lambda weights: torch.optim.Adam(weights, 0.02, weight_decay=0.01),
-        ),
+        ("adamw", 0.001, torch.optim.AdamW, "adam", lambda weights: torch.optim.Adam(weights, 0.02, weight_decay=0.01)),
         ("adagrad", 0.001, torch.optim.Adagrad, "sgd", lambda weights: torch.optim.SGD(weights, 0.02)),
     ],
 )
@@ -38,21 +32,14 @@ def test_steps_equal_a_plain_loop(prepare, fit, plain, kind, rate, dense, table_
         "table_optimizer": table_kind,
         "table_learning_rate": 0.02,
     }
-    run = fit(
-        data, schedule="constant", plain=plain, table_l2=0.01 if table_kind == "adam" else None, **options
-    )
+    run = fit(data, schedule="constant", plain=plain, table_l2=0.01 if table_kind == "adam" else None, **options)
     model = dp.DLRM(data, **SHAPE)
     weights = list(model.embeddings.parameters())
     others = [parameter for name, parameter in model.named_parameters() if not name.startswith("embeddings")]
-    optimizers, loader = (
-        [dense(others, rate, weight_decay=0.05), tables(weights)],
-        dp.make_loader(data.train, 128),
-    )
+    optimizers, loader = ([dense(others, rate, weight_decay=0.05), tables(weights)], dp.make_loader(data.train, 128))
     for batch in [*loader, *loader]:
         model.zero_grad()
-        losses = torch.nn.functional.binary_cross_entropy_with_logits(
-            model(batch), batch.label, reduction="none"
-        )
+        losses = torch.nn.functional.binary_cross_entropy_with_logits(model(batch), batch.label, reduction="none")
         ((losses * batch.weight).sum() / batch.weight.sum()).backward()
         for optimizer in optimizers:
             optimizer.step()
@@ -64,9 +51,7 @@ def test_steps_equal_a_plain_loop(prepare, fit, plain, kind, rate, dense, table_
 def test_row_wise_adagrad_adds_repeated_ids_first_and_leaves_other_rows(fast, width):
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(50, width, generator=generator)
-    recipe = dataclasses.replace(
-        PRESETS["dlrm-kaggle"], table_optimizer="adagrad", batch_size=3, table_l2=0.2
-    )
+    recipe = dataclasses.replace(PRESETS["dlrm-kaggle"], table_optimizer="adagrad", batch_size=3, table_l2=0.2)
     expected, squares, optimizer = weight.clone(), torch.ones(50), row_optimizer(weight, recipe, fast)
     optimizer.rate.fill_(0.1)
     steps_owed = torch.full((50,), torch.nan)
@@ -89,8 +74,7 @@ def test_weight_two_equals_the_row_twice(prepare, fit):
     repeated = frame.loc[frame.index.repeat(frame.w)].drop(columns="w")
     options = {"min_count": None, "hash_size": 50, "split": None}
     weighted, twice = (
-        prepare(rows, val=rows, **AS_READ | options | more)
-        for rows, more in ((frame, {"weight": "w"}), (repeated, {}))
+        prepare(rows, val=rows, **AS_READ | options | more) for rows, more in ((frame, {"weight": "w"}), (repeated, {}))
     )
     first, second = (
         fit(data, batch_size=1000, epochs=5, init="reference", optimizer="sgd", table_l2=0.01)
@@ -116,7 +100,5 @@ def test_bf16_stays_close_to_float32(own_data, own_run, fit):
             fit(own_data, precision="bf16")
         return
     assert (
-        0
-        < abs(fit(own_data, precision="bf16").metrics["val"]["logloss"] - own_run.metrics["val"]["logloss"])
-        < 0.003
+        0 < abs(fit(own_data, precision="bf16").metrics["val"]["logloss"] - own_run.metrics["val"]["logloss"]) < 0.003
     )

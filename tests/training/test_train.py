@@ -17,14 +17,8 @@ from tests.support import SMALL, assert_same_weights, files_of, own_log
 def test_defaults_learn_and_the_run_folder_says_how_well(own_data, tmp_path):
     run = dp.train(own_data, tmp_path / "run", quiet=True, tensorboard=True)
     metrics = json.loads((run.path / "metrics.json").read_text())
-    assert (
-        metrics == run.metrics
-        and metrics["test"]["auc"] > 0.72
-        and metrics["test"]["rows"] == len(own_data.test)
-    )
-    assert metrics["train"]["rows_per_second"] == pytest.approx(
-        metrics["train"]["rows"] / metrics["train"]["seconds"]
-    )
+    assert metrics == run.metrics and metrics["test"]["auc"] > 0.72 and metrics["test"]["rows"] == len(own_data.test)
+    assert metrics["train"]["rows_per_second"] == pytest.approx(metrics["train"]["rows"] / metrics["train"]["seconds"])
     assert b"val/auc" in next((run.path / "tensorboard").iterdir()).read_bytes()
 
 
@@ -44,11 +38,7 @@ def test_bars_cuts_its_rate_on_a_plateau_and_stops(data, fit):
 
 def test_max_steps_crosses_epochs_with_no_validation_rows(prepare, fit):
     run = fit(prepare(own_log(300), split="100/0/0"), epochs=None, max_steps=10)
-    assert (run.metrics["train"]["steps"], run.metrics["train"]["rows"], run.metrics["val"]["rows"]) == (
-        10,
-        1028,
-        0,
-    )
+    assert (run.metrics["train"]["steps"], run.metrics["train"]["rows"], run.metrics["val"]["rows"]) == (10, 1028, 0)
 
 
 def test_redirected_progress_is_plain_lines(data, fit, capsys, monkeypatch):
@@ -79,9 +69,7 @@ def test_what_cannot_work_is_said_before_the_first_step(data, tmp_path, monkeypa
     with pytest.raises(dp.PipelineError, match="--cross-rank would do nothing"):
         dp.train(data, tmp_path / "run", cross_rank=4)
     monkeypatch.setattr(placement, "free_host_memory", lambda: 1000)
-    with pytest.raises(
-        dp.PipelineError, match=r"need \d+\.\d kB of host memory, and 1\.0 kB is free.*--max-ids"
-    ):
+    with pytest.raises(dp.PipelineError, match=r"need \d+\.\d kB of host memory, and 1\.0 kB is free.*--max-ids"):
         dp.train(data, tmp_path / "run")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(dp.PipelineError, match="Leave out --gpu"):
@@ -100,9 +88,7 @@ class Poisoned(torch.nn.Module):
 def test_a_loss_that_is_not_finite_names_its_step_and_keeps_the_last_checkpoint(data, tmp_path):
     with pytest.raises(dp.PipelineError, match=r"not finite \(nan\) at step 13.*step-000000010"):
         dp.train(data, tmp_path / "run", interaction=Poisoned(), checkpoint_every=5, **SMALL)
-    assert np.isfinite(
-        dp.load(tmp_path / "run", interaction=Poisoned()).probabilities(*data.val[:][:2])
-    ).all()
+    assert np.isfinite(dp.load(tmp_path / "run", interaction=Poisoned()).probabilities(*data.val[:][:2])).all()
 
 
 class Pooled(torch.nn.Module):
@@ -135,16 +121,12 @@ def test_scores_are_corrected_for_thinned_negatives(prepare, fit):
 
 
 def test_init_from_keeps_what_was_learned_and_grows_the_tables(own_data, own_run, prepare, fit):
-    later = own_log(900, seed=1).assign(
-        ad_id=lambda frame: frame.ad_id + 10, price=lambda frame: frame.price * 50
-    )
+    later = own_log(900, seed=1).assign(ad_id=lambda frame: frame.ad_id + 10, price=lambda frame: frame.price * 50)
     extended = prepare(later, extend=own_data.path)
     still = fit(extended, init_from=own_run, max_steps=1, learning_rate=1e-12, table_learning_rate=1e-12)
     assert sum(still.encoder.table_sizes) == sum(own_run.encoder.table_sizes) + 10
     np.testing.assert_allclose(still.predict(later), own_run.predict(later), atol=1e-6)
-    assert dp.evaluate(own_run, data=extended)["logloss"] == pytest.approx(
-        still.metrics["test"]["logloss"], abs=1e-6
-    )
+    assert dp.evaluate(own_run, data=extended)["logloss"] == pytest.approx(still.metrics["test"]["logloss"], abs=1e-6)
     with pytest.raises(dp.PipelineError, match="--embedding-dim was 8"):
         fit(extended, init_from=own_run.path, embedding_dim=4)
 
@@ -153,8 +135,7 @@ def test_init_from_carries_the_optimizer_state(prepare, fit):
     data = prepare(own_log(600), split="100/0/0", randomize="none")
     first = fit(data, epochs=1, schedule="constant")
     assert_same_weights(
-        fit(data, epochs=1, schedule="constant", init_from=first.path),
-        fit(data, epochs=2, schedule="constant"),
+        fit(data, epochs=1, schedule="constant", init_from=first.path), fit(data, epochs=2, schedule="constant")
     )
 
 
@@ -181,11 +162,9 @@ def test_the_estimator_works_with_scikit_learn():
     rows, labels = frame.drop(columns="clicked"), frame.clicked.map({0: "skip", 1: "visit"})
     estimator = dp.DLRMClassifier(embedding_dim=4)
     assert cross_val_score(estimator, rows, labels, cv=2, scoring="roc_auc").min() > 0.68
-    search = GridSearchCV(
-        clone(estimator), {"learning_rate": [1e-9, 3e-3]}, cv=2, scoring="neg_log_loss"
-    ).fit(rows, labels)
+    search = GridSearchCV(clone(estimator), {"learning_rate": [1e-9, 3e-3]}, cv=2, scoring="neg_log_loss").fit(
+        rows, labels
+    )
     best = search.best_estimator_
     assert search.best_params_ == {"learning_rate": 3e-3} and set(best.predict(rows)) == {"skip", "visit"}
-    np.testing.assert_array_equal(
-        pickle.loads(pickle.dumps(best)).predict_proba(rows), best.predict_proba(rows)
-    )
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(best)).predict_proba(rows), best.predict_proba(rows))

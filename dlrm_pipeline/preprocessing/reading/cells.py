@@ -94,7 +94,7 @@ def _parse_decimal(data: np.ndarray, start: int, end: int, decimal: int, groupin
 def _parse_exponent(data: np.ndarray, position: int, end: int) -> tuple[bool, int]:
     marked = data[position] == LOWER_E or data[position] == UPPER_E
     sign = data[position + 1]
-    first = position + 1 + (sign == MINUS or sign == PLUS)
+    first = position + 1 + ((sign == MINUS) | (sign == PLUS))
     exponent = 0
     for index in range(first, end):
         exponent = min(exponent * 10 + (data[index] - ZERO), 9999)
@@ -168,9 +168,7 @@ def _is_rounded(data: np.ndarray, start: int, end: int) -> bool:
 
 
 @kernel
-def parse_numbers(
-    data: np.ndarray, offsets: np.ndarray, decimal: int, grouping: int, out: np.ndarray
-) -> None:
+def parse_numbers(data: np.ndarray, offsets: np.ndarray, decimal: int, grouping: int, out: np.ndarray) -> None:
     """Cell i is `data[offsets[i]:offsets[i + 1]]`."""
     for index in range(len(out)):
         out[index] = parse_number(data, offsets[index], offsets[index + 1], decimal, grouping)

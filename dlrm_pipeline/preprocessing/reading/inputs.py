@@ -93,9 +93,7 @@ def _inputs_at(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
     if not path.is_dir():
-        raise PipelineError(
-            f"{path} is a pipe or a device, and inputs are read more than once. Save it as a file."
-        )
+        raise PipelineError(f"{path} is a pipe or a device, and inputs are read more than once. Save it as a file.")
     files = logs_in(path)
     if not files:
         raise PipelineError(f"The folder {path} holds no logs. Check the path.")
@@ -123,9 +121,7 @@ class _Opener:
         if path.suffix in _ARRAYS:
             return peers.PeerSource(path, self.max_ind_range)
         if self.max_ind_range is not None:
-            raise PipelineError(
-                f"--max-ind-range is for the reference's .npz files, not {path}. Use --hash-size."
-            )
+            raise PipelineError(f"--max-ind-range is for the reference's .npz files, not {path}. Use --hash-size.")
         try:
             with path.open("rb") as file:
                 is_parquet = file.read(4) == b"PAR1"

@@ -34,11 +34,7 @@ class LabelRule:
             has_negative = any(key in seen for key in negatives)
             negatives = tuple(key for key in negatives if key != unused or not has_negative)
             complaint = "is not a label like the others: 0/1, -1/1, true/false or yes/no"
-            return cls(
-                positives,
-                negatives,
-                Problem(field, complaint, "Correct it, or name the click with --positive"),
-            )
+            return cls(positives, negatives, Problem(field, complaint, "Correct it, or name the click with --positive"))
         click = key_of(positive)
         other = next((key for key, _ in seen.most_common() if key != click), None)
         negative = other or _first_other(source, field, click)
@@ -48,8 +44,7 @@ class LabelRule:
     def apply(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The labels, and the rows whose label is neither."""
         clicked, unclicked = (
-            (keys == np.array(known, np.uint64)[:, None]).any(axis=0)
-            for known in (self.positives, self.negatives)
+            (keys == np.array(known, np.uint64)[:, None]).any(axis=0) for known in (self.positives, self.negatives)
         )
         return clicked.view(np.uint8), np.flatnonzero(~(clicked | unclicked))
 

@@ -128,7 +128,7 @@ _PLAIN = {mark: re.compile(rf"[-+]?\d*\{mark}\d+([eE][-+]?\d+)?") for mark in ".
 
 def detect_decimal(name: str, columns: dict[str, list[str]], delimiter: str) -> tuple[str, bool]:
     """The decimal mark of these numeric columns, and whether the other mark groups thousands."""
-    votes, grouped, doubtful = Counter[str](), set(), None
+    votes, grouped, doubtful = Counter[str](), set[str](), None
     for column, cells in columns.items():
         for cell in cells:
             marks = [mark for mark in ".," if _PLAIN[mark].fullmatch(cell) or _GROUPED[mark].fullmatch(cell)]

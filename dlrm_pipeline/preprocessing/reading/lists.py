@@ -37,18 +37,13 @@ def _items(array: Any, separator: str) -> tuple[np.ndarray, np.ndarray]:
     from dlrm_pipeline.preprocessing.reading import arrow
 
     if arrow.is_list(array):
-        items, rows = (
-            array.flatten(),
-            np.repeat(np.arange(len(array)), pc.list_value_length(array).fill_null(0)),
-        )
+        items, rows = (array.flatten(), np.repeat(np.arange(len(array)), pc.list_value_length(array).fill_null(0)))
     else:
         text = pc.utf8_trim_whitespace(arrow.as_text(array))
         bracketed = pc.and_(pc.starts_with(text, "["), pc.ends_with(text, "]"))
         # Python and JSON put commas between items, and NumPy spaces.
         inner = pc.replace_substring_regex(pc.utf8_slice_codeunits(text, 1, -1), r"""['"]\s+['"]""", ",")
-        inner = pc.if_else(
-            pc.match_substring_regex(inner, "[,'\"]"), inner, pc.replace_substring(inner, " ", ",")
-        )
+        inner = pc.if_else(pc.match_substring_regex(inner, "[,'\"]"), inner, pc.replace_substring(inner, " ", ","))
         marks = "[|,;^]" if separator == "auto" else re.escape(separator)
         lists = pc.if_else(bracketed, pc.split_pattern(inner, ","), pc.split_pattern_regex(text, marks))
         items, rows = pc.utf8_trim(lists.flatten(), " '\""), np.asarray(pc.list_parent_indices(lists))

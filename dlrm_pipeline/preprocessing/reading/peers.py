@@ -123,13 +123,9 @@ class PeerSource(Source):
                 raise ValueError("its arrays differ in their count of rows")
         self.size = path.stat().st_size
         category_form = "ids" if max_ind_range is None else "hex"
-        self.declared = tuple(
-            criteo_columns("clipped" if self.zipped else "logged", category_form, max_ind_range or 0)
-        )
+        self.declared = tuple(criteo_columns("clipped" if self.zipped else "logged", category_form, max_ind_range or 0))
         if max_ind_range is not None and not self.zipped:
-            raise PipelineError(
-                f"--max-ind-range is for the reference's .npz files, not {path}. Leave it out."
-            )
+            raise PipelineError(f"--max-ind-range is for the reference's .npz files, not {path}. Leave it out.")
 
     def _files(self) -> list[Path]:
         stem = self.path.name.removesuffix("_dense.npy")
@@ -141,9 +137,7 @@ class PeerSource(Source):
         with _reading(self.path), ExitStack() as stack:
             if self.zipped:
                 archive = stack.enter_context(zipfile.ZipFile(self.path))
-                streams = [
-                    stack.enter_context(archive.open(f"{name}.npy")) for name in ("y", "X_int", "X_cat")
-                ]
+                streams = [stack.enter_context(archive.open(f"{name}.npy")) for name in ("y", "X_int", "X_cat")]
             else:
                 streams = [stack.enter_context(path.open("rb")) for path in self._files()]
             yield [_ArrayStream(stream, width) for stream, width in zip(streams, _WIDTHS, strict=True)]
@@ -151,9 +145,7 @@ class PeerSource(Source):
     def adopt_forms(self, columns: list[Column]) -> None:
         own = {column.name: column for column in self.declared}
         for column in columns:
-            forms = (
-                ("ids", "hex") if self.zipped and column.role == "categorical" else (own[column.name].form,)
-            )
+            forms = ("ids", "hex") if self.zipped and column.role == "categorical" else (own[column.name].form,)
             if column.form not in forms:
                 raise PipelineError(
                     f"{self.name} holds a peer's arrays, where column {column.name} is {forms[0]}, and here it "
@@ -183,9 +175,7 @@ class PeerSource(Source):
     def cells(self, piece: Piece, request: Request) -> Iterator[Cells]:
         first_category = 1 + len(CRITEO_DENSE)
         translated = [field for field in request.keys if field >= first_category and self.hex_keys]
-        dictionaries = {
-            field: read_dictionary(self.path.parent, field - first_category) for field in translated
-        }
+        dictionaries = {field: read_dictionary(self.path.parent, field - first_category) for field in translated}
         with self._open() as arrays:
             for start in range(*piece, request.most_rows):
                 stop = min(start + request.most_rows, piece[1])

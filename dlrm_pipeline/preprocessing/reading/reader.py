@@ -68,12 +68,7 @@ class Reader:
         skip_bad_rows: bool | None = None,
     ) -> None:
         """`skip_bad_rows` is None where the caller has no such option to suggest."""
-        self.source, self.schema, self.split_time, self.skip_bad_rows = (
-            source,
-            schema,
-            split_time,
-            skip_bad_rows,
-        )
+        self.source, self.schema, self.split_time, self.skip_bad_rows = (source, schema, split_time, skip_bad_rows)
         self.names = self._names()
         self.weight = schema.weight if labelled else None
         numbers = [*schema.having("dense"), *([self.weight] if self.weight else [])]
@@ -88,9 +83,7 @@ class Reader:
         )
         source.adopt_forms(schema.inputs)
         source.settle_decimal(self.request.numbers)
-        self.label_rule = (
-            LabelRule.find(source, self.request.keys[-1], schema.label.positive) if labelled else None
-        )
+        self.label_rule = LabelRule.find(source, self.request.keys[-1], schema.label.positive) if labelled else None
 
     def _names(self) -> list[str]:
         """A source without names takes the schema's, by position, with or without the label."""

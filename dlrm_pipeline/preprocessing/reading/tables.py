@@ -75,9 +75,7 @@ class _TableSource(Source):
 
         def values(row: int) -> list[str]:
             fields = range(len(self.columns))
-            return [
-                _sample_text(arrays[field].slice(row, 1))[0] if field in arrays else "" for field in fields
-            ]
+            return [_sample_text(arrays[field].slice(row, 1))[0] if field in arrays else "" for field in fields]
 
         bad = np.abs(numbers) > LARGEST_FLOAT
         numbers[bad] = 0
@@ -124,9 +122,7 @@ class MemorySource(_TableSource):
         columns = [(str(name), series.array) for name, series in frame.items()]
         source = cls("the DataFrame", columns, len(frame), options)
         typed = zip(source.columns, source._values, strict=True)
-        source.declared = tuple(
-            Column(name, "categorical") for name, array in typed if array.dtype.name == "category"
-        )
+        source.declared = tuple(Column(name, "categorical") for name, array in typed if array.dtype.name == "category")
         return source
 
     @classmethod
@@ -198,9 +194,7 @@ class ParquetSource(_TableSource):
         return pieces
 
     def batches(self, piece: Piece, fields: list[int], most_rows: int) -> Iterator[list[Any]]:
-        groups = [
-            index for index, start in enumerate(self._group_starts[:-1]) if piece[0] <= start < piece[1]
-        ]
+        groups = [index for index, start in enumerate(self._group_starts[:-1]) if piece[0] <= start < piece[1]]
         names = [[*self._stored, *self._constants][field] for field in fields]
         stored = [name for name in names if name not in self._constants] or self._stored[:1]
         with self._open() as file:

@@ -51,20 +51,14 @@ class TextSource(Source):
         self.file = streams.TextFile.detect(path)
         head = self._head()
         self.layout = detect_layout(self.name, head, options, expected)
-        self.columns, self.named, self.delimiter = (
-            self.layout.columns,
-            self.layout.named,
-            self.layout.delimiter,
-        )
+        self.columns, self.named, self.delimiter = (self.layout.columns, self.layout.named, self.layout.delimiter)
         self._estimated_rows = int((head.count("\n") or 1) / self.file.share_read(_HEAD_BYTES))
         self.has_marks = "," in head or "." in head
         self.criteo = is_criteo(self.columns) and self.columns[-1].upper() == "C26"
         self.dialect = self._dialect(".", grouping=False)
         self._lines_before = {0: 0}
         if self.layout.title_lines:
-            self.notes = (
-                f"{path}: passed over {self.layout.title_lines} line(s) of title above the header.",
-            )
+            self.notes = (f"{path}: passed over {self.layout.title_lines} line(s) of title above the header.",)
 
     def _head(self) -> str:
         with self.file.open() as stream:
@@ -81,9 +75,7 @@ class TextSource(Source):
         # A stripped row must reach the ids: one that ends among the numbers is damaged.
         fewest = width - 25 if self.criteo and self.delimiter == "\t" else width
         group_mark = ord(".,".replace(decimal, "")) if grouping else -1
-        return scanner.Dialect(
-            ord(self.delimiter), self.layout.quoting, ord(decimal), group_mark, width, fewest
-        )
+        return scanner.Dialect(ord(self.delimiter), self.layout.quoting, ord(decimal), group_mark, width, fewest)
 
     def settle_decimal(self, number_fields: list[int]) -> None:
         grouping = True
@@ -256,9 +248,7 @@ class _Scanning:
         source = self.source
 
         def place(row: int) -> str:
-            return (
-                f"{source.name}, line {self.first_line() + np.searchsorted(self.newlines(), out.starts[row])}"
-            )
+            return f"{source.name}, line {self.first_line() + np.searchsorted(self.newlines(), out.starts[row])}"
 
         def line(row: int) -> str:
             return self.original[out.starts[row] : out.starts[row + 1]].tobytes().decode()
@@ -271,8 +261,8 @@ class _Scanning:
         cells = Cells(out.numbers[:rows], out.keys[:, :rows], texts, place, values, line)
         status = out.status[:rows]
         cells.count_rounded(rounded)
-        cells.notes["short rows, whose trailing tabs were stripped, have their last ids read as missing"] = (
-            int(np.count_nonzero(status == scanner.SHORT))
+        cells.notes["short rows, whose trailing tabs were stripped, have their last ids read as missing"] = int(
+            np.count_nonzero(status == scanner.SHORT)
         )
         if source.criteo and self.text.unterminated and self.position == self.text.stop and values(rows - 1):
             source.check_last_line(values(rows - 1), place(rows - 1))
@@ -286,9 +276,7 @@ class _Scanning:
         if status >= 0:
             return Problem(status, NOT_A_NUMBER, NUMBER_REMEDY)
         if status == scanner.BAD_QUOTE:
-            return Problem(
-                None, "a quote is opened and not closed at the end of its field", "Correct the line"
-            )
+            return Problem(None, "a quote is opened and not closed at the end of its field", "Correct the line")
         columns = self.source.columns
         where = "ends at" if len(values) < len(columns) else "goes on after"
         return Problem(
@@ -313,9 +301,7 @@ def _strings(data: np.ndarray, spans: np.ndarray) -> Any:
     offsets = np.concatenate([[0], np.cumsum(spans[:, 1] - spans[:, 0])])
     joined = np.empty(offsets[-1], np.uint8)
     scanner.copy_spans(data, spans, joined)
-    return pyarrow.LargeStringArray.from_buffers(
-        len(spans), pyarrow.py_buffer(offsets), pyarrow.py_buffer(joined)
-    )
+    return pyarrow.LargeStringArray.from_buffers(len(spans), pyarrow.py_buffer(offsets), pyarrow.py_buffer(joined))
 
 
 def _too_long(place: str) -> PipelineError:
