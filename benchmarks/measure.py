@@ -89,7 +89,7 @@ def run_process(command: Sequence[object], **keywords: Any) -> Usage:
             with suppress(OSError, IndexError):
                 status = Path(f"/proc/{process.pid}/status").read_text()
                 peak = max(peak, 1024 * int(re.findall(r"RssAnon:\s*(\d+)", status)[0]))
-            time.sleep(0.01)
+            time.sleep(0.02)
         seconds = time.perf_counter() - started
         output.seek(0)
         printed = output.read()

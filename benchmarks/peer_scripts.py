@@ -22,7 +22,7 @@ def parse_only(log: str, _: Path) -> Any:
     types = {name: pyarrow.string() if name in CATEGORIES else pyarrow.int32() for name in NAMES}
     options = (
         csv.ReadOptions(column_names=NAMES),
-        csv.ParseOptions("\t", False),
+        csv.ParseOptions(delimiter="\t", quote_char=False),
         csv.ConvertOptions(column_types=types),
     )
     started = time.perf_counter()

@@ -36,10 +36,14 @@ def save_array(path: Path, array: np.ndarray) -> None:
 
 
 def read_into(path: Path, offset: int, out: np.ndarray) -> np.ndarray:
-    with path.open("rb") as file:
-        file.seek(offset)
-        if file.readinto(out.reshape(-1).view(np.uint8).data) != out.nbytes:
-            raise PipelineError(f"The working file {path} is truncated. Run the command again.")
+    rest, descriptor = out.reshape(-1).view(np.uint8), os.open(path, os.O_RDONLY)
+    try:
+        while len(rest):
+            if not (count := os.preadv(descriptor, [rest.data], offset)):
+                raise PipelineError(f"The working file {path} is truncated. Run the command again.")
+            rest, offset = rest[count:], offset + count
+    finally:
+        os.close(descriptor)
     return out
 
 

@@ -1,7 +1,9 @@
 """The command line. It imports nothing heavy until the flags are parsed."""
 
 import argparse
+import atexit
 import dataclasses
+import gc
 import os
 import sys
 import typing
@@ -76,6 +78,10 @@ class _Join(argparse.Action):
 def run_command(name: str, arguments: Sequence[str] | None = None, program: str | None = None) -> None:
     command = COMMANDS[name]
     keywords = vars(build_parser(name, program).parse_intermixed_args(arguments))
+    # Importing torch and numba makes a million lasting objects. Sweeping them as they come, and again at
+    # exit, costs about a second.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     speaks = os.environ.get("LOCAL_RANK", "0") == "0"  # Under torchrun every rank meets the same error.
     try:
         with warnings.catch_warnings():

@@ -94,13 +94,15 @@ _OPTIMIZER_OPTIONS = (
     ("optimizer", "learning_rate", "weight_decay"),
     ("table_optimizer", "table_learning_rate", "table_l2"),
 )
+_FEW_ROWS, _MANY_ROWS = 30_000, 20_000_000
 _MOST_VECTORS_TO_PAIR = 128
 
 
 def automatic(rows: int, vectors: int) -> Recipe:
     """The default recipe. docs/accuracy.md has the evidence for each choice."""
     batch_size = 2 ** min(max(round(math.log2(1.3 * math.sqrt(rows))), 5), 16)
-    epochs = 4 if rows < 30_000 else 2 if rows < 20_000_000 else 1
+    # Few rows need more passes to take enough steps, and so smaller steps under a firmer penalty.
+    epochs, table_rate, table_penalty = (6, 0.05, 200) if rows < _FEW_ROWS else (2 if rows < _MANY_ROWS else 1, 0.1, 40)
     steps = epochs * math.ceil(rows / batch_size)
     return Recipe(
         "auto",
@@ -116,11 +118,11 @@ def automatic(rows: int, vectors: int) -> Recipe:
         optimizer="adamw",
         learning_rate=2e-3,
         table_optimizer="adagrad",
-        table_learning_rate=0.1,
+        table_learning_rate=table_rate,
         schedule="linear",
         # Both penalties are fixed amounts for a whole run, so that they fade as the data grows.
-        weight_decay=_rounded(min(500 / steps, 3)),
-        table_l2=_rounded(40 / rows),
+        weight_decay=_rounded(3 if rows < _FEW_ROWS else 500 / steps),
+        table_l2=_rounded(table_penalty / rows),
     )
 
 

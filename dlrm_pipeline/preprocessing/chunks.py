@@ -5,6 +5,7 @@ Later stages then handle each distinct key once per chunk, and not once per row.
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,12 @@ from dlrm_pipeline.preprocessing.splits import TEST, THINNED, TRAIN, VAL, Splitt
 from dlrm_pipeline.schema import Schema
 
 
-@dataclass(frozen=True)
+def _code_type(key_starts: list[int]) -> np.dtype[Any]:
+    """Codes are most of a chunk's bytes, and nearly always fit in two."""
+    return np.dtype(np.uint16 if all(stop - start <= 1 << 16 for start, stop in pairwise(key_starts)) else np.int32)
+
+
+@dataclass
 class Chunk:
     """The file holds codes [S, rows], dense [rows, N], labels, weights, seconds, then the keys."""
 
@@ -33,37 +39,47 @@ class Chunk:
     timed: bool
     first_row: int = 0
 
-    def _offset(self, part: str) -> int:
-        widths = {"codes": 4 * self.slots, "dense": 4 * self.numbers, "labels": 1}
+    def __post_init__(self) -> None:
+        widths = {"codes": _code_type(self.key_starts).itemsize * self.slots, "dense": 4 * self.numbers, "labels": 1}
         widths |= {"weights": 4 * self.weighted, "seconds": 8 * self.timed, "keys": 0}
-        return self.rows * sum(list(widths.values())[: list(widths).index(part)])
+        self._offsets = dict(
+            zip(widths, accumulate((self.rows * width for width in widths.values()), initial=0), strict=False)
+        )
+        self.counts_path = self.path.with_suffix(".counts")
 
     def codes(self) -> np.ndarray:
-        return read_at(self.path, self._offset("codes"), np.int32, self.slots, self.rows)
+        return read_at(self.path, 0, _code_type(self.key_starts), self.slots, self.rows)
 
     def dense(self) -> np.ndarray:
-        return read_at(self.path, self._offset("dense"), np.float32, self.rows, self.numbers)
+        return read_at(self.path, self._offsets["dense"], np.float32, self.rows, self.numbers)
 
     def labels(self) -> np.ndarray:
-        return read_at(self.path, self._offset("labels"), np.uint8, self.rows)
+        return read_at(self.path, self._offsets["labels"], np.uint8, self.rows)
 
     def weights(self) -> np.ndarray:
-        return read_at(self.path, self._offset("weights"), np.float32, self.rows, int(self.weighted))
+        return read_at(self.path, self._offsets["weights"], np.float32, self.rows, int(self.weighted))
 
     def seconds(self) -> np.ndarray | None:
-        return read_at(self.path, self._offset("seconds"), np.float64, self.rows) if self.timed else None
+        return read_at(self.path, self._offsets["seconds"], np.float64, self.rows) if self.timed else None
 
     def splits(self, splitter: Splitter) -> np.ndarray:
         return splitter.assign(self.first_row, self.labels(), self.seconds())
 
+    def key_count(self, feature: int) -> int:
+        return self.key_starts[feature + 1] - self.key_starts[feature]
+
     def keys(self, feature: int) -> np.ndarray:
-        start, stop = self.key_starts[feature : feature + 2]
-        return read_at(self.path, self._offset("keys") + 8 * start, np.uint64, stop - start)
+        return read_at(
+            self.path, self._offsets["keys"] + 8 * self.key_starts[feature], np.uint64, self.key_count(feature)
+        )
 
     def counts(self, feature: int) -> np.ndarray:
         """int32 [keys, 2]: how often each key comes in training and in validation rows."""
-        start, stop = self.key_starts[feature : feature + 2]
-        return read_at(self.path.with_suffix(".counts"), 8 * start, np.int32, stop - start, 2)
+        return read_at(self.counts_path, 8 * self.key_starts[feature], np.int32, self.key_count(feature), 2)
+
+    def remove(self) -> None:
+        for suffix in (".rows", ".counts", ".kept"):
+            self.path.with_suffix(suffix).unlink(missing_ok=True)
 
 
 def slot_starts(chunk: Chunk, schema: Schema) -> np.ndarray:
@@ -94,13 +110,21 @@ def _save(block: Block, schema: Schema, dictionary: Dictionary, path: Path) -> l
         for slot in range(feature.start, feature.start + feature.length):
             dictionary.add(block.keys[slot], codes[slot])
         keys.append(dictionary.keys)
-    parts = (codes, block.dense, block.labels, block.weights, block.seconds, *keys)
+    key_starts = list(accumulate(map(len, keys), initial=0))
+    parts = (
+        codes.astype(_code_type(key_starts), copy=False),
+        block.dense,
+        block.labels,
+        block.weights,
+        block.seconds,
+        *keys,
+    )
     write_at(path, 0, [part for part in parts if part is not None])
     if block.kept:
         from dlrm_pipeline.preprocessing.kept import save_kept
 
         save_kept(block.kept, path)
-    return np.cumsum([0, *map(len, keys)]).tolist()
+    return key_starts
 
 
 def count_times(chunk: Chunk) -> list[list[int]]:
@@ -131,7 +155,7 @@ def tally_chunk(chunk: Chunk, schema: Schema, splitter: Splitter) -> dict[str, A
     splits, codes, dense = chunk.splits(splitter), chunk.codes(), chunk.dense()
     counts, missing = np.zeros((chunk.key_starts[-1], 2), np.int32), np.zeros(chunk.numbers, np.int64)
     _count_codes(codes, slot_starts(chunk, schema), splits, counts)
-    write_at(chunk.path.with_suffix(".counts"), 0, [counts])
+    write_at(chunk.counts_path, 0, [counts])
     _count_missing(dense, splits, missing)
     training = splits == TRAIN
     empty = [int(np.count_nonzero((codes[feature.start] == 0) & training)) for feature in schema.features]
@@ -151,6 +175,9 @@ def _checksums(chunk: Chunk, schema: Schema, codes: np.ndarray, dense: np.ndarra
     """A sum over each column's raw values. It tells whether two datasets hold out the same rows."""
     if not len(rows):
         return [0] * (chunk.numbers + len(schema.features))
-    numbers = np.nan_to_num(dense[rows], nan=-0.0).view(np.uint32).sum(axis=0, dtype=np.uint64).tolist()
+    held = dense[rows]
+    numbers = (
+        np.where(held == held, held.view(np.uint32), 1).sum(axis=0, dtype=np.uint64).tolist()
+    )  # NaNs differ in bits.
     keys = [mixed(chunk.keys(index))[codes[feature.start][rows]].sum() for index, feature in enumerate(schema.features)]
     return [*numbers, *map(int, keys)]

@@ -12,7 +12,7 @@ import numpy as np
 from dlrm_pipeline.arrays import map_array, save_array
 from dlrm_pipeline.errors import PipelineError, suggestion
 from dlrm_pipeline.folders import read_json, write_json
-from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID, Schema
+from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, Schema
 
 FOLDER = "encoder"
 
@@ -28,7 +28,8 @@ class Vocabulary:
 
     def __call__(self, keys: np.ndarray) -> np.ndarray:
         codes = self._dictionary.find(keys)
-        return np.where(codes < 0, RARE_ID, codes + (codes > 0)).astype(np.int32, copy=False)
+        # The dictionary gives -1 to unknown keys, 0 to the missing one, and counts the rest from 1.
+        return np.abs(codes) + (codes > 0)
 
 
 class Hashing:

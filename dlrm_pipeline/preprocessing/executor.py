@@ -42,15 +42,20 @@ class Executor:
     work: Path
     console: Console
 
-    def run(self, stage: str, tasks: Sequence[Task]) -> list[Any]:
-        """The results in order. Of several errors the first in that order is raised, whatever ran first."""
+    def run(self, stage: str, tasks: Sequence[Task], after: Callable[[int], None] | None = None) -> list[Any]:
+        """The results in order. Of several errors the first in that order is raised, whatever ran first.
+
+        `after` is called with each task's number once its result is saved.
+        """
         receipts = [self.work / f"{stage}-{number}.done" for number in range(len(tasks))]
         futures = [self.pool.submit(_run_once, *pair) for pair in zip(tasks, receipts, strict=True)]
         try:
             with self.console.progress(stage, len(tasks), "tasks") as progress:
                 results = []
-                for future in futures:
+                for number, future in enumerate(futures):
                     results.append(future.result())
+                    if after:
+                        after(number)
                     progress.advance(1)
                 return results
         finally:

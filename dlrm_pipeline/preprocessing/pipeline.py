@@ -235,8 +235,8 @@ def _working_folder(out: Path, signature: str, console: Console) -> Iterator[Pat
 def _announce(job: Job, work: Path, console: Console) -> None:
     sources = [reader.source for reader in job.readers]
     rows = sum(source.estimated_rows() for source in sources)
-    # At the peak each row is on disk twice, and the chunks' lists of keys add about a third of that.
-    needed = int(2.6 * rows * 4 * (1 + job.schema.slot_count + len(job.schema.dense) + bool(job.schema.weight)))
+    # At the peak each row is on disk twice, beside the ids of each chunk's keys.
+    needed = int(2.3 * rows * 4 * (1 + job.schema.slot_count + len(job.schema.dense) + bool(job.schema.weight)))
     console.say(
         f"Reading {listing((source.name for source in sources), 3)}: about {rows:,} rows, which need "
         f"{format_bytes(needed)} of disk space at the peak."

@@ -181,10 +181,13 @@ class Stages:
         shuffle = Shuffle(self.schema, splitter, Destinations.plan(sizes, day_rows, self.options), self.work, self.out)
         groups = _grouped(chunks, tallies, shuffle.bucket_rows)
         tasks = [partial(deal, shuffle, group, pile_path(self.work, number)) for number, group in enumerate(groups)]
-        starts = np.array(self.executor.run("encode", tasks))
-        for chunk in chunks:  # The piles hold all of it now, and the final arrays need the room.
-            chunk.path.unlink(missing_ok=True)
-            chunk.path.with_suffix(".counts").unlink(missing_ok=True)
+
+        def free_chunks(number: int) -> None:
+            """At once, so that the next pile can take their place on the disk and in the page cache."""
+            for placed in groups[number]:
+                placed.chunk.remove()
+
+        starts = np.array(self.executor.run("encode", tasks, after=free_chunks))
         shuffle.create_arrays()
         light = dataclasses.replace(shuffle)  # Without its cached list of buckets, which a task does not need.
         fills = [

@@ -1,5 +1,6 @@
 """Fitting one feature's vocabulary on training rows. Each feature is a task of its own."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,11 +8,14 @@ from typing import Any
 import numpy as np
 
 from dlrm_pipeline.arrays import write_at
+from dlrm_pipeline.compiled import kernel
 from dlrm_pipeline.preprocessing.chunks import Chunk
 from dlrm_pipeline.preprocessing.dictionary import Dictionary
 from dlrm_pipeline.preprocessing.encoder import Encoder, Hashing, Vocabulary, save_vocabulary
 from dlrm_pipeline.preprocessing.splits import TRAIN, VAL
 from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID
+
+_BATCH_KEYS = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,8 @@ def fit_feature(fitting: Fitting, feature: int, missing_rows: int, work: Path) -
         save_vocabulary(fitting.folder, feature, keys, counts)
         lookup, found = Vocabulary(keys), {"size": len(counts), "distinct": distinct}
     written = unseen = present = 0
-    for chunk in fitting.chunks:
-        ids, in_validation = lookup(chunk.keys(feature)), chunk.counts(feature)[:, VAL]
+    for keys, in_validation in _batches(fitting.chunks, feature, VAL):
+        ids = lookup(keys)
         write_at(ids_path(work, feature), written, [ids])
         written += ids.nbytes
         if in_validation.any():
@@ -74,11 +78,28 @@ def _choose_keys(fitting: Fitting, feature: int) -> tuple[np.ndarray, np.ndarray
 
 def _count_keys(chunks: list[Chunk], feature: int, dictionary: Dictionary) -> np.ndarray:
     counts = np.zeros(dictionary.size, np.int64)
-    for chunk in chunks:
-        in_training = chunk.counts(feature)[:, TRAIN]
-        seen = np.flatnonzero(in_training)
-        codes = dictionary.add(chunk.keys(feature)[seen])
+    for keys, in_training in _batches(chunks, feature, TRAIN):
+        # A key that no training row has is counted, zero times, as the missing one.
+        codes = dictionary.add(keys * (in_training > 0))
         if dictionary.size > len(counts):
             counts.resize(dictionary.size + dictionary.size // 4, refcheck=False)
-        np.add.at(counts, codes, in_training[seen].astype(np.int64))
+        _add_at(counts, codes, in_training)
     return counts
+
+
+@kernel
+def _add_at(totals: np.ndarray, places: np.ndarray, amounts: np.ndarray) -> None:
+    for index in range(len(places)):
+        totals[places[index]] += amounts[index]
+
+
+def _batches(chunks: list[Chunk], feature: int, split: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Keys and their counts in one split, from several chunks at a time, so that little time is spent in Python."""
+    batch, size = [], 0
+    for chunk in chunks:
+        batch.append(chunk)
+        size += chunk.key_count(feature)
+        if size >= _BATCH_KEYS or chunk is chunks[-1]:
+            keys = np.concatenate([own.keys(feature) for own in batch])
+            yield keys, np.concatenate([own.counts(feature)[:, split] for own in batch])
+            batch, size = [], 0

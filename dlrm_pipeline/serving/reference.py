@@ -118,8 +118,8 @@ def _write_encoder(state: State, options: ImportOptions, folder: Path) -> encode
             peers.check_modulo(values, options.max_ind_range or 0, Path(options.dictionaries))
             if len(values) != rows:
                 raise PipelineError(
-                    f"Table {index} has {rows:,} rows, and its dictionary in {options.dictionaries} has {len(values):,} "
-                    "values. Give the dictionaries that this model was trained with."
+                    f"Table {index} has {rows:,} rows, and its dictionary in {options.dictionaries} has "
+                    f"{len(values):,} values. Give the dictionaries that this model was trained with."
                 )
         sizes.append(len(values) + FIRST_ID)
         encoder.save_vocabulary(folder, index, peers.integer_keys(values), np.zeros(sizes[-1], np.int64))

@@ -17,9 +17,12 @@ from dlrm_pipeline.training.loop import Loop
 
 def finish(loop: Loop, report: bool) -> None:
     folder, data, world = loop.folder, loop.data, loop.step.world
+    validation = loop.last_validation
     if loop.state.best_step not in (None, loop.state.step):
         world.together(lambda: load_weights(folder.best, loop.step.model))
-    scored = {split: score_split(loop.probabilities, data, split) for split in ("val", "test")}
+        validation = None
+    scored = {"val": validation or score_split(loop.probabilities, data, "val")}
+    scored["test"] = score_split(loop.probabilities, data, "test")
     metrics = {split: found for split, (found, _) in scored.items()} | {"train": _training_facts(loop)}
     final = next((split for split in ("test", "val") if data.rows[split]), None)
     importance = column_importance(loop.probabilities, data, "val") if report and data.rows["val"] else {}

@@ -15,7 +15,7 @@ from torch import Tensor
 from dlrm_pipeline.console import Console, Progress
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.evaluation.held_out import score_split
-from dlrm_pipeline.evaluation.metrics import describe
+from dlrm_pipeline.evaluation.metrics import Scored, describe
 from dlrm_pipeline.loading.collate import Batch
 from dlrm_pipeline.model import inference
 from dlrm_pipeline.runs import RunFolder
@@ -38,6 +38,7 @@ class Loop:
         self.checkpoint_every, self.console = checkpoint_every, console
         self.schedule = Schedule(step.recipe, data.rows["train"])
         self.tensorboard: Any = None
+        self.last_validation: tuple[dict[str, Any], Scored] | None = None
         self.saved_at = time.monotonic()
 
     def run(self, runner: Runner, batches: Iterator[Batch]) -> None:
@@ -105,7 +106,8 @@ class Loop:
 
     def _validate(self, progress: Progress) -> bool:
         """Add to the history. Returns whether these are the best weights so far."""
-        state, metrics = self.state, score_split(self.probabilities, self.data, "val")[0]
+        self.last_validation = score_split(self.probabilities, self.data, "val")
+        state, metrics = self.state, self.last_validation[0]
         entry = {
             "step": state.step,
             "epoch": self.schedule.rows_after(state.step) / self.schedule.rows,

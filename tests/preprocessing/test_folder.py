@@ -108,7 +108,7 @@ def test_a_failed_write_harms_nothing(log, tmp_path):
 
 def test_disk_space_is_checked_first(log, prepare, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
-    with pytest.raises(dp.PipelineError, match=r"needs about 2\.1 MB.*1\.0 kB free"):
+    with pytest.raises(dp.PipelineError, match=r"needs about 1\.8 MB.*1\.0 kB free"):
         prepare(log)
 
 

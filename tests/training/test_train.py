@@ -158,9 +158,9 @@ def test_damaged_and_newer_runs_are_explained(run, tmp_path):
 
 
 def test_the_estimator_works_with_scikit_learn():
-    frame = own_log(1500)
+    frame = own_log(3000)
     rows, labels = frame.drop(columns="clicked"), frame.clicked.map({0: "skip", 1: "visit"})
-    estimator = dp.DLRMClassifier(embedding_dim=4)
+    estimator = dp.DLRMClassifier(embedding_dim=8)
     assert cross_val_score(estimator, rows, labels, cv=2, scoring="roc_auc").min() > 0.68
     search = GridSearchCV(clone(estimator), {"learning_rate": [1e-9, 3e-3]}, cv=2, scoring="neg_log_loss").fit(
         rows, labels

@@ -4,7 +4,7 @@ import codecs
 import mmap
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -129,7 +129,7 @@ class TextSource(Source):
         for _ in range(self.layout.skipped_lines):
             stream.readline()
 
-    def _first_line(self, piece: Piece) -> int:
+    def first_line(self, piece: Piece) -> int:
         """Counted only when a message needs it, and from the nearest place already counted."""
         if piece == _WHOLE_FILE:
             return self.layout.skipped_lines + 1
@@ -154,7 +154,7 @@ class TextSource(Source):
                     text, rest = self._read(stream, piece, carry)
                 except streams.READ_ERRORS as error:
                     raise PipelineError(
-                        f"{self.name}, at or after line {self._first_line(piece) + lines}: {error}. "
+                        f"{self.name}, at or after line {self.first_line(piece) + lines}: {error}. "
                         + streams.DAMAGE_REMEDY
                     ) from error
                 scanning = _Scanning(self, piece, lines, text)
@@ -163,7 +163,7 @@ class TextSource(Source):
                     return
                 lines += scanning.lines_between(0, scanning.position)
                 if len(rest) > MAX_LINE_BYTES:
-                    raise _too_long(f"{self.name}, line {self._first_line(piece) + lines}")
+                    raise _too_long(f"{self.name}, line {self.first_line(piece) + lines}")
                 carry = np.concatenate([scanning.original[scanning.position : text.stop], rest])
 
     def _read(self, stream: Any, piece: Piece, carry: np.ndarray) -> tuple[_Text, np.ndarray]:
@@ -216,8 +216,15 @@ class _Scanning:
         self.source, self.text, self.position = source, text, 0
         # The scanner unquotes in place, and messages show rows as they were written.
         self.original = text.data.copy() if source.layout.quoting else text.data
-        self.first_line = cache(lambda: source._first_line(piece) + lines_before)
-        self.newlines = cache(lambda: np.flatnonzero(self.original[: text.stop] == NEWLINE))
+        self.piece, self.lines_before = piece, lines_before
+
+    @cached_property
+    def first_line(self) -> int:
+        return self.source.first_line(self.piece) + self.lines_before
+
+    @cached_property
+    def newlines(self) -> np.ndarray:
+        return np.flatnonzero(self.original[: self.text.stop] == NEWLINE)
 
     def lines_between(self, start: int, stop: int) -> int:
         return int(np.count_nonzero(self.original[start:stop] == NEWLINE))
@@ -248,7 +255,7 @@ class _Scanning:
         source = self.source
 
         def place(row: int) -> str:
-            return f"{source.name}, line {self.first_line() + np.searchsorted(self.newlines(), out.starts[row])}"
+            return f"{source.name}, line {self.first_line + np.searchsorted(self.newlines, out.starts[row])}"
 
         def line(row: int) -> str:
             return self.original[out.starts[row] : out.starts[row + 1]].tobytes().decode()
