@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from dlrm_pipeline.console import format_table
-from dlrm_pipeline.errors import PipelineError, listing, suggestion
+from dlrm_pipeline.errors import PipelineError, listing, suggestion, warn
 from dlrm_pipeline.options.data import PreprocessOptions
 from dlrm_pipeline.preprocessing.reading import lists, naming, times
 from dlrm_pipeline.preprocessing.reading.reader import find_column
@@ -30,6 +30,10 @@ _ROW_ID = re.compile(
     re.IGNORECASE,
 )
 _INTEGER = re.compile(r"-?\d+([.,]0+)?")
+_AMOUNT_OR_DATE = re.compile(
+    r"[$€£¥]?\s?[-+]?\d[\d.,\s']*(\s?[%$€£¥]|\s[A-Za-z]{1,3})?"
+    r"|(\d\d?[-\s][A-Z][a-z]+\.?|[A-Z][a-z]+\.? \d\d?,)[-\s]\d{2,4}\b.*"
+)
 _ID_DIGITS = re.compile(r"0\d+|-?\d{12,}|\d+e\d{3,}")
 
 
@@ -190,6 +194,11 @@ class Roles:
             length = min(max(lists.longest(cells, separator), 1), MAX_LIST_LENGTH)
             return Column(name, "list", separator, length), "lists; the longest seen"
         role, reason = _number_or_category(name, cells)
+        if reason == "text" and naming.share(_AMOUNT_OR_DATE, cells) > 0.9 and cells[0].count(".") < 3:
+            warn(
+                f"Column {name} is read as categories, though values such as {cells[0]!r} may be amounts or dates. If "
+                "they are, save them as plain numbers or as 2024-03-31; if not, pass --categorical."
+            )
         return Column(name, role), reason
 
     def _ordered(self) -> list[Column]:

@@ -108,8 +108,8 @@ class Stages:
         for readers, chunks in zip(self.job.groups, groups, strict=True):
             if readers and not chunks:
                 names = listing((reader.source.name for reader in readers), 3)
-                reason = "Every row is bad: run without --skip-bad-rows to see why" if self.skipped else "It is empty"
-                raise PipelineError(f"{names} holds no rows. {reason}. Give an input with rows, or leave it out.")
+                remedy = "Run without --skip-bad-rows to see why all are bad" if self.skipped else "Leave it out"
+                raise PipelineError(f"{names} is empty: it holds no rows. {remedy}.")
         return groups
 
     def _gather_skipped(self, results: list[dict[str, Any]]) -> None:

@@ -54,6 +54,8 @@ CRITEO_FORMS = {
     "pipe": lambda f: tsv(f, sep="|"),
     "-1/1": lambda f: tsv(with_labels(f, -1, 1)),
     "true/false": lambda f: tsv(with_labels(f, "False", "True")),
+    "1.0e+00": lambda f: tsv(with_labels(f, "0.000e+00", "1.000e+00")),
+    "a tab after each line": lambda f: tsv(f, lineterminator="\t\n"),
     "yes/no": lambda f: tsv(with_labels(f, "no", "yes")),
     "stripped tabs": lambda f: stripped(tsv(f)),
     "stripped tabs, no final newline": lambda f: stripped(tsv(f))[:-1],
@@ -158,6 +160,8 @@ def test_a_mark_that_may_group_thousands_is_not_guessed(prepare):
     text = "label;price\n0;1,234\n1;2,500\n"
     with pytest.raises(dp.PipelineError, match=r"column price.*--decimal"):
         prepare(text)
+    with pytest.raises(dp.PipelineError, match=r"'2\.250'.*--decimal"):
+        prepare("label\tviews\n0\t7\n1\t2.250\n")
     for decimal, expected in (("comma", [1.234, 2.5]), ("point", [1234, 2500])):
         assert prepare(text, decimal=decimal, **AS_READ).arrays["train"]["dense"].ravel() == pytest.approx(expected)
     assert prepare('label,price\n0,"1,234.5"\n1,7\n', **AS_READ).arrays["train"]["dense"].ravel().tolist() == [

@@ -1,13 +1,16 @@
 """Label cells to 0 and 1."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 
 from dlrm_pipeline.compiled import PADDING
-from dlrm_pipeline.preprocessing.reading import cells, naming
+from dlrm_pipeline.preprocessing.reading import cells
 from dlrm_pipeline.preprocessing.reading.source import Problem, Request, Source
+
+_SPELLINGS = (("1", ("1", "+1", "true", "yes", "Yes", "YES")), ("0", ("0", "false", "no", "No", "NO")), ("-1", ("-1",)))
 
 
 def key_of(text: str, decimal: str = ".") -> int:
@@ -29,10 +32,18 @@ class LabelRule:
         sample = source.sample(200)[field]
         seen = Counter(key_of(cell, source.decimal) for cell in sample if cell)
         if positive is None:
-            positives, negatives = tuple(map(key_of, naming.YES)), tuple(map(key_of, naming.NO))
-            unused = key_of("0" if seen[key_of("-1")] > seen[key_of("0")] else "-1")
-            has_negative = any(key in seen for key in negatives)
-            negatives = tuple(key for key in negatives if key != unused or not has_negative)
+            clicks, zeros, minus_ones = (
+                {*spellings, *_exponent_spellings(sample, value)} for value, spellings in _SPELLINGS
+            )
+            zero_count, minus_count = (sum(seen[key_of(text)] for text in texts) for texts in (zeros, minus_ones))
+            others = (
+                zeros | minus_ones
+                if zero_count == minus_count == 0
+                else zeros
+                if zero_count >= minus_count
+                else minus_ones
+            )
+            positives, negatives = (tuple(map(key_of, sorted(texts))) for texts in (clicks, others))
             complaint = "is not a label like the others: 0/1, -1/1, true/false or yes/no"
             return cls(positives, negatives, Problem(field, complaint, "Correct it, or name the click with --positive"))
         click = key_of(positive)
@@ -47,6 +58,11 @@ class LabelRule:
             (keys == np.array(known, np.uint64)[:, None]).any(axis=0) for known in (self.positives, self.negatives)
         )
         return clicked.view(np.uint8), np.flatnonzero(~(clicked | unclicked))
+
+
+def _exponent_spellings(sample: list[str], value: str) -> set[str]:
+    """`value` in any style such as NumPy's 1.000e+00 that the sample uses."""
+    return {value + found[1] for cell in sample if (found := re.fullmatch(r"-?[01]((\.0+)?[eE]\+0+)", cell))}
 
 
 def _first_other(source: Source, field: int, click: int) -> int:

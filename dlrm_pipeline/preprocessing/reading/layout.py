@@ -130,11 +130,13 @@ def detect_decimal(name: str, columns: dict[str, list[str]], delimiter: str) -> 
     """The decimal mark of these numeric columns, and whether the other mark groups thousands."""
     votes, grouped, doubtful = Counter[str](), set[str](), None
     for column, cells in columns.items():
+        # 2.250 beside a bare 7 was not written as a float: that would be 2.25, or 7.000.
+        has_integers = any(map(str.isdecimal, cells))
         for cell in cells:
             marks = [mark for mark in ".," if _PLAIN[mark].fullmatch(cell) or _GROUPED[mark].fullmatch(cell)]
             votes.update(marks if len(marks) == 1 else ())
             grouped.update(mark for mark in marks if _GROUPED[mark].fullmatch(cell))
-            if len(marks) == 2 and ("," in cell or delimiter == ";"):
+            if len(marks) == 2 and ("," in cell or delimiter == ";" or (has_integers and cell.endswith("0"))):
                 doubtful = doubtful or (column, cell)
     if doubtful and not votes:
         raise PipelineError(

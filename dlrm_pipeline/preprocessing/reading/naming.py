@@ -8,10 +8,8 @@ from dlrm_pipeline.preprocessing.reading.cells import MISSING_SPELLINGS
 from dlrm_pipeline.schema import CRITEO_CATEGORICAL, CRITEO_DENSE
 
 LABEL_NAMES = ("label", "click", "clicked", "is_click", "is_clicked", "isclick", "clk", "target", "y")
-YES = ("1", "true", "yes", "Yes", "YES")
-NO = ("0", "-1", "false", "no", "No", "NO")
 NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d{1,3})?")
-_LABEL = re.compile(r"(-?1|0)([.,]0+)?|true|false|yes|no", re.IGNORECASE)
+_LABEL = re.compile(r"([-+]?1|0)([.,]0+)?(e\+0+)?|true|false|yes|no", re.IGNORECASE)
 _HEX_ID = re.compile(r"[0-9a-fA-F]{8}")
 _CRITEO_FIELDS = len(CRITEO_DENSE) + len(CRITEO_CATEGORICAL)
 Rows = Sequence[Sequence[str]]
@@ -62,6 +60,9 @@ def is_header(first: Sequence[str], rest: Rows, expected: Collection[str]) -> bo
 def criteo_names(rows: Rows) -> list[str] | None:
     """Criteo's names, if unnamed rows have its layout: with or without the label and a leading index."""
     widths = Counter(len(row) for row in rows)
+    if set(widths) == {_CRITEO_FIELDS + 2} and looks_like_label(_column(rows, 0)) and not any(row[-1] for row in rows):
+        names = criteo_names([row[:-1] for row in rows])  # Each line ends in one delimiter too many.
+        return names and [*names, ""]
     usual, leading = widths.most_common(1)[0][0], None
     labelled = looks_like_label(_column(rows, 0))
     first_id = next((index for index in range(16) if share(_HEX_ID, _column(rows, index)) > 0.5), 0)
