@@ -12,6 +12,7 @@ from pathlib import Path
 import dlrm_pipeline as dp
 from benchmarks.measure import Usage, generated, parser, print_rates, run_process, script, workspace
 from dlrm_pipeline.console import format_bytes
+from dlrm_pipeline.training.train import cpu_has_bf16
 
 
 @contextmanager
@@ -38,9 +39,10 @@ def run_cold(command: list[object], inputs: list[Path], group: Path | None) -> U
 
 def main() -> None:
     arguments = parser(__doc__, repeats=1)
-    arguments.add_argument("--rows", type=int, default=20_000_000)
-    arguments.add_argument("--cap", type=int, default=750, help="megabytes")
+    arguments.add_argument("--rows", type=int, default=16_000_000)
+    arguments.add_argument("--cap", type=int, default=620, help="megabytes")
     options = arguments.parse_args()
+    fastest = ["--precision", "bf16"] if cpu_has_bf16() else []  # The faster the step, the more the disk matters.
     with workspace(options.work) as scratch, cgroup(options.cap * 10**6) as group:
         log, data, run = generated(scratch, options.rows), scratch / "data", scratch / "run"
         preprocessing: dict[str, list[float]] = {"uncapped": [], "capped": []}
@@ -51,7 +53,7 @@ def main() -> None:
             preprocessing[name].append(options.rows / usage.seconds)
             arrays = list(data.glob("*/*.npy"))
             peak = run_cold(
-                script("train", "--data", data, "--out", run, "--overwrite", "--epochs", 1), arrays, cap
+                script("train", "--data", data, "--out", run, "--overwrite", "--epochs", 1, *fastest), arrays, cap
             ).peak_bytes
             metrics = dp.load(run).metrics
             training[name].append(metrics["train"]["rows_per_second"])

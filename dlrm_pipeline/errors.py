@@ -10,6 +10,9 @@ from types import ModuleType
 class PipelineError(Exception):
     """A mistake that the user can mend. The message names the place and the remedy."""
 
+    on_every_rank = False
+    """Set where all the ranks of a job raise it, so that only one need print it."""
+
 
 class PipelineWarning(UserWarning):
     """Something that the user should know of, and that does not stop the work."""

@@ -4,8 +4,8 @@ import dataclasses
 import platform
 import shutil
 import sys
+import uuid
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,7 @@ def run_record(recipe: Recipe, factored: Sequence[str]) -> dict[str, Any]:
     """The start of a run.json."""
     versions = {name: sys.modules[name].__version__ for name in ("dlrm_pipeline", "torch", "numpy")}
     return {
+        "id": uuid.uuid4().hex,
         "recipe": dataclasses.asdict(recipe),
         "factored": list(factored),
         "versions": versions | {"python": platform.python_version()},
@@ -52,6 +53,14 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.record = RUN.read(path)
+        self.metrics: dict[str, Any] = read_json(path / METRICS_FILE) if self.record["finished"] else {}
+
+    def _current(self) -> dict[str, Any]:
+        """run.json as it is now. Files are read on first use, and by then the folder may have moved on."""
+        record = RUN.read(self.path)
+        if record["id"] != self.record["id"]:
+            raise PipelineError(f"{self.path} was replaced by another run after it was opened. Load it again.")
+        return record
 
     @classmethod
     def create(cls, path: Path, record: dict[str, Any], run_encoder: encoder.Encoder) -> "RunFolder":
@@ -76,16 +85,14 @@ class RunFolder:
     @property
     def best(self) -> Path:
         """The snapshot to score with: the best on validation rows, or else the last."""
-        if name := self.record["best"] or self.record["checkpoint"]:
+        record = self._current()
+        if name := record["best"] or record["checkpoint"]:
             return self.path / str(name)
         raise PipelineError(f"{self.path} has no weights yet. Finish it: train --out {self.path} --resume")
 
-    @cached_property
-    def metrics(self) -> dict[str, Any]:
-        return dict(read_json(self.path / METRICS_FILE)) if self.record["finished"] else {}
-
     @property
     def history(self) -> list[dict[str, Any]]:
+        self._current()
         return list(read_json(self.path / HISTORY_FILE)) if (self.path / HISTORY_FILE).exists() else []
 
     def held_out_metrics(self) -> dict[str, Any]:
@@ -97,6 +104,7 @@ class RunFolder:
 
     def scores(self) -> np.ndarray:
         """float32 [3, rows]: the probability, label and weight of held-out rows."""
+        self._current()
         return np.array(map_array(self.path / SCORES_FILE))
 
     def training_data(self) -> Data:

@@ -82,14 +82,14 @@ def run_command(name: str, arguments: Sequence[str] | None = None, program: str 
     # exit, costs about a second.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-    speaks = os.environ.get("LOCAL_RANK", "0") == "0"  # Under torchrun every rank meets the same error.
+    speaks = os.environ.get("LOCAL_RANK", "0") == "0"
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always" if speaks else "ignore", PipelineWarning)
             warnings.showwarning = _show_warning
             _call(name, command, keywords)
     except PipelineError as error:
-        sys.exit(f"error: {printable(str(error))}" if speaks else 1)
+        sys.exit(f"error: {printable(str(error))}" if speaks or not error.on_every_rank else 1)
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -87,9 +88,17 @@ def make_loader(
 
 
 def leave_signals_to_parent(_: int) -> None:
-    """A `worker_init_fn`: Ctrl-C and a scheduler's SIGTERM reach a whole process group, and the parent must save."""
+    """A `worker_init_fn`: Ctrl-C and a scheduler's SIGTERM reach every process of a job, and the parent must save."""
+
+    def end_when_the_parent_asks() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.setpgid(0, 0)
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=end_when_the_parent_asks, daemon=True).start()
 
 
 def cycle(loader: Iterable[Item]) -> Iterator[Item]:

@@ -24,7 +24,7 @@ class StreamingDataset(torch.utils.data.IterableDataset[Batch]):
 
     Rows are mixed in a buffer of `shuffle_buffer` rows, anew on each pass; 0 keeps their order. Each worker
     reads its own parts of the files, and may end with a short batch. Other keywords describe the files, as
-    for `preprocess`: `delimiter`, `header`, `decimal` and `chunk_size`.
+    for `preprocess`: `delimiter`, `header`, `quoting`, `decimal` and `chunk_size`.
     """
 
     def __init__(
@@ -39,7 +39,11 @@ class StreamingDataset(torch.utils.data.IterableDataset[Batch]):
         if batch_size < 1 or shuffle_buffer < 0:
             raise PipelineError("batch_size must be at least 1, and shuffle_buffer at least 0.")
         options, names = ReadOptions.parse(keywords), [column.name for column in encoder.schema.columns]
-        readers = [Reader(source, encoder.schema) for group in open_inputs(files, options, names) for source in group]
+        readers = [
+            Reader(source, encoder.schema, had_decimal_comma=encoder.decimal_comma)
+            for group in open_inputs(files, options, names)
+            for source in group
+        ]
         for reader in readers:
             reader.report_layout()
         # Only descriptions are kept. A file opened here would share its position with every forked worker.

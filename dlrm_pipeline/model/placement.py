@@ -1,5 +1,6 @@
 """Choosing a device, and a place for each table in the memory that there is."""
 
+import gc
 import os
 import resource
 import textwrap
@@ -28,6 +29,8 @@ def choose_device(gpu: bool, index: int | None = None) -> torch.device:
         reason = "torch finds no CUDA device or driver" + (
             "" if hidden is None else f" (CUDA_VISIBLE_DEVICES={hidden})"
         )
+    elif (index or 0) >= torch.cuda.device_count():
+        reason = f"this machine has {torch.cuda.device_count()}, fewer than --nproc-per-node"
     else:
         try:
             device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
@@ -38,6 +41,14 @@ def choose_device(gpu: bool, index: int | None = None) -> torch.device:
         else:
             return device
     raise PipelineError(f"--gpu needs a usable GPU, and {reason}. Leave out --gpu to use the CPU.")
+
+
+def free_device_memory(device: torch.device) -> int | None:
+    if device.type != "cuda":
+        return None
+    gc.collect()
+    torch.cuda.empty_cache()  # What torch has cached would count as used.
+    return int(torch.cuda.mem_get_info(device)[0])
 
 
 def free_host_memory() -> int:
@@ -73,14 +84,12 @@ class Planner:
     def __init__(self, architecture: Architecture, device: torch.device, training: bool) -> None:
         self.tables, self.device, recipe = architecture.tables, device, architecture.recipe
         width = recipe.embedding_dim
-        state = {"sgd": 0, "adagrad": 2, "adam": 4 * width}[recipe.table_optimizer] if training else 0
+        # Adam has two moments and a gradient, and the check of the fast step copies its weights and moments.
+        state = {"sgd": 0, "adagrad": 2, "adam": 6 * width}[recipe.table_optimizer] if training else 0
         self.row_bytes = 4 * (width + state)
 
     def size(self, *tables: Table) -> int:
         return sum(table.rows for table in tables) * self.row_bytes
-
-    def free_device_memory(self) -> int | None:
-        return int(torch.cuda.mem_get_info(self.device)[0]) if self.device.type == "cuda" else None
 
     def plan(
         self,

@@ -20,6 +20,9 @@ class ReadOptions(Options):
     header: str | None = option(
         None, "whether files begin with column names (default: detected)", "text files", choices=("yes", "no")
     )
+    quoting: str | None = option(
+        None, "whether quotes enclose fields (default: yes, but detected for tabs)", "text files", choices=("yes", "no")
+    )
     decimal: str | None = option(
         None,
         "the decimal mark; the other one may group thousands (default: detected)",
@@ -69,7 +72,7 @@ class PreprocessOptions(ReadOptions):
     dense: Names = option((), "numeric columns", "columns", metavar="COL,..")
     categorical: Names = option((), "categorical columns", "columns", metavar="COL,..")
     list: Names = option((), "list columns, each with its maximum length", "columns", metavar="COL:MAX,..")
-    time: str | None = option(None, "the timestamp column", "columns", metavar="COL")
+    time: Names = option((), "timestamp columns; --split-by time takes the first", "columns", metavar="COL[:FORM],..")
     weight: str | None = option(None, "the column of row weights", "columns", metavar="COL")
     ignore: Names = option((), "columns to leave out of the model", "columns", metavar="COL,..")
     keep: Names = option((), "columns to save as text with the validation and test rows", "columns", metavar="COL,..")

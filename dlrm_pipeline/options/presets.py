@@ -42,6 +42,7 @@ class Recipe:
     validations_per_epoch: int = 4
     patience: int = 0
     precision: str | None = None
+    plain: bool = False
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> "Recipe":
@@ -94,21 +95,27 @@ _OPTIMIZER_OPTIONS = (
     ("optimizer", "learning_rate", "weight_decay"),
     ("table_optimizer", "table_learning_rate", "table_l2"),
 )
-_FEW_ROWS, _MANY_ROWS = 30_000, 20_000_000
+# Below so many rows: epochs, the tables' rate, their penalty for each epoch, and the top MLP. Few rows need more
+# passes to take enough steps, and so smaller steps under a firmer penalty.
+_BY_SIZE = (
+    (30_000, 6, 0.05, 200, (256,)),
+    (300_000, 3, 0.05, 100, (256,)),
+    (20_000_000, 2, 0.1, 40, (256,)),
+    (math.inf, 1, 0.1, 40, (512, 256)),
+)
 _MOST_VECTORS_TO_PAIR = 128
 
 
 def automatic(rows: int, vectors: int) -> Recipe:
     """The default recipe. docs/accuracy.md has the evidence for each choice."""
     batch_size = 2 ** min(max(round(math.log2(1.3 * math.sqrt(rows))), 5), 16)
-    # Few rows need more passes to take enough steps, and so smaller steps under a firmer penalty.
-    epochs, table_rate, table_penalty = (6, 0.05, 200) if rows < _FEW_ROWS else (2 if rows < _MANY_ROWS else 1, 0.1, 40)
+    _, epochs, table_rate, table_penalty, top_mlp = next(stage for stage in _BY_SIZE if rows < stage[0])
     steps = epochs * math.ceil(rows / batch_size)
     return Recipe(
         "auto",
         16,
         (64,),
-        (256, 128),
+        top_mlp,
         batch_size,
         interaction="dot+concat" if vectors <= _MOST_VECTORS_TO_PAIR else "concat",
         numeric="standard",
@@ -116,12 +123,13 @@ def automatic(rows: int, vectors: int) -> Recipe:
         init="small",
         epochs=epochs,
         optimizer="adamw",
-        learning_rate=2e-3,
+        learning_rate=4e-3,
         table_optimizer="adagrad",
         table_learning_rate=table_rate,
         schedule="linear",
+        warmup_steps=min(40, steps // 8),
         # Both penalties are fixed amounts for a whole run, so that they fade as the data grows.
-        weight_decay=_rounded(3 if rows < _FEW_ROWS else 500 / steps),
+        weight_decay=_rounded(min(700 / steps, 2)),
         table_l2=_rounded(table_penalty / rows),
     )
 
@@ -133,7 +141,7 @@ def _rounded(value: float) -> float:
 def chosen(options: Options) -> dict[str, Any]:
     """The recipe's options that the user gave."""
     values = {field.name: getattr(options, field.name, None) for field in dataclasses.fields(Recipe)}
-    return {name: value for name, value in values.items() if value is not None}
+    return {name: value for name, value in values.items() if value is not None and value is not False}
 
 
 def resolve(given: Mapping[str, Any], rows: int, vectors: int, inherited: Mapping[str, Any] | None = None) -> Recipe:
@@ -144,7 +152,7 @@ def resolve(given: Mapping[str, Any], rows: int, vectors: int, inherited: Mappin
         if choices.get(kind, getattr(base, kind)) != getattr(base, kind):
             choices = {rate: _RATES[choices[kind]], penalty: 0.0} | choices
     if "max_steps" in choices:
-        choices.setdefault("epochs", None)
+        choices = {"epochs": None, "warmup_steps": min(base.warmup_steps, choices["max_steps"] // 8)} | choices
     recipe = dataclasses.replace(base, **choices)
     _refuse_idle_options(recipe, given)
     return recipe

@@ -90,6 +90,7 @@ class RecipeOptions(ModelOptions):
         "optimization",
         choices=("float32", "bf16"),
     )
+    plain: bool = option(False, "use plain torch operations in place of the fast paths", "resources")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +121,6 @@ class TrainOptions(RecipeOptions):
     cache_dir: str | None = option(None, "copy the dataset to this local folder first", "resources", metavar="DIR")
     num_workers: int = option(0, "loader processes", "resources", least=0)
     threads: int | None = option(None, "CPU threads (default: torch's choice)", "resources", least=1)
-    plain: bool = option(False, "use plain torch operations in place of the fast paths", "resources")
 
     no_report: bool = option(False, "do not write report.html", "output")
     tensorboard: bool = option(False, "also log to RUN/tensorboard", "output")

@@ -97,6 +97,10 @@ def scan_piece(reader: Reader, piece: Piece, stem: Path) -> dict[str, Any]:
         if block.skipped:
             write_at(path.with_suffix(".skipped"), 0, [np.frombuffer("".join(block.skipped).encode(), np.uint8)])
             skipped += len(block.skipped)
+        if block.kept:
+            from dlrm_pipeline.preprocessing.kept import save_kept
+
+            save_kept(block.kept, reader.keep, path)
         chunks.append(
             {"name": path.name, "rows": len(block), "key_starts": _save(block, reader.schema, dictionary, path)}
         )
@@ -120,10 +124,6 @@ def _save(block: Block, schema: Schema, dictionary: Dictionary, path: Path) -> l
         *keys,
     )
     write_at(path, 0, [part for part in parts if part is not None])
-    if block.kept:
-        from dlrm_pipeline.preprocessing.kept import save_kept
-
-        save_kept(block.kept, path)
     return key_starts
 
 

@@ -59,6 +59,7 @@ class Encoder:
         self.schema = Schema.from_json(content["columns"])
         self.hash_size: int | None = content["hash_size"]
         self.min_count: int | None = content["min_count"]
+        self.decimal_comma: bool = content["decimal_comma"]
         self.table_sizes: list[int] = content["table_sizes"]
         """The count of ids of each feature, the missing and the rare one included."""
 
@@ -70,12 +71,14 @@ class Encoder:
         table_sizes: Sequence[int],
         hash_size: int | None = None,
         min_count: int | None = None,
+        decimal_comma: bool = False,
     ) -> "Encoder":
         """Complete a folder whose vocabularies are saved."""
         content = {
             "columns": schema.to_json(),
             "hash_size": hash_size,
             "min_count": min_count,
+            "decimal_comma": decimal_comma,
             "table_sizes": list(table_sizes),
         }
         write_json(folder / "encoder.json", content)

@@ -20,7 +20,7 @@ from dlrm_pipeline.preprocessing.encoder import Encoder
 from dlrm_pipeline.preprocessing.executor import ClusterFailure, open_executor
 from dlrm_pipeline.preprocessing.reading.inputs import logs_in, open_inputs
 from dlrm_pipeline.preprocessing.reading.reader import Reader
-from dlrm_pipeline.preprocessing.roles import Roles, named_columns
+from dlrm_pipeline.preprocessing.roles import Roles, named_columns, named_times
 from dlrm_pipeline.preprocessing.splits import SplitRule
 from dlrm_pipeline.preprocessing.stages import Job, Stages
 from dlrm_pipeline.runs import RUN
@@ -43,6 +43,7 @@ _RECORDED = (
     "skip_bad_rows",
     "delimiter",
     "header",
+    "quoting",
     "decimal",
 )
 
@@ -99,7 +100,7 @@ def _plan(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> tuple
     options = _settle_options(options, earlier)
     expected = named_columns(options) + [column.name for column in (earlier.schema.columns if earlier else ())]
     groups, val_groups, test_groups = (
-        [] if given is None else open_inputs(given, options, expected, options.max_ind_range)
+        [] if given is None else open_inputs(given, options, expected, options.max_ind_range, sort_days=True)
         for given in (inputs, val, test)
     )
     rule = SplitRule.parse(options, len(groups), bool(val_groups), bool(test_groups))
@@ -117,7 +118,14 @@ def _plan(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> tuple
 
     def readers(sources: list[Any], split_time: str | None = None) -> list[Reader]:
         return [
-            Reader(source, schema, keep=options.keep, split_time=split_time, skip_bad_rows=options.skip_bad_rows)
+            Reader(
+                source,
+                schema,
+                keep=options.keep,
+                split_time=split_time,
+                skip_bad_rows=options.skip_bad_rows,
+                had_decimal_comma=bool(earlier and earlier.decimal_comma),
+            )
             for source in sources
         ]
 
@@ -163,10 +171,8 @@ def _settle_options(options: PreprocessOptions, earlier: Encoder | None) -> Prep
 
 def _split_time(schema: Schema, options: PreprocessOptions) -> str | None:
     names = [column.name for column in schema.having("time")]
-    if options.time:
-        names = [
-            name for name in names if name.lower() in (options.time.lower(), options.time.lower().rpartition(":")[0])
-        ]
+    if first := named_times(options)[:1]:
+        names = [name for name in names if name.lower() == first[0].lower()]
     if (options.time or options.split_by == "time") and len(names) != 1:
         raise PipelineError(
             f"One time column is needed, and the schema has {listing(names) or 'none such'}. Name it with --time COL."

@@ -5,23 +5,25 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from dlrm_pipeline.console import format_table
 from dlrm_pipeline.errors import PipelineError, listing, suggestion, warn
 from dlrm_pipeline.options.data import PreprocessOptions
 from dlrm_pipeline.preprocessing.reading import lists, naming, times
 from dlrm_pipeline.preprocessing.reading.reader import find_column
-from dlrm_pipeline.preprocessing.reading.source import SAMPLE_ROWS, Source, is_criteo
+from dlrm_pipeline.preprocessing.reading.source import SAMPLE_ROWS, Request, Source, is_criteo
 from dlrm_pipeline.schema import FORMS, MAX_LIST_LENGTH, Column, Schema, criteo_columns, read_columns
 
 _CODE_WORDS = re.compile(
     r"id|ids|code|type|cat|category|categorical|class|group|segment|hash|key|zip|zipcode|postcode|pos|position"
     r"|slot|gender|sex|country|region|city|brand|campaign|creative|advertiser|publisher|channel|os|ip|app|site"
-    r"|device|user|item|ad|sku|weekday|sparse|c|uid|(user|item|ad|site|app|product|movie|campaign|device)id"
+    r"|device|user|item|ad|sku|weekday|sparse|c|uid|adgroup|[a-z]+(?<!pa)(?<!val)(?<!b)id"
 )
 _AMOUNT_WORDS = re.compile(
     r"i|int|dense|n|num|number|count|cnt|total|sum|mean|avg|price|cost|bid|amount|age|rate|ratio|score|ctr"
     r"|duration|length|size|width|height|days|seconds|minutes|clicks|views|visits|impressions|affinity"
+    r"|income|spend|revenue|salary|balance|budget"
 )
 _TIME_WORDS = re.compile(r"time|timestamp|ts|date|datetime|dt|hour|day|at|epoch")
 _ROW_ID = re.compile(
@@ -29,6 +31,8 @@ _ROW_ID = re.compile(
     r"(row|record|line|instance|sample|event|log|request|impression|imp|click|auction)[ _-]?(id|no|number)?",
     re.IGNORECASE,
 )
+_TYPED = "its type in the input"
+_MOST_ROWS_TO_SEARCH = 1_000_000
 _INTEGER = re.compile(r"-?\d+([.,]0+)?")
 _AMOUNT_OR_DATE = re.compile(
     r"[$€£¥]?\s?[-+]?\d[\d.,\s']*(\s?[%$€£¥]|\s[A-Za-z]{1,3})?"
@@ -43,6 +47,10 @@ def named_columns(options: PreprocessOptions) -> list[str]:
     return [*stated, *(name for name, _, _ in _flagged(options)), *options.keep]
 
 
+def named_times(options: PreprocessOptions) -> list[str]:
+    return [name for name, role, _ in _flagged(options) if role == "time"]
+
+
 def _flagged(options: PreprocessOptions) -> list[tuple[str, str, str]]:
     """Name, role and the detail after a colon, for each column that a flag names."""
     flagged = [(name, role, "") for role in ("dense", "categorical", "ignore") for name in getattr(options, role)]
@@ -52,9 +60,9 @@ def _flagged(options: PreprocessOptions) -> list[tuple[str, str, str]]:
         if not name or not length.isdecimal():
             raise PipelineError(f"--list takes each column with its maximum length, as in tags:8, not {entry!r}.")
         flagged.append((name, "list", length))
-    if options.time:
-        name, _, form = options.time.rpartition(":")
-        flagged.append((name, "time", form) if form in FORMS["time"] else (options.time, "time", ""))
+    for entry in options.time:
+        name, _, form = entry.rpartition(":")
+        flagged.append((name, "time", form) if form in FORMS["time"] else (entry, "time", ""))
     return flagged
 
 
@@ -92,7 +100,23 @@ class Roles:
             if wanted > 0 and set(source.columns) == set(sample):
                 for name, cells in zip(source.columns, source.sample(wanted), strict=True):
                     sample[name] += cells
-        return sample
+        empty = [name for name, cells in sample.items() if not any(cells) and name not in self.columns]
+        return sample | self._later_values(empty)
+
+    def _later_values(self, names: list[str]) -> dict[str, list[str]]:
+        """Read on for the first values of columns that begin empty."""
+        found: dict[str, list[str]] = {}
+        rows = 0
+        for source in (source for source in self.sources if names and set(names) <= set(source.columns)):
+            request = Request([], [], [source.columns.index(name) for name in names], len(source.columns))
+            for block in (block for piece in source.pieces(1 << 24) for block in source.cells(piece, request)):
+                for name, array in zip(names, block.texts, strict=True):
+                    if name not in found and (values := _filled(array, name)):
+                        found[name] = values
+                rows += len(block.numbers)
+                if len(found) == len(names) or rows >= _MOST_ROWS_TO_SEARCH:
+                    return found
+        return found
 
     def _assign(self, column: Column, reason: str) -> None:
         self.columns[column.name], self.reasons[column.name] = column, reason
@@ -119,7 +143,7 @@ class Roles:
         for column in criteo_columns()[1:] if is_criteo(self.first.columns) else ():
             self._assign(Column(self._resolve(column.name, "Criteo's layout"), column.role), "Criteo's layout")
         for column in self.first.declared:
-            self._assign(column, "its type in the input")
+            self._assign(column, _TYPED)
 
     def _take_flags(self) -> None:
         given: dict[str, str] = {}
@@ -156,7 +180,7 @@ class Roles:
             self.columns[label.name] = dataclasses.replace(label, positive=self.options.positive)
 
     def _find_label(self) -> tuple[Column, str]:
-        free = [name for name in self.first.columns if name not in self.columns]
+        free = [name for name in self.first.columns if self.reasons.get(name, _TYPED) == _TYPED]
         found = [name for name in free if name.lower() in naming.LABEL_NAMES]
         if len(found) > 1:
             found = [name for name in found if naming.looks_like_label(self._sample[name])] or found
@@ -208,6 +232,15 @@ class Roles:
         )
 
 
+def _filled(array: Any, name: str) -> list[str]:
+    import pyarrow.compute
+
+    from dlrm_pipeline.preprocessing.reading.arrow import kept_text
+
+    text = kept_text(array, name)
+    return list(text.filter(pyarrow.compute.not_equal(text, ""))[:SAMPLE_ROWS].to_pylist())
+
+
 def _number_or_category(name: str, cells: list[str]) -> tuple[str, str]:
     # A few strays do not make numbers text: they are reported with their lines.
     numbers = [cell for cell in cells if naming.NUMBER.fullmatch(cell) and cell.count(".") < 3]
@@ -216,8 +249,14 @@ def _number_or_category(name: str, cells: list[str]) -> tuple[str, str]:
     whole = naming.share(_INTEGER, numbers) == 1
     if any(_ID_DIGITS.fullmatch(cell) for cell in numbers) and naming.share(_INTEGER, numbers) > 0.9:
         return "categorical", "digits with leading zeros, or too long for amounts"
-    is_code = _words(name)[-1:] in (["id"], ["code"]) or (_says(_CODE_WORDS, name) and not _says(_AMOUNT_WORDS, name))
-    return ("categorical", "whole numbers, named as a code") if whole and is_code else ("dense", "numbers")
+    words = _words(name) or [""]
+    if not whole or (_says(_AMOUNT_WORDS, name) and words[-1] not in ("id", "code", "type")):
+        return "dense", "numbers"
+    if _CODE_WORDS.fullmatch(words[-1]) or words[0] in ("c", "cat", "sparse", "id"):
+        return "categorical", "whole numbers, named as a code"
+    if min(map(len, numbers)) >= 6 and len(set(numbers)) < len(numbers) / 5:
+        return "categorical", "a few large whole numbers that repeat"
+    return "dense", "numbers"
 
 
 def _words(name: str) -> list[str]:

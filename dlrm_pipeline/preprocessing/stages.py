@@ -157,8 +157,9 @@ class Stages:
         tasks = [partial(fit_feature, fitting, feature, rows, self.work) for feature, rows in enumerate(missing)]
         features = self.executor.run("vocabulary", tasks)
         sizes = [feature["size"] for feature in features]
+        comma = any(reader.source.decimal == "," for reader in self.job.readers)
         return encoder.Encoder.create(
-            folder, self.schema, sizes, self.options.hash_size, self.options.min_count
+            folder, self.schema, sizes, self.options.hash_size, self.options.min_count, comma
         ), features
 
     def _gather_kept(self, chunks: list[Chunk], splitter: Splitter, tallies: list[dict[str, Any]]) -> None:

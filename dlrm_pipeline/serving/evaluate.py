@@ -16,7 +16,7 @@ from dlrm_pipeline.evaluation.held_out import scored_blocks
 from dlrm_pipeline.evaluation.metrics import METRICS, Meter, Scored, group_auc, measure, number
 from dlrm_pipeline.options.base import takes
 from dlrm_pipeline.options.serving import EvaluateOptions
-from dlrm_pipeline.preprocessing.reading.arrow import TEXT, as_text
+from dlrm_pipeline.preprocessing.reading.arrow import TEXT, kept_text
 from dlrm_pipeline.schema import RARE_ID
 from dlrm_pipeline.serving.load import load
 from dlrm_pipeline.serving.scorer import Scorer
@@ -92,7 +92,7 @@ def evaluate(run: Any, inputs: Any = None, *, data: Any = None, **keywords: Any)
 
 
 def _dataset(scorer: Scorer, given: Any, options: EvaluateOptions) -> Data:
-    if unused := options.given("delimiter", "header", "decimal", "chunk_size"):
+    if unused := options.given("delimiter", "header", "quoting", "decimal", "chunk_size"):
         raise PipelineError(f"{listing(unused)} is for input files, and none are given. Leave it out.")
     if given is None:
         return scorer.training_data()
@@ -137,7 +137,7 @@ def _break_down(evaluation: Evaluation, held: list[Block], columns: list[str], o
     scored = Scored.join([block[0] for block in held])
 
     def encoded(name: str) -> Any:
-        parts = [as_text(block[1][columns.index(name)]).fill_null("") for block in held]
+        parts = [kept_text(block[1][columns.index(name)], name) for block in held]
         return pc.dictionary_encode(pa.chunked_array(parts, TEXT).combine_chunks())
 
     if options.by:

@@ -20,7 +20,8 @@ from dlrm_pipeline.display import Table, percent
 from dlrm_pipeline.errors import PipelineError, listing, warn
 from dlrm_pipeline.options.base import takes
 from dlrm_pipeline.options.serving import PredictOptions
-from dlrm_pipeline.preprocessing.reading.arrow import TEXT, as_text
+from dlrm_pipeline.preprocessing.reading.arrow import TEXT, kept_text
+from dlrm_pipeline.preprocessing.reading.inputs import named_files
 from dlrm_pipeline.schema import MISSING_ID, RARE_ID
 from dlrm_pipeline.serving.load import load
 from dlrm_pipeline.serving.scorer import Scorer
@@ -43,7 +44,7 @@ def predict(run: Any, inputs: Any, out: folders.PathLike | None = None, **keywor
             raise PipelineError(f"{listing(idle)} is for a file of scores. Name one with out=.")
         return np.concatenate([np.empty(0, np.float32), *(scores for _, _, scores in scorer.score(inputs, options))])
     out, console = Path(out), Console(options.quiet)
-    _check_output(out, options)
+    _check_output(out, inputs, options)
     unseen = _Unseen(scorer)
     with folders.locked(out), folders.replacing(out) as partial:
         tables = _scored_tables(scorer, inputs, options, unseen, console)
@@ -55,13 +56,15 @@ def predict(run: Any, inputs: Any, out: folders.PathLike | None = None, **keywor
     return out
 
 
-def _check_output(out: Path, options: PredictOptions) -> None:
+def _check_output(out: Path, inputs: Any, options: PredictOptions) -> None:
     if out.suffix not in (".csv", ".parquet"):
         raise PipelineError(f"--out must end in .csv or .parquet, and {out} does not.")
     if COLUMN in options.keep or len(set(options.keep)) < len(options.keep):
         raise PipelineError(
             f"--keep names a column twice, or the column {COLUMN}, which the scores take. Leave it out."
         )
+    if out.exists() and any(map(out.samefile, named_files(inputs))):
+        raise PipelineError(f"{out} is one of the inputs. Choose another --out.")
     if out.exists() and not options.overwrite and not _holds_scores(out):
         raise PipelineError(f"{out} exists and does not hold scores. Pass --overwrite, or choose another --out.")
 
@@ -71,7 +74,7 @@ def _holds_scores(path: Path) -> bool:
         if path.suffix == ".parquet":
             return bool(pyarrow.parquet.read_schema(path).names[-1] == COLUMN)
         with path.open("rb") as file:
-            return file.readline(1 << 20).rstrip().split(b",")[-1] in (COLUMN.encode(), b"")
+            return file.readline(1 << 20).rstrip().split(b",")[-1] == COLUMN.encode() or not path.stat().st_size
     except (OSError, pa.ArrowException):
         return False
 
@@ -134,7 +137,7 @@ def _write_csv(tables: Iterable[Any], path: Path, options: PredictOptions) -> No
         file.write(header.getvalue().encode())
         for table in tables:
             for index in range(len(names)):
-                text = as_text(table.column(index).combine_chunks())
+                text = kept_text(table.column(index).combine_chunks(), names[index])
                 if not options.allow_formulas:
                     risky = pc.and_not(
                         pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _NUMBER)

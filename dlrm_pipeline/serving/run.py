@@ -12,7 +12,7 @@ from dlrm_pipeline.evaluation.report import held_out_scores, metrics_table
 from dlrm_pipeline.model import inference
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.dlrm import CustomInteraction, Network
-from dlrm_pipeline.model.placement import Planner, choose_device
+from dlrm_pipeline.model.placement import Planner, choose_device, free_device_memory
 from dlrm_pipeline.model.weights import load_weights
 from dlrm_pipeline.options.presets import Recipe
 from dlrm_pipeline.runs import RunFolder
@@ -55,7 +55,7 @@ class Run(Scorer):
         record = self.folder.record
         architecture = Architecture.of(Recipe.from_json(record["recipe"]), self.encoder, record["factored"])
         planner = Planner(architecture, self.device, training=False)
-        placement = planner.plan(free=planner.free_device_memory())
+        placement = planner.plan(free=free_device_memory(self.device))
         planner.require_host_memory(placement, range(1))
         model = Network(architecture, placement, self._interaction)
         load_weights(self.folder.best, model)

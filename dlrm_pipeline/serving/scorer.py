@@ -31,7 +31,7 @@ class Scorer(ABC):
     def predict(self, inputs: Any, **keywords: Any) -> np.ndarray:
         """One probability for each row of paths, a DataFrame or a list of dicts, in order.
 
-        Keywords describe text files: `delimiter`, `header`, `decimal` and `chunk_size`.
+        Keywords describe text files: `delimiter`, `header`, `quoting`, `decimal` and `chunk_size`.
         """
         blocks = self.score(inputs, ReadOptions.parse(keywords))
         return np.concatenate([np.empty(0, np.float32), *(probabilities for _, _, probabilities in blocks)])
@@ -44,7 +44,11 @@ class Scorer(ABC):
             return
         schema, notes = self.encoder.schema, Counter[str]()
         groups = open_inputs(inputs, options, [column.name for column in schema.columns])
-        readers = [Reader(source, schema, labelled=labelled, keep=keep) for group in groups for source in group]
+        readers = [
+            Reader(source, schema, labelled=labelled, keep=keep, had_decimal_comma=self.encoder.decimal_comma)
+            for group in groups
+            for source in group
+        ]
         for reader in readers:
             reader.report_layout()
             for block in reader.read_all(options.chunk_size):

@@ -12,8 +12,9 @@ from dlrm_pipeline.loading.collate import Batch
 from dlrm_pipeline.loading.dataset import ClickDataset
 from dlrm_pipeline.loading.loader import EpochBatches, cycle, leave_signals_to_parent, make_loader
 from dlrm_pipeline.loading.order import EpochOrder
+from dlrm_pipeline.model.placement import free_device_memory
 
-_DEVICE_SHARE_FOR_DATA = 0.5
+_DEVICE_SHARE_FOR_DATA = 0.4
 _UPLOAD_ROWS = 1 << 20
 _PINNED_SLOTS = 3
 Feed = Generator[Batch, None, None]
@@ -21,7 +22,7 @@ Feed = Generator[Batch, None, None]
 
 def fits_on_device(dataset: ClickDataset, device: torch.device) -> bool:
     size = sum(array.nbytes for array in dataset.data.arrays[dataset.split].values())
-    return device.type == "cuda" and size < _DEVICE_SHARE_FOR_DATA * torch.cuda.mem_get_info(device)[0]
+    return size < _DEVICE_SHARE_FOR_DATA * (free_device_memory(device) or 0)
 
 
 def host_feed(dataset: ClickDataset, batch_size: int, seed: int, first_step: int, workers: int) -> Feed:

@@ -18,7 +18,7 @@ from dlrm_pipeline.training.row_updates import RowOptimizer, segment
 STRETCH = 16
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def add_runs(
     out, targets, order, gradient, factor, count, WIDTH: tl.constexpr, LANES: tl.constexpr, STRETCH: tl.constexpr
 ):
@@ -39,7 +39,7 @@ def add_runs(
         total = tl.where(ends, 0.0, total)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def apply_adagrad(
     weight,
     squares,

@@ -90,13 +90,12 @@ class Step:
         """Steps on `batch` within this block are undone. Yields what they change: tensors, with the rows if not all."""
         numbers = self.world.padded(self.model.row_numbers(batch.dense, batch.sparse))
         changed: list[tuple[Tensor, Tensor | None]] = [(self.flat.values, None)]
+        whole = [self.flat.values, *self.optimizer.state.values(), self.optimizer.steps, *self.model.buffers()]
         for group, optimizer in self.tables.items():
-            rows = None if self.recipe.table_optimizer == "adam" else group.rows(numbers).unique()
-            changed += [(tensor, rows) for tensor in (optimizer.weight, *optimizer.state.values())]
-        others = [*self.optimizer.state.values(), self.optimizer.steps, *self.model.buffers()]
-        watched = changed + [
-            (tensor, None) for tensor in (*others, *(optimizer.steps for optimizer in self.tables.values()))
-        ]
+            tensors, rows = (optimizer.weight, *optimizer.state.values()), group.rows(numbers).unique()
+            changed += [(tensor, rows) for tensor in tensors]
+            whole += [optimizer.steps, *(tensors if self.recipe.table_optimizer == "adam" else ())]
+        watched = changed + [(tensor, None) for tensor in whole]
         before = read(watched)
         try:
             with torch.random.fork_rng([self.world.device] if self.world.device.type == "cuda" else []):

@@ -1,6 +1,5 @@
 """`train`: a dataset folder to a run folder."""
 
-import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -12,10 +11,11 @@ from dlrm_pipeline import folders
 from dlrm_pipeline.console import Console
 from dlrm_pipeline.errors import PipelineError, import_extra, warn
 from dlrm_pipeline.loading import staging
+from dlrm_pipeline.loading.collate import Batch, collate
 from dlrm_pipeline.model import inference
 from dlrm_pipeline.model.dlrm import CustomInteraction, Network, choices_with, take_custom_interaction
 from dlrm_pipeline.model.embeddings import Placement
-from dlrm_pipeline.model.placement import Planner
+from dlrm_pipeline.model.placement import Planner, free_device_memory
 from dlrm_pipeline.options.base import takes
 from dlrm_pipeline.options.training import TrainOptions
 from dlrm_pipeline.runs import TENSORBOARD_FOLDER, RunFolder
@@ -51,7 +51,7 @@ def train(data: Data | folders.PathLike | None = None, out: folders.PathLike | N
         if plan.resumes and RunFolder(path).record["finished"]:
             console.say(f"{path} is finished: there is nothing to resume.")
         else:
-            with folders.writing_to(path):
+            with folders.writing_to(path), _explaining_memory_errors():
                 _Training(plan, path, options, world, console).run(custom)
     return Run(path, gpu=options.gpu, interaction=custom)
 
@@ -68,6 +68,19 @@ def _torch_settings(options: TrainOptions) -> Iterator[None]:
         finally:
             if options.threads:
                 torch.set_num_threads(threads)
+
+
+@contextmanager
+def _explaining_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise PipelineError(
+            f"Training ran out of memory ({str(error).partition(chr(10))[0][:160]}). Pass a smaller --batch-size or "
+            "--max-ids; on a GPU, --host-tables-above moves tables and --num-workers 1 keeps the data off it."
+        ) from error
 
 
 class _Training:
@@ -89,14 +102,13 @@ class _Training:
             if writers and self.world.leads:
                 writer = writers.SummaryWriter(self.path / TENSORBOARD_FOLDER, purge_step=state.step + 1)
                 loop.tensorboard = held.enter_context(writer)
-            batches = held.enter_context(closing(self._feed(data, state.step)))
-            first = next(batches)
-            loop.run(step if self.options.plain else accelerate(step, first), itertools.chain([first], batches))
+            runner = step if self.recipe.plain else accelerate(step, self._full_batch(data))
+            loop.run(runner, held.enter_context(closing(self._feed(data, state.step))))
         finish(loop, report=not self.options.no_report)
 
     def _place_tables(self) -> Placement:
         world, planner, options = self.world, self.planner, self.options
-        free = min(world.gather(planner.free_device_memory())) if options.gpu else None
+        free = min(world.gather(free_device_memory(world.device))) if options.gpu else None
         placement = planner.plan(world.rank, world.size, options.shard_above, options.host_tables_above, free)
         world.together(lambda: planner.require_host_memory(placement, world.ranks_here))
         # The best snapshot and the last stay while a third is written.
@@ -153,6 +165,9 @@ class _Training:
             self.console.say(self.planner.describe(placement, self.world.size))
         if state.step:
             self.console.say(f"Resuming from step {state.step:,}.")
+
+    def _full_batch(self, data: Data) -> Batch:
+        return collate(data.train[: self.recipe.batch_size]).to(self.world.device)
 
     def _feed(self, data: Data, first_step: int) -> feed.Feed:
         device, position = self.world.device, (self.recipe.batch_size, self.recipe.seed, first_step)

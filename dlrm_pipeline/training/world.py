@@ -82,6 +82,7 @@ class World:
         except (PipelineError, OSError) as error:
             failure = error
         if failures := [error for error in self.gather(failure) if error]:
+            failures[0].on_every_rank = True
             raise failures[0]
         return result
 

@@ -48,7 +48,7 @@ def test_slices_and_groups_use_raw_values(own_run):
 
 def test_compare_pairs_runs_and_shows_what_differs(own_run, prepare, fit):
     other_vocabulary = prepare(own_log(3001), weight="w", list="tags:3", min_count=60)
-    poor = fit(other_vocabulary, max_steps=1)
+    poor = fit(other_vocabulary, max_steps=1, learning_rate=1e-9, table_learning_rate=1e-9)
     found = dp.compare(own_run, poor.path, baseline=True)
     assert set(found.options.index) >= {"--max-steps", "preprocess --min-count"} and "--seed" not in found.options.index
     auc = found.differences.query("metric == 'AUC'").loc[poor.path.name]

@@ -124,7 +124,7 @@ def test_damage_and_newer_formats_are_explained(data, tmp_path):
         dp.open_data(tmp_path / "nothing")
 
 
-def test_a_cluster_gives_the_same_bytes_when_a_worker_dies(log, tmp_path):
+def test_a_cluster_gives_the_same_bytes_when_a_worker_dies(log, tmp_path, monkeypatch):
     marker = tmp_path / "died"
 
     class DieOnce(WorkerPlugin):
@@ -140,7 +140,8 @@ def test_a_cluster_gives_the_same_bytes_when_a_worker_dies(log, tmp_path):
     with LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address=None, host="127.0.0.1") as cluster:
         with Client(cluster) as client:
             client.register_plugin(DieOnce())
-        found = dp.preprocess(log, tmp_path / "cluster", cluster=cluster.scheduler_address, **options)
+        monkeypatch.chdir(log.parent)  # The workers stay where they were started.
+        found = dp.preprocess(log.name, tmp_path / "cluster", cluster=cluster.scheduler_address, **options)
         (tmp_path / "bad.txt").write_text(log.read_text() + "junk\n")
         with pytest.raises(dp.PipelineError, match="line 5004"):
             dp.preprocess(tmp_path / "bad.txt", tmp_path / "bad", cluster=cluster.scheduler_address, **options)

@@ -181,3 +181,17 @@ def test_what_was_tolerated_is_counted(criteo, prepare):
         and "2 ids look like 8.92E+12" in said
         and "1 blank line" in said
     )
+
+
+def test_stray_quotes_merge_no_rows_in_silence(prepare):
+    rows = ["label,site", '0,"exact"', '1,"open', "0,b", '1,5"', ""]
+    assert prepare("\n".join(rows).replace(",", "\t"), **AS_READ).rows["train"] == 4
+    with pytest.warns(dp.PipelineWarning, match="2 line breaks are inside quoted cells.*--quoting no"):
+        assert prepare("\n".join(rows), **AS_READ).rows["train"] == 2
+    assert prepare("\n".join(rows), quoting="no", **AS_READ).rows["train"] == 4
+
+
+def test_a_first_line_that_may_be_a_row_is_pointed_out(prepare):
+    with pytest.warns(dp.PipelineWarning, match="--header no"):
+        assert prepare("0,1,2\n1,5,5\n0,7,5\n", **AS_READ).rows["train"] == 2
+    assert prepare("0,1,2\n1,5,5\n0,7,5\n", header="no", **AS_READ).rows["train"] == 3

@@ -131,3 +131,33 @@ def test_amounts_and_dates_that_are_read_as_text_are_pointed_out(prepare, value)
 def test_one_class_only_is_said(prepare):
     with pytest.warns(dp.PipelineWarning, match="one class only"):
         prepare(own_log(50).assign(clicked=0))
+
+
+def test_roles_that_need_more_than_the_name_or_the_first_rows(prepare):
+    rows = np.arange(6000)
+    frame = pd.DataFrame(
+        {
+            "label": pd.Categorical(rows % 2),
+            "late": np.where(rows < 5500, np.nan, rows / 8),
+            "advertiserid": rows % 9,
+            "feat7": 10**8 + rows % 5,
+            "user_income": rows % 900,
+            "paid": rows % 4,
+        }
+    )
+    expected = {
+        "label": "label",
+        "late": "dense",
+        "advertiserid": "categorical",
+        "feat7": "categorical",
+        "user_income": "dense",
+        "paid": "dense",
+    }
+    assert roles(prepare(frame)) == roles(prepare(frame.to_csv(index=False))) == expected
+
+
+def test_several_time_columns_each_take_a_form(prepare):
+    data = prepare(
+        "label,shown,signup\n0,01/02/2024,01/02/2024\n1,,\n", time="shown:day-first,signup:month-first", **AS_READ
+    )
+    assert [data.encoder.keys(f"{name}.weekday").tolist() for name in ("shown", "signup")] == [[ord("3")], [ord("1")]]

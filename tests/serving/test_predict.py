@@ -67,6 +67,49 @@ def test_kept_text_stays_text(own_run, tmp_path):
 
 def test_an_input_is_not_overwritten_by_its_scores(own_run, tmp_path):
     own_log(8).to_csv(tmp_path / "rows.csv", index=False)
-    for out, message in (("rows.csv", "does not hold scores"), ("scores.txt", r"\.csv or \.parquet")):
+    (tmp_path / "notes.csv").write_text("\nmine\n")
+    for out, message in (
+        ("rows.csv", "one of the inputs"),
+        ("notes.csv", "does not hold scores"),
+        ("scores.txt", r"\.csv or \.parquet"),
+    ):
         with pytest.raises(dp.PipelineError, match=message):
             dp.predict(own_run, tmp_path / "rows.csv", tmp_path / out)
+
+
+def test_files_are_scored_in_the_order_given(own_run, tmp_path):
+    frame = own_log(20)
+    frame[:5].to_csv(tmp_path / "day_2.csv", index=False)
+    frame[5:].to_csv(tmp_path / "day_1.csv", index=False)
+    np.testing.assert_allclose(
+        own_run.predict([tmp_path / "day_2.csv", tmp_path / "day_1.csv"]), own_run.predict(frame), atol=1e-6
+    )
+
+
+def test_names_that_look_made_up_still_match_by_name(prepare, fit, tmp_path):
+    frame = own_log(500)[["price", "ad_id", "w", "clicked"]].set_axis(["f2", "f0", "f1", "label"], axis=1)
+    run = fit(prepare(frame))
+    frame[["f0", "f1", "f2"]].to_csv(tmp_path / "rows.csv")
+    for inputs in (frame[["f0", "f1", "f2"]], tmp_path / "rows.csv"):
+        np.testing.assert_allclose(run.predict(inputs), run.predict(frame), atol=1e-6)
+
+
+def test_after_training_on_decimal_commas_a_point_is_not_taken_on_trust(prepare, fit):
+    run = fit(prepare("label;views\n" + "0;1.234\n1;2,5\n" * 50))
+    with pytest.raises(dp.PipelineError, match="--decimal"):
+        run.predict([{"views": "1.234"}])
+    assert (
+        run.predict([{"views": "1.234"}], decimal="comma")
+        == run.predict([{"views": 1234}])
+        != run.predict([{"views": "2,5"}])
+    )
+
+
+def test_a_kept_column_with_no_text_form_is_named(own_run, prepare, tmp_path):
+    frame = own_log(9).assign(extra=[{"a": 1}] * 9)
+    for job in (
+        lambda: dp.predict(own_run, frame, tmp_path / "s.csv", keep="extra"),
+        lambda: prepare(frame, keep="extra", ignore="extra"),
+    ):
+        with pytest.raises(dp.PipelineError, match="Column extra has values of type struct"):
+            job()

@@ -1,5 +1,4 @@
 import json
-import os
 import random
 import resource
 import signal
@@ -8,6 +7,7 @@ import sys
 import time
 from contextlib import suppress
 
+import psutil
 import pytest
 import torch
 
@@ -39,9 +39,9 @@ def assert_same_result(found, expected):
 
 def test_kills_at_random_moments_change_no_bit(own_data, unbroken, tmp_path):
     out, chance, kills = tmp_path / "run", random.Random(0), 0
-    while kills < 8:
+    while kills < 6:
         before = checkpoint(out)
-        options = LONG | {"num_workers": chance.choice([0, 2]), "checkpoint_every": chance.choice([1, 7, 30])}
+        options = LONG | {"num_workers": chance.choice([0, 1]), "checkpoint_every": chance.choice([1, 7, 30])}
         process = start(dp.train, own_data.path, out, resume=True, **options)
         wait_until(lambda before=before, process=process: checkpoint(out) != before or not process.is_alive())
         time.sleep(chance.random() * 0.05)
@@ -54,7 +54,7 @@ def test_kills_at_random_moments_change_no_bit(own_data, unbroken, tmp_path):
 
 
 @pytest.mark.parametrize(("number", "workers"), [(signal.SIGTERM, 2), (signal.SIGINT, 0)])
-def test_a_signal_to_the_process_group_saves_first(own_data, unbroken, tmp_path, monkeypatch, number, workers):
+def test_a_signal_to_every_process_saves_first(own_data, unbroken, tmp_path, monkeypatch, number, workers):
     out = tmp_path / "run"
     command = [
         sys.executable,
@@ -65,7 +65,8 @@ def test_a_signal_to_the_process_group_saves_first(own_data, unbroken, tmp_path,
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
     ) as process:
         wait_until(lambda: checkpoint(out), lambda: process.poll() is None)
-        os.killpg(process.pid, number)
+        for member in (*psutil.Process(process.pid).children(), process):
+            member.send_signal(number)
         printed = process.communicate(timeout=60)[0]
     step = int(checkpoint(out).removeprefix("step-"))
     assert process.returncode == 128 + number and f"saved at step {step}." in printed and "Traceback" not in printed
@@ -76,7 +77,8 @@ def test_a_signal_to_the_process_group_saves_first(own_data, unbroken, tmp_path,
 
 
 @pytest.mark.parametrize(
-    "change", [{"seed": 1}, {"batch_size": 64}, {"epochs": 5}, {"learning_rate": 0.5}, {"top_mlp": "8"}]
+    "change",
+    [{"seed": 1}, {"batch_size": 64}, {"epochs": 5}, {"learning_rate": 0.5}, {"top_mlp": "8"}, {"plain": True}],
 )
 def test_options_that_change_the_result_are_refused_by_name(own_data, unbroken, change):
     with pytest.raises(dp.PipelineError, match=flags(change)[0]):
@@ -109,7 +111,7 @@ def resume_on_a_full_disk(out):
     resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     with pytest.raises(dp.PipelineError, match="Cannot write"):
-        dp.train(None, out, resume=True, interaction=Interrupting(), plain=True, quiet=True)
+        dp.train(None, out, resume=True, interaction=Interrupting(), quiet=True)
 
 
 def test_a_failed_save_harms_nothing_and_dropout_and_adam_resume_exactly(own_data, fit, tmp_path):

@@ -32,7 +32,14 @@ def test_steps_equal_a_plain_loop(prepare, fit, plain, kind, rate, dense, table_
         "table_optimizer": table_kind,
         "table_learning_rate": 0.02,
     }
-    run = fit(data, schedule="constant", plain=plain, table_l2=0.01 if table_kind == "adam" else None, **options)
+    run = fit(
+        data,
+        schedule="constant",
+        warmup_steps=0,
+        plain=plain,
+        table_l2=0.01 if table_kind == "adam" else None,
+        **options,
+    )
     model = dp.DLRM(data, **SHAPE)
     weights = list(model.embeddings.parameters())
     others = [parameter for name, parameter in model.named_parameters() if not name.startswith("embeddings")]
@@ -77,7 +84,7 @@ def test_weight_two_equals_the_row_twice(prepare, fit):
         prepare(rows, val=rows, **AS_READ | options | more) for rows, more in ((frame, {"weight": "w"}), (repeated, {}))
     )
     first, second = (
-        fit(data, batch_size=1000, epochs=5, init="reference", optimizer="sgd", table_l2=0.01)
+        fit(data, batch_size=1000, epochs=5, init="reference", optimizer="sgd", warmup_steps=0, table_l2=0.01)
         for data in (weighted, twice)
     )
     assert_same_weights(first, second, 1e-5)

@@ -55,6 +55,9 @@ def test_a_run_is_replaced_only_when_asked_and_a_foreign_folder_never(data, fit,
     with pytest.raises(dp.PipelineError, match=r"--overwrite.*--resume"):
         dp.train(data, run.path)
     assert dp.train(data, run.path, overwrite=True, max_steps=2, **SMALL).metrics["train"]["steps"] == 2
+    assert run.metrics["train"]["steps"] == 3
+    with pytest.raises(dp.PipelineError, match="replaced by another run"):
+        _ = run.model
     before = files_of(data.path)
     for flag in ("overwrite", "resume"):
         with pytest.raises(dp.PipelineError, match="never replaced"):
@@ -133,9 +136,10 @@ def test_init_from_keeps_what_was_learned_and_grows_the_tables(own_data, own_run
 
 def test_init_from_carries_the_optimizer_state(prepare, fit):
     data = prepare(own_log(600), split="100/0/0", randomize="none")
-    first = fit(data, epochs=1, schedule="constant")
+    first = fit(data, epochs=1, schedule="constant", warmup_steps=0)
     assert_same_weights(
-        fit(data, epochs=1, schedule="constant", init_from=first.path), fit(data, epochs=2, schedule="constant")
+        fit(data, epochs=1, schedule="constant", warmup_steps=0, init_from=first.path),
+        fit(data, epochs=2, schedule="constant", warmup_steps=0),
     )
 
 

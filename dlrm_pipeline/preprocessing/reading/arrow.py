@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dlrm_pipeline.compiled import PADDING
+from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.preprocessing.reading import cells
 
 TEXT = pa.large_string()
@@ -52,6 +53,16 @@ def as_text(array: Any) -> Any:
         integers = pa.array(np.where(whole, values, 0).astype(np.int64), mask=np.isnan(values)).cast(TEXT)
         return pc.if_else(pa.array(whole | np.isnan(values)), integers, array.cast(TEXT))
     return array.cast(TEXT)
+
+
+def kept_text(array: Any, name: str) -> Any:
+    """A column that is passed through, as text with "" for null."""
+    try:
+        return as_text(array).fill_null("")
+    except pa.ArrowException as error:
+        raise PipelineError(
+            f"Column {name} has values of type {array.type}, which have no text form. Convert it, or leave it out."
+        ) from error
 
 
 def count_imprecise(array: Any) -> int:

@@ -31,11 +31,16 @@ def logs_in(folder: Path) -> list[Path]:
 
 
 def open_inputs(
-    inputs: Any, options: ReadOptions, expected: Collection[str] = (), max_ind_range: int | None = None
+    inputs: Any,
+    options: ReadOptions,
+    expected: Collection[str] = (),
+    max_ind_range: int | None = None,
+    sort_days: bool = False,
 ) -> list[list[Source]]:
     """One list of sources for each input: a file or DataFrame alone, or the parts of a folder.
 
-    `expected` holds column names that may come, which helps to tell a header from a row.
+    `expected` holds column names that may come, which helps to tell a header from a row. With `sort_days`, paths
+    that differ only in their numbers are put in natural order, as a shell gives day_1, day_10, day_2.
     """
     if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping):
         from dlrm_pipeline.preprocessing.reading.tables import MemorySource
@@ -46,7 +51,7 @@ def open_inputs(
         raise PipelineError("No input was given. Name at least one file.")
     opener = _Opener(options, expected, max_ind_range)
     if all(map(_is_path, items)):
-        return [opener.open(path) for path in _paths(items)]
+        return [opener.open(path) for path in _paths(items, sort_days)]
     groups: list[list[Source]] = []
     for item in items:
         groups += map(opener.open, _paths([item])) if _is_path(item) else [[_frame(item, options)]]
@@ -69,10 +74,13 @@ def _frame(frame: Any, options: ReadOptions) -> Source:
     return MemorySource.from_frame(frame, options)
 
 
-def _paths(items: list[Any]) -> list[Path]:
+def named_files(inputs: Any) -> list[Path]:
+    return _paths([item for item in (inputs if isinstance(inputs, list | tuple) else [inputs]) if _is_path(item)])
+
+
+def _paths(items: list[Any], sort_days: bool = False) -> list[Path]:
     paths = [path for item in items for match in _matches(os.fspath(item)) for path in _inputs_at(match)]
-    # A shell expands day_* as day_1, day_10, day_2. Files that differ by more than a number keep their order.
-    if len({re.sub(r"[0-9]+|\.(gz|bz2|zst|xz)$", "", str(path)) for path in paths}) == 1:
+    if sort_days and len({re.sub(r"[0-9]+|\.(gz|bz2|zst|xz)$", "", str(path)) for path in paths}) == 1:
         paths.sort(key=natural_order)
     if len({path.resolve() for path in paths}) < len(paths):
         repeated = next(path for path in paths if sum(path.samefile(other) for other in paths) > 1)

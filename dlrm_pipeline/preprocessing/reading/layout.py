@@ -32,7 +32,7 @@ class Layout:
     quoting: bool
     columns: list[str]
     named: bool
-    title_lines: int
+    notes: list[str]
     skipped_lines: int
     """Lines before the first row: the title and the header."""
 
@@ -53,8 +53,7 @@ def records(text: str, delimiter: str, quoting: bool) -> Iterator[Record]:
 
 def detect_layout(name: str, head: str, options: ReadOptions, expected: Collection[str]) -> Layout:
     delimiter = DELIMITERS[options.delimiter] if options.delimiter else _detect_delimiter(head)
-    # In tab-separated text a quote is usually just a character, so quoting needs evidence.
-    quoting = delimiter != "\t" or ('"' in head and _QUOTED_TAB_CELL.search(head) is not None)
+    quoting = options.quoting == "yes" if options.quoting else delimiter != "\t" or _quotes_tab_cells(head)
     found = list(islice(records(head, delimiter, quoting), _ROWS_TO_JUDGE))
     if not found:
         raise PipelineError(f"{name}, line 1: the file is empty. Give a file with rows, or leave it out.")
@@ -70,12 +69,24 @@ def detect_layout(name: str, head: str, options: ReadOptions, expected: Collecti
     else:
         columns = header or [f"column_{number + 1}" for number in range(_usual_width(body))]
         named = not naming.is_positional(columns) and header is not None
-    title_lines = found[position - 1].last_line if position else 0
+    notes = (
+        [f"{name}: passed over {found[position - 1].last_line} line(s) of title above the header."] if position else []
+    )
+    if header and not options.header and naming.could_be_a_row(header, body):
+        notes.append(
+            f"{name}: the first line, {','.join(header)}, is taken as a header. If it is a row, pass --header no."
+        )
     skipped_lines = 0 if position is None else found[position].last_line
-    return Layout(delimiter, quoting, checked_names(name, columns), named, title_lines, skipped_lines)
+    return Layout(delimiter, quoting, checked_names(name, columns), named, notes, skipped_lines)
 
 
-_QUOTED_TAB_CELL = re.compile(r'(?:^|\t)"(?:[^"\t\n]|"")*"(?=\t|\r?$)', re.MULTILINE)
+_QUOTED_TAB_CELL = re.compile(r'(?:^|\t)"(?:[^"\n]|"")*"(?=\t|\r?$)', re.MULTILINE)
+
+
+def _quotes_tab_cells(head: str) -> bool:
+    """In tab-separated text a quote is usually just a character. Nearly every one that opens a cell must close it."""
+    opened = head.count('\t"') + head.count('\n"') + head.startswith('"')
+    return opened > 0 and len(_QUOTED_TAB_CELL.findall(head)) > 0.9 * opened
 
 
 def _usual_width(rows: naming.Rows) -> int:
@@ -117,31 +128,3 @@ def _header_position(rows: naming.Rows, choice: str | None, expected: Collection
             break
     first_is_header = len(rows[0]) > 1 and naming.is_header(rows[0], rows[1:], expected)
     return 0 if choice == "yes" or first_is_header else None
-
-
-_GROUPED = {
-    ".": re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?"),
-    ",": re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?"),
-}
-_PLAIN = {mark: re.compile(rf"[-+]?\d*\{mark}\d+([eE][-+]?\d+)?") for mark in ".,"}
-
-
-def detect_decimal(name: str, columns: dict[str, list[str]], delimiter: str) -> tuple[str, bool]:
-    """The decimal mark of these numeric columns, and whether the other mark groups thousands."""
-    votes, grouped, doubtful = Counter[str](), set[str](), None
-    for column, cells in columns.items():
-        # 2.250 beside a bare 7 was not written as a float: that would be 2.25, or 7.000.
-        has_integers = any(map(str.isdecimal, cells))
-        for cell in cells:
-            marks = [mark for mark in ".," if _PLAIN[mark].fullmatch(cell) or _GROUPED[mark].fullmatch(cell)]
-            votes.update(marks if len(marks) == 1 else ())
-            grouped.update(mark for mark in marks if _GROUPED[mark].fullmatch(cell))
-            if len(marks) == 2 and ("," in cell or delimiter == ";" or (has_integers and cell.endswith("0"))):
-                doubtful = doubtful or (column, cell)
-    if doubtful and not votes:
-        raise PipelineError(
-            f"{name}, column {doubtful[0]}: the mark in {doubtful[1]!r} may be a decimal mark or may group "
-            "thousands. Pass --decimal point or --decimal comma."
-        )
-    mark = votes.most_common(1)[0][0] if votes else "."
-    return mark, mark in grouped

@@ -57,6 +57,11 @@ def is_header(first: Sequence[str], rest: Rows, expected: Collection[str]) -> bo
     return 0 < len(words) == len(pairs) and not any(cell in column for cell, column in words)
 
 
+def could_be_a_row(header: Sequence[str], rows: Rows) -> bool:
+    """A header of 0,1,2 above columns of numbers cannot be told from a row."""
+    return all(cell.isdecimal() and share(NUMBER, _column(rows, index)) > 0.8 for index, cell in enumerate(header))
+
+
 def criteo_names(rows: Rows) -> list[str] | None:
     """Criteo's names, if unnamed rows have its layout: with or without the label and a leading index."""
     widths = Counter(len(row) for row in rows)

@@ -115,7 +115,7 @@ class _ArrayStream:
 
 class PeerSource(Source):
     def __init__(self, path: Path, max_ind_range: int | None) -> None:
-        self.path, self.name, self.zipped = path, str(path), path.suffix == ".npz"
+        self.path, self.name, self.zipped = path.absolute(), str(path), path.suffix == ".npz"
         self.columns = ["label", *CRITEO_DENSE, *CRITEO_CATEGORICAL]
         with self._open() as arrays:
             self.rows = arrays[0].rows

@@ -66,10 +66,14 @@ class Reader:
         keep: Sequence[str] = (),
         split_time: str | None = None,
         skip_bad_rows: bool | None = None,
+        had_decimal_comma: bool = False,
     ) -> None:
-        """`skip_bad_rows` is None where the caller has no such option to suggest."""
+        """`skip_bad_rows` is None where the caller has no such option to suggest.
+
+        `had_decimal_comma` says that the training rows did, so that 1.234 must not be taken on trust.
+        """
         self.source, self.schema, self.split_time, self.skip_bad_rows = (source, schema, split_time, skip_bad_rows)
-        self.names = self._names()
+        self.names, self.keep = self._names(), keep
         self.weight = schema.weight if labelled else None
         numbers = [*schema.having("dense"), *([self.weight] if self.weight else [])]
         keys = [*schema.having("categorical"), *([schema.label] if labelled else [])]
@@ -82,17 +86,20 @@ class Reader:
             len(numbers) + schema.slot_count + len(keep) + 1,
         )
         source.adopt_forms(schema.inputs)
-        source.settle_decimal(self.request.numbers)
+        source.settle_decimal(self.request.numbers, had_decimal_comma)
         self.label_rule = LabelRule.find(source, self.request.keys[-1], schema.label.positive) if labelled else None
 
     def _names(self) -> list[str]:
-        """A source without names takes the schema's, by position, with or without the label."""
-        source, columns = self.source, self.schema.columns
+        """A source without names of its own takes the schema's, by position, with or without the label."""
+        names, columns = self.source.columns, self.schema.columns
         unlabelled = [column for column in columns if column.role != "label"]
-        for candidate in () if source.named else (columns, unlabelled, self.schema.inputs):
-            if len(candidate) == len(source.columns):
-                return [column.name for column in candidate]
-        return source.columns
+        if self.source.named or all(column.name in names for column in unlabelled):
+            return names
+        index = names[:1] if names[0].startswith("Unnamed") and columns[0].name != names[0] else []
+        for candidate in (columns, unlabelled, self.schema.inputs):
+            if len(index) + len(candidate) == len(names):
+                return [*index, *(column.name for column in candidate)]
+        return names
 
     def _require(self, names: list[str]) -> None:
         if missing := [name for name in names if find_column(name, self.names) is None]:

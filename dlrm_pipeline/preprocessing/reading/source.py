@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlrm_pipeline.errors import PipelineError, listing
+from dlrm_pipeline.options.data import ReadOptions
+from dlrm_pipeline.preprocessing.reading.decimals import detect_decimal
 from dlrm_pipeline.schema import CRITEO_CATEGORICAL, CRITEO_DENSE, MAX_COLUMNS, Column
 
 SAMPLE_ROWS = 5_000
@@ -76,7 +78,9 @@ class Source(ABC):
     """False where the columns have positions in place of names."""
     size: int = 0
     """Bytes of the file."""
+    options: ReadOptions = ReadOptions()
     decimal: str = "."
+    grouping: bool = False
     hex_keys: bool = False
     """Whether keys are made from the numbers that hexadecimal ids stand for, in place of their text."""
     notes: tuple[str, ...] = ()
@@ -100,8 +104,16 @@ class Source(ABC):
     @abstractmethod
     def cells(self, piece: Piece, request: Request) -> Iterator[Cells]: ...
 
-    def settle_decimal(self, number_fields: list[int]) -> None:  # noqa: B027
+    def written_numbers(self, fields: list[int]) -> dict[str, list[str]]:
+        """A sample of those of these fields that are held as text."""
+        return {}
+
+    def settle_decimal(self, number_fields: list[int], doubt_points: bool) -> None:
         """Decide how numbers are written, now that it is known which fields hold them."""
+        if self.options.decimal:
+            self.decimal, self.grouping = {"point": ".", "comma": ","}[self.options.decimal], True
+        else:
+            self.decimal, self.grouping = detect_decimal(self.name, self.written_numbers(number_fields), doubt_points)
 
     def adopt_forms(self, columns: list[Column]) -> None:
         """Supply the model's input columns in the forms that they have there, or raise."""

@@ -39,7 +39,7 @@ class _TableSource(Source):
     def __init__(self, name: str, names: list[str], rows: int, options: ReadOptions) -> None:
         self.name, self.rows = name, rows
         self.columns = checked_names(name, names)
-        self.decimal, self.grouping = "," if options.decimal == "comma" else ".", options.decimal is not None
+        self.options = options
         if naming.is_positional(names) and rows:
             criteo = naming.criteo_names(list(zip(*self.sample(100), strict=True)))
             self.named = criteo is not None and len(criteo) == len(names)
@@ -56,6 +56,15 @@ class _TableSource(Source):
         fields = list(range(len(self.columns)))
         arrays = next(self.batches((0, self.rows), fields, rows), [pa.nulls(0)] * len(fields))
         return [_sample_text(array) for array in arrays]
+
+    def written_numbers(self, fields: list[int]) -> dict[str, list[str]]:
+        arrays = next(self.batches((0, self.rows), fields, SAMPLE_ROWS), []) if fields else []
+        pairs = zip(fields, arrays, strict=False)
+        return {
+            self.columns[field]: _sample_text(array)
+            for field, array in pairs
+            if array.type in (pa.string(), arrow.TEXT)
+        }
 
     def cells(self, piece: Piece, request: Request) -> Iterator[Cells]:
         fields, first = sorted({*request.numbers, *request.keys, *request.texts}), piece[0]
@@ -161,7 +170,7 @@ class MemorySource(_TableSource):
 class ParquetSource(_TableSource):
     def __init__(self, path: Path, options: ReadOptions, constants: Mapping[str, str]) -> None:
         """`constants` are the columns that Spark keeps in folder names, such as `day=3`."""
-        self.path, self.size = path, path.stat().st_size
+        self.path, self.size = path.absolute(), path.stat().st_size
         with self._open() as file:
             self._stored = file.schema_arrow.names
             sizes = [file.metadata.row_group(index).num_rows for index in range(file.num_row_groups)]

@@ -15,7 +15,7 @@ from dlrm_pipeline.compiled import PADDING
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.options.data import ReadOptions
 from dlrm_pipeline.preprocessing.reading import scanner, streams
-from dlrm_pipeline.preprocessing.reading.layout import detect_decimal, detect_layout, records
+from dlrm_pipeline.preprocessing.reading.layout import detect_layout, records
 from dlrm_pipeline.preprocessing.reading.scanner import MAX_LINE_BYTES, NEWLINE
 from dlrm_pipeline.preprocessing.reading.source import (
     NOT_A_NUMBER,
@@ -48,17 +48,14 @@ class _Text:
 class TextSource(Source):
     def __init__(self, path: Path, options: ReadOptions, expected: Collection[str]) -> None:
         self.name, self.size, self.options = str(path), path.stat().st_size, options
-        self.file = streams.TextFile.detect(path)
+        self.file = streams.TextFile.detect(path.absolute())
         head = self._head()
         self.layout = detect_layout(self.name, head, options, expected)
         self.columns, self.named, self.delimiter = (self.layout.columns, self.layout.named, self.layout.delimiter)
         self._estimated_rows = int((head.count("\n") or 1) / self.file.share_read(_HEAD_BYTES))
         self.has_marks = "," in head or "." in head
         self.criteo = is_criteo(self.columns) and self.columns[-1].upper() == "C26"
-        self.dialect = self._dialect(".", grouping=False)
-        self._lines_before = {0: 0}
-        if self.layout.title_lines:
-            self.notes = (f"{path}: passed over {self.layout.title_lines} line(s) of title above the header.",)
+        self.notes, self._lines_before = tuple(self.layout.notes), {0: 0}
 
     def _head(self) -> str:
         with self.file.open() as stream:
@@ -70,22 +67,21 @@ class TextSource(Source):
             head = whole
         return streams.decode(head.removeprefix(codecs.BOM_UTF8))
 
-    def _dialect(self, decimal: str, grouping: bool) -> scanner.Dialect:
+    @property
+    def dialect(self) -> scanner.Dialect:
         width = len(self.columns)
         # A stripped row must reach the ids: one that ends among the numbers is damaged.
         fewest = width - 25 if self.criteo and self.delimiter == "\t" else width
-        group_mark = ord(".,".replace(decimal, "")) if grouping else -1
-        return scanner.Dialect(ord(self.delimiter), self.layout.quoting, ord(decimal), group_mark, width, fewest)
+        group_mark = ord(".,".replace(self.decimal, "")) if self.grouping else -1
+        return scanner.Dialect(ord(self.delimiter), self.layout.quoting, ord(self.decimal), group_mark, width, fewest)
 
-    def settle_decimal(self, number_fields: list[int]) -> None:
-        grouping = True
-        if self.options.decimal:
-            self.decimal = {"point": ".", "comma": ","}[self.options.decimal]
-        else:
-            sample = self.sample() if self.has_marks else [[] for _ in self.columns]
-            numeric = {self.columns[field]: sample[field] for field in number_fields}
-            self.decimal, grouping = detect_decimal(self.name, numeric, self.delimiter)
-        self.dialect = self._dialect(self.decimal, grouping)
+    def written_numbers(self, fields: list[int]) -> dict[str, list[str]]:
+        sample = self.sample() if self.has_marks else []
+        return {self.columns[field]: sample[field] for field in fields} if sample else {}
+
+    def settle_decimal(self, number_fields: list[int], doubt_points: bool) -> None:
+        # Semicolons are what spreadsheets separate by where the comma is the decimal mark.
+        super().settle_decimal(number_fields, doubt_points or self.delimiter == ";")
 
     def identity(self) -> Any:
         return file_identity(self.file.path)
@@ -93,12 +89,9 @@ class TextSource(Source):
     def sample(self, rows: int = SAMPLE_ROWS) -> list[list[str]]:
         found = records(self._head(), self.delimiter, self.layout.quoting)
         body = (record.cells for record in found if record.last_line > self.layout.skipped_lines)
-        width = len(self.columns)
-        whole = [row + [""] * (width - len(row)) for row in islice(body, rows) if self._fits(row)]
+        fewest, width = self.dialect.fewest, len(self.columns)
+        whole = [row + [""] * (width - len(row)) for row in islice(body, rows) if fewest <= len(row) <= width]
         return [[row[field] for row in whole] for field in range(width)]
-
-    def _fits(self, row: list[str]) -> bool:
-        return self.dialect.fewest <= len(row) <= self.dialect.width
 
     def estimated_rows(self) -> int:
         return self._estimated_rows
@@ -271,6 +264,10 @@ class _Scanning:
         cells.notes["short rows, whose trailing tabs were stripped, have their last ids read as missing"] = int(
             np.count_nonzero(status == scanner.SHORT)
         )
+        if source.layout.quoting:
+            cells.notes[
+                "line breaks are inside quoted cells. If quotes are plain characters here, pass --quoting no"
+            ] = self.lines_between(out.starts[0], out.starts[rows]) - rows
         if source.criteo and self.text.unterminated and self.position == self.text.stop and values(rows - 1):
             source.check_last_line(values(rows - 1), place(rows - 1))
         for row in np.flatnonzero((status >= 0) | (status < scanner.SHORT)).tolist():
