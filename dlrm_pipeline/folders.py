@@ -26,6 +26,8 @@ class FolderFormat:
     entries: tuple[str, ...]
     """Glob patterns for all that the product puts in such a folder."""
     remedy: str
+    is_renamed: bool = True
+    """Whether it is built elsewhere and renamed into place."""
 
     @property
     def stamp(self) -> dict[str, Any]:
@@ -57,6 +59,8 @@ class FolderFormat:
 
     def check_target(self, folder: Path, overwrite: bool, hint: str = "") -> None:
         """Refuse a target unless it is absent, empty, or ours and to be overwritten."""
+        if self.is_renamed and folder.exists() and (folder.resolve().is_mount() or folder.samefile(".")):
+            raise PipelineError(f"{folder} is a mount point or the current folder. Give --out a new folder inside it.")
         if not folder.exists() or (folder.is_dir() and not any(map(_is_content, folder.iterdir()))):
             return
         if not self.holds(folder):

@@ -26,6 +26,7 @@ RUN = FolderFormat(
     version=1,
     entries=(encoder.FOLDER, SNAPSHOTS, METRICS_FILE, HISTORY_FILE, SCORES_FILE, REPORT_FILE, TENSORBOARD_FOLDER),
     remedy="Name a folder that train wrote.",
+    is_renamed=False,
 )
 
 

@@ -15,6 +15,7 @@ from dlrm_pipeline.options.base import flag, takes
 from dlrm_pipeline.options.serving import CompareOptions
 from dlrm_pipeline.runs import RunFolder
 
+_ROUNDING = 1e-6
 _HIGHER_IS_BETTER = {"auc": True, "logloss": False, "normalized_entropy": False, "pr_auc": True}
 
 
@@ -52,7 +53,7 @@ def compare(*runs: Any, **keywords: Any) -> Tables:
     tables = {"metrics": _metrics(entries), "differences": _differences(entries), "options": _options(names, folders)}
     notes = [f"On {entries[0].metrics['rows']:,} {split} rows. Intervals are paired and 95%; they do not cover seeds."]
     if "undefined" in entries[0].metrics:
-        notes.append(f"Undefined where there is {entries[0].metrics['undefined']}.")
+        notes.append(f"Undefined: {entries[0].metrics['undefined']}.")
     return Tables(tables, notes)
 
 
@@ -88,7 +89,7 @@ def _differences(entries: list[_Entry]) -> Table:
 
 
 def _verdict(metric: str, change: float, margin: float) -> str:
-    if abs(change) <= margin:
+    if abs(change) <= max(margin, _ROUNDING):
         return "within noise"
     if metric not in _HIGHER_IS_BETTER:
         return "higher" if change > 0 else "lower"

@@ -42,7 +42,7 @@ def metrics_table(folder: RunFolder) -> Table:
 def render(folder: RunFolder, importance: dict[str, float]) -> str:
     record, name = folder.record, escape(folder.path.resolve().name)
     reasons = [
-        f"{split}: undefined, as {_reason(metrics)}."
+        f"Undefined on {split}: {metrics['undefined']}."
         for split, metrics in folder.metrics.items()
         if "undefined" in metrics
     ]
@@ -61,10 +61,6 @@ def render(folder: RunFolder, importance: dict[str, float]) -> str:
 <h2>Options</h2>{Table({"option": str, "value": str}, options, text_columns=2).html()}
 </body></html>
 """
-
-
-def _reason(metrics: dict[str, Any]) -> str:
-    return str(metrics["undefined"]).replace("one class only:", "there is one class only:")
 
 
 def _charts(folder: RunFolder) -> str:

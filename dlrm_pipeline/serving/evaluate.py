@@ -47,7 +47,7 @@ class Evaluation:
             absent="undefined",
         )
         reasons = dict.fromkeys(metrics["undefined"] for metrics in rows.values() if "undefined" in metrics)
-        notes = [f"Undefined where there is {reason}." for reason in reasons]
+        notes = [f"Undefined: {reason}." for reason in reasons]
         if group := self.group:
             notes.append(
                 f"AUC per {group['column']}: {number(group['auc'])}, over {group['groups']:,} groups. Another "

@@ -58,7 +58,7 @@ def _training_facts(loop: Loop) -> dict[str, Any]:
     state, world = loop.state, loop.step.world
     rows = loop.schedule.rows_after(state.step)
     on_gpu = world.device.type == "cuda"
-    device = torch.cuda.get_device_name(world.device) if on_gpu else f"CPU, {torch.get_num_threads()} threads"
+    device = torch.cuda.get_device_name(world.device) if on_gpu else f"CPU, threads: {torch.get_num_threads()}"
     return {
         "rows": rows,
         "steps": state.step,

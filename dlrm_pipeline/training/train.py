@@ -18,7 +18,7 @@ from dlrm_pipeline.model.embeddings import Placement
 from dlrm_pipeline.model.placement import Planner, free_device_memory
 from dlrm_pipeline.options.base import takes
 from dlrm_pipeline.options.training import TrainOptions
-from dlrm_pipeline.runs import TENSORBOARD_FOLDER, RunFolder
+from dlrm_pipeline.runs import RUN, TENSORBOARD_FOLDER, RunFolder
 from dlrm_pipeline.serving.run import Run
 from dlrm_pipeline.store import Data
 from dlrm_pipeline.training import checkpoints, feed
@@ -96,7 +96,9 @@ class _Training:
         step = Step(model, self.world, data.manifest["options"]["keep_negatives"], self._uses_bf16())
         state = self.world.together(lambda: self._restore(step, data))
         self.world.by_leader(lambda: self._prepare_folder(state))
-        loop = Loop(step, data, RunFolder(self.path), state, self.options.checkpoint_every, self.console)
+        loop = Loop(
+            step, data, self.world.together(self._open_folder), state, self.options.checkpoint_every, self.console
+        )
         self._announce(loop.schedule, placement, state)
         with ExitStack() as held:
             if writers and self.world.leads:
@@ -154,6 +156,11 @@ class _Training:
             folder.remove_unnamed_snapshots()
         else:
             RunFolder.create(self.path, self.plan.record(), self.plan.data.encoder)
+
+    def _open_folder(self) -> RunFolder:
+        if not RUN.holds(self.path):
+            raise PipelineError(f"Rank {self.world.rank} cannot see {self.path}. Put --out on shared storage.")
+        return RunFolder(self.path)
 
     def _announce(self, schedule: Schedule, placement: Placement, state: State) -> None:
         recipe, ranks = self.recipe, f", {self.world.size} ranks" if self.world.size > 1 else ""

@@ -47,6 +47,12 @@ def test_files_that_are_not_ours_are_never_replaced(log, tmp_path):
     assert files_of(tmp_path) == before
 
 
+def test_a_folder_that_cannot_be_renamed_is_refused_before_the_work(log, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(dp.PipelineError, match="new folder inside it"):
+        dp.preprocess(log, ".")
+
+
 def test_a_second_job_on_one_folder_is_refused(log, data, tmp_path):
     with folders.locked(tmp_path / "out"):
         for job in (lambda: dp.preprocess(log, tmp_path / "out"), lambda: dp.train(data, tmp_path / "out")):
