@@ -96,9 +96,14 @@ def start(function, *arguments, **keywords):
     context.set_forkserver_preload(
         ["dlrm_pipeline.training.train", "dlrm_pipeline.training.row_kernels", "dlrm_pipeline.preprocessing.pipeline"]
     )
-    process = context.Process(target=function, args=arguments, kwargs=keywords)
+    process = context.Process(target=_as_a_script_would, args=(function, arguments, keywords))
     process.start()
     return process
+
+
+def _as_a_script_would(function, arguments, keywords):
+    multiprocessing.set_start_method("fork", force=True)
+    function(*arguments, **keywords)
 
 
 def wait_until(condition, alive=lambda: True):

@@ -1,5 +1,6 @@
 """DataLoaders that yield every row once per epoch, and endless iteration over them."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -90,15 +91,17 @@ def make_loader(
 def leave_signals_to_parent(_: int) -> None:
     """A `worker_init_fn`: Ctrl-C and a scheduler's SIGTERM reach every process of a job, and the parent must save."""
 
-    def end_when_the_parent_asks() -> None:
-        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
-            pass
+    def end_with_the_parent(parent: Any) -> None:
+        # Under a fork server, torch's own watch looks at the server, and would leave this worker behind.
+        while parent.is_alive():
+            if (sent := signal.sigtimedwait([signal.SIGTERM], 1)) and sent.si_pid == parent.pid:
+                break
         os._exit(0)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if hasattr(signal, "sigwaitinfo"):
+    if hasattr(signal, "sigtimedwait"):
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=end_when_the_parent_asks, daemon=True).start()
+        threading.Thread(target=end_with_the_parent, args=[multiprocessing.parent_process()], daemon=True).start()
 
 
 def cycle(loader: Iterable[Item]) -> Iterator[Item]:

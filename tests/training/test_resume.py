@@ -39,9 +39,9 @@ def assert_same_result(found, expected):
 
 def test_kills_at_random_moments_change_no_bit(own_data, unbroken, tmp_path):
     out, chance, kills = tmp_path / "run", random.Random(0), 0
-    while kills < 6:
+    while kills < 8:
         before = checkpoint(out)
-        options = LONG | {"num_workers": chance.choice([0, 1]), "checkpoint_every": chance.choice([1, 7, 30])}
+        options = LONG | {"num_workers": chance.choice([0, 2]), "checkpoint_every": chance.choice([1, 7, 30])}
         process = start(dp.train, own_data.path, out, resume=True, **options)
         wait_until(lambda before=before, process=process: checkpoint(out) != before or not process.is_alive())
         time.sleep(chance.random() * 0.05)
