@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.runs import RUN
 from dlrm_pipeline.serving.exported import EXPORT, Export
 from dlrm_pipeline.serving.scorer import Scorer
 
@@ -18,6 +19,7 @@ def load(path: Any, *, gpu: bool = False, interaction: Any = None) -> Any:
         if gpu or interaction is not None:
             raise PipelineError(f"{path} is an export, which scores on the CPU as it is. For --gpu, give the run.")
         return Export(Path(path))
+    RUN.read(Path(path))  # A wrong path is reported before torch is imported.
     from dlrm_pipeline.serving.run import Run
 
     return Run(Path(path), gpu, interaction)

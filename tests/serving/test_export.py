@@ -9,7 +9,13 @@ from tests.support import own_log, python
 
 WITHOUT_TORCH = """
 import sys
-sys.modules["torch"] = sys.modules["sklearn"] = None
+
+class Absent:
+    def find_spec(self, name, *_):
+        if name in ("torch", "sklearn", "pandas", "safetensors", "matplotlib", "onnx"):
+            raise ModuleNotFoundError(name)
+
+sys.meta_path.insert(0, Absent())
 from dlrm_pipeline.cli.main import main
 main(["predict", sys.argv[1], sys.argv[2], "--out", sys.argv[3]])
 """

@@ -34,6 +34,8 @@ def test_own_columns_score_alike_from_dicts_and_files_with_or_without_a_header(o
         .to_dict("records")
     )
     np.testing.assert_allclose([own_run.predict([record])[0] for record in records], expected, atol=1e-6)
+    ragged = [dict(reversed(record.items())) if row % 2 else record for row, record in enumerate(records)]
+    np.testing.assert_allclose(own_run.predict(ragged), expected, atol=1e-6)
     for header in (True, False):
         frame.drop(columns="clicked").to_csv(tmp_path / "rows.csv", index=False, header=header)
         np.testing.assert_allclose(own_run.predict(tmp_path / "rows.csv"), expected, atol=1e-6)

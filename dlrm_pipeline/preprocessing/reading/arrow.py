@@ -11,7 +11,8 @@ from dlrm_pipeline.compiled import PADDING
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.preprocessing.reading import cells
 
-TEXT = pa.large_string()
+TEXT, _SHORT_TEXT = pa.large_string(), pa.string()
+_FEW_ROWS = 1000
 
 
 def is_list(array: Any) -> bool:
@@ -24,16 +25,15 @@ def from_values(values: Any) -> Any:
     try:
         array = pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError):
-        import pandas
-
-        array = pa.array([_plain_text(value, pandas.isna) for value in values], TEXT)
+        array = pa.array(list(map(_plain_text, values)), TEXT)
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 
 
-def _plain_text(value: Any, is_missing: Any) -> str | None:
+def _plain_text(value: Any) -> str | None:
     if isinstance(value, list | tuple | np.ndarray):
         return f"[{', '.join(map(str, value))}]"
-    return None if is_missing(value) else str(value)
+    is_missing = not isinstance(value, str) and str(value) in ("None", "nan", "NaT", "<NA>")
+    return None if is_missing else str(value)
 
 
 def as_text(array: Any) -> Any:
@@ -75,6 +75,8 @@ def count_imprecise(array: Any) -> int:
 
 def _buffers(arrays: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
     """The cells of all arrays end to end, as padded bytes and offsets."""
+    if len(arrays[0]) <= _FEW_ROWS and all(array.type == _SHORT_TEXT for array in arrays):
+        arrays = [pa.concat_arrays(arrays)]  # One cast for all: for a few rows, the calls are the cost.
     text = pa.concat_arrays([as_text(array) for array in arrays])
     if text.null_count:
         text = text.fill_null("")

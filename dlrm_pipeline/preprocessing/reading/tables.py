@@ -136,11 +136,13 @@ class MemorySource(_TableSource):
 
     @classmethod
     def from_records(cls, rows: Sequence[Mapping[Any, Any]], options: ReadOptions) -> "MemorySource":
-        names = dict.fromkeys(rows[0])
-        for row in rows:
-            if row.keys() != names.keys():
-                names.update(dict.fromkeys(row))
-        columns = [(str(name), [row.get(name) for row in rows]) for name in names]
+        names = list(rows[0])
+        if all(list(row) == names for row in rows):
+            values: Any = zip(*(row.values() for row in rows), strict=True)
+        else:
+            names = list(dict.fromkeys(name for row in rows for name in row))
+            values = ([row.get(name) for row in rows] for name in names)
+        columns = list(zip(map(str, names), values, strict=True))
         return cls("the list of rows", columns, len(rows), options)
 
     def _array(self, field: int) -> Any:
