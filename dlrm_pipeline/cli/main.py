@@ -81,7 +81,7 @@ def run_command(name: str, arguments: Sequence[str] | None = None, program: str 
     # Importing torch and numba makes a million lasting objects. Sweeping them as they come, and again at
     # exit, costs about a second.
     gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_sweep)
     speaks = os.environ.get("LOCAL_RANK", "0") == "0"
     try:
         with warnings.catch_warnings():
@@ -95,6 +95,11 @@ def run_command(name: str, arguments: Sequence[str] | None = None, program: str 
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
+
+
+def _skip_last_sweep() -> None:
+    if "triton" not in sys.modules:  # Its bindings report every object that is left as a leak.
+        gc.freeze()
 
 
 def _call(name: str, command: Command, keywords: dict[str, Any]) -> None:
