@@ -176,8 +176,7 @@ def _checksums(chunk: Chunk, schema: Schema, codes: np.ndarray, dense: np.ndarra
     if not len(rows):
         return [0] * (chunk.numbers + len(schema.features))
     held = dense[rows]
-    numbers = (
-        np.where(held == held, held.view(np.uint32), 1).sum(axis=0, dtype=np.uint64).tolist()
-    )  # NaNs differ in bits.
+    bits = np.where(held == held, held.view(np.uint32), 1)  # NaNs differ in their bits, so all count as 1.
+    numbers = bits.sum(axis=0, dtype=np.uint64).tolist()
     keys = [mixed(chunk.keys(index))[codes[feature.start][rows]].sum() for index, feature in enumerate(schema.features)]
     return [*numbers, *map(int, keys)]

@@ -36,13 +36,9 @@ class LabelRule:
                 {*spellings, *_exponent_spellings(sample, value)} for value, spellings in _SPELLINGS
             )
             zero_count, minus_count = (sum(seen[key_of(text)] for text in texts) for texts in (zeros, minus_ones))
-            others = (
-                zeros | minus_ones
-                if zero_count == minus_count == 0
-                else zeros
-                if zero_count >= minus_count
-                else minus_ones
-            )
+            others = zeros if zero_count >= minus_count else minus_ones
+            if not zero_count and not minus_count:  # The sample holds clicks alone, so either may follow.
+                others = zeros | minus_ones
             positives, negatives = (tuple(map(key_of, sorted(texts))) for texts in (clicks, others))
             complaint = "is not a label like the others: 0/1, -1/1, true/false or yes/no"
             return cls(positives, negatives, Problem(field, complaint, "Correct it, or name the click with --positive"))
