@@ -10,11 +10,11 @@ import numpy as np
 
 import dlrm_pipeline as dp
 from benchmarks.measure import generated, parser, workspace
-from dlrm_pipeline.console import format_table
+from dlrm_pipeline.base.console import format_table
 from dlrm_pipeline.evaluation.baseline import LogisticBaseline
-from dlrm_pipeline.evaluation.held_out import Model, score_split
-from dlrm_pipeline.evaluation.intervals import margins
-from dlrm_pipeline.store import Data
+from dlrm_pipeline.metrics.held_out import Model, score_split
+from dlrm_pipeline.metrics.intervals import margins
+from dlrm_pipeline.storage.dataset import Data
 
 
 def tuned_lightgbm(data: Data) -> Model:

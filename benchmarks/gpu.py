@@ -11,15 +11,15 @@ from torch import Tensor, nn
 import dlrm_pipeline as dp
 from benchmarks.measure import generated, parser, print_rates, seconds_of, workspace
 from dlrm_pipeline.loading.collate import Batch
-from dlrm_pipeline.model.dlrm import Network
+from dlrm_pipeline.loading.feed import resident_feed
 from dlrm_pipeline.model.embeddings import Placement
 from dlrm_pipeline.model.inference import tensor_float
+from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.placement import choose_device
-from dlrm_pipeline.store import Data
+from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.training.acceleration import accelerate
-from dlrm_pipeline.training.feed import resident_feed
+from dlrm_pipeline.training.distributed.world import World
 from dlrm_pipeline.training.step import Step
-from dlrm_pipeline.training.world import World
 
 NVIDIA_TABLE_SIZES = (
     7912889, 33823, 17139, 7339, 20046, 4, 7105, 1382, 63, 5554114, 582469, 245828, 11, 2209, 10667, 104, 4, 968,

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import dlrm_pipeline as dp
 from benchmarks.measure import Usage, generated, parser, print_rates, run_process, script, workspace
-from dlrm_pipeline.console import format_bytes
+from dlrm_pipeline.base.console import format_bytes
 from dlrm_pipeline.training.train import cpu_has_bf16
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import dlrm_pipeline as dp
 from benchmarks.measure import generated, parser, workspace
-from dlrm_pipeline.console import format_table
+from dlrm_pipeline.base.console import format_table
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dlrm_pipeline.store import Data
+from dlrm_pipeline.storage.dataset import Data
 
 BOTTOM, TOP, WIDTH, RATE = (13, 512, 256, 64, 16), (367, 512, 256, 1), 16, 0.1
 Step = Callable[[], object]

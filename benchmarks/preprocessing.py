@@ -18,7 +18,7 @@ from benchmarks.measure import (
     seconds_of,
     workspace,
 )
-from dlrm_pipeline.console import format_bytes, format_table
+from dlrm_pipeline.base.console import format_bytes, format_table
 
 
 def ours(log: Path, out: Path, *flags: object) -> Usage:

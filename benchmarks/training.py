@@ -13,7 +13,7 @@ import dlrm_pipeline as dp
 from benchmarks import peer_models
 from benchmarks.measure import generated, in_turn, parser, print_rates, seconds_of, workspace
 from dlrm_pipeline.model import mlp
-from dlrm_pipeline.store import Data
+from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.training.train import cpu_has_bf16
 
 _ROWS_TIMED = 150_000

@@ -94,7 +94,11 @@ def start(function, *arguments, **keywords):
     """Call a function in a process of its own, which starts with the library already imported."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["dlrm_pipeline.training.train", "dlrm_pipeline.training.row_kernels", "dlrm_pipeline.preprocessing.pipeline"]
+        [
+            "dlrm_pipeline.training.train",
+            "dlrm_pipeline.training.optim.rows_numba",
+            "dlrm_pipeline.preprocessing.pipeline",
+        ]
     )
     process = context.Process(target=_as_a_script_would, args=(function, arguments, keywords))
     process.start()

@@ -99,7 +99,7 @@ def test_preprocessing_loads_neither_torch_nor_scikit_learn(log, tmp_path):
     assert "click rate" in python(LIGHT, log, tmp_path / "data")
 
 
-LAYERS = ["options", "preprocessing", "loading", "model", "evaluation", "serving", "training", "cli"]
+LAYERS = ["options", "preprocessing", "loading", "serving", "evaluation", "training", "interop", "cli"]
 
 
 def test_imports_run_one_way():

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import dlrm_pipeline
+from dlrm_pipeline.base.console import printable
 from dlrm_pipeline.cli.commands import COMMANDS, Command
-from dlrm_pipeline.console import printable
 from dlrm_pipeline.errors import PipelineError, PipelineWarning, suggestion
 from dlrm_pipeline.options.base import flag, value_type
 

@@ -1,1 +1,1 @@
-"""Metrics, comparisons and the report."""
+"""The commands that judge trained models: `evaluate` and `compare`."""

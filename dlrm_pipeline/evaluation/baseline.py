@@ -7,8 +7,8 @@ import scipy.sparse
 from sklearn.linear_model import LogisticRegression
 
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.evaluation.held_out import score_split
-from dlrm_pipeline.store import Data
+from dlrm_pipeline.metrics.held_out import score_split
+from dlrm_pipeline.storage.dataset import Data
 
 MOST_ROWS = 2_000_000
 _BUCKETS = 32

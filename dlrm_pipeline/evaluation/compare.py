@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlrm_pipeline.display import Table, Tables
+from dlrm_pipeline.base.display import Table, Tables
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.evaluation.held_out import score_split
-from dlrm_pipeline.evaluation.intervals import margins
-from dlrm_pipeline.evaluation.metrics import METRICS, Scored, number
+from dlrm_pipeline.metrics.held_out import score_split
+from dlrm_pipeline.metrics.intervals import margins
+from dlrm_pipeline.metrics.metrics import METRICS, Scored, number
 from dlrm_pipeline.options.base import flag, takes
 from dlrm_pipeline.options.serving import CompareOptions
-from dlrm_pipeline.runs import RunFolder
+from dlrm_pipeline.storage.run import RunFolder
 
 _ROUNDING = 1e-6
 _HIGHER_IS_BETTER = {"auc": True, "logloss": False, "normalized_entropy": False, "pr_auc": True}

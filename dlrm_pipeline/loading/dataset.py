@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.store import Data
+from dlrm_pipeline.storage.dataset import Data
 
 # Linux reads ahead only so much for each request.
 _READ_AHEAD_BYTES = 128 << 10

@@ -5,10 +5,10 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from dlrm_pipeline import folders
-from dlrm_pipeline.console import Console, format_bytes
+from dlrm_pipeline.base import files
+from dlrm_pipeline.base.console import Console, format_bytes
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.store import DATASET, Data, open_data
+from dlrm_pipeline.storage.dataset import DATASET, Data, open_data
 
 _READ_BYTES = 16 << 20
 _NETWORK_TYPES = re.compile(r"nfs\d?|lustre|cifs|smb3?|smbfs|gpfs|beegfs|ceph|panfs|wekafs|afs|9p|glusterfs|fuse\..+")
@@ -18,18 +18,18 @@ MOUNTS = Path("/proc/mounts")
 def stage(data: Data, cache: Path, console: Console) -> Data:
     """The dataset's copy under `cache`, made now unless it is there. Jobs that start together wait for one."""
     copy = cache / data.fingerprint
-    with folders.locked(copy, wait=True):
+    with files.locked(copy, wait=True):
         with suppress(PipelineError):
             if (staged := open_data(copy)).fingerprint == data.fingerprint:
                 console.say(f"Using the copy in {copy}.")
                 return staged
         DATASET.check_target(copy, overwrite=True)
-        files = [path for path in data.path.rglob("*") if path.is_file()]
-        size = sum(path.stat().st_size for path in files)
-        with folders.building(copy) as partial, console.progress("copy", size, "bytes") as progress:
-            folders.require_space(cache, size, "Staging the dataset", "Choose another --cache-dir, or leave it out.")
+        paths = [path for path in data.path.rglob("*") if path.is_file()]
+        size = sum(path.stat().st_size for path in paths)
+        with files.building(copy) as partial, console.progress("copy", size, "bytes") as progress:
+            files.require_space(cache, size, "Staging the dataset", "Choose another --cache-dir, or leave it out.")
             console.say(f"Copying {format_bytes(size)} to {copy}.")
-            for path in files:
+            for path in paths:
                 target = partial / path.relative_to(data.path)
                 target.parent.mkdir(exist_ok=True)
                 with path.open("rb") as source, target.open("wb") as destination:

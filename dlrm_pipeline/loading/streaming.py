@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.loading.collate import Batch, collate
 from dlrm_pipeline.loading.dataset import Rows
 from dlrm_pipeline.loading.loader import DEFAULT_BATCH_SIZE
 from dlrm_pipeline.options.data import ReadOptions
-from dlrm_pipeline.preprocessing.encoder import Encoder
-from dlrm_pipeline.preprocessing.reading.inputs import open_inputs
-from dlrm_pipeline.preprocessing.reading.reader import Reader, report_notes
+from dlrm_pipeline.reading.inputs import open_inputs
+from dlrm_pipeline.reading.reader import Reader, report_notes
 
 Arrays = list[np.ndarray]
 

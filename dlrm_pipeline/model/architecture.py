@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.options.presets import Recipe
-from dlrm_pipeline.preprocessing.encoder import Encoder
 from dlrm_pipeline.schema import Schema
 
 # The options that weights depend on, so that a run cannot start from another's with other values.

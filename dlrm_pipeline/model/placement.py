@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from dlrm_pipeline.console import format_bytes
+from dlrm_pipeline.base.console import format_bytes
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.model.architecture import Architecture, Table
 from dlrm_pipeline.model.embeddings import Place, Placement

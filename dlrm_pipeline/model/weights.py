@@ -10,11 +10,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from dlrm_pipeline.base.files import flush_to_disk
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.folders import flush_to_disk
 from dlrm_pipeline.model.architecture import Table
-from dlrm_pipeline.model.dlrm import Network
 from dlrm_pipeline.model.embeddings import TableGroup
+from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.schema import RARE_ID
 
 DENSE_FILE = "dense.safetensors"

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline.arrays import read_at, write_at
-from dlrm_pipeline.compiled import kernel, mixed
-from dlrm_pipeline.preprocessing.dictionary import Dictionary
-from dlrm_pipeline.preprocessing.reading.reader import Block, Reader
-from dlrm_pipeline.preprocessing.reading.source import Piece
+from dlrm_pipeline.base.arrays import read_at, write_at
+from dlrm_pipeline.base.compiled import kernel, mixed
+from dlrm_pipeline.encoding.dictionary import Dictionary
 from dlrm_pipeline.preprocessing.splits import TEST, THINNED, TRAIN, VAL, Splitter
+from dlrm_pipeline.reading.reader import Block, Reader
+from dlrm_pipeline.reading.source import Piece
 from dlrm_pipeline.schema import Schema
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dlrm_pipeline.console import Console
+from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.errors import PipelineError, import_extra
 from dlrm_pipeline.options.data import PreprocessOptions
 

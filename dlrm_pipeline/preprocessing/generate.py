@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline import folders
-from dlrm_pipeline.compiled import mixed
-from dlrm_pipeline.console import Console
+from dlrm_pipeline.base import files
+from dlrm_pipeline.base.compiled import mixed
+from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.options.base import takes
 from dlrm_pipeline.options.data import GenerateOptions
@@ -29,7 +29,7 @@ _HEX = np.frombuffer(b"0123456789abcdef", np.uint8)
 
 
 @takes(GenerateOptions)
-def generate(out: folders.PathLike, **keywords: Any) -> Path:
+def generate(out: files.PathLike, **keywords: Any) -> Path:
     """Write generated rows to the file `out`.
 
     Clicks depend on each value, on curves of the numbers, and on pairs of columns.
@@ -38,7 +38,7 @@ def generate(out: folders.PathLike, **keywords: Any) -> Path:
     console = Console(options.quiet)
     if out.exists() and not options.overwrite:
         raise PipelineError(f"{out} exists. Pass --overwrite to replace it, or choose another name.")
-    with folders.locked(out), folders.replacing(out) as partial, partial.open("wb") as file:
+    with files.locked(out), files.replacing(out) as partial, partial.open("wb") as file:
         progress = console.progress("generate", options.rows, "rows")
         with progress:
             for start in range(0, options.rows, _BLOCK_ROWS):

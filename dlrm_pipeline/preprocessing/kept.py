@@ -9,8 +9,8 @@ import pyarrow.ipc
 import pyarrow.parquet
 
 from dlrm_pipeline.preprocessing.chunks import Chunk
-from dlrm_pipeline.preprocessing.reading.arrow import TEXT, kept_text
 from dlrm_pipeline.preprocessing.splits import Splitter
+from dlrm_pipeline.reading.values.arrow import TEXT, kept_text
 
 _GROUP_ROWS = 1 << 18
 

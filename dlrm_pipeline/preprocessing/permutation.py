@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from dlrm_pipeline.compiled import kernel, mix, mixed
+from dlrm_pipeline.base.compiled import kernel, mix, mixed
 
 _ROUNDS = 6
 # A Feistel network on a few bits is far from uniform, so short ranges walk within a wider one.

@@ -10,22 +10,23 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from dlrm_pipeline import __version__, folders
-from dlrm_pipeline.console import Console, format_bytes
+from dlrm_pipeline import __version__
+from dlrm_pipeline.base import files
+from dlrm_pipeline.base.console import Console, format_bytes
+from dlrm_pipeline.encoding.encoder import FOLDER as ENCODER_FOLDER
+from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.errors import PipelineError, listing, warn
 from dlrm_pipeline.options.base import takes
 from dlrm_pipeline.options.data import DEFAULT_DATA, DEFAULT_MIN_COUNT, PreprocessOptions
-from dlrm_pipeline.preprocessing.encoder import FOLDER as ENCODER_FOLDER
-from dlrm_pipeline.preprocessing.encoder import Encoder
 from dlrm_pipeline.preprocessing.executor import ClusterFailure, open_executor
-from dlrm_pipeline.preprocessing.reading.inputs import logs_in, open_inputs
-from dlrm_pipeline.preprocessing.reading.reader import Reader
 from dlrm_pipeline.preprocessing.roles import Roles, named_columns, named_times
 from dlrm_pipeline.preprocessing.splits import SplitRule
 from dlrm_pipeline.preprocessing.stages import Job, Stages
-from dlrm_pipeline.runs import RUN
+from dlrm_pipeline.reading.inputs import logs_in, open_inputs
+from dlrm_pipeline.reading.reader import Reader
 from dlrm_pipeline.schema import Schema
-from dlrm_pipeline.store import DATASET, SCHEMA_FILE, SKIPPED_FILE, Data, open_data
+from dlrm_pipeline.storage.dataset import DATASET, SCHEMA_FILE, SKIPPED_FILE, Data, open_data
+from dlrm_pipeline.storage.run import RUN
 
 RAW_FOLDER = Path("data/raw")
 _GENERATED = Path("data/generated.txt")
@@ -50,7 +51,7 @@ _RECORDED = (
 
 @takes(PreprocessOptions)
 def preprocess(
-    inputs: Any = None, out: folders.PathLike = DEFAULT_DATA, *, val: Any = None, test: Any = None, **keywords: Any
+    inputs: Any = None, out: files.PathLike = DEFAULT_DATA, *, val: Any = None, test: Any = None, **keywords: Any
 ) -> Data:
     """Turn raw logs into the dataset folder `out`, and open it.
 
@@ -63,9 +64,9 @@ def preprocess(
     console = Console(options.quiet)
     job, roles_table = _plan(_default_inputs(console) if inputs is None else inputs, val, test, options)
     recipe = _recipe(job)
-    with folders.locked(out):
+    with files.locked(out):
         if not options.overwrite and _is_up_to_date(out, recipe):
-            shutil.rmtree(folders.beside(out, "partial"), ignore_errors=True)
+            shutil.rmtree(files.beside(out, "partial"), ignore_errors=True)
             console.say(f"{out} is up to date.")
             return open_data(out)
         DATASET.check_target(out, options.overwrite, hint="as its inputs or options differ, ")
@@ -213,13 +214,13 @@ def _build(job: Job, out: Path, recipe: str, console: Console) -> None:
         # From here on a kill costs the finished work: its receipts would outlive the files that they vouch for.
         (work / "signature").unlink()
         DATASET.write(dataset, content | {"recipe": recipe})
-        folders.publish(dataset, out)
+        files.publish(dataset, out)
 
 
 @contextmanager
 def _working_folder(out: Path, signature: str, console: Console) -> Iterator[Path]:
     """A hidden folder that outlives a kill or an interrupt, so that the same job can go on from it."""
-    work, resumed = folders.beside(out, "partial"), False
+    work, resumed = files.beside(out, "partial"), False
     with suppress(OSError):
         resumed = (work / "signature").read_text() == signature
     if resumed:
@@ -248,4 +249,4 @@ def _announce(job: Job, work: Path, console: Console) -> None:
         f"{format_bytes(needed)} of disk space at the peak."
     )
     written = sum(path.stat().st_size for path in work.rglob("*"))
-    folders.require_space(work.parent, needed - written, "Preprocessing", "Free some, or choose another --out.")
+    files.require_space(work.parent, needed - written, "Preprocessing", "Free some, or choose another --out.")

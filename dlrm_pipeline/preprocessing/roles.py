@@ -7,12 +7,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from dlrm_pipeline.console import format_table
+from dlrm_pipeline.base.console import format_table
 from dlrm_pipeline.errors import PipelineError, listing, suggestion, warn
 from dlrm_pipeline.options.data import PreprocessOptions
-from dlrm_pipeline.preprocessing.reading import lists, naming, times
-from dlrm_pipeline.preprocessing.reading.reader import find_column
-from dlrm_pipeline.preprocessing.reading.source import SAMPLE_ROWS, Request, Source, is_criteo
+from dlrm_pipeline.reading import naming
+from dlrm_pipeline.reading.reader import find_column
+from dlrm_pipeline.reading.source import SAMPLE_ROWS, Request, Source, is_criteo
+from dlrm_pipeline.reading.values import lists, times
 from dlrm_pipeline.schema import FORMS, MAX_LIST_LENGTH, Column, Schema, criteo_columns, read_columns
 
 _CODE_WORDS = re.compile(
@@ -235,7 +236,7 @@ class Roles:
 def _filled(array: Any, name: str) -> list[str]:
     import pyarrow.compute
 
-    from dlrm_pipeline.preprocessing.reading.arrow import kept_text
+    from dlrm_pipeline.reading.values.arrow import kept_text
 
     text = kept_text(array, name)
     return list(text.filter(pyarrow.compute.not_equal(text, ""))[:SAMPLE_ROWS].to_pylist())

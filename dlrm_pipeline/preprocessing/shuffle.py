@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlrm_pipeline.arrays import header, read_into, write_at
-from dlrm_pipeline.compiled import kernel, mix, mixed, prefetch
+from dlrm_pipeline.base.arrays import header, read_into, write_at
+from dlrm_pipeline.base.compiled import kernel, mix, mixed, prefetch
 from dlrm_pipeline.preprocessing.chunks import Chunk, slot_starts
 from dlrm_pipeline.preprocessing.splits import Destinations, Splitter
 from dlrm_pipeline.preprocessing.vocabulary import ids_path
 from dlrm_pipeline.schema import Schema
-from dlrm_pipeline.store import SPLITS, array_layouts
+from dlrm_pipeline.storage.dataset import SPLITS, array_layouts
 
 BUCKET_BYTES = 16 << 20
 SMALLEST_READ = 128 << 10

@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from dlrm_pipeline.encoding import encoder
 from dlrm_pipeline.errors import PipelineError, listing, warn
 from dlrm_pipeline.options.data import PreprocessOptions
-from dlrm_pipeline.preprocessing import encoder
 from dlrm_pipeline.preprocessing.chunks import Chunk, count_times, scan_piece, tally_chunk
 from dlrm_pipeline.preprocessing.executor import Executor
-from dlrm_pipeline.preprocessing.reading.reader import Reader, report_notes
 from dlrm_pipeline.preprocessing.shuffle import Placed, Shuffle, deal, fill_bucket, pile_path
 from dlrm_pipeline.preprocessing.splits import TEST, THINNED, TRAIN, VAL, Destinations, SplitRule, Splitter
 from dlrm_pipeline.preprocessing.vocabulary import Fitting, fit_feature
+from dlrm_pipeline.reading.reader import Reader, report_notes
 from dlrm_pipeline.schema import FIRST_ID, Schema
-from dlrm_pipeline.store import KEPT_FILE, SKIPPED_FILE, SPLITS
+from dlrm_pipeline.storage.dataset import KEPT_FILE, SKIPPED_FILE, SPLITS
 
 
 @dataclass(frozen=True)

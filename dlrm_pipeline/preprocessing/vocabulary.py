@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline.arrays import write_at
-from dlrm_pipeline.compiled import kernel
+from dlrm_pipeline.base.arrays import write_at
+from dlrm_pipeline.base.compiled import kernel
+from dlrm_pipeline.encoding.dictionary import Dictionary
+from dlrm_pipeline.encoding.encoder import Encoder, Hashing, Vocabulary, save_vocabulary
 from dlrm_pipeline.preprocessing.chunks import Chunk
-from dlrm_pipeline.preprocessing.dictionary import Dictionary
-from dlrm_pipeline.preprocessing.encoder import Encoder, Hashing, Vocabulary, save_vocabulary
 from dlrm_pipeline.preprocessing.splits import TRAIN, VAL
 from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID
 

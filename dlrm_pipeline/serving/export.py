@@ -5,22 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline import __version__, folders
-from dlrm_pipeline.console import Console, format_bytes
+from dlrm_pipeline import __version__
+from dlrm_pipeline.base import files
+from dlrm_pipeline.base.console import Console, format_bytes
 from dlrm_pipeline.errors import PipelineError, import_extra
-from dlrm_pipeline.evaluation.held_out import score_split
+from dlrm_pipeline.metrics.held_out import score_split
 from dlrm_pipeline.options.base import takes
 from dlrm_pipeline.options.serving import ExportOptions
 from dlrm_pipeline.serving import samples
-from dlrm_pipeline.serving.exported import EXPORT, SAMPLE_ARRAYS_FILE, SAMPLE_ROWS_FILE, TABLES_FILE, Export
 from dlrm_pipeline.serving.load import load
+from dlrm_pipeline.serving.onnx_scorer import EXPORT, SAMPLE_ARRAYS_FILE, SAMPLE_ROWS_FILE, TABLES_FILE, Export
 from dlrm_pipeline.serving.run import Run
 
 TOLERANCE = 1e-5
 
 
 @takes(ExportOptions)
-def export(run: Any, out: folders.PathLike, **keywords: Any) -> Export:
+def export(run: Any, out: files.PathLike, **keywords: Any) -> Export:
     """Write a run, or its folder, as ONNX with its encoder and sample rows, and open the result."""
     options, out = ExportOptions.parse(keywords), Path(out)
     for module in ("onnx", "onnxscript", "onnxruntime"):
@@ -28,9 +29,9 @@ def export(run: Any, out: folders.PathLike, **keywords: Any) -> Export:
     source, console = load(run), Console(options.quiet)
     if not isinstance(source, Run):
         raise PipelineError(f"{source.path} is an export already. Give the run that it came from.")
-    with folders.locked(out):
+    with files.locked(out):
         EXPORT.check_target(out, options.overwrite)
-        with folders.building(out) as partial:
+        with files.building(out) as partial:
             record = _write(source, partial, options.int8)
     console.say(f"Wrote {out}: {format_bytes(record['table_bytes'])} of {record['tables']} tables.")
     console.say(f"ONNX Runtime agrees with torch within {record['largest_difference']:.1e}.")

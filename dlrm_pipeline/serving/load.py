@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.runs import RUN
-from dlrm_pipeline.serving.exported import EXPORT, Export
+from dlrm_pipeline.serving.onnx_scorer import EXPORT, Export
 from dlrm_pipeline.serving.scorer import Scorer
+from dlrm_pipeline.storage.run import RUN
 
 
 def load(path: Any, *, gpu: bool = False, interaction: Any = None) -> Any:

@@ -11,11 +11,11 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from dlrm_pipeline.arrays import write_at
+from dlrm_pipeline.base.arrays import write_at
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.model import inference
-from dlrm_pipeline.model.dlrm import Network
-from dlrm_pipeline.serving.exported import MODEL_FILE, TABLES_FILE
+from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.serving.onnx_scorer import MODEL_FILE, TABLES_FILE
 
 _OPSET = 18
 _ROWS_AT_ONCE = 1 << 16

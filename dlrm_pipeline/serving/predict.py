@@ -14,14 +14,14 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from dlrm_pipeline import folders
-from dlrm_pipeline.console import Console
-from dlrm_pipeline.display import Table, percent
+from dlrm_pipeline.base import files
+from dlrm_pipeline.base.console import Console
+from dlrm_pipeline.base.display import Table, percent
 from dlrm_pipeline.errors import PipelineError, listing, warn
 from dlrm_pipeline.options.base import takes
 from dlrm_pipeline.options.serving import PredictOptions
-from dlrm_pipeline.preprocessing.reading.arrow import TEXT, kept_text
-from dlrm_pipeline.preprocessing.reading.inputs import named_files
+from dlrm_pipeline.reading.inputs import named_files
+from dlrm_pipeline.reading.values.arrow import TEXT, kept_text
 from dlrm_pipeline.schema import MISSING_ID, RARE_ID
 from dlrm_pipeline.serving.load import load
 from dlrm_pipeline.serving.scorer import Scorer
@@ -31,7 +31,7 @@ _FORMULA, _NUMBER = r"^(?:[\t\r]|\s*[-+=@])", r"^[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE]
 
 
 @takes(PredictOptions)
-def predict(run: Any, inputs: Any, out: folders.PathLike | None = None, **keywords: Any) -> Any:
+def predict(run: Any, inputs: Any, out: files.PathLike | None = None, **keywords: Any) -> Any:
     """Score paths, a DataFrame or a list of dicts with a run or an export: one probability per row, in order.
 
     With `out`, a .csv or .parquet file, the scores are written there and its path is returned. Without it
@@ -46,7 +46,7 @@ def predict(run: Any, inputs: Any, out: folders.PathLike | None = None, **keywor
     out, console = Path(out), Console(options.quiet)
     _check_output(out, inputs, options)
     unseen = _Unseen(scorer)
-    with folders.locked(out), folders.replacing(out) as partial:
+    with files.locked(out), files.replacing(out) as partial:
         tables = _scored_tables(scorer, inputs, options, unseen, console)
         if out.suffix == ".csv":
             _write_csv(tables, partial, options)

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline.evaluation.metrics import describe
-from dlrm_pipeline.evaluation.report import held_out_scores, metrics_table
+from dlrm_pipeline.metrics.metrics import describe
+from dlrm_pipeline.metrics.report import held_out_scores, metrics_table
 from dlrm_pipeline.model import inference
 from dlrm_pipeline.model.architecture import Architecture
-from dlrm_pipeline.model.dlrm import CustomInteraction, Network
+from dlrm_pipeline.model.network import CustomInteraction, Network
 from dlrm_pipeline.model.placement import Planner, choose_device, free_device_memory
 from dlrm_pipeline.model.weights import load_weights
 from dlrm_pipeline.options.presets import Recipe
-from dlrm_pipeline.runs import RunFolder
 from dlrm_pipeline.serving.scorer import Scorer
-from dlrm_pipeline.store import Data
+from dlrm_pipeline.storage.dataset import Data
+from dlrm_pipeline.storage.run import RunFolder
 
 
 class Run(Scorer):
@@ -45,7 +45,7 @@ class Run(Scorer):
 
     def plot(self) -> Any:
         """A matplotlib figure: learning curves, ROC and calibration."""
-        from dlrm_pipeline.evaluation.plots import draw
+        from dlrm_pipeline.metrics.plots import draw
 
         return draw(self.folder.history, *held_out_scores(self.folder))
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from dlrm_pipeline.encoding import encoder
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.options.data import ReadOptions
-from dlrm_pipeline.preprocessing import encoder
-from dlrm_pipeline.preprocessing.reading.inputs import open_inputs
-from dlrm_pipeline.preprocessing.reading.reader import Block, Reader, report_notes
-from dlrm_pipeline.store import Data
+from dlrm_pipeline.reading.inputs import open_inputs
+from dlrm_pipeline.reading.reader import Block, Reader, report_notes
+from dlrm_pipeline.storage.dataset import Data
 
 
 class Scorer(ABC):

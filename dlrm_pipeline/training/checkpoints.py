@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from dlrm_pipeline import folders
+from dlrm_pipeline.base import files
 from dlrm_pipeline.model import weights
-from dlrm_pipeline.runs import HISTORY_FILE, RunFolder, snapshot_name
+from dlrm_pipeline.storage.run import HISTORY_FILE, RunFolder, snapshot_name
 from dlrm_pipeline.training.state import State
 from dlrm_pipeline.training.step import Step
 
@@ -40,11 +40,11 @@ def _write_shared(path: Path, step: Step, state: State) -> None:
     tensors = {name: value.clone() for name, value in step.dense_optimizer_state().items()}
     # Only a custom interaction, with dropout for one, draws from torch's generator.
     weights.save_tensors(path / _OPTIMIZER_FILE, tensors | {"generator": torch.get_rng_state()})
-    folders.write_json(path / _STATE_FILE, dataclasses.asdict(state))
+    files.write_json(path / _STATE_FILE, dataclasses.asdict(state))
 
 
 def _commit(folder: RunFolder, names: dict[str, str | None], state: State) -> None:
-    folders.write_json(folder.path / HISTORY_FILE, state.history)
+    files.write_json(folder.path / HISTORY_FILE, state.history)
     folder.update(**names)
     folder.remove_unnamed_snapshots()
 
@@ -59,7 +59,7 @@ def restore(path: Path, step: Step) -> State:
             if name in file.keys():  # noqa: SIM118
                 value.copy_(file.get_tensor(name))
         torch.set_rng_state(file.get_tensor("generator"))
-    state = State(**folders.read_json(path / _STATE_FILE))
+    state = State(**files.read_json(path / _STATE_FILE))
     for optimizer in step.tables.values():
         optimizer.steps.fill_(state.table_steps)
     return state

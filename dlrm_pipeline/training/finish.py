@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from dlrm_pipeline import folders
-from dlrm_pipeline.evaluation.held_out import identify, score_split
-from dlrm_pipeline.evaluation.importance import column_importance
-from dlrm_pipeline.evaluation.metrics import Scored, describe
-from dlrm_pipeline.evaluation.report import render
+from dlrm_pipeline.base import files
+from dlrm_pipeline.metrics.held_out import identify, score_split
+from dlrm_pipeline.metrics.importance import column_importance
+from dlrm_pipeline.metrics.metrics import Scored, describe
+from dlrm_pipeline.metrics.report import render
 from dlrm_pipeline.model.weights import load_weights
-from dlrm_pipeline.runs import METRICS_FILE, REPORT_FILE, SCORES_FILE
+from dlrm_pipeline.storage.run import METRICS_FILE, REPORT_FILE, SCORES_FILE
 from dlrm_pipeline.training.loop import Loop
 
 
@@ -28,13 +28,13 @@ def finish(loop: Loop, report: bool) -> None:
     importance = column_importance(loop.probabilities, data, "val") if report and data.rows["val"] else {}
 
     def write() -> None:
-        folders.write_json(folder.path / METRICS_FILE, metrics)
+        files.write_json(folder.path / METRICS_FILE, metrics)
         folder.metrics = metrics
         if final:
             _save_scores(loop, scored[final][1])
             folder.record["held_out"] = identify(data, final)
         if report:
-            with folders.replacing(folder.path / REPORT_FILE) as partial:
+            with files.replacing(folder.path / REPORT_FILE) as partial:
                 partial.write_text(render(folder, importance), encoding="utf-8")
         folder.update(finished=True)
 
@@ -50,7 +50,7 @@ def finish(loop: Loop, report: bool) -> None:
 
 
 def _save_scores(loop: Loop, scored: Scored) -> None:
-    with folders.replacing(loop.folder.path / SCORES_FILE) as partial, partial.open("wb") as file:
+    with files.replacing(loop.folder.path / SCORES_FILE) as partial, partial.open("wb") as file:
         np.save(file, np.stack(scored))
 
 

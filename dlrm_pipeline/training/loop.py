@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dlrm_pipeline.console import Console, Progress
+from dlrm_pipeline.base.console import Console, Progress
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.evaluation.held_out import score_split
-from dlrm_pipeline.evaluation.metrics import Scored, describe
 from dlrm_pipeline.loading.collate import Batch
+from dlrm_pipeline.metrics.held_out import score_split
+from dlrm_pipeline.metrics.metrics import Scored, describe
 from dlrm_pipeline.model import inference
-from dlrm_pipeline.runs import RunFolder
-from dlrm_pipeline.store import Data
+from dlrm_pipeline.storage.dataset import Data
+from dlrm_pipeline.storage.run import RunFolder
 from dlrm_pipeline.training import checkpoints
 from dlrm_pipeline.training.acceleration import Runner
 from dlrm_pipeline.training.state import Schedule, State

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dlrm_pipeline import folders
+from dlrm_pipeline.base import files
+from dlrm_pipeline.encoding import encoder
 from dlrm_pipeline.errors import PipelineError, listing, warn
 from dlrm_pipeline.model.architecture import SHAPE_OPTIONS, Architecture, most_vectors
 from dlrm_pipeline.options import presets
@@ -13,9 +14,8 @@ from dlrm_pipeline.options.base import flag
 from dlrm_pipeline.options.data import DEFAULT_DATA
 from dlrm_pipeline.options.presets import Recipe
 from dlrm_pipeline.options.training import TrainOptions
-from dlrm_pipeline.preprocessing import encoder
-from dlrm_pipeline.runs import RUN, RunFolder, run_record
-from dlrm_pipeline.store import Data, open_data
+from dlrm_pipeline.storage.dataset import Data, open_data
+from dlrm_pipeline.storage.run import RUN, RunFolder, run_record
 
 # What a run takes over from the one that it starts from. Its length and batch size follow its own data.
 _INHERITED = (
@@ -54,7 +54,7 @@ class Plan:
 def fresh_name() -> Path:
     stem = time.strftime("%Y%m%d-%H%M%S")
     names = (Path("runs") / (f"{stem}-{number}" if number > 1 else stem) for number in range(1, 10_000))
-    return next(path for path in names if not path.exists() and not folders.beside(path, "lock").exists())
+    return next(path for path in names if not path.exists() and not files.beside(path, "lock").exists())
 
 
 def make_plan(given_data: Any, out: Path, options: TrainOptions, choices: dict[str, Any]) -> Plan:

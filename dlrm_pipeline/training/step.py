@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from dlrm_pipeline.loading.collate import Batch
-from dlrm_pipeline.model.dlrm import Network
 from dlrm_pipeline.model.embeddings import TableGroup
-from dlrm_pipeline.training.lookup import Lookup
-from dlrm_pipeline.training.optimizers import Elementwise, FlatParameters
-from dlrm_pipeline.training.row_updates import RowOptimizer, row_optimizer
-from dlrm_pipeline.training.world import World
+from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.training.distributed.lookup import Lookup
+from dlrm_pipeline.training.distributed.world import World
+from dlrm_pipeline.training.optim.dense import Elementwise, FlatParameters
+from dlrm_pipeline.training.optim.rows import RowOptimizer, row_optimizer
 
 
 class Step:

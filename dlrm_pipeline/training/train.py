@@ -7,32 +7,32 @@ from typing import Any
 
 import torch
 
-from dlrm_pipeline import folders
-from dlrm_pipeline.console import Console
+from dlrm_pipeline.base import files
+from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.errors import PipelineError, import_extra, warn
-from dlrm_pipeline.loading import staging
+from dlrm_pipeline.loading import feed, staging
 from dlrm_pipeline.loading.collate import Batch, collate
 from dlrm_pipeline.model import inference
-from dlrm_pipeline.model.dlrm import CustomInteraction, Network, choices_with, take_custom_interaction
 from dlrm_pipeline.model.embeddings import Placement
+from dlrm_pipeline.model.network import CustomInteraction, Network, choices_with, take_custom_interaction
 from dlrm_pipeline.model.placement import Planner, free_device_memory
 from dlrm_pipeline.options.base import takes
 from dlrm_pipeline.options.training import TrainOptions
-from dlrm_pipeline.runs import RUN, TENSORBOARD_FOLDER, RunFolder
 from dlrm_pipeline.serving.run import Run
-from dlrm_pipeline.store import Data
-from dlrm_pipeline.training import checkpoints, feed
+from dlrm_pipeline.storage.dataset import Data
+from dlrm_pipeline.storage.run import RUN, TENSORBOARD_FOLDER, RunFolder
+from dlrm_pipeline.training import checkpoints
 from dlrm_pipeline.training.acceleration import accelerate
+from dlrm_pipeline.training.distributed.world import World, join_world
 from dlrm_pipeline.training.finish import finish
 from dlrm_pipeline.training.loop import Loop
 from dlrm_pipeline.training.planning import Plan, fresh_name, make_plan
 from dlrm_pipeline.training.state import Schedule, State
 from dlrm_pipeline.training.step import Step
-from dlrm_pipeline.training.world import World, join_world
 
 
 @takes(TrainOptions)
-def train(data: Data | folders.PathLike | None = None, out: folders.PathLike | None = None, **keywords: Any) -> Run:
+def train(data: Data | files.PathLike | None = None, out: files.PathLike | None = None, **keywords: Any) -> Run:
     """Train on a dataset (default: data/processed), and write the run folder `out` (default: runs/<time>).
 
     `interaction` may also be a module from [B, F, D] to [B, K], or a class that makes one from F and D.
@@ -45,13 +45,13 @@ def train(data: Data | folders.PathLike | None = None, out: folders.PathLike | N
         raise PipelineError("--resume needs the run's folder. Name it with --out.")
     with join_world(options.gpu) as world, _torch_settings(options), ExitStack() as held:
         path = world.by_leader(lambda: fresh_name() if out is None else Path(out))
-        world.by_leader(lambda: held.enter_context(folders.locked(path)))
+        world.by_leader(lambda: held.enter_context(files.locked(path)))
         plan = world.together(lambda: make_plan(data, path, options, choices_with(options, custom)))
         console = Console(options.quiet or not world.leads)
         if plan.resumes and RunFolder(path).record["finished"]:
             console.say(f"{path} is finished: there is nothing to resume.")
         else:
-            with folders.writing_to(path), _explaining_memory_errors():
+            with files.writing_to(path), _explaining_memory_errors():
                 _Training(plan, path, options, world, console).run(custom)
     return Run(path, gpu=options.gpu, interaction=custom)
 
@@ -116,7 +116,7 @@ class _Training:
         # The best snapshot and the last stay while a third is written.
         needed = (1 if self.plan.resumes else 3) * planner.size(*planner.tables)
         remedy = "Free some, choose another --out, or shrink the tables with --max-ids."
-        world.by_leader(lambda: folders.require_space(self.path.resolve().parent, needed, "Checkpointing", remedy))
+        world.by_leader(lambda: files.require_space(self.path.resolve().parent, needed, "Checkpointing", remedy))
         return placement
 
     def _local_data(self) -> Data:

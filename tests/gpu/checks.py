@@ -6,7 +6,7 @@ import itertools
 import torch
 
 from dlrm_pipeline.options.presets import PRESETS
-from dlrm_pipeline.training.row_updates import RowOptimizer
+from dlrm_pipeline.training.optim.rows import RowOptimizer
 
 
 def recipe(kind):
@@ -14,7 +14,7 @@ def recipe(kind):
 
 
 def check_kernels(device):
-    from dlrm_pipeline.training.row_triton import TritonRowOptimizer
+    from dlrm_pipeline.training.optim.rows_triton import TritonRowOptimizer
 
     torch.manual_seed(0)
     for kind, (width, dtype) in itertools.product(("sgd", "adagrad"), ((16, torch.bfloat16), (21, torch.float32))):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.training import feed
+from dlrm_pipeline.loading import feed
 from tests.gpu.checks import check_kernels, recipe
 from tests.support import assert_same_weights
 
@@ -23,7 +23,7 @@ def test_the_kernels_match_plain_torch():
 
 @pytest.mark.parametrize("kind", ["sgd", "adagrad"])
 def test_a_row_past_element_2_to_the_31(kind):
-    from dlrm_pipeline.training.row_triton import TritonRowOptimizer
+    from dlrm_pipeline.training.optim.rows_triton import TritonRowOptimizer
 
     if torch.cuda.mem_get_info()[0] < 11e9:
         pytest.skip("needs 11 GB of GPU memory")

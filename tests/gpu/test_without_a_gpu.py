@@ -10,13 +10,15 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
+from dlrm_pipeline.loading import feed
 from dlrm_pipeline.model.architecture import Architecture
-from dlrm_pipeline.model.dlrm import Network
 from dlrm_pipeline.model.embeddings import Placement
+from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.options import presets
-from dlrm_pipeline.training import acceleration, feed, row_kernels
+from dlrm_pipeline.training import acceleration
+from dlrm_pipeline.training.distributed.world import World
+from dlrm_pipeline.training.optim import rows_numba
 from dlrm_pipeline.training.step import Step
-from dlrm_pipeline.training.world import World
 from tests.support import ROOT
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -55,12 +57,12 @@ def test_the_kernels_compile_with_64_bit_addresses(capability):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
-    from dlrm_pipeline.training import row_triton
+    from dlrm_pipeline.training.optim import rows_triton
 
-    constants = {"WIDTH": 128, "LANES": 128, "STRETCH": row_triton.STRETCH}
+    constants = {"WIDTH": 128, "LANES": 128, "STRETCH": rows_triton.STRETCH}
     kernels = {
-        row_triton.add_runs: ["*fp32", "*i32", "*i64", "*bf16", "*fp32", "i32"],
-        row_triton.apply_adagrad: [
+        rows_triton.add_runs: ["*fp32", "*i32", "*i64", "*bf16", "*fp32", "i32"],
+        rows_triton.apply_adagrad: [
             "*fp32",
             "*fp32",
             "*i32",
@@ -108,7 +110,7 @@ def fails(*_):
 )
 def test_the_check_at_the_start_leaves_the_weights_and_falls_back(data, monkeypatch, recwarn, update, capture, message):
     if update:
-        monkeypatch.setattr(row_kernels.CompiledRowOptimizer, "update", update)
+        monkeypatch.setattr(rows_numba.CompiledRowOptimizer, "update", update)
     (step, untouched), batch = ((Step(dp.DLRM(data), World(CPU)) for _ in range(2)), dp.collate(data.train[:128]))
     if message:
         with pytest.warns(dp.PipelineWarning, match=f"{message}.*plain torch"):

@@ -8,11 +8,11 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.arrays import header
-from dlrm_pipeline.console import Console
-from dlrm_pipeline.folders import write_json
+from dlrm_pipeline.base.arrays import header
+from dlrm_pipeline.base.console import Console
+from dlrm_pipeline.base.files import write_json
 from dlrm_pipeline.loading import staging
-from dlrm_pipeline.store import array_layouts
+from dlrm_pipeline.storage.dataset import array_layouts
 from tests.support import assert_same_arrays, start
 
 ROWS = [5, 0, 77, 5]

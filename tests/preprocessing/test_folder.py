@@ -12,7 +12,7 @@ import pytest
 from distributed import Client, LocalCluster, WorkerPlugin
 
 import dlrm_pipeline as dp
-from dlrm_pipeline import folders
+from dlrm_pipeline.base import files
 from dlrm_pipeline.preprocessing import stages
 from tests.support import files_of, numbered, start
 
@@ -54,7 +54,7 @@ def test_a_folder_that_cannot_be_renamed_is_refused_before_the_work(log, tmp_pat
 
 
 def test_a_second_job_on_one_folder_is_refused(log, data, tmp_path):
-    with folders.locked(tmp_path / "out"):
+    with files.locked(tmp_path / "out"):
         for job in (lambda: dp.preprocess(log, tmp_path / "out"), lambda: dp.train(data, tmp_path / "out")):
             with pytest.raises(dp.PipelineError, match="Another job"):
                 job()

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.model.dlrm import Network
+from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.placement import Planner
 from tests.support import ROOT, SMALL, assert_same_weights, flags, own_log, wait_until
 from tests.training.test_resume import checkpoint

@@ -8,7 +8,7 @@ import torch
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.options.presets import PRESETS
-from dlrm_pipeline.training.row_updates import row_optimizer
+from dlrm_pipeline.training.optim.rows import row_optimizer
 from tests.support import AS_READ, assert_same_weights, own_log
 
 SHAPE = {"embedding_dim": 8, "bottom_mlp": "16", "top_mlp": "32"}

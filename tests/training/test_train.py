@@ -9,7 +9,7 @@ from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV, cross_val_score
 
 import dlrm_pipeline as dp
-from dlrm_pipeline import console
+from dlrm_pipeline.base import console
 from dlrm_pipeline.model import placement
 from tests.support import SMALL, assert_same_weights, files_of, own_log
 

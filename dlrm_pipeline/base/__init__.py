@@ -1,0 +1,1 @@
+"""What every other package builds on: files, arrays, compiled loops and the console."""

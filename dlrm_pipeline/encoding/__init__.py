@@ -1,0 +1,1 @@
+"""Categories to ids: vocabularies, hashing and the encoder."""

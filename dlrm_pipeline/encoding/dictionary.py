@@ -1,0 +1,97 @@
+"""A compiled dictionary that numbers 64-bit keys in the order that they first come."""
+
+import numpy as np
+
+from dlrm_pipeline.base.compiled import helper, kernel, prefetch
+
+_LOOKAHEAD = 16
+
+
+@helper
+def _home(key: np.uint64, shift: np.uint64) -> np.uint64:
+    return (key ^ (key >> np.uint64(29))) * np.uint64(0x9E3779B97F4A7C15) >> shift
+
+
+@helper
+def _probe(slots: np.ndarray, keys: np.ndarray, shift: np.uint64, key: np.uint64) -> np.uint64:
+    """The slot that holds the key's code, or else the free one where it belongs."""
+    slot = _home(key, shift)
+    while slots[slot] >= 0 and keys[np.uint32(slots[slot])] != key:
+        slot = (slot + np.uint64(1)) & np.uint64(len(slots) - 1)
+    return slot
+
+
+@kernel
+def _add(
+    slots: np.ndarray, keys: np.ndarray, shift: np.uint64, size: int, queries: np.ndarray, codes: np.ndarray
+) -> int:
+    for index in range(len(queries)):
+        prefetch(slots, np.int64(_home(queries[min(index + _LOOKAHEAD, len(queries) - 1)], shift)))
+        slot = _probe(slots, keys, shift, queries[index])
+        if slots[slot] < 0:
+            slots[slot], keys[size] = size, queries[index]
+            size += 1
+        codes[index] = slots[slot]
+    return size
+
+
+@kernel
+def _find(slots: np.ndarray, keys: np.ndarray, shift: np.uint64, queries: np.ndarray, codes: np.ndarray) -> None:
+    for index in range(len(queries)):
+        prefetch(slots, np.int64(_home(queries[min(index + _LOOKAHEAD, len(queries) - 1)], shift)))
+        codes[index] = slots[_probe(slots, keys, shift, queries[index])]
+
+
+@kernel
+def _index(slots: np.ndarray, keys: np.ndarray, shift: np.uint64, size: int) -> None:
+    for code in range(size):
+        prefetch(slots, np.int64(_home(keys[min(code + _LOOKAHEAD, size - 1)], shift)))
+        slots[_probe(slots, keys, shift, keys[code])] = code
+
+
+class Dictionary:
+    """Open addressing over a dense array of keys: at most 10 bytes of key and 16 of slots for each.
+
+    Code 0 always belongs to key 0, the missing value.
+    """
+
+    def __init__(self) -> None:
+        self.size = 1
+        self._keys = np.zeros(1, np.uint64)
+        self._slots = np.empty(0, np.int32)
+        self._reserve(0)
+
+    @property
+    def keys(self) -> np.ndarray:
+        return self._keys[: self.size].copy()
+
+    def keys_of(self, codes: np.ndarray) -> np.ndarray:
+        return self._keys[codes]
+
+    def add(self, queries: np.ndarray, codes: np.ndarray | None = None) -> np.ndarray:
+        """The code of each query. New keys get the next codes."""
+        codes = np.empty(len(queries), np.int32) if codes is None else codes
+        self._reserve(len(queries))
+        self.size = _add(self._slots, self._keys, self._shift, self.size, queries, codes)
+        return codes
+
+    def find(self, queries: np.ndarray) -> np.ndarray:
+        """The code of each query, or -1."""
+        codes = np.empty(len(queries), np.int32)
+        _find(self._slots, self._keys, self._shift, queries, codes)
+        return codes
+
+    def clear(self) -> None:
+        self.size = 1
+        self._slots.fill(-1)
+        self._slots[0] = 0
+
+    def _reserve(self, more: int) -> None:
+        needed = self.size + more
+        if needed > len(self._keys):
+            self._keys.resize(needed + needed // 4, refcheck=False)  # In place: no second copy is held.
+        if 2 * needed > len(self._slots):
+            bits = (2 * needed - 1).bit_length()
+            del self._slots
+            self._slots, self._shift = np.full(1 << bits, -1, np.int32), np.uint64(64 - bits)
+            _index(self._slots, self._keys, self._shift, self.size)

@@ -1,0 +1,160 @@
+"""`evaluate`: a model's metrics on held-out rows or on new labelled files, whole and by slice."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet
+
+from dlrm_pipeline.base.console import Console
+from dlrm_pipeline.base.display import Table, Tables, percent
+from dlrm_pipeline.errors import PipelineError, listing
+from dlrm_pipeline.metrics.held_out import scored_blocks
+from dlrm_pipeline.metrics.metrics import METRICS, Meter, Scored, group_auc, measure, number
+from dlrm_pipeline.options.base import takes
+from dlrm_pipeline.options.serving import EvaluateOptions
+from dlrm_pipeline.reading.values.arrow import TEXT, kept_text
+from dlrm_pipeline.schema import RARE_ID
+from dlrm_pipeline.serving.load import load
+from dlrm_pipeline.serving.scorer import Scorer
+from dlrm_pipeline.storage.dataset import KEPT_FILE, Data, open_data
+
+_MOST_SLICES = 200
+Block = tuple[Scored, list[Any]]
+
+
+@dataclass(repr=False)
+class Evaluation:
+    metrics: dict[str, Any]
+    slices: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The metrics for each value of the `by` column, largest slice first."""
+    group: dict[str, Any] | None = None
+    """The mean AUC within the `group` column's values."""
+    source: str = "rows"
+
+    def __getitem__(self, metric: str) -> Any:
+        return self.metrics[metric]
+
+    def tables(self) -> Tables:
+        rows = {"all": self.metrics} | {f"= {value}": metrics for value, metrics in self.slices.items()}
+        formats: dict[str, Any] = {self.source: str, "rows": "{:,}".format, "click rate": percent}
+        table = Table(
+            formats | dict.fromkeys(METRICS.values(), number),
+            [[name, *(metrics[key] for key in ("rows", "click_rate", *METRICS))] for name, metrics in rows.items()],
+            absent="undefined",
+        )
+        reasons = dict.fromkeys(metrics["undefined"] for metrics in rows.values() if "undefined" in metrics)
+        notes = [f"Undefined: {reason}." for reason in reasons]
+        if group := self.group:
+            notes.append(
+                f"AUC per {group['column']}: {number(group['auc'])}, over {group['groups']:,} groups. Another "
+                f"{group['one_class_groups']:,} have one class only, and so no AUC."
+                + (f" {empty:,} rows have no value there." if (empty := group["rows_without_value"]) else "")
+            )
+        return Tables({"metrics": table}, notes)
+
+    def __repr__(self) -> str:
+        return repr(self.tables())
+
+    def _repr_html_(self) -> str:
+        return self.tables()._repr_html_()
+
+
+@takes(EvaluateOptions)
+def evaluate(run: Any, inputs: Any = None, *, data: Any = None, **keywords: Any) -> Evaluation:
+    """Measure a run or an export on labelled raw `inputs`, or else on a dataset's held-out rows.
+
+    The dataset is `data`, or by default the one that the run was trained on.
+    """
+    options = EvaluateOptions.parse(keywords)
+    scorer = load(run, gpu=options.gpu)
+    columns = list(dict.fromkeys(name for name in (options.by, options.group) if name))
+    if inputs is None:
+        split = options.split or "test"
+        source, blocks = split, _stored_blocks(scorer, _dataset(scorer, data, options), split, columns)
+    elif data is not None or options.split:
+        raise PipelineError("--data and --split choose stored rows. Give either them or input files.")
+    else:
+        source, blocks = "input", _raw_blocks(scorer, inputs, options, columns)
+    meter, held = Meter(), []
+    with Console(options.quiet).progress("evaluate", None, "rows") as progress:
+        for block in blocks:
+            meter.add(block[0])
+            held += [block] if columns else []
+            progress.advance(len(block[0].labels))
+    evaluation = Evaluation(meter.result(), source=source + (f", by {options.by}" if options.by else ""))
+    if held:
+        _break_down(evaluation, held, columns, options)
+    return evaluation
+
+
+def _dataset(scorer: Scorer, given: Any, options: EvaluateOptions) -> Data:
+    if unused := options.given("delimiter", "header", "quoting", "decimal", "chunk_size"):
+        raise PipelineError(f"{listing(unused)} is for input files, and none are given. Leave it out.")
+    if given is None:
+        return scorer.training_data()
+    data = given if isinstance(given, Data) else open_data(given)
+    if difference := data.encoder.difference_from(scorer.encoder):
+        raise PipelineError(f"{data.path} is not encoded as {scorer.path} expects: {difference}. Give the raw files.")
+    return data
+
+
+def _stored_blocks(scorer: Scorer, data: Data, split: str, columns: list[str]) -> Iterator[Block]:
+    if not data.rows[split]:
+        raise PipelineError(f"{data.path} has no {split} rows. Choose another --split, or give labelled files.")
+    kept, start = _kept_columns(data, split, columns), 0
+    features = scorer.encoder.schema.features
+    sizes = np.repeat(scorer.encoder.table_sizes, [feature.length for feature in features])
+
+    def model(dense: np.ndarray, sparse: np.ndarray) -> np.ndarray:
+        # An extended dataset has ids that this model never met.
+        return scorer.probabilities(dense, np.where(sparse < sizes, sparse, RARE_ID))
+
+    for scored in scored_blocks(model, data, split):
+        yield scored, [column.slice(start, len(scored.labels)).combine_chunks() for column in kept]
+        start += len(scored.labels)
+
+
+def _kept_columns(data: Data, split: str, columns: list[str]) -> list[Any]:
+    if missing := [name for name in columns if name not in data.manifest["options"]["keep"]]:
+        raise PipelineError(
+            f"{data.path} did not keep the raw values of {listing(missing)}. Preprocess with --keep "
+            f"{','.join(columns)} and pass that as --data, or give labelled raw files."
+        )
+    path = data.path / split / KEPT_FILE
+    return list(pyarrow.parquet.read_table(path, columns=columns).columns) if columns else []
+
+
+def _raw_blocks(scorer: Scorer, inputs: Any, options: EvaluateOptions, columns: list[str]) -> Iterator[Block]:
+    for block, _, probabilities in scorer.score(inputs, options, labelled=True, keep=columns):
+        yield Scored.of(probabilities, block.labels, block.weights), block.kept
+
+
+def _break_down(evaluation: Evaluation, held: list[Block], columns: list[str], options: EvaluateOptions) -> None:
+    scored = Scored.join([block[0] for block in held])
+
+    def encoded(name: str) -> Any:
+        parts = [kept_text(block[1][columns.index(name)], name) for block in held]
+        return pc.dictionary_encode(pa.chunked_array(parts, TEXT).combine_chunks())
+
+    if options.by:
+        evaluation.slices = _slices(scored, encoded(options.by))
+    if options.group:
+        groups = encoded(options.group)
+        # Rows with no value belong to no one: together they would be one huge user.
+        known = np.asarray(pc.not_equal(groups.dictionary, ""))[np.asarray(groups.indices)]
+        numbers = np.unique(np.asarray(groups.indices)[known], return_inverse=True)[1]
+        found = group_auc(scored.take(known), numbers)
+        evaluation.group = found | {"column": options.group, "rows_without_value": int((~known).sum())}
+
+
+def _slices(scored: Scored, values: Any) -> dict[str, dict[str, Any]]:
+    codes = np.asarray(values.indices)
+    largest = np.argsort(-np.bincount(codes), kind="stable")
+    slices = {values.dictionary[code].as_py(): measure(scored.take(codes == code)) for code in largest[:_MOST_SLICES]}
+    if len(rest := largest[_MOST_SLICES:]):
+        slices[f"({len(rest):,} other values)"] = measure(scored.take(np.isin(codes, rest)))
+    return slices

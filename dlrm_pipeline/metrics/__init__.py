@@ -1,0 +1,1 @@
+"""Metrics with their intervals, charts and the report."""

@@ -1,0 +1,51 @@
+"""95% confidence intervals, from each row's influence on each metric (for AUC, DeLong's method).
+
+They cover the choice of held-out rows, and not the choice of seed.
+"""
+
+import numpy as np
+
+from dlrm_pipeline.metrics.metrics import Ranking, Scored, entropy, measure
+
+_NORMAL_QUANTILE = 1.959964
+
+
+def _influences(scored: Scored) -> dict[str, np.ndarray]:
+    """How much each defined metric would move if a row came once more."""
+    metrics, labels = measure(scored), scored.labels.astype(np.float64)
+    if metrics["logloss"] is None:
+        return {}
+    total, rate = scored.weights.sum(dtype=np.float64), metrics["click_rate"]
+    loss = (scored.losses() - metrics["logloss"]) / total
+    if metrics["auc"] is None:
+        return {"logloss": loss}
+    ranking, level = Ranking.of(scored)
+    clicks, (clicked_above, all_above) = total * rate, ranking.at_or_above()
+    outranked_by = (clicked_above - ranking.clicked / 2) / clicks
+    precision = clicked_above / all_above
+    by_click, by_row = (np.cumsum(ranking.clicked / all_above), np.cumsum(ranking.clicked * precision / all_above))
+    baseline = np.log((1 - rate) / rate) * (labels - rate) / total
+    return {
+        "auc": np.where(
+            labels > 0,
+            (ranking.unclicked_below()[level] - metrics["auc"]) / clicks,
+            (outranked_by[level] - metrics["auc"]) / (total - clicks),
+        ),
+        "logloss": loss,
+        "normalized_entropy": (loss - metrics["normalized_entropy"] * baseline) / entropy(rate),
+        "pr_auc": (labels * (precision[level] - metrics["pr_auc"] + by_click[level]) - by_row[level]) / clicks,
+        "calibration": (scored.probabilities - metrics["calibration"] * labels) / clicks,
+    }
+
+
+def margins(scored: Scored, rows: int, baseline: Scored | None = None) -> dict[str, float]:
+    """Half the width of each metric's interval, or of its paired difference from `baseline`.
+
+    `scored` may be an even sample of the `rows` that the metrics came from.
+    """
+    own, other = _influences(scored), _influences(baseline) if baseline else {}
+    share = len(scored.labels) / max(rows, 1)
+    return {
+        name: _NORMAL_QUANTILE * float(np.sqrt(share * (scored.weights * (influence - other.get(name, 0)) ** 2).sum()))
+        for name, influence in own.items()
+    }

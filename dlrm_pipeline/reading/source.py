@@ -1,0 +1,152 @@
+"""What every kind of input offers: named columns, a sample, and its cells, a piece at a time."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlrm_pipeline.errors import PipelineError, listing
+from dlrm_pipeline.options.data import ReadOptions
+from dlrm_pipeline.reading.values.decimals import detect_decimal
+from dlrm_pipeline.schema import CRITEO_CATEGORICAL, CRITEO_DENSE, MAX_COLUMNS, Column
+
+SAMPLE_ROWS = 5_000
+CELLS_PER_BLOCK = 1 << 22
+Piece = tuple[int, int]
+"""A range of a source that can be read without the rest, in units of the source's choosing."""
+
+
+class Request(NamedTuple):
+    """The fields to read as numbers, as keys and as text, and how many cells a row finally takes."""
+
+    numbers: list[int]
+    keys: list[int]
+    texts: list[int]
+    cells_per_row: int = 1
+
+    @property
+    def most_rows(self) -> int:
+        return max(1, CELLS_PER_BLOCK // self.cells_per_row)
+
+
+class Problem(NamedTuple):
+    field: int | None
+    complaint: str
+    """Completes the sentence "The value ..." where there is a field, and stands alone otherwise."""
+    remedy: str
+
+
+NOT_A_NUMBER = "is not a number that fits float32"
+NUMBER_REMEDY = "Correct it, or pass --categorical for a column of ids or --decimal for another decimal mark"
+
+
+@dataclass
+class Cells:
+    """Some consecutive rows of a source."""
+
+    numbers: np.ndarray
+    """float32 [rows, requested numbers]"""
+    keys: np.ndarray
+    """uint64 [requested keys, rows]"""
+    texts: list[Any]
+    """One Arrow array for each requested text."""
+    place: Callable[[int], str]
+    """Names a row for a message."""
+    values: Callable[[int], list[str]]
+    """A row's cells."""
+    line: Callable[[int], str] | None = None
+    """A row as it was written, where the source has lines."""
+    problems: dict[int, Problem] = field(default_factory=dict)
+    notes: Counter[str] = field(default_factory=Counter)
+    """Counts of what the user should hear of, by the words that follow the count."""
+
+    def count_rounded(self, count: int) -> None:
+        self.notes[
+            "ids look like 8.92E+12, as when Excel has rounded them, and may have merged. If you can, "
+            "export them again as text"
+        ] += count
+
+
+class Source(ABC):
+    name: str
+    columns: list[str]
+    named: bool = True
+    """False where the columns have positions in place of names."""
+    size: int = 0
+    """Bytes of the file."""
+    options: ReadOptions = ReadOptions()
+    decimal: str = "."
+    grouping: bool = False
+    hex_keys: bool = False
+    """Whether keys are made from the numbers that hexadecimal ids stand for, in place of their text."""
+    notes: tuple[str, ...] = ()
+    declared: tuple[Column, ...] = ()
+    """Roles that the source itself states."""
+
+    @abstractmethod
+    def identity(self) -> Any:
+        """JSON that changes when the content does."""
+
+    @abstractmethod
+    def sample(self, rows: int = SAMPLE_ROWS) -> list[list[str]]:
+        """The first rows as text, a list for each column."""
+
+    @abstractmethod
+    def estimated_rows(self) -> int: ...
+
+    @abstractmethod
+    def pieces(self, chunk_size: int) -> list[Piece]: ...
+
+    @abstractmethod
+    def cells(self, piece: Piece, request: Request) -> Iterator[Cells]: ...
+
+    def written_numbers(self, fields: list[int]) -> dict[str, list[str]]:
+        """A sample of those of these fields that are held as text."""
+        return {}
+
+    def settle_decimal(self, number_fields: list[int], doubt_points: bool) -> None:
+        """Decide how numbers are written, now that it is known which fields hold them."""
+        if self.options.decimal:
+            self.decimal, self.grouping = {"point": ".", "comma": ","}[self.options.decimal], True
+        else:
+            self.decimal, self.grouping = detect_decimal(self.name, self.written_numbers(number_fields), doubt_points)
+
+    def adopt_forms(self, columns: list[Column]) -> None:
+        """Supply the model's input columns in the forms that they have there, or raise."""
+        for column in columns:
+            if column.form in ("ids", "logged"):
+                raise PipelineError(
+                    f"{self.name} holds raw rows, and this cannot score raw rows: it was made from a peer's "
+                    f"arrays, where column {column.name} is already {column.form}. Give arrays prepared the "
+                    "same way, or start from the raw logs (for the reference's files, --max-ind-range serves)."
+                )
+
+
+def file_identity(path: Path) -> list[Any]:
+    status = path.stat()
+    return [str(path.resolve()), status.st_size, status.st_mtime_ns]
+
+
+def is_criteo(names: list[str]) -> bool:
+    return {name.upper() for name in names} >= {*CRITEO_DENSE, *CRITEO_CATEGORICAL}
+
+
+def check_width(name: str, width: int) -> None:
+    if width > MAX_COLUMNS:
+        raise PipelineError(
+            f"{name} has {width:,} columns, over the limit of {MAX_COLUMNS:,}. Save fewer columns, or check "
+            "the delimiter and line ends."
+        )
+
+
+def checked_names(source_name: str, names: list[str]) -> list[str]:
+    check_width(source_name, len(names))
+    # pandas gives an unnamed column this name, so a file agrees with the DataFrame read from it.
+    names = [name.strip() or f"Unnamed: {index}" for index, name in enumerate(names)]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise PipelineError(f"{source_name} has more than one column named {listing(repeated)}. Rename one.")
+    return names

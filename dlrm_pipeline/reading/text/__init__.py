@@ -1,0 +1,1 @@
+"""Delimited text: detecting its encoding and layout, and scanning it."""

@@ -1,0 +1,189 @@
+"""Delimited text files as sources."""
+
+import codecs
+import mmap
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dlrm_pipeline.base.compiled import PADDING
+from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.options.data import ReadOptions
+from dlrm_pipeline.reading.source import SAMPLE_ROWS, Cells, Piece, Request, Source, file_identity, is_criteo
+from dlrm_pipeline.reading.text import scanner, streams
+from dlrm_pipeline.reading.text.buffer import Scanning, Text, too_long
+from dlrm_pipeline.reading.text.layout import detect_layout, records
+from dlrm_pipeline.reading.text.scanner import MAX_LINE_BYTES, NEWLINE
+
+_HEAD_BYTES = 2 * MAX_LINE_BYTES
+_WHOLE_FILE = (0, -1)
+_CRITEO_ID_LENGTH = 8
+
+
+class TextSource(Source):
+    def __init__(self, path: Path, options: ReadOptions, expected: Collection[str]) -> None:
+        self.name, self.size, self.options = str(path), path.stat().st_size, options
+        self.file = streams.TextFile.detect(path.absolute())
+        head = self._head()
+        self.layout = detect_layout(self.name, head, options, expected)
+        self.columns, self.named, self.delimiter = (self.layout.columns, self.layout.named, self.layout.delimiter)
+        self._estimated_rows = int((head.count("\n") or 1) / self.file.share_read(_HEAD_BYTES))
+        self.has_marks = "," in head or "." in head
+        self.criteo = is_criteo(self.columns) and self.columns[-1].upper() == "C26"
+        self.notes, self._lines_before = tuple(self.layout.notes), {0: 0}
+
+    def _head(self) -> str:
+        with self.file.open() as stream:
+            head = stream.read(_HEAD_BYTES)
+        if len(head) == _HEAD_BYTES:
+            whole = head[: head.rfind(b"\n") + 1]
+            if len(head) - len(whole) > MAX_LINE_BYTES:
+                raise too_long(f"{self.name}, line {whole.count(NEWLINE) + 1}")
+            head = whole
+        return streams.decode(head.removeprefix(codecs.BOM_UTF8))
+
+    @property
+    def dialect(self) -> scanner.Dialect:
+        width = len(self.columns)
+        # A stripped row must reach the ids: one that ends among the numbers is damaged.
+        fewest = width - 25 if self.criteo and self.delimiter == "\t" else width
+        group_mark = ord(".,".replace(self.decimal, "")) if self.grouping else -1
+        return scanner.Dialect(ord(self.delimiter), self.layout.quoting, ord(self.decimal), group_mark, width, fewest)
+
+    def written_numbers(self, fields: list[int]) -> dict[str, list[str]]:
+        sample = self.sample() if self.has_marks else []
+        return {self.columns[field]: sample[field] for field in fields} if sample else {}
+
+    def settle_decimal(self, number_fields: list[int], doubt_points: bool) -> None:
+        # Semicolons are what spreadsheets separate by where the comma is the decimal mark.
+        super().settle_decimal(number_fields, doubt_points or self.delimiter == ";")
+
+    def identity(self) -> Any:
+        return file_identity(self.file.path)
+
+    def sample(self, rows: int = SAMPLE_ROWS) -> list[list[str]]:
+        found = records(self._head(), self.delimiter, self.layout.quoting)
+        body = (record.cells for record in found if record.last_line > self.layout.skipped_lines)
+        fewest, width = self.dialect.fewest, len(self.columns)
+        whole = [row + [""] * (width - len(row)) for row in islice(body, rows) if fewest <= len(row) <= width]
+        return [[row[field] for row in whole] for field in range(width)]
+
+    def estimated_rows(self) -> int:
+        return self._estimated_rows
+
+    def pieces(self, chunk_size: int) -> list[Piece]:
+        if not self.file.seekable or self._has_quotes:
+            return [_WHOLE_FILE]
+        with self.file.open() as stream:
+            self._skip_to_rows(stream)
+            cuts = [stream.tell()]
+            while cuts[-1] < self.size:
+                stream.seek(min(cuts[-1] + chunk_size, self.size) - 1)
+                at_line_end = stream.readline(MAX_LINE_BYTES + 1).endswith(b"\n")
+                cuts.append(stream.tell() if at_line_end else self.size)
+        return list(pairwise(cuts))
+
+    @cached_property
+    def _has_quotes(self) -> bool:
+        """A quoted cell may hold a newline, so a file with quotes cannot be cut at just any."""
+        if not self.layout.quoting:
+            return False
+        with self.file.open() as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+            return mapped.find(b'"') >= 0
+
+    def _skip_to_rows(self, stream: Any) -> None:
+        if stream.peek(3).startswith(codecs.BOM_UTF8):
+            stream.read(3)
+        for _ in range(self.layout.skipped_lines):
+            stream.readline()
+
+    def first_line(self, piece: Piece) -> int:
+        """Counted only when a message needs it, and from the nearest place already counted."""
+        if piece == _WHOLE_FILE:
+            return self.layout.skipped_lines + 1
+        position = max(offset for offset in list(self._lines_before) if offset <= piece[0])
+        lines = self._lines_before[position]
+        with self.file.open() as stream:
+            stream.seek(position)
+            for start in range(position, piece[0], 1 << 22):
+                lines += stream.read(min(1 << 22, piece[0] - start)).count(b"\n")
+        self._lines_before[piece[0]] = lines
+        return lines + 1
+
+    def cells(self, piece: Piece, request: Request) -> Iterator[Cells]:
+        lines, carry = 0, np.empty(0, np.uint8)
+        with self.file.open() as stream:
+            if piece == _WHOLE_FILE:
+                self._skip_to_rows(stream)
+            else:
+                stream.seek(piece[0])
+            while True:
+                try:
+                    text, rest = self._read(stream, piece, carry)
+                except streams.READ_ERRORS as error:
+                    raise PipelineError(
+                        f"{self.name}, at or after line {self.first_line(piece) + lines}: {error}. "
+                        + streams.DAMAGE_REMEDY
+                    ) from error
+                scanning = Scanning(self, piece, lines, text)
+                yield from scanning.blocks(request)
+                if text.final:
+                    return
+                lines += scanning.lines_between(0, scanning.position)
+                if len(rest) > MAX_LINE_BYTES:
+                    raise too_long(f"{self.name}, line {self.first_line(piece) + lines}")
+                carry = np.concatenate([scanning.original[scanning.position : text.stop], rest])
+
+    def _read(self, stream: Any, piece: Piece, carry: np.ndarray) -> tuple[Text, np.ndarray]:
+        """The next whole lines, and the start of the line after them."""
+        wanted = max(self.options.chunk_size, len(carry))
+        if piece != _WHOLE_FILE:
+            wanted = min(wanted + MAX_LINE_BYTES, piece[1] - stream.tell())
+        data = np.empty(len(carry) + wanted + PADDING, np.uint8)
+        data[: len(carry)] = carry
+        stop = len(carry) + stream.readinto(data[len(carry) : -PADDING])
+        final = not stream.peek(1) if piece == _WHOLE_FILE else stream.tell() == piece[1]
+        if not final and stop < len(data) - PADDING:
+            raise OSError("the file became shorter while it was read")
+        unterminated = final and stop > 0 and data[stop - 1] != NEWLINE
+        if unterminated:
+            data[stop], stop = NEWLINE, stop + 1
+        lines_end = stop if final else _after_last_newline(data[:stop])
+        rest = data[lines_end:stop].copy()
+        if lines_end and data[:lines_end].max() > 127:
+            recoded = streams.decode(data[:lines_end].tobytes()).encode()
+            data, lines_end = np.frombuffer(bytearray(recoded + bytes(PADDING)), np.uint8), len(recoded)
+        return Text(data, lines_end, final, bool(unterminated)), rest
+
+    def check_last_line(self, cells: list[str], place: str) -> None:
+        """A Criteo line with no newline is whole only if its last id is, and no lone short line."""
+        ids = {len(cell) for column in self.sample(200)[-26:] for cell in column[:-1] if cell}
+        column = self.columns[min(len(cells), len(self.columns)) - 1]
+        if ids == {_CRITEO_ID_LENGTH} and 0 < len(cells[-1]) < _CRITEO_ID_LENGTH:
+            evidence = f"its last id, {cells[-1]!r}, is partial"
+        elif len(cells) < len(self.columns) and not self._has_other_short_lines():
+            evidence = f"it is the only short line, with {len(cells)} of {len(self.columns)} fields"
+        else:
+            return
+        raise PipelineError(
+            f"{place}, column {column}: the file is truncated: this line has no newline, and {evidence}. "
+            "Copy the file again, or remove the line if the file was cut on purpose."
+        )
+
+    def _has_other_short_lines(self) -> bool:
+        delimiter, full = self.delimiter.encode(), len(self.columns) - 1
+        with self.file.open() as stream:
+            self._skip_to_rows(stream)
+            return any(line.endswith(b"\n") and 0 < line.count(delimiter) < full for line in stream)
+
+
+def _after_last_newline(data: np.ndarray) -> int:
+    for stop in range(len(data), 0, -4096):
+        start = max(stop - 4096, 0)
+        if (found := data[start:stop].tobytes().rfind(b"\n")) >= 0:
+            return start + found + 1
+    return 0

@@ -1,0 +1,1 @@
+"""Cells to values: numbers, keys, labels, lists and times."""

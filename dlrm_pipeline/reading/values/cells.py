@@ -1,0 +1,184 @@
+"""One cell of text to a number or a key. Every input form goes through these functions.
+
+docs/formats.md defines the key. Saved encoders depend on it, so it must never change.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from dlrm_pipeline.base.compiled import helper, kernel, load_word, mix
+
+SPACE, PLUS, COMMA, MINUS, POINT, ZERO, NINE = b" +,-.09"
+LOWER_E, UPPER_E = b"eE"
+ZEROS = np.uint64(0x3030303030303030)
+HIGH_BITS = np.uint64(0x8080808080808080)
+LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
+POWERS_OF_TEN = 10.0 ** np.arange(309)
+LARGEST_FLOAT = float(np.finfo(np.float32).max)
+MISSING_SPELLINGS = ("na", "n/a", "nan", "null", "none", "\\n", "<na>", "#n/a")
+
+
+def _word(text: str) -> np.uint64:
+    return np.uint64(int.from_bytes(text.encode(), "little"))
+
+
+CASE_BITS = _word(" " * 8)
+MISSING_WORDS = np.array([_word(text) | CASE_BITS for text in MISSING_SPELLINGS])
+TRUE, TITLE_TRUE, UPPER_TRUE = map(_word, ("true", "True", "TRUE"))
+FALSE, TITLE_FALSE, UPPER_FALSE = map(_word, ("false", "False", "FALSE"))
+
+
+@helper
+def trim(data: np.ndarray, start: int, end: int) -> tuple[int, int]:
+    while start < end and data[start] <= SPACE:
+        start += 1
+    while start < end and data[end - 1] <= SPACE:
+        end -= 1
+    return start, end
+
+
+@helper
+def _skip_digits(data: np.ndarray, position: int, end: int) -> int:
+    while position < end and ZERO <= data[position] <= NINE:
+        position += 1
+    return position
+
+
+@helper
+def parse_number(data: np.ndarray, start: int, end: int, decimal: int, grouping: int) -> float:
+    """The cell's value: NaN where it is missing, and infinity where it is no number."""
+    length = end - start
+    if np.uint64(length) <= 8:
+        # Up to eight digits are converted at once, with no branch on their count.
+        shift = np.uint64(64 - 8 * max(length, 1))
+        digits = ((load_word(data, start) ^ ZEROS) & LOW_BYTES[np.uint64(length)]) << shift
+        if ((digits + np.uint64(0x7676767676767676)) | digits) & HIGH_BITS == 0:
+            digits = (digits * np.uint64(2561) >> np.uint64(8)) & np.uint64(0x00FF00FF00FF00FF)
+            digits = (digits * np.uint64(6553601) >> np.uint64(16)) & np.uint64(0x0000FFFF0000FFFF)
+            value = np.int64(digits * np.uint64(42949672960001) >> np.uint64(32))
+            return float(value) if length else np.nan
+    start, end = trim(data, start, end)
+    return _parse_decimal(data, start, end, decimal, grouping) if start < end else np.nan
+
+
+@helper
+def _parse_decimal(data: np.ndarray, start: int, end: int, decimal: int, grouping: int) -> float:
+    position = start + (data[start] == MINUS or data[start] == PLUS)
+    mantissa, exponent, digits, in_fraction = 0, 0, 0, False
+    while position < end:
+        byte = data[position]
+        if ZERO <= byte <= NINE:
+            fits = mantissa < 10**17
+            mantissa = mantissa * 10 + (byte - ZERO) if fits else mantissa
+            exponent += int(not fits) - int(in_fraction)
+            digits += 1
+        elif byte == decimal and not in_fraction:
+            in_fraction = True
+        elif byte != grouping or in_fraction or _skip_digits(data, position + 1, end) != position + 4:
+            break
+        position += 1
+    if digits == 0:
+        return np.nan if _spells_missing(data, start, end) else np.inf
+    if position < end:
+        valid, written = _parse_exponent(data, position, end)
+        if not valid:
+            return np.inf
+        exponent += written
+    scale = POWERS_OF_TEN[min(abs(exponent), 308)]
+    value = mantissa * scale if exponent >= 0 else mantissa / scale
+    return -value if data[start] == MINUS and value else value
+
+
+@helper
+def _parse_exponent(data: np.ndarray, position: int, end: int) -> tuple[bool, int]:
+    marked = data[position] == LOWER_E or data[position] == UPPER_E
+    sign = data[position + 1]
+    first = position + 1 + ((sign == MINUS) | (sign == PLUS))
+    exponent = 0
+    for index in range(first, end):
+        exponent = min(exponent * 10 + (data[index] - ZERO), 9999)
+    valid = marked and first < end and _skip_digits(data, first, end) == end
+    return valid, -exponent if sign == MINUS else exponent
+
+
+@helper
+def _spells_missing(data: np.ndarray, start: int, end: int) -> bool:
+    word = (load_word(data, start) & LOW_BYTES[min(end - start, 8)]) | CASE_BITS
+    found = False
+    for index in range(len(MISSING_WORDS)):
+        found |= word == MISSING_WORDS[index]
+    return found
+
+
+@helper
+def parse_key(data: np.ndarray, start: int, end: int, decimal: int) -> tuple[Any, bool]:
+    """The cell's key, and whether it looks like an id that a spreadsheet rounded (`8.92E+12`)."""
+    length = end - start
+    if np.uint64(length) <= 8:
+        mask = LOW_BYTES[np.uint64(length)]
+        word = load_word(data, start) & mask
+        # With no byte below "0" there is no space to trim, and no point or sign to look at.
+        if (word - ZEROS) & ~word & HIGH_BITS & mask == 0:
+            return _fold_booleans(word), False
+    start, end = trim(data, start, end)
+    return _text_key(data, start, _integer_end(data, start, end, decimal)), _is_rounded(data, start, end)
+
+
+@helper
+def _fold_booleans(word: Any) -> Any:
+    word = TRUE if (word == TITLE_TRUE) | (word == UPPER_TRUE) else word
+    return FALSE if (word == TITLE_FALSE) | (word == UPPER_FALSE) else word
+
+
+@helper
+def _text_key(data: np.ndarray, start: int, end: int) -> Any:
+    if end - start <= 8:
+        return _fold_booleans(load_word(data, start) & LOW_BYTES[end - start])
+    key = mix(end - start)
+    for position in range(start, end, 8):
+        key = mix(key ^ (load_word(data, position) & LOW_BYTES[min(end - position, 8)]))
+    return max(key, np.uint64(1))
+
+
+@helper
+def _integer_end(data: np.ndarray, start: int, end: int, decimal: int) -> int:
+    """Where the `7` of `7.0` ends. Any other text, `007.0` included, keeps its end."""
+    first = start + (data[start] == MINUS)
+    point = _skip_digits(data, first, end)
+    if point == first or point >= end - 1 or (data[point] != POINT and data[point] != decimal):
+        return end
+    if data[first] == ZERO and point > first + 1:
+        return end
+    for position in range(point + 1, end):
+        if data[position] != ZERO:
+            return end
+    return point
+
+
+@helper
+def _is_rounded(data: np.ndarray, start: int, end: int) -> bool:
+    if end - start < 5 or _skip_digits(data, start, end) != start + 1:
+        return False
+    mark = start + 1
+    if data[mark] == POINT or data[mark] == COMMA:
+        mark = _skip_digits(data, mark + 1, end)
+    signed = mark + 2 < end and data[mark] == UPPER_E and data[mark + 1] == PLUS
+    return bool(signed and _skip_digits(data, mark + 2, end) == end)
+
+
+@kernel
+def parse_numbers(data: np.ndarray, offsets: np.ndarray, decimal: int, grouping: int, out: np.ndarray) -> None:
+    """Cell i is `data[offsets[i]:offsets[i + 1]]`."""
+    for index in range(len(out)):
+        out[index] = parse_number(data, offsets[index], offsets[index + 1], decimal, grouping)
+
+
+@kernel
+def parse_keys(data: np.ndarray, offsets: np.ndarray, decimal: int, out: np.ndarray) -> int:
+    """Cell i is `data[offsets[i]:offsets[i + 1]]`. Returns the count of rounded ids."""
+    rounded = 0
+    for index in range(len(out)):
+        out[index], is_rounded = parse_key(data, offsets[index], offsets[index + 1], decimal)
+        rounded += is_rounded
+    return rounded

@@ -1,0 +1,1 @@
+"""The dataset, run and export folders: their records, versions and checksums."""

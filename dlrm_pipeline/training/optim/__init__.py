@@ -1,0 +1,1 @@
+"""Optimizers: for the dense layers, and for the rows of embedding tables."""
