@@ -12,12 +12,12 @@ import dlrm_pipeline as dp
 from benchmarks.measure import generated, parser, workspace
 from dlrm_pipeline.base.console import format_table
 from dlrm_pipeline.evaluation.baseline import LogisticBaseline
-from dlrm_pipeline.metrics.held_out import Model, score_split
+from dlrm_pipeline.metrics.held_out import ScoreFunction, score_split
 from dlrm_pipeline.metrics.intervals import margins
 from dlrm_pipeline.storage.dataset import Data
 
 
-def tuned_lightgbm(data: Data) -> Model:
+def tuned_lightgbm(data: Data) -> ScoreFunction:
     """The best of a grid of leaves, category smoothing and sampled columns, each stopped early."""
     numbers = len(data.schema.dense)
     categories = list(range(numbers, numbers + data.schema.slot_count))
@@ -41,7 +41,7 @@ def tuned_lightgbm(data: Data) -> Model:
             lightgbm.train(settings, train, 3000, [val], callbacks=[lightgbm.early_stopping(30, verbose=False)])
         )
     best = min(boosters, key=lambda booster: booster.best_score["valid_0"]["binary_logloss"])
-    return lambda dense, sparse: np.asarray(best.predict(table(dense, sparse)))
+    return lambda rows: np.asarray(best.predict(table(rows["dense"], rows["sparse"])))
 
 
 def row(name: str, results: list[dict[str, Any]], seconds: float) -> list[str]:
@@ -66,7 +66,7 @@ def main() -> None:
             for seed in range(options.repeats)
         ]
         rows = [row("ours", [run.metrics["test"] for run in runs], (time.perf_counter() - started) / len(runs))]
-        ours, notes = score_split(runs[0].probabilities, data, "test")[1], []
+        ours, notes = score_split(runs[0].score_arrays, data, "test")[1], []
         for name, fit in (("logistic regression", LogisticBaseline), ("LightGBM", tuned_lightgbm)):
             started = time.perf_counter()
             metrics, scored = score_split(fit(data), data, "test")

@@ -10,14 +10,13 @@ from torch import Tensor, nn
 
 import dlrm_pipeline as dp
 from benchmarks.measure import generated, parser, print_rates, seconds_of, workspace
-from dlrm_pipeline.loading.collate import Batch
+from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.loading.feed import resident_feed
+from dlrm_pipeline.model.devices import choose_device, tensor_float
 from dlrm_pipeline.model.embeddings import Placement
-from dlrm_pipeline.model.inference import tensor_float
 from dlrm_pipeline.model.network import Network
-from dlrm_pipeline.model.placement import choose_device
 from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.training.acceleration import accelerate
+from dlrm_pipeline.training.acceleration import GraphedStep, accelerate
 from dlrm_pipeline.training.distributed.world import World
 from dlrm_pipeline.training.step import Step
 
@@ -26,7 +25,7 @@ NVIDIA_TABLE_SIZES = (
     15, 8165896, 2675940, 7156453, 302516, 12022, 97, 35,
 )  # fmt: skip
 _RATE, _SKEW = 0.01, 1.1
-Runner = Callable[[Batch], object]
+Runner = Callable[[Tensors], object]
 
 
 class PlainDLRM(nn.Module):
@@ -58,25 +57,32 @@ def plain(sizes: Sequence[int], device: torch.device) -> Runner:
         model = PlainDLRM(sizes)
     optimizer = torch.optim.SGD(model.parameters(), _RATE)
 
-    def step(batch: Batch) -> None:
+    def step(batch: Tensors) -> None:
         optimizer.zero_grad()
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-            logits = model(batch.dense, batch.sparse)
-        nn.functional.binary_cross_entropy_with_logits(logits.float(), batch.label).backward()
+            logits = model(batch["dense"], batch["sparse"])
+        nn.functional.binary_cross_entropy_with_logits(logits.float(), batch["labels"]).backward()
         optimizer.step()
 
     return step
 
 
-def ours(data: Data, sizes: Sequence[int], device: torch.device, first: Batch) -> Runner:
-    architecture = dataclasses.replace(dp.DLRM(data, preset="mlperf").architecture, id_counts=tuple(sizes))
+def ours(data: Data, sizes: Sequence[int], device: torch.device, first: Tensors) -> tuple[str, Runner]:
+    """The name says which fast paths are in use, since each is dropped where it fails its check."""
+    architecture = dp.DLRM(data, preset="mlperf").architecture
+    recipe = dataclasses.replace(architecture.recipe, batch_size=len(first["labels"]))
+    architecture = dataclasses.replace(architecture, recipe=recipe, id_counts=tuple(sizes))
     model = Network(architecture, Placement(device))
     for table in model.embeddings.parameters():
         nn.init.uniform_(table, -0.01, 0.01)
-    step = Step(model, World(device), bf16=device.type == "cuda")
+    step = Step(model, World(device), data, bf16=device.type == "cuda")
     runner = accelerate(step, first)
     step.set_rates(_RATE)
-    return runner
+    paths = [
+        "fast kernels" if step.fast else "NO fast kernels",
+        "graph" if isinstance(runner, GraphedStep) else "NO graph",
+    ]
+    return f"ours ({', '.join(paths)})", runner
 
 
 def skewed_ids(rows: int, sizes: Sequence[int], device: torch.device) -> Tensor:
@@ -99,11 +105,12 @@ def main() -> None:
     )
     with workspace(options.work) as scratch, tensor_float(True):
         data = dp.preprocess(generated(scratch, 16 * size), scratch / "data", split="100/0/0", quiet=True)
-        data.train.sparse = skewed_ids(16 * size, sizes, device).int().cpu().numpy()
+        data.splits["train"].verify()
+        data.arrays["train"]["sparse"] = skewed_ids(16 * size, sizes, device).int().cpu().numpy()
         batches, rates = resident_feed(data.train, size, 0, 0, device), {}
         # Each holds 17 GB of tables, so they run one after the other and not in turn.
-        for name in ("ours", "plain"):
-            runner = ours(data, sizes, device, next(batches)) if name == "ours" else plain(sizes, device)
+        for is_ours in (True, False):
+            name, runner = ours(data, sizes, device, next(batches)) if is_ours else ("plain", plain(sizes, device))
 
             def steps(runner: Runner = runner) -> None:
                 for _ in range(options.steps):

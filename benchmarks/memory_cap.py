@@ -12,7 +12,7 @@ from pathlib import Path
 import dlrm_pipeline as dp
 from benchmarks.measure import Usage, generated, parser, print_rates, run_process, script, workspace
 from dlrm_pipeline.base.console import format_bytes
-from dlrm_pipeline.training.train import cpu_has_bf16
+from dlrm_pipeline.model.devices import CPU, supports_bf16
 
 
 @contextmanager
@@ -42,7 +42,7 @@ def main() -> None:
     arguments.add_argument("--rows", type=int, default=16_000_000)
     arguments.add_argument("--cap", type=int, default=620, help="megabytes")
     options = arguments.parse_args()
-    fastest = ["--precision", "bf16"] if cpu_has_bf16() else []  # The faster the step, the more the disk matters.
+    fastest = ["--precision", "bf16"] if supports_bf16(CPU) else []  # The faster the step, the more the disk matters.
     with workspace(options.work) as scratch, cgroup(options.cap * 10**6) as group:
         log, data, run = generated(scratch, options.rows), scratch / "data", scratch / "run"
         preprocessing: dict[str, list[float]] = {"uncapped": [], "capped": []}

@@ -13,8 +13,8 @@ import dlrm_pipeline as dp
 from benchmarks import peer_models
 from benchmarks.measure import generated, in_turn, parser, print_rates, seconds_of, workspace
 from dlrm_pipeline.model import mlp
+from dlrm_pipeline.model.devices import CPU, supports_bf16
 from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.training.train import cpu_has_bf16
 
 _ROWS_TIMED = 150_000
 
@@ -59,7 +59,7 @@ def training(data: Data, out: Path, batch_size: int, reference: Path | None, rep
         contenders["ours, on the floor's matrix library"] = mock.patch.object(mlp, "prefers_onednn", lambda: False)(
             lambda: ours()
         )
-    if cpu_has_bf16():
+    if supports_bf16(CPU):
         contenders["ours, bf16"] = partial(ours, precision="bf16")
     if reference:
         contenders["reference"] = partial(

@@ -5,8 +5,8 @@ from typing import Any
 
 __version__ = "0.1.0"
 
-# Names load on first use: torch and scikit-learn each take over a second to import.
-_HOMES = {
+# Each name's module. Names load on first use: torch and scikit-learn each take over a second to import.
+_MODULES = {
     "Batch": "loading.collate",
     "DLRM": "model.network",
     "DLRMClassifier": "interop.estimator",
@@ -30,13 +30,13 @@ _HOMES = {
     "train": "training.train",
 }
 
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""How the product tells users of their mistakes."""
+"""The error and warning classes, and helpers for their messages."""
 
 import difflib
 import importlib
@@ -8,7 +8,7 @@ from types import ModuleType
 
 
 class PipelineError(Exception):
-    """A mistake that the user can mend. The message names the place and the remedy."""
+    """A problem that the user can fix. The message names the place and the remedy."""
 
     on_every_rank = False
     """Set where all the ranks of a job raise it, so that only one need print it."""

@@ -1,9 +1,11 @@
-"""Columns and their roles, the Criteo schema, and the TOML file that holds a schema."""
+"""Columns and their roles, the arrays that hold them, and the TOML file that describes them."""
 
 import dataclasses
 import json
+import math
 import tomllib
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -72,6 +74,20 @@ class Feature:
 
 
 @dataclass(frozen=True)
+class ArraySpec:
+    """One array of a split: the file `NAME.npy`, and the entry `NAME` of every batch."""
+
+    dtype: str
+    row_shape: tuple[int, ...] = ()
+    columns: dict[str, slice] | None = None
+    """For an input of the model, which of the array's columns belong to each named feature."""
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.row_shape)
+
+
+@dataclass(frozen=True)
 class Schema:
     columns: tuple[Column, ...]
 
@@ -113,9 +129,31 @@ class Schema:
                 start += column.max_length
         return tuple(features)
 
-    @property
+    @cached_property
     def slot_count(self) -> int:
         return sum(feature.length for feature in self.features)
+
+    @cached_property
+    def arrays(self) -> dict[str, ArraySpec]:
+        """The arrays that hold these columns. Storage, loading, training and export all follow this."""
+        numbers = {name: slice(index, index + 1) for index, name in enumerate(self.dense)}
+        arrays = {
+            "dense": ArraySpec("float32", (len(numbers),), numbers),
+            "sparse": ArraySpec(
+                "int32", (self.slot_count,), {feature.name: feature.slots for feature in self.features}
+            ),
+            "labels": ArraySpec("uint8"),
+        }
+        return arrays | ({"weights": ArraySpec("float32")} if self.weight else {})
+
+    @cached_property
+    def input_arrays(self) -> tuple[str, ...]:
+        """The names of the arrays that the model reads."""
+        return tuple(name for name, spec in self.arrays.items() if spec.columns is not None)
+
+    def per_slot(self, values: Sequence[int]) -> list[int]:
+        """A value for each feature, repeated for each of its columns of sparse.npy."""
+        return [value for feature, value in zip(self.features, values, strict=True) for _ in range(feature.length)]
 
     @property
     def inputs(self) -> list[Column]:
@@ -124,7 +162,7 @@ class Schema:
 
     @property
     def reads_raw_rows(self) -> bool:
-        """False for a peer's arrays whose way back to raw values is not known."""
+        """False for a peer's arrays whose raw values cannot be recovered."""
         return not any(column.form in ("ids", "logged") for column in self.columns)
 
     def to_json(self) -> dict[str, dict[str, Any]]:
@@ -132,7 +170,10 @@ class Schema:
 
     @classmethod
     def from_json(cls, content: dict[str, dict[str, Any]]) -> "Schema":
-        return cls(tuple(Column(name, **settings) for name, settings in content.items()))
+        try:
+            return cls(tuple(Column(name, **settings) for name, settings in content.items()))
+        except (TypeError, PipelineError) as error:
+            raise ValueError(f"its schema is not valid: {error}") from error
 
     def to_toml(self) -> str:
         lines = [f"# Edit, then pass back with --schema. Roles: {', '.join(FORMS)}.", "[columns]"]

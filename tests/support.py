@@ -1,9 +1,13 @@
 """Helpers that several test modules use."""
 
+import json
 import multiprocessing
+import os
+import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -115,3 +119,49 @@ def wait_until(condition, alive=lambda: True):
     while not condition():
         assert (alive() or condition()) and time.monotonic() < deadline
         time.sleep(0.002)
+
+
+def torchrun(ranks, cwd=None, **options):
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+        "--nproc-per-node",
+        str(ranks),
+    ]
+    return subprocess.Popen(
+        [*launcher, ROOT / "scripts/train.py", *flags(options)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        cwd=cwd,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"},
+    )
+
+
+def finished(process):
+    printed = process.communicate(timeout=240)[0]
+    assert process.returncode == 0, printed
+    return printed
+
+
+def checkpoint(out):
+    with suppress(OSError):
+        return json.loads((out / "run.json").read_text())["checkpoint"]
+
+
+class Interrupting(torch.nn.Module):
+    """Dropout, and Ctrl-C on a chosen step."""
+
+    def __init__(self, at=None):
+        super().__init__()
+        self.at, self.steps = at, 0
+
+    def forward(self, vectors):
+        self.steps += self.training
+        if self.training and self.steps == self.at:
+            signal.raise_signal(signal.SIGINT)
+        return torch.nn.functional.dropout(vectors.flatten(1), 0.3, self.training)

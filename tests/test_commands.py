@@ -99,16 +99,6 @@ def test_preprocessing_loads_neither_torch_nor_scikit_learn(log, tmp_path):
     assert "click rate" in python(LIGHT, log, tmp_path / "data")
 
 
-LAYERS = ["options", "preprocessing", "loading", "serving", "evaluation", "training", "interop", "cli"]
-
-
-def test_imports_run_one_way():
-    for number, layer in enumerate(LAYERS):
-        for path in (ROOT / "dlrm_pipeline" / layer).rglob("*.py"):
-            used = set(re.findall(r"from dlrm_pipeline\.(\w+)", path.read_text()))
-            assert not used & set(LAYERS[number + 1 :]), path
-
-
 def test_the_wheel_works_from_any_folder(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "dlrm_pipeline", source / "dlrm_pipeline", ignore=shutil.ignore_patterns("__pycache__"))

@@ -10,8 +10,27 @@ import numpy as np
 
 from dlrm_pipeline.errors import PipelineError
 
+Arrays = dict[str, np.ndarray]
+"""Some rows, as an array for each name in `Schema.arrays`. Unlabelled rows have the model's inputs only."""
 
-def header(dtype: Any, shape: tuple[int, ...]) -> bytes:
+
+def count_rows(arrays: Arrays) -> int:
+    return len(next(iter(arrays.values())))
+
+
+def take_rows(arrays: Arrays, rows: Any) -> Arrays:
+    return {name: array[rows] for name, array in arrays.items()}
+
+
+def concatenate_rows(parts: list[Arrays]) -> Arrays:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def npy_header(dtype: Any, shape: tuple[int, ...]) -> bytes:
     """What precedes the data in an .npy file."""
     buffer = io.BytesIO()
     description = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
@@ -28,11 +47,11 @@ def write_at(path: Path, offset: int, arrays: Iterable[np.ndarray]) -> None:
     with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
         file.seek(offset)
         for array in arrays:
-            file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            file.write(as_bytes(array).data)
 
 
 def save_array(path: Path, array: np.ndarray) -> None:
-    write_at(path, 0, [np.frombuffer(header(array.dtype, array.shape), np.uint8), array])
+    write_at(path, 0, [np.frombuffer(npy_header(array.dtype, array.shape), np.uint8), array])
 
 
 def read_into(path: Path, offset: int, out: np.ndarray) -> np.ndarray:
@@ -51,15 +70,13 @@ def read_at(path: Path, offset: int, dtype: Any, *shape: int) -> np.ndarray:
     return read_into(path, offset, np.empty(shape, dtype))
 
 
-def map_array(path: Path, rows: int | None = None) -> np.ndarray:
-    """Map an .npy file for reading. Only its header is read."""
-    remedy = "Copy the folder again, or make it anew with --overwrite."
-    try:
-        array = np.load(path, mmap_mode="r", allow_pickle=False)
-    except OSError as error:
-        raise PipelineError(f"Cannot read {path}: {error.strerror}. {remedy}") from error
-    except (ValueError, EOFError) as error:
-        raise PipelineError(f"{path} is truncated or damaged. {remedy}") from error
-    if rows is not None and len(array) != rows:
-        raise PipelineError(f"{path} is truncated or damaged: it has {len(array):,} of {rows:,} rows. {remedy}")
-    return np.asarray(array)
+def map_array(path: Path, dtype: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """Map an .npy file that `npy_header` began. Raises ValueError unless it holds exactly such an array."""
+    header = npy_header(dtype, shape)
+    with path.open("rb") as file:
+        if file.read(len(header)) != header:
+            raise ValueError(f"its header is not that of {np.dtype(dtype)} values in the shape {shape}")
+        size, expected = os.fstat(file.fileno()).st_size, len(header) + np.dtype(dtype).itemsize * np.prod(shape)
+        if size != expected:
+            raise ValueError(f"it has {size:,} of {expected:,} bytes")
+        return np.asarray(np.memmap(file, dtype, "r", len(header), shape))

@@ -1,4 +1,4 @@
-"""What the compiled loops share: their decorator, and the machine operations that numba lacks.
+"""Decorators for numba kernels, and the low-level operations that numba lacks.
 
 The operations are portable LLVM, so they become vector instructions wherever there are some. None
 checks bounds: text buffers carry `PADDING` spare bytes, so that a wide load at their end is safe.
@@ -18,17 +18,20 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 PADDING = 128
 BYTE, INT32, WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 # Kernels allocate nothing, so reference counting is off: it costs two atomic operations for each
-# array that is passed to a helper.
+# array that is passed to another function.
 _SETTINGS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
 
 def kernel(function: Function) -> Function:
     """A loop called from Python: compiled once, cached on disk, and run without the GIL."""
-    return cast(Function, numba.njit(cache=True, **_SETTINGS)(function))
+    try:
+        return cast(Function, numba.njit(cache=True, **_SETTINGS)(function))
+    except RuntimeError:  # No folder for the cache is writable, as in a read-only container.
+        return cast(Function, numba.njit(**_SETTINGS)(function))
 
 
-def helper(function: Function) -> Function:
-    """A function that only kernels call."""
+def inline(function: Function) -> Function:
+    """A function that only kernels call. It is inlined into them."""
     return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **_SETTINGS)(function))
 
 
@@ -88,7 +91,7 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
     return types.void(array, types.int64), generate
 
 
-@helper
+@inline
 def mix(word: Any) -> Any:
     """SplitMix64's finalizer: a one-to-one scramble of 64 bits."""
     word = np.uint64(word)
@@ -98,13 +101,13 @@ def mix(word: Any) -> Any:
 
 
 @kernel
-def _mix_all(words: np.ndarray, out: np.ndarray) -> None:
+def _mix_into(words: np.ndarray, out: np.ndarray) -> None:
     for index in range(len(words)):
         out[index] = mix(words[index])
 
 
-def mixed(words: np.ndarray) -> np.ndarray:
+def mix_array(words: np.ndarray) -> np.ndarray:
     """`mix` of each element."""
     out = np.empty(words.shape, np.uint64)
-    _mix_all(words.astype(np.uint64).ravel(), out.ravel())
+    _mix_into(words.astype(np.uint64).ravel(), out.ravel())
     return out

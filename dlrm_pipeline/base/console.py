@@ -10,7 +10,7 @@ SECONDS_BETWEEN_LINES = 10.0
 
 
 def printable(text: str) -> str:
-    """Column names and values come from users' files, and must not drive the terminal."""
+    """Column names and values come from users' files, so control characters are escaped."""
     return "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)
 
 
@@ -94,7 +94,7 @@ def _bar_class() -> Any:
     import warnings
 
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Without ipywidgets tqdm warns, then draws a text bar that serves.
+        warnings.simplefilter("ignore")  # Without ipywidgets tqdm warns, then draws a plain text bar.
         from tqdm.auto import tqdm
 
     # tqdm's monitor is a thread, which does not mix with forked loader workers.

@@ -13,7 +13,7 @@ def percent(share: float) -> str:
 
 
 @dataclass(frozen=True)
-class Table:
+class DisplayTable:
     formats: dict[str, Callable[[Any], str]]
     """Each column's heading, and how its values are written."""
     rows: list[list[Any]]
@@ -49,10 +49,10 @@ class Table:
         return pandas.DataFrame(self.rows, columns=list(self.formats)).set_index(next(iter(self.formats)))
 
 
-class Tables:
+class Summary:
     """Some tables and notes shown together. Each table is also an attribute, as a DataFrame."""
 
-    def __init__(self, tables: dict[str, Table], notes: Sequence[str] = ()) -> None:
+    def __init__(self, tables: dict[str, DisplayTable], notes: Sequence[str] = ()) -> None:
         self._tables, self.notes = tables, list(notes)
 
     def __getattr__(self, name: str) -> Any:

@@ -1,146 +1,98 @@
-"""Writing folders safely: one job at a time, all or nothing, and never over someone else's files."""
+"""Safe writes: atomic replacement of a file, locks between jobs, and clear errors when the disk refuses."""
 
 import fcntl
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from dlrm_pipeline.base.console import format_bytes
-from dlrm_pipeline.errors import PipelineError, listing
+from dlrm_pipeline.errors import PipelineError
 
 PathLike = str | os.PathLike[str]
+_READ_BYTES = 1 << 20
 
 
-@dataclass(frozen=True)
-class FolderFormat:
-    """A kind of folder that the product writes, known by the JSON file that marks it."""
-
-    kind: str
-    marker: str
-    version: int
-    entries: tuple[str, ...]
-    """Glob patterns for all that the product puts in such a folder."""
-    remedy: str
-    is_renamed: bool = True
-    """Whether it is built elsewhere and renamed into place."""
-
-    @property
-    def stamp(self) -> dict[str, Any]:
-        return {"format": f"dlrm-pipeline {self.kind}", "format_version": self.version}
-
-    def holds(self, folder: Path) -> bool:
-        try:
-            return bool(json.loads((folder / self.marker).read_bytes())["format"] == self.stamp["format"])
-        except (OSError, ValueError, KeyError, TypeError):
-            return False
-
-    def read(self, folder: Path) -> dict[str, Any]:
-        if not self.holds(folder):
-            found = "is damaged" if (folder / self.marker).exists() else "does not exist"
-            raise PipelineError(f"No {self.kind} at {folder}: {folder / self.marker} {found}. {self.remedy}")
-        content = read_json(folder / self.marker)
-        if content["format_version"] > self.version:
-            raise PipelineError(
-                f"{folder} has format version {content['format_version']}, and this release reads up to "
-                f"{self.version}. Upgrade dlrm-pipeline to open the newer format."
-            )
-        return content
-
-    def write(self, folder: Path, content: dict[str, Any]) -> None:
-        write_json(folder / self.marker, content | self.stamp)
-
-    def owns(self, entry: Path) -> bool:
-        return any(entry.match(pattern) for pattern in (self.marker, *self.entries, ".*.partial"))
-
-    def check_target(self, folder: Path, overwrite: bool, hint: str = "") -> None:
-        """Refuse a target unless it is absent, empty, or ours and to be overwritten."""
-        if self.is_renamed and folder.exists() and (folder.resolve().is_mount() or folder.samefile(".")):
-            raise PipelineError(f"{folder} is a mount point or the current folder. Give --out a new folder inside it.")
-        if not folder.exists() or (folder.is_dir() and not any(map(_is_content, folder.iterdir()))):
-            return
-        if not self.holds(folder):
-            raise PipelineError(
-                f"{folder} exists and is not a {self.kind} that dlrm-pipeline wrote, so it is never "
-                "replaced. Choose another --out."
-            )
-        if not overwrite:
-            raise PipelineError(
-                f"{folder} already holds a {self.kind}. Pass --overwrite to replace it, {hint}or choose another --out."
-            )
-        if foreign := [entry.name for entry in folder.iterdir() if not self.owns(entry)]:
-            raise PipelineError(
-                f"{folder} also holds {listing(foreign)}, which dlrm-pipeline did not write. Move that away, "
-                "or choose another --out."
-            )
+def as_path(path: Any, what: str) -> Path:
+    """The path that a user gave for `what`, checked so that resolving it later cannot fail."""
+    if not isinstance(path, str | os.PathLike):
+        raise PipelineError(f"{what} must be a path, not a {type(path).__name__}.")
+    try:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            os.stat(path)
+    except (OSError, ValueError) as error:
+        raise PipelineError(f"{what} cannot be {path}: {getattr(error, 'strerror', error)}. Check the path.") from error
+    return Path(path)
 
 
-def _is_content(entry: Path) -> bool:
-    return not entry.match(".*.partial")
+def hidden_sibling(path: Path, suffix: str) -> Path:
+    """A hidden name on the same file system as `path`, so that it can be renamed into place.
 
-
-def beside(path: Path, suffix: str) -> Path:
-    """A hidden neighbour, which is on the same file system and so can be renamed into place."""
+    It is inside a folder that is a mount point or whose parent is read-only, and beside anything else.
+    """
     path = path.resolve()
+    if path.is_dir() and (not os.access(path.parent, os.W_OK) or str(path) in mounted_file_systems()):
+        return path / f".dlrm-pipeline.{suffix}"
     return path.with_name(f".{path.name}.{suffix}")
 
 
-def read_json(path: Path) -> Any:
+def mounted_file_systems() -> dict[str, str]:
+    """The type of the file system at each mount point."""
+    return {partition.mountpoint: partition.fstype for partition in psutil.disk_partitions(all=True)}
+
+
+def files_below(folder: Path) -> list[str]:
+    """The relative names of all files and links below a folder, except hidden ones."""
+    names = []
+    for entry in sorted(folder.iterdir()):
+        if not entry.name.startswith("."):
+            is_folder = entry.is_dir() and not entry.is_symlink()
+            names += [f"{entry.name}/{name}" for name in files_below(entry)] if is_folder else [entry.name]
+    return names
+
+
+def crc32_of(path: Path) -> int:
+    checksum = 0
+    with path.open("rb", buffering=0) as file:
+        while data := file.read(_READ_BYTES):
+            checksum = zlib.crc32(data, checksum)
+    return checksum
+
+
+def fsync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise PipelineError(f"Cannot read {path}: {error}. Copy the folder again, or make it anew.") from error
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # Some network file systems cannot flush a folder, and have no need to.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write to. It replaces `path` only if the block succeeds, and is on the disk by then."""
+    path, partial = path.resolve(), hidden_sibling(path, "partial")
+    try:
+        yield partial
+        fsync(partial)
+        partial.replace(path)
+        fsync(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write_json(path: Path, content: Any) -> None:
     with replacing(path) as partial:
         partial.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n")
-        flush_to_disk(partial)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write to. It takes the place of `path` only if the block ends well."""
-    partial = beside(path, "partial")
-    try:
-        yield partial
-        partial.replace(path.resolve())
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def flush_to_disk(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def publish(finished: Path, target: Path) -> None:
-    """Put a finished folder in place of `target`. `locked` undoes a kill between the two renames."""
-    target, old = target.resolve(), beside(target, "old")
-    if target.exists():
-        target.rename(old)
-    finished.rename(target)
-    shutil.rmtree(old, ignore_errors=True)
-
-
-@contextmanager
-def building(target: Path) -> Iterator[Path]:
-    """Yield an empty folder that replaces `target` if the block ends well. The caller holds the lock."""
-    partial = beside(target, "partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
-    try:
-        yield partial
-        publish(partial, target)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 _held_locks: set[int] = set()
@@ -156,15 +108,14 @@ os.register_at_fork(after_in_child=_drop_inherited_locks)
 
 
 @contextmanager
-def locked(folder: Path, wait: bool = False) -> Iterator[None]:
-    """Hold `folder` against other jobs, and turn failures to write into clear errors."""
-    with writing_to(folder):
-        path = beside(folder, "lock")
+def locked(target: Path, wait: bool = False) -> Iterator[None]:
+    """Keep other jobs from writing the file or folder `target`, and turn write failures into clear errors."""
+    with writing_to(target):
+        path = hidden_sibling(target, "lock")
         path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = _acquire(path, folder, wait)
+        descriptor = _acquire(path, target, wait)
         _held_locks.add(descriptor)
         try:
-            _recover(folder)
             yield
         finally:
             path.unlink(missing_ok=True)
@@ -172,7 +123,7 @@ def locked(folder: Path, wait: bool = False) -> Iterator[None]:
             os.close(descriptor)
 
 
-def _acquire(path: Path, folder: Path, wait: bool) -> int:
+def _acquire(path: Path, target: Path, wait: bool) -> int:
     while True:
         descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o666)
         try:
@@ -180,20 +131,13 @@ def _acquire(path: Path, folder: Path, wait: bool) -> int:
         except BlockingIOError:
             os.close(descriptor)
             raise PipelineError(
-                f"Another job is writing {folder}. Wait for it to end, or choose another --out."
+                f"Another job is writing {target}. Wait for it to end, or choose another --out."
             ) from None
-        # The last holder removes the file as it leaves, and a lock on a removed file excludes no one.
+        # The previous holder removes the file when it ends, and a lock on a removed file excludes no one.
         with suppress(FileNotFoundError):
             if os.path.samestat(os.fstat(descriptor), path.stat()):
                 return descriptor
         os.close(descriptor)
-
-
-def _recover(folder: Path) -> None:
-    old = beside(folder, "old")
-    if old.exists() and not folder.exists():
-        old.rename(folder.resolve())
-    shutil.rmtree(old, ignore_errors=True)
 
 
 @contextmanager
@@ -203,9 +147,10 @@ def writing_to(path: Path) -> Iterator[None]:
     except OSError as error:
         if isinstance(error, ConnectionError):
             raise
-        raise PipelineError(
-            f"Cannot write {path}: {error}. Free some space, mend the permissions, or choose another place."
-        ) from error
+        remedy = "Free some space, fix the permissions, or choose another place."
+        explained = PipelineError(f"Cannot write {path}: {error}. {remedy}")
+        explained.on_every_rank = getattr(error, "on_every_rank", False)
+        raise explained from error
 
 
 def require_space(folder: Path, needed: int, purpose: str, remedy: str) -> None:

@@ -2,7 +2,6 @@
 
 import argparse
 import atexit
-import dataclasses
 import gc
 import os
 import sys
@@ -14,8 +13,8 @@ from typing import Any, NoReturn
 import dlrm_pipeline
 from dlrm_pipeline.base.console import printable
 from dlrm_pipeline.cli.commands import COMMANDS, Command
-from dlrm_pipeline.errors import PipelineError, PipelineWarning, suggestion
-from dlrm_pipeline.options.base import flag, value_type
+from dlrm_pipeline.errors import PipelineError, PipelineWarning, suggestion, warn
+from dlrm_pipeline.options.base import Option, flag
 
 _GROUPS = (
     "everyday",
@@ -50,46 +49,60 @@ def build_parser(name: str, program: str | None) -> argparse.ArgumentParser:
     parser = _Parser(program, usage, command.summary, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     groups = {title: parser.add_argument_group(title) for title in _GROUPS}
     for argument, settings in command.arguments.items():
-        groups["everyday"].add_argument(argument, **settings)
-    for field in dataclasses.fields(command.options):
-        groups[field.metadata["group"]].add_argument(flag(field.name), **_settings(field))
+        action: dict[str, Any] = {"action": _StoreOnce} if argument.startswith("-") else {}
+        groups["everyday"].add_argument(argument, **action | settings)
+    for option in command.options.declared().values():
+        groups[option.group].add_argument(flag(option.name), **_argparse_settings(option))
     return parser
 
 
-def _settings(field: dataclasses.Field[Any]) -> dict[str, Any]:
+def _argparse_settings(option: Option) -> dict[str, Any]:
     """Values stay text here: the options convert and check them, the same for flags and for keywords."""
-    kind, rules = value_type(field), field.metadata
-    if kind is bool:
-        return {"action": "store_true", "help": rules["help"]}
-    default = "" if field.default in (None, ()) else f" (default: {field.default})"
-    metavar = rules.get("metavar") or (
-        "|".join(rules["choices"]) if "choices" in rules else "N" if kind is int else "X"
-    )
-    # A list flag that is given twice adds to the list.
-    repeats = {"action": _Join} if typing.get_args(kind)[:1] == (str,) else {}
-    return {"metavar": metavar, "help": rules["help"] + default, **repeats}
+    if option.kind is bool:
+        return {"action": "store_true", "help": option.help}
+    default = "" if option.default in (None, ()) else f" (default: {option.default})"
+    return {
+        "metavar": option.metavar or "|".join(option.choices) or ("N" if option.kind is int else "X"),
+        "help": option.help + default,
+        "action": _AppendNames if typing.get_args(option.kind)[:1] == (str,) else _StoreOnce,
+    }
 
 
-class _Join(argparse.Action):
+class _AppendNames(argparse.Action):
+    """A list of names that is given twice adds up."""
+
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
         setattr(namespace, self.dest, f"{getattr(namespace, self.dest, '')},{values}")
 
 
+class _StoreOnce(argparse.Action):
+    """Of two values for one flag the last counts, with a warning, since wrapper scripts override flags that way.
+
+    Two columns are an error: whoever names them expects both to be used.
+    """
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        if (earlier := getattr(namespace, self.dest, values)) != values:
+            twice = f"{option_string} is given twice, as {earlier!r} and as {values!r}"
+            if self.metavar in ("COL", "COLUMN"):
+                parser.error(f"{twice}, and takes one column")
+            warn(f"{twice}. The last one counts.")
+        setattr(namespace, self.dest, values)
+
+
 def run_command(name: str, arguments: Sequence[str] | None = None, program: str | None = None) -> None:
-    command = COMMANDS[name]
-    keywords = vars(build_parser(name, program).parse_intermixed_args(arguments))
-    # Importing torch and numba makes a million lasting objects. Sweeping them as they come, and again at
-    # exit, costs about a second.
+    # Importing torch and numba makes a million long-lived objects. Garbage collection over them, as they come and
+    # again at exit, costs about a second.
     gc.set_threshold(100_000)
-    atexit.register(_skip_last_sweep)
-    speaks = os.environ.get("LOCAL_RANK", "0") == "0"
+    atexit.register(_skip_final_collection)
+    is_first_rank = os.environ.get("LOCAL_RANK", "0") == "0"
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("always" if speaks else "ignore", PipelineWarning)
+            warnings.simplefilter("always" if is_first_rank else "ignore", PipelineWarning)
             warnings.showwarning = _show_warning
-            _call(name, command, keywords)
+            _call(name, COMMANDS[name], vars(build_parser(name, program).parse_intermixed_args(arguments)))
     except PipelineError as error:
-        sys.exit(f"error: {printable(str(error))}" if speaks or not error.on_every_rank else 1)
+        sys.exit(f"error: {printable(str(error))}" if is_first_rank or not error.on_every_rank else 1)
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:
@@ -97,7 +110,7 @@ def run_command(name: str, arguments: Sequence[str] | None = None, program: str 
         sys.exit(141)
 
 
-def _skip_last_sweep() -> None:
+def _skip_final_collection() -> None:
     if "triton" not in sys.modules:  # Its bindings report every object that is left as a leak.
         gc.freeze()
 

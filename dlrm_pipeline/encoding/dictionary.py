@@ -2,20 +2,20 @@
 
 import numpy as np
 
-from dlrm_pipeline.base.compiled import helper, kernel, prefetch
+from dlrm_pipeline.base.compiled import inline, kernel, prefetch
 
 _LOOKAHEAD = 16
 
 
-@helper
-def _home(key: np.uint64, shift: np.uint64) -> np.uint64:
+@inline
+def _hash_slot(key: np.uint64, shift: np.uint64) -> np.uint64:
     return (key ^ (key >> np.uint64(29))) * np.uint64(0x9E3779B97F4A7C15) >> shift
 
 
-@helper
+@inline
 def _probe(slots: np.ndarray, keys: np.ndarray, shift: np.uint64, key: np.uint64) -> np.uint64:
     """The slot that holds the key's code, or else the free one where it belongs."""
-    slot = _home(key, shift)
+    slot = _hash_slot(key, shift)
     while slots[slot] >= 0 and keys[np.uint32(slots[slot])] != key:
         slot = (slot + np.uint64(1)) & np.uint64(len(slots) - 1)
     return slot
@@ -26,7 +26,7 @@ def _add(
     slots: np.ndarray, keys: np.ndarray, shift: np.uint64, size: int, queries: np.ndarray, codes: np.ndarray
 ) -> int:
     for index in range(len(queries)):
-        prefetch(slots, np.int64(_home(queries[min(index + _LOOKAHEAD, len(queries) - 1)], shift)))
+        prefetch(slots, np.int64(_hash_slot(queries[min(index + _LOOKAHEAD, len(queries) - 1)], shift)))
         slot = _probe(slots, keys, shift, queries[index])
         if slots[slot] < 0:
             slots[slot], keys[size] = size, queries[index]
@@ -38,14 +38,14 @@ def _add(
 @kernel
 def _find(slots: np.ndarray, keys: np.ndarray, shift: np.uint64, queries: np.ndarray, codes: np.ndarray) -> None:
     for index in range(len(queries)):
-        prefetch(slots, np.int64(_home(queries[min(index + _LOOKAHEAD, len(queries) - 1)], shift)))
+        prefetch(slots, np.int64(_hash_slot(queries[min(index + _LOOKAHEAD, len(queries) - 1)], shift)))
         codes[index] = slots[_probe(slots, keys, shift, queries[index])]
 
 
 @kernel
 def _index(slots: np.ndarray, keys: np.ndarray, shift: np.uint64, size: int) -> None:
     for code in range(size):
-        prefetch(slots, np.int64(_home(keys[min(code + _LOOKAHEAD, size - 1)], shift)))
+        prefetch(slots, np.int64(_hash_slot(keys[min(code + _LOOKAHEAD, size - 1)], shift)))
         slots[_probe(slots, keys, shift, keys[code])] = code
 
 

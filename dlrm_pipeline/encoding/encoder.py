@@ -1,91 +1,44 @@
-"""The encoder: a schema, and for each feature the way from keys to ids."""
+"""The encoder: a schema, and for each categorical feature the mapping from keys to ids."""
 
 import hashlib
-import shutil
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline.base.arrays import map_array, save_array
-from dlrm_pipeline.base.files import read_json, write_json
 from dlrm_pipeline.errors import PipelineError, suggestion
-from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, Schema
+from dlrm_pipeline.schema import FIRST_ID, Schema
 
-FOLDER = "encoder"
-
-
-class Vocabulary:
-    """Keys to ids: `keys[i]` has the id i + 2."""
-
-    def __init__(self, keys: np.ndarray) -> None:
-        from dlrm_pipeline.encoding.dictionary import Dictionary
-
-        self._dictionary = Dictionary()
-        self._dictionary.add(np.array(keys))
-
-    def __call__(self, keys: np.ndarray) -> np.ndarray:
-        codes = self._dictionary.find(keys)
-        # The dictionary gives -1 to unknown keys, 0 to the missing one, and counts the rest from 1.
-        return np.abs(codes) + (codes > 0)
+ArrayLoader = Callable[[str, Any, tuple[int, ...]], np.ndarray]
+"""Gives the array in a file of the encoder, from the file's name and the array's dtype and shape."""
 
 
-class Hashing:
-    """Keys to ids with no vocabulary."""
+@dataclass(frozen=True)
+class EncoderRecord:
+    schema: Schema = field(metadata={"key": "columns"})
+    hash_size: int | None
+    min_count: int | None
+    decimal_comma: bool
+    table_sizes: list[int]
+    """The count of ids of each feature, the missing and the rare one included."""
 
-    def __init__(self, size: int) -> None:
-        self.size = np.uint64(size)
-
-    def __call__(self, keys: np.ndarray) -> np.ndarray:
-        from dlrm_pipeline.base.compiled import mixed
-
-        return np.where(keys == 0, MISSING_ID, mixed(keys) % self.size + FIRST_ID).astype(np.int32)
-
-
-def save_vocabulary(folder: Path, feature: int, keys: np.ndarray, counts: np.ndarray) -> None:
-    """`counts` has an entry for every id, the missing and the rare one too."""
-    save_array(folder / f"keys-{feature}.npy", keys)
-    save_array(folder / f"counts-{feature}.npy", counts)
+    def __post_init__(self) -> None:
+        if len(self.table_sizes) != len(self.schema.features):
+            raise ValueError("it does not have a table size for each feature")
 
 
 class Encoder:
-    """Turns raw rows into the arrays of a dataset. Vocabularies load on first use."""
+    """Turns the keys of raw values into ids. Vocabularies load on first use, and threads can share them."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        content = read_json(folder / "encoder.json")
-        self.schema = Schema.from_json(content["columns"])
-        self.hash_size: int | None = content["hash_size"]
-        self.min_count: int | None = content["min_count"]
-        self.decimal_comma: bool = content["decimal_comma"]
-        self.table_sizes: list[int] = content["table_sizes"]
-        """The count of ids of each feature, the missing and the rare one included."""
-
-    @classmethod
-    def create(
-        cls,
-        folder: Path,
-        schema: Schema,
-        table_sizes: Sequence[int],
-        hash_size: int | None = None,
-        min_count: int | None = None,
-        decimal_comma: bool = False,
-    ) -> "Encoder":
-        """Complete a folder whose vocabularies are saved."""
-        content = {
-            "columns": schema.to_json(),
-            "hash_size": hash_size,
-            "min_count": min_count,
-            "decimal_comma": decimal_comma,
-            "table_sizes": list(table_sizes),
-        }
-        write_json(folder / "encoder.json", content)
-        return cls(folder)
+    def __init__(self, record: EncoderRecord, load_array: ArrayLoader) -> None:
+        self.record, self._load_array = record, load_array
+        self.schema, self.table_sizes = record.schema, record.table_sizes
+        self.hash_size, self.min_count = record.hash_size, record.min_count
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Encoder, (self.folder,)
+        return Encoder, (self.record, self._load_array)
 
     def __repr__(self) -> str:
         return (
@@ -93,27 +46,28 @@ class Encoder:
             f"{sum(self.table_sizes):,} ids)"
         )
 
-    def copy_to(self, parent: Path) -> None:
-        shutil.copytree(self.folder, parent / FOLDER, dirs_exist_ok=True, copy_function=shutil.copyfile)
-
     def keys(self, name: str) -> np.ndarray:
         """The key of each id from 2 on."""
-        return self._vocabulary_array("keys", name)
+        index = self._feature_index(name)
+        return self._load_array(f"keys-{index}.npy", np.uint64, (self.table_sizes[index] - FIRST_ID,))
 
     def counts(self, name: str) -> np.ndarray:
-        """How often each id came in the training rows."""
-        return self._vocabulary_array("counts", name)
+        """How often each id occurs in the training rows."""
+        index = self._feature_index(name)
+        return self._load_array(f"counts-{index}.npy", np.int64, (self.table_sizes[index],))
 
-    def _vocabulary_array(self, kind: str, name: str) -> np.ndarray:
+    def _feature_index(self, name: str) -> int:
         names = [feature.name for feature in self.schema.features]
         if name not in names:
             raise PipelineError(f"There is no categorical feature {name!r}. {suggestion(name, names)}")
         if self.hash_size:
             raise PipelineError("Hashed columns have no vocabulary. Preprocess without --hash-size to get one.")
-        return map_array(self.folder / f"{kind}-{names.index(name)}.npy")
+        return names.index(name)
 
     @cached_property
-    def _lookups(self) -> list[Vocabulary | Hashing]:
+    def _lookups(self) -> list[Callable[[np.ndarray], np.ndarray]]:
+        from dlrm_pipeline.encoding.lookups import Hashing, Vocabulary  # Opening a dataset need not import numba.
+
         return [
             Hashing(self.hash_size) if self.hash_size else Vocabulary(self.keys(feature.name))
             for feature in self.schema.features
@@ -127,14 +81,14 @@ class Encoder:
         return np.ascontiguousarray(ids.T)
 
     def digest(self) -> str:
-        digest = hashlib.sha256(repr(([_meaning(self.schema)], self.hash_size)).encode())
+        digest = hashlib.sha256(repr(([_input_columns(self.schema)], self.hash_size)).encode())
         for feature in () if self.hash_size else self.schema.features:
             digest.update(self.keys(feature.name).data)
         return digest.hexdigest()
 
     def difference_from(self, earlier: "Encoder") -> str | None:
         """Why the ids of `earlier` do not mean the same here, or None if they all do."""
-        if _meaning(self.schema) != _meaning(earlier.schema):
+        if _input_columns(self.schema) != _input_columns(earlier.schema):
             return "their columns differ"
         if self.hash_size != earlier.hash_size:
             return "their --hash-size differs"
@@ -145,5 +99,5 @@ class Encoder:
         return None
 
 
-def _meaning(schema: Schema) -> list[Any]:
+def _input_columns(schema: Schema) -> list[Any]:
     return [(column.name, column.role, column.form, column.max_length, column.modulo) for column in schema.inputs]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,20 +10,24 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from dlrm_pipeline.base.console import Console
-from dlrm_pipeline.base.display import Table, Tables, percent
+from dlrm_pipeline.base.display import DisplayTable, Summary, percent
 from dlrm_pipeline.errors import PipelineError, listing
-from dlrm_pipeline.metrics.held_out import scored_blocks
-from dlrm_pipeline.metrics.metrics import METRICS, Meter, Scored, group_auc, measure, number
-from dlrm_pipeline.options.base import takes
+from dlrm_pipeline.metrics.held_out import predict_split
+from dlrm_pipeline.metrics.metrics import METRICS, MetricAccumulator, Predictions, format_metric, group_auc, measure
+from dlrm_pipeline.options.base import with_options
 from dlrm_pipeline.options.serving import EvaluateOptions
 from dlrm_pipeline.reading.values.arrow import TEXT, kept_text
-from dlrm_pipeline.schema import RARE_ID
 from dlrm_pipeline.serving.load import load
 from dlrm_pipeline.serving.scorer import Scorer
-from dlrm_pipeline.storage.dataset import KEPT_FILE, Data, open_data
+from dlrm_pipeline.storage.dataset import KEPT_FILE, Data, as_data
 
-_MOST_SLICES = 200
-Block = tuple[Scored, list[Any]]
+_MAX_SLICES = 200
+
+
+class ScoredBlock(NamedTuple):
+    predictions: Predictions
+    raw_columns: list[Any]
+    """An Arrow array for each of the columns that --by and --group name."""
 
 
 @dataclass(repr=False)
@@ -38,11 +42,11 @@ class Evaluation:
     def __getitem__(self, metric: str) -> Any:
         return self.metrics[metric]
 
-    def tables(self) -> Tables:
+    def tables(self) -> Summary:
         rows = {"all": self.metrics} | {f"= {value}": metrics for value, metrics in self.slices.items()}
         formats: dict[str, Any] = {self.source: str, "rows": "{:,}".format, "click rate": percent}
-        table = Table(
-            formats | dict.fromkeys(METRICS.values(), number),
+        table = DisplayTable(
+            formats | dict.fromkeys(METRICS.values(), format_metric),
             [[name, *(metrics[key] for key in ("rows", "click_rate", *METRICS))] for name, metrics in rows.items()],
             absent="undefined",
         )
@@ -50,11 +54,11 @@ class Evaluation:
         notes = [f"Undefined: {reason}." for reason in reasons]
         if group := self.group:
             notes.append(
-                f"AUC per {group['column']}: {number(group['auc'])}, over {group['groups']:,} groups. Another "
+                f"AUC per {group['column']}: {format_metric(group['auc'])}, over {group['groups']:,} groups. Another "
                 f"{group['one_class_groups']:,} have one class only, and so no AUC."
                 + (f" {empty:,} rows have no value there." if (empty := group["rows_without_value"]) else "")
             )
-        return Tables({"metrics": table}, notes)
+        return Summary({"metrics": table}, notes)
 
     def __repr__(self) -> str:
         return repr(self.tables())
@@ -63,9 +67,9 @@ class Evaluation:
         return self.tables()._repr_html_()
 
 
-@takes(EvaluateOptions)
+@with_options(EvaluateOptions)
 def evaluate(run: Any, inputs: Any = None, *, data: Any = None, **keywords: Any) -> Evaluation:
-    """Measure a run or an export on labelled raw `inputs`, or else on a dataset's held-out rows.
+    """Measure a run, an export or a `DLRM` on labelled raw `inputs`, or else on a dataset's held-out rows.
 
     The dataset is `data`, or by default the one that the run was trained on.
     """
@@ -79,82 +83,84 @@ def evaluate(run: Any, inputs: Any = None, *, data: Any = None, **keywords: Any)
         raise PipelineError("--data and --split choose stored rows. Give either them or input files.")
     else:
         source, blocks = "input", _raw_blocks(scorer, inputs, options, columns)
-    meter, held = Meter(), []
+    accumulator, held = MetricAccumulator(), []
     with Console(options.quiet).progress("evaluate", None, "rows") as progress:
         for block in blocks:
-            meter.add(block[0])
+            accumulator.add(block.predictions)
             held += [block] if columns else []
-            progress.advance(len(block[0].labels))
-    evaluation = Evaluation(meter.result(), source=source + (f", by {options.by}" if options.by else ""))
+            progress.advance(len(block.predictions.labels))
+    evaluation = Evaluation(accumulator.result(), source=source + (f", by {options.by}" if options.by else ""))
     if held:
         _break_down(evaluation, held, columns, options)
     return evaluation
 
 
 def _dataset(scorer: Scorer, given: Any, options: EvaluateOptions) -> Data:
-    if unused := options.given("delimiter", "header", "quoting", "decimal", "chunk_size"):
+    if unused := options.changed_flags("delimiter", "header", "quoting", "decimal", "chunk_size"):
         raise PipelineError(f"{listing(unused)} is for input files, and none are given. Leave it out.")
     if given is None:
         return scorer.training_data()
-    data = given if isinstance(given, Data) else open_data(given)
+    data = as_data(given)
     if difference := data.encoder.difference_from(scorer.encoder):
-        raise PipelineError(f"{data.path} is not encoded as {scorer.path} expects: {difference}. Give the raw files.")
+        raise PipelineError(f"{data.path} is not encoded as the model expects: {difference}. Give the raw files.")
     return data
 
 
-def _stored_blocks(scorer: Scorer, data: Data, split: str, columns: list[str]) -> Iterator[Block]:
+def _stored_blocks(scorer: Scorer, data: Data, split: str, columns: list[str]) -> Iterator[ScoredBlock]:
     if not data.rows[split]:
         raise PipelineError(f"{data.path} has no {split} rows. Choose another --split, or give labelled files.")
     kept, start = _kept_columns(data, split, columns), 0
-    features = scorer.encoder.schema.features
-    sizes = np.repeat(scorer.encoder.table_sizes, [feature.length for feature in features])
-
-    def model(dense: np.ndarray, sparse: np.ndarray) -> np.ndarray:
-        # An extended dataset has ids that this model never met.
-        return scorer.probabilities(dense, np.where(sparse < sizes, sparse, RARE_ID))
-
-    for scored in scored_blocks(model, data, split):
-        yield scored, [column.slice(start, len(scored.labels)).combine_chunks() for column in kept]
-        start += len(scored.labels)
+    for predictions in predict_split(scorer.score_arrays, data, split):
+        rows = len(predictions.labels)
+        yield ScoredBlock(predictions, [column.slice(start, rows).combine_chunks() for column in kept])
+        start += rows
 
 
 def _kept_columns(data: Data, split: str, columns: list[str]) -> list[Any]:
-    if missing := [name for name in columns if name not in data.manifest["options"]["keep"]]:
+    if missing := [name for name in columns if name not in data.options.keep]:
         raise PipelineError(
             f"{data.path} did not keep the raw values of {listing(missing)}. Preprocess with --keep "
             f"{','.join(columns)} and pass that as --data, or give labelled raw files."
         )
-    path = data.path / split / KEPT_FILE
-    return list(pyarrow.parquet.read_table(path, columns=columns).columns) if columns else []
+    if not columns:
+        return []
+    with data.folder.reading(f"{split}/{KEPT_FILE}", (pa.ArrowException, KeyError)) as path:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            table = file.read(columns)
+        if len(table) != data.rows[split]:
+            raise ValueError(f"it has {len(table):,} of {data.rows[split]:,} rows")
+        return [table[name] for name in columns]
 
 
-def _raw_blocks(scorer: Scorer, inputs: Any, options: EvaluateOptions, columns: list[str]) -> Iterator[Block]:
-    for block, _, probabilities in scorer.score(inputs, options, labelled=True, keep=columns):
-        yield Scored.of(probabilities, block.labels, block.weights), block.kept
+def _raw_blocks(scorer: Scorer, inputs: Any, options: EvaluateOptions, columns: list[str]) -> Iterator[ScoredBlock]:
+    for block, probabilities in scorer.score_rows(inputs, options, labelled=True, keep=columns):
+        yield ScoredBlock(Predictions.for_rows(probabilities, block.arrays), block.kept)
 
 
-def _break_down(evaluation: Evaluation, held: list[Block], columns: list[str], options: EvaluateOptions) -> None:
-    scored = Scored.join([block[0] for block in held])
+def _break_down(evaluation: Evaluation, held: list[ScoredBlock], columns: list[str], options: EvaluateOptions) -> None:
+    predictions = Predictions.join([block.predictions for block in held])
 
     def encoded(name: str) -> Any:
-        parts = [kept_text(block[1][columns.index(name)], name) for block in held]
+        parts = [kept_text(block.raw_columns[columns.index(name)], name) for block in held]
         return pc.dictionary_encode(pa.chunked_array(parts, TEXT).combine_chunks())
 
     if options.by:
-        evaluation.slices = _slices(scored, encoded(options.by))
+        evaluation.slices = _slices(predictions, encoded(options.by))
     if options.group:
         groups = encoded(options.group)
-        # Rows with no value belong to no one: together they would be one huge user.
+        # Rows with no value are left out: together they would count as one very large group.
         known = np.asarray(pc.not_equal(groups.dictionary, ""))[np.asarray(groups.indices)]
         numbers = np.unique(np.asarray(groups.indices)[known], return_inverse=True)[1]
-        found = group_auc(scored.take(known), numbers)
+        found = group_auc(predictions.take(known), numbers)
         evaluation.group = found | {"column": options.group, "rows_without_value": int((~known).sum())}
 
 
-def _slices(scored: Scored, values: Any) -> dict[str, dict[str, Any]]:
+def _slices(predictions: Predictions, values: Any) -> dict[str, dict[str, Any]]:
     codes = np.asarray(values.indices)
     largest = np.argsort(-np.bincount(codes), kind="stable")
-    slices = {values.dictionary[code].as_py(): measure(scored.take(codes == code)) for code in largest[:_MOST_SLICES]}
-    if len(rest := largest[_MOST_SLICES:]):
-        slices[f"({len(rest):,} other values)"] = measure(scored.take(np.isin(codes, rest)))
+    slices = {
+        values.dictionary[code].as_py(): measure(predictions.take(codes == code)) for code in largest[:_MAX_SLICES]
+    }
+    if len(rest := largest[_MAX_SLICES:]):
+        slices[f"({len(rest):,} other values)"] = measure(predictions.take(np.isin(codes, rest)))
     return slices

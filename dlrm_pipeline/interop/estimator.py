@@ -1,21 +1,27 @@
 """`DLRMClassifier`: the pipeline as a scikit-learn estimator on DataFrames."""
 
 import io
+import os
 import shutil
 import tarfile
 import tempfile
 import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import assert_all_finite, check_array, check_is_fitted, column_or_1d
 
-from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.base.files import files_below
+from dlrm_pipeline.errors import PipelineError, listing, warn
 from dlrm_pipeline.preprocessing.pipeline import preprocess
 from dlrm_pipeline.serving.run import Run
+from dlrm_pipeline.storage.run import RUN
 from dlrm_pipeline.training.train import train
 
 _LABEL, _WEIGHT = "(label)", "(weight)"
@@ -31,6 +37,10 @@ _TRAINING = (
     "seed",
     "gpu",
 )
+
+
+class InvalidInput(PipelineError, ValueError):
+    """scikit-learn's tools expect a ValueError for bad input."""
 
 
 class DLRMClassifier(ClassifierMixin, BaseEstimator):
@@ -71,22 +81,17 @@ class DLRMClassifier(ClassifierMixin, BaseEstimator):
         self.preprocess_options, self.train_options = preprocess_options, train_options
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        frame, (classes, labels) = _frame(X), np.unique(np.asarray(y).ravel(), return_inverse=True)
-        if len(classes) != 2 or len(labels) != len(frame):
-            raise PipelineError(
-                f"y must hold two classes and one value for each row. It has {len(classes)} and {len(labels):,}."
-            )
+        frame = self._as_frame(X, fitting=True)
+        classes, labels = _two_classes(y, len(frame))
         if not 0 <= self.validation_fraction < 1:
-            raise PipelineError(f"validation_fraction must be at least 0 and below 1, not {self.validation_fraction}.")
-        self.classes_, self.n_features_in_ = classes, frame.shape[1]
-        self.feature_names_in_ = np.asarray(frame.columns, dtype=object)
-        added = {_LABEL: labels} | ({} if sample_weight is None else {_WEIGHT: np.asarray(sample_weight)})
-        held = round(self.validation_fraction * 10_000)
+            raise InvalidInput(f"validation_fraction must be at least 0 and below 1, not {self.validation_fraction}.")
+        added = {_LABEL: labels} | ({} if sample_weight is None else {_WEIGHT: _weights(sample_weight, len(frame))})
+        held_out = round(self.validation_fraction * 10_000)
         settings = {
             "label": _LABEL,
             "weight": _WEIGHT if _WEIGHT in added else None,
-            "split": f"{(10_000 - held) / 100}/{held / 100}/0",
-            "split_by": "random" if held else "order",
+            "split": f"{(10_000 - held_out) / 100}/{held_out / 100}/0",
+            "split_by": "random" if held_out else "order",
         }
         folder = _temporary_folder()
         try:
@@ -97,19 +102,50 @@ class DLRMClassifier(ClassifierMixin, BaseEstimator):
             shutil.rmtree(folder)
             raise
         shutil.rmtree(folder / "data")
-        self._adopt(run, folder)
+        self.classes_ = classes
+        self._own(run, folder)
         return self
 
     def _options(self, names: tuple[str, ...], others: dict[str, Any] | None) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names} | {"quiet": True} | (others or {})
 
-    def _adopt(self, run: Run, folder: Path) -> None:
+    def _own(self, run: Run, folder: Path) -> None:
+        _ = run.model  # Loaded now, so that a forked child can score after its parent has removed the folder.
         self.run_ = run
-        weakref.finalize(run, shutil.rmtree, folder, ignore_errors=True)
+        weakref.finalize(run, _remove_folder, folder, os.getpid())
+
+    def _as_frame(self, X: Any, fitting: bool) -> Any:
+        """Named columns are matched by name, in any order. Any other input is matched by position."""
+        is_frame = isinstance(X, pd.DataFrame)
+        if isinstance(X, Mapping) or (isinstance(X, list) and X and isinstance(X[0], Mapping)):
+            X, is_frame = pd.DataFrame(X), True
+        with _as_invalid_input():
+            if not is_frame:
+                X = check_array(X, dtype=None, ensure_all_finite=False, estimator=self)
+            elif not fitting and any(isinstance(name, str) for name in X.columns):
+                return _named_frame(X)
+            if fitting:
+                check_array(np.empty(X.shape, bool), ensure_min_samples=2, estimator=self)
+                self.n_features_in_ = X.shape[1]
+                self.__dict__.pop("feature_names_in_", None)
+                if is_frame and any(isinstance(name, str) for name in X.columns):
+                    self.feature_names_in_ = np.asarray(_named_frame(X[:0]).columns, dtype=object)
+                return _named_frame(X)
+        if X.shape[1] != self.n_features_in_:
+            raise InvalidInput(
+                f"X has {X.shape[1]} features, but DLRMClassifier is expecting {self.n_features_in_} features as input."
+            )
+        names = [column.name for column in self.run_.encoder.schema.columns if column.name not in (_LABEL, _WEIGHT)]
+        frame = _named_frame(X)
+        return frame if set(frame.columns) == set(names) else frame.set_axis(names, axis=1)
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        check_is_fitted(self)
-        clicks = self.run_.predict(_frame(X)).astype(np.float64)
+        check_is_fitted(self, "run_")
+        frame = self._as_frame(X, fitting=False)
+        known = {column.name for column in self.run_.encoder.schema.columns}
+        if extra := [name for name in frame.columns if name not in known]:
+            warn(f"X also has {listing(extra)}, which the estimator was not fitted on and does not use.")
+        clicks = self.run_.predict(frame).astype(np.float64)
         return np.column_stack([1 - clicks, clicks])
 
     def predict(self, X: Any) -> np.ndarray:
@@ -126,9 +162,13 @@ class DLRMClassifier(ClassifierMixin, BaseEstimator):
         """A pickle carries the run's files, since their folder does not outlive this object."""
         state = dict(super().__getstate__())
         if "run_" in state:
-            archive = io.BytesIO()
-            with tarfile.open(fileobj=archive, mode="w") as files:
-                files.add(self.run_.path, "run")
+            archive, folder = io.BytesIO(), self.run_.current_path()
+            with tarfile.open(fileobj=archive, mode="w") as tar:
+                for name in files_below(folder):
+                    entry = tarfile.TarInfo(f"run/{name}")  # With no owner or time, equal models pickle alike.
+                    entry.size = (folder / name).stat().st_size
+                    with (folder / name).open("rb") as file:
+                        tar.addfile(entry, file)
             state["run_"] = archive.getvalue()
         return state
 
@@ -136,17 +176,72 @@ class DLRMClassifier(ClassifierMixin, BaseEstimator):
         super().__setstate__(dict(state))
         if "run_" in state:
             folder = _temporary_folder()
-            with tarfile.open(fileobj=io.BytesIO(state["run_"])) as files:
-                files.extractall(folder, filter="data")
-            self._adopt(
-                Run(folder / "run", interaction=self.interaction if callable(self.interaction) else None), folder
-            )
+            _extract_run(state["run_"], folder / "run")
+            interaction = (self.train_options or {}).get("interaction", self.interaction)
+            self._own(Run(folder / "run", interaction=interaction if callable(interaction) else None), folder)
+
+
+# Pickles then name the public path, which stays the same when this file moves.
+DLRMClassifier.__module__ = "dlrm_pipeline"
+
+
+@contextmanager
+def _as_invalid_input() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise InvalidInput(str(error)) from error
+
+
+def _named_frame(rows: Any) -> Any:
+    frame = rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(rows)
+    return frame.rename(columns=lambda name: name if isinstance(name, str) else f"x{name}")
+
+
+def _two_classes(y: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    if y is None:
+        raise InvalidInput("DLRMClassifier requires y to be passed, but the target y is None.")
+    with _as_invalid_input():
+        y = column_or_1d(y, warn=True)
+        if pd.isna(y).any():
+            raise ValueError(f"Input y contains NaN, first in row {pd.isna(y).argmax() + 1}. Label or drop such rows.")
+        assert_all_finite(y, input_name="y")
+        classes, labels = np.unique(y, return_inverse=True)
+        if len(classes) > 2:
+            check_classification_targets(y)
+    if len(y) != rows:
+        raise InvalidInput(f"y must hold one value for each of the {rows:,} rows, and it has {len(y):,}.")
+    if len(classes) != 2:
+        raise InvalidInput(
+            f"Only binary classification is supported: y must hold two classes, not {len(classes)} class(es)."
+        )
+    return classes, labels
+
+
+def _weights(sample_weight: Any, rows: int) -> np.ndarray:
+    with _as_invalid_input():
+        weights = np.asarray(sample_weight, np.float64)
+    if weights.shape not in ((), (rows,)):
+        raise InvalidInput(f"sample_weight must have the shape ({rows},), not {weights.shape}.")
+    if not weights.any():
+        raise InvalidInput("Every sample weight is zero. At least one must be above zero.")
+    return np.broadcast_to(weights, rows)
 
 
 def _temporary_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix="dlrm-classifier-"))
 
 
-def _frame(rows: Any) -> Any:
-    frame = rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(rows)
-    return frame.rename(columns=lambda name: name if isinstance(name, str) else f"x{name}")
+def _remove_folder(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child shares its parent's folder.
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _extract_run(archive: bytes, folder: Path) -> None:
+    """Only regular files under a run's own names are written, so no entry can land outside the folder."""
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        for entry in tar:
+            name = entry.name.removeprefix("run/")
+            if entry.isfile() and (name == RUN.marker or RUN.file_names.fullmatch(name)):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(archive[entry.offset_data : entry.offset_data + entry.size])

@@ -1,5 +1,6 @@
 """`import_checkpoint`: a checkpoint of facebookresearch/dlrm as a run folder."""
 
+import dataclasses
 import pickle
 import re
 import zipfile
@@ -12,46 +13,46 @@ from torch import Tensor
 
 from dlrm_pipeline.base import files
 from dlrm_pipeline.base.console import Console
-from dlrm_pipeline.encoding import encoder
+from dlrm_pipeline.encoding.encoder import Encoder, EncoderRecord
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.model import weights
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.embeddings import Placement
 from dlrm_pipeline.model.network import Network
-from dlrm_pipeline.options.base import takes
-from dlrm_pipeline.options.presets import Recipe
+from dlrm_pipeline.options.base import with_options
+from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.options.serving import ImportOptions
 from dlrm_pipeline.reading import peers
 from dlrm_pipeline.schema import CRITEO_CATEGORICAL, CRITEO_DENSE, FIRST_ID, Schema, criteo_columns
 from dlrm_pipeline.serving.run import Run
-from dlrm_pipeline.storage.run import METRICS_FILE, RUN, run_record, snapshot_name
+from dlrm_pipeline.storage import writing
+from dlrm_pipeline.storage.encoder_files import complete_encoder, save_vocabulary
+from dlrm_pipeline.storage.run import METRICS_FILE, RUN, RunRecord, snapshot_name
 
 _KNOWN = re.compile(r"emb_l\.\d+\.weight|(bot|top)_l\.\d+\.(weight|bias)")
-State = dict[str, Tensor]
+StateDict = dict[str, Tensor]
 
 
-@takes(ImportOptions)
+@with_options(ImportOptions)
 def import_checkpoint(checkpoint: files.PathLike, out: files.PathLike, **keywords: Any) -> Run:
     """Write the file that the reference's --save-model made as the run folder `out`. No pickled code is run."""
-    options, out = ImportOptions.parse(keywords), Path(out)
+    options, out = ImportOptions.parse(keywords), files.as_path(out, "--out")
     if (options.dictionaries is None) != (options.max_ind_range is None):
         raise PipelineError("--dictionaries and --max-ind-range go together: no file records the range. Give both.")
-    state = _read(Path(checkpoint))
+    state = _read(files.as_path(checkpoint, "The checkpoint"))
     with files.locked(out):
-        RUN.check_target(out, options.overwrite)
-        with files.building(out) as partial:
-            architecture = Architecture.of(_recipe(state), _write_encoder(state, options, partial / encoder.FOLDER))
-            snapshot = partial / snapshot_name(0)
+        writing.check_target(RUN, out, options.overwrite)
+        with writing.building(RUN, out) as built:
+            architecture = Architecture.of(_recipe(state), _write_encoder(state, options, built))
+            snapshot = built / snapshot_name(0)
             snapshot.mkdir()
             model = _filled(Network(architecture, Placement()), state)
             weights.save_dense(snapshot, model)
             weights.save_tables(snapshot, model)
-            files.write_json(partial / METRICS_FILE, {})
-            RUN.write(
-                partial,
-                run_record(architecture.recipe, architecture.factored)
-                | {"best": snapshot.name, "checkpoint": None, "finished": True},
-            )
+            files.write_json(built / METRICS_FILE, {})
+            record = RunRecord.new(architecture.recipe, architecture.factored, data=None)
+            record = dataclasses.replace(record, best=snapshot.name, finished=True)
+            writing.write_marker(RUN, built, record, writing.record_files(built))
     scores = (
         "raw rows"
         if options.dictionaries
@@ -61,7 +62,7 @@ def import_checkpoint(checkpoint: files.PathLike, out: files.PathLike, **keyword
     return Run(out)
 
 
-def _read(path: Path) -> State:
+def _read(path: Path) -> StateDict:
     scalar = np.float64(0).__reduce__()[0]
     # The reference saves its metrics as NumPy scalars. These build plain numbers and run nothing.
     allowed: list[Any] = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
@@ -90,12 +91,12 @@ def _read(path: Path) -> State:
     return dict(state)
 
 
-def _layers(state: State, mlp: str) -> list[tuple[Tensor, Tensor]]:
+def _layers(state: StateDict, mlp: str) -> list[tuple[Tensor, Tensor]]:
     count = sum(name.startswith(f"{mlp}_l.") for name in state) // 2
     return [(state[f"{mlp}_l.{2 * index}.weight"], state[f"{mlp}_l.{2 * index}.bias"]) for index in range(count)]
 
 
-def _recipe(state: State) -> Recipe:
+def _recipe(state: StateDict) -> Recipe:
     bottom, top = ([weight.shape for weight, _ in _layers(state, mlp)] for mlp in ("bot", "top"))
     width, count = state["emb_l.0.weight"].shape[1], len(CRITEO_CATEGORICAL) + 1
     interactions = {width + count * (count - 1) // 2: "dot", count * width: "concat"}
@@ -105,11 +106,10 @@ def _recipe(state: State) -> Recipe:
             "with --arch-interaction-itself cannot be imported: train it anew."
         )
     hidden = [tuple(shape[0] for shape in shapes[:-1]) for shapes in (bottom, top)]
-    return Recipe("dlrm-kaggle", width, hidden[0], hidden[1], 128, interaction=interactions[top[0][1]])
+    return Recipe(embedding_dim=width, bottom_mlp=hidden[0], top_mlp=hidden[1], interaction=interactions[top[0][1]])
 
 
-def _write_encoder(state: State, options: ImportOptions, folder: Path) -> encoder.Encoder:
-    folder.mkdir()
+def _write_encoder(state: StateDict, options: ImportOptions, folder: Path) -> Encoder:
     sizes = []
     for index in range(len(CRITEO_CATEGORICAL)):
         values = np.arange(len(state[f"emb_l.{index}.weight"]))
@@ -122,20 +122,20 @@ def _write_encoder(state: State, options: ImportOptions, folder: Path) -> encode
                     f"{len(values):,} values. Give the dictionaries that this model was trained with."
                 )
         sizes.append(len(values) + FIRST_ID)
-        encoder.save_vocabulary(folder, index, peers.integer_keys(values), np.zeros(sizes[-1], np.int64))
+        save_vocabulary(folder, index, peers.integer_keys(values), np.zeros(sizes[-1], np.int64))
     columns = criteo_columns("clipped", "hex" if options.dictionaries else "ids", options.max_ind_range or 0)
-    return encoder.Encoder.create(folder, Schema(tuple(columns)), sizes)
+    return complete_encoder(folder, EncoderRecord(Schema(tuple(columns)), None, None, False, sizes))
 
 
 @torch.no_grad()
-def _filled(model: Network, state: State) -> Network:
+def _filled(model: Network, state: StateDict) -> Network:
     assert model.bottom is not None
     for mlp, name in ((model.bottom, "bot"), (model.top, "top")):
         for layer, (weight, bias) in zip(mlp.layers, _layers(state, name), strict=True):
             layer.weight.copy_(weight)
             layer.bias.copy_(bias)
     for index, (table, group) in enumerate(model.embeddings.local_tables()):
-        rows, saved = group.weight[group.spans[table.name]], state[f"emb_l.{index}.weight"]
+        rows, saved = group.weight[group.spans[table]], state[f"emb_l.{index}.weight"]
         # The reference has no row for an unseen value. The mean row is the most neutral one.
         rows[:FIRST_ID], rows[FIRST_ID:] = saved.mean(0), saved
     return model

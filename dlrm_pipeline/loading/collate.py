@@ -7,8 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.loading.dataset import GatheredRows, Rows
+from dlrm_pipeline.loading.dataset import ROW_PARTS, GatheredRows, Sample
+
+Tensors = dict[str, Tensor]
+"""A batch inside the package: a tensor for each name in `Schema.arrays`."""
 
 
 class Batch(NamedTuple):
@@ -24,49 +28,69 @@ class Batch(NamedTuple):
         return Batch._make(None if part is None else part.to(device, non_blocking=non_blocking) for part in self)
 
 
-def _stacked(rows: Rows | Sequence[Any]) -> Rows:
-    if isinstance(rows, GatheredRows):
-        return rows.stacked
-    if isinstance(rows, Rows):
-        if np.ndim(rows[2]):
-            return rows
-        rows = [rows]
-    if not len(rows):
-        raise PipelineError("There are no rows to collate.")
-    dense, sparse, labels = (np.stack([np.asarray(part) for part in parts]) for parts in zip(*rows, strict=True))
-    if sparse.ndim != 2:
-        raise PipelineError(
-            "These are batches, not rows, as happens when a BatchSampler is passed as sampler=. Pass it as "
-            "batch_sampler=."
-        )
-    weights = [getattr(row, "weight", None) for row in rows]
-    return Rows((dense, sparse, labels.reshape(-1)), None if weights[0] is None else np.array(weights))
+def tensor_dtype(stored: np.dtype[Any]) -> torch.dtype:
+    """Ids, which are the signed integers, become int64. All else becomes float32."""
+    return torch.int64 if stored.kind == "i" else torch.float32
 
 
-def _tensor(array: np.ndarray, dtype: type) -> Tensor:
-    return torch.from_numpy(np.require(array, dtype, ["C", "W"]))
+def to_tensors(arrays: Arrays) -> Tensors:
+    return {name: _tensor(array, np.int64 if array.dtype.kind == "i" else np.float32) for name, array in arrays.items()}
 
 
-def collate(rows: Rows | Sequence[Any]) -> Batch:
+def to_device(batch: Tensors, device: torch.device) -> Tensors:
+    return {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+def collate_by_name(rows: GatheredRows) -> Tensors:
+    """The trainer's collate function."""
+    return to_tensors(rows.arrays)
+
+
+def collate(rows: Sequence[Any]) -> Batch:
     """A `Batch` from gathered rows or from a list of `(dense, sparse, label)`."""
-    dense, sparse, labels = stacked = _stacked(rows)
-    weight = None if stacked.weight is None else _tensor(stacked.weight, np.float32)
-    return Batch(_tensor(dense, np.float32), _tensor(sparse, np.int64), _tensor(labels, np.float32), weight)
+    arrays = _stacked(rows)
+    return Batch(
+        _tensor(arrays["dense"], np.float32),
+        _tensor(arrays["sparse"], np.int64),
+        _tensor(arrays["labels"], np.float32),
+        _tensor(arrays["weights"], np.float32) if "weights" in arrays else None,
+    )
 
 
-def collate_offsets(rows: Rows | Sequence[Any]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def collate_offsets(rows: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """As facebookresearch/dlrm: logged dense [B, N], offsets [S, B], indices [S, B] and labels [B, 1]."""
     dense, indices, labels = _reference_parts(rows)
     return dense, torch.arange(indices.shape[1]).repeat(len(indices), 1), indices, labels
 
 
-def collate_lengths(rows: Rows | Sequence[Any]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def collate_lengths(rows: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """As `collate_offsets`, with int32 lengths [S, B] in place of the offsets."""
     dense, indices, labels = _reference_parts(rows)
     return dense, torch.ones(indices.shape, dtype=torch.int32), indices, labels
 
 
-def _reference_parts(rows: Rows | Sequence[Any]) -> tuple[Tensor, Tensor, Tensor]:
-    dense, sparse, labels = _stacked(rows)
+def _reference_parts(rows: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor]:
+    dense, sparse, labels = Sample(_stacked(rows))
     logged = torch.log(_tensor(np.fmax(dense, 0), np.float32) + 1)
     return logged, _tensor(sparse.T, np.int64), _tensor(labels, np.float32).view(-1, 1)
+
+
+def _stacked(rows: Sequence[Any]) -> Arrays:
+    if isinstance(rows, GatheredRows | Sample):
+        if np.ndim(rows.arrays["labels"]):
+            return rows.arrays
+        rows = [rows]
+    if not len(rows):
+        raise PipelineError("There are no rows to collate.")
+    named = [row.arrays if isinstance(row, Sample) else dict(zip(ROW_PARTS, row, strict=True)) for row in rows]
+    arrays = {name: np.stack([np.asarray(row[name]) for row in named]) for name in named[0]}
+    if arrays["sparse"].ndim != 2:
+        raise PipelineError(
+            "These are batches, not rows, as happens when a BatchSampler is passed as sampler=. Pass it as "
+            "batch_sampler=."
+        )
+    return arrays | {"labels": arrays["labels"].reshape(-1)}
+
+
+def _tensor(array: np.ndarray, dtype: type) -> Tensor:
+    return torch.from_numpy(np.require(array, dtype, ["C", "W"]))

@@ -1,60 +1,67 @@
 """One split of a dataset folder as a torch dataset."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 
+from dlrm_pipeline.base.arrays import Arrays, count_rows, take_rows
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.storage.dataset import Data
 
+ROW_PARTS = ("dense", "sparse", "labels")
 # Linux reads ahead only so much for each request.
 _READ_AHEAD_BYTES = 128 << 10
 
 
-class Rows(tuple[Any, Any, Any]):
-    """One row, or stacked rows. It always unpacks to `(dense, sparse, label)`; `weight` is an attribute."""
+class Sample(tuple[Any, Any, Any]):
+    """One row, or stacked rows. It always unpacks to `(dense, sparse, label)`; `arrays` has every array by name."""
 
-    weight: Any
+    arrays: Arrays
 
-    def __new__(cls, parts: Iterable[Any], weight: Any = None) -> "Rows":
-        rows = super().__new__(cls, parts)
-        rows.weight = weight
-        return rows
+    def __new__(cls, arrays: Arrays) -> "Sample":
+        sample = super().__new__(cls, (arrays[name] for name in ROW_PARTS))
+        sample.arrays = arrays
+        return sample
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sample, (self.arrays,)
+
+    @property
+    def weight(self) -> np.ndarray | None:
+        return self.arrays.get("weights")
 
 
-class GatheredRows(Sequence[Rows]):
+class GatheredRows(Sequence[Sample]):
     """A batch as a DataLoader hands it to `collate_fn`.
 
-    Our collate functions take `stacked` as it is. To any other it is the list of rows that it expects.
+    Our collate functions take `arrays` as they are. To any other, it is the list of rows that it expects.
     """
 
-    def __init__(self, stacked: Rows) -> None:
-        self.stacked = stacked
+    def __init__(self, arrays: Arrays) -> None:
+        self.arrays = arrays
 
     def __len__(self) -> int:
-        return len(self.stacked[2])
+        return count_rows(self.arrays)
 
     def __getitem__(self, index: Any) -> Any:
-        weight = self.stacked.weight
-        rows = Rows((array[index] for array in self.stacked), None if weight is None else weight[index])
-        return GatheredRows(rows) if isinstance(index, slice) else rows
+        return (GatheredRows if isinstance(index, slice) else Sample)(take_rows(self.arrays, index))
 
 
-class ClickDataset(torch.utils.data.Dataset[Rows]):
+class ClickDataset(torch.utils.data.Dataset[Sample]):
     def __init__(self, data: Data, split: str) -> None:
-        self.data, self.split = data, split
-        arrays = data.arrays[split]
-        self.dense, self.sparse, self.labels = arrays["dense"], arrays["sparse"], arrays["labels"]
-        self.weights = arrays.get("weights")
+        self.data, self.split, self.stored = data, split, data.splits[split]
+        # The mapped files, for users. Reading them directly checks nothing.
+        self.dense, self.sparse, self.labels = (self.stored.arrays[name] for name in ROW_PARTS)
+        self.weights = self.stored.arrays.get("weights")
 
     @property
     def shuffles(self) -> bool:
         """Whether training takes these rows in a new order each epoch."""
-        return self.split == "train" and self.data.manifest["options"]["randomize"] == "total"
+        return self.split == "train" and self.data.options.randomize == "total"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ClickDataset, (self.data, self.split)
@@ -63,12 +70,12 @@ class ClickDataset(torch.utils.data.Dataset[Rows]):
         return f"ClickDataset({str(self.data.path)!r}, {self.split}: {len(self):,} rows)"
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return self.stored.rows
 
-    def __iter__(self) -> Iterator[Rows]:
+    def __iter__(self) -> Iterator[Sample]:
         return (self[index] for index in range(len(self)))
 
-    def __getitem__(self, index: Any) -> Rows:
+    def __getitem__(self, index: Any) -> Sample:
         """A row for a number; stacked rows for a slice, an array of row numbers or a mask."""
         if isinstance(index, slice):
             index = np.arange(*index.indices(len(self)))
@@ -79,22 +86,19 @@ class ClickDataset(torch.utils.data.Dataset[Rows]):
             index = np.flatnonzero(index)
         if index.ndim > 1:
             raise PipelineError(_BATCH_OF_BATCHES)
-        if not index.size:
-            index = index.astype(np.int64)
-        gathered = (array.take(index, axis=0) for array in (self.dense, self.sparse, self.labels))
-        return Rows(gathered, None if self.weights is None else self.weights.take(index))
+        return Sample(self.stored.take(index if index.size else index.astype(np.int64)))
 
     def __getitems__(self, indices: Any) -> GatheredRows:
         if len(indices) and np.ndim(indices[0]):
             raise PipelineError(_BATCH_OF_BATCHES)
-        return GatheredRows(self[indices])
+        return GatheredRows(self[indices].arrays)
 
     def read_ahead(self, ranges: Sequence[tuple[int, int]]) -> None:
         """Have the system read these ranges of rows in order, before they are gathered at random."""
-        for array in self.data.arrays[self.split].values() if hasattr(os, "posix_fadvise") else ():
+        for array in self.stored.arrays.values() if hasattr(os, "posix_fadvise") else ():
             mapping: Any = array.base
             row_bytes = array[:1].nbytes
-            # The file may have been renamed or removed, which the mapping outlives.
+            # The mapping stays valid when its file is renamed or removed, and then there is nothing to open.
             with suppress(OSError), open(mapping.filename, "rb") as file:
                 for start, stop in ranges:
                     for offset in range(start * row_bytes, stop * row_bytes, _READ_AHEAD_BYTES):

@@ -88,11 +88,11 @@ def make_loader(
     )
 
 
-def leave_signals_to_parent(_: int) -> None:
+def ignore_signals_in_worker(_: int) -> None:
     """A `worker_init_fn`: Ctrl-C and a scheduler's SIGTERM reach every process of a job, and the parent must save."""
 
-    def end_with_the_parent(parent: Any) -> None:
-        # Under a fork server, torch's own watch looks at the server, and would leave this worker behind.
+    def exit_with_parent(parent: Any) -> None:
+        # Under a fork server, torch's watchdog watches the server, and would leave this worker running.
         while parent.is_alive():
             if (sent := signal.sigtimedwait([signal.SIGTERM], 1)) and sent.si_pid == parent.pid:
                 break
@@ -101,7 +101,7 @@ def leave_signals_to_parent(_: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(signal, "sigtimedwait"):
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=end_with_the_parent, args=[multiprocessing.parent_process()], daemon=True).start()
+        threading.Thread(target=exit_with_parent, args=[multiprocessing.parent_process()], daemon=True).start()
 
 
 def cycle(loader: Iterable[Item]) -> Iterator[Item]:

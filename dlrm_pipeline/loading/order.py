@@ -29,7 +29,7 @@ class EpochOrder:
         self._gap_start = (int(self._host_blocks.argmax()) + 1) * BLOCK_ROWS - self._gap if rows else 0
 
     def _shuffled(self, numbers: Any, purpose: str) -> Any:
-        """Sort 0..n-1 by a hash of each. A number rides in its hash's low bits, so there are no ties."""
+        """Sort 0..n-1 by a hash of each. Each number is kept in the low bits of its hash, so there are no ties."""
         digest = hashlib.sha256(f"{self.seed}/{self.epoch}/{purpose}".encode()).digest()
         keys = numbers ^ int.from_bytes(digest[:8], "little", signed=True)
         for multiplier in _MULTIPLIERS[:-1]:
@@ -54,7 +54,7 @@ class EpochOrder:
         return rows[self._shuffled(offsets, f"window/{number}")]
 
     def ranges(self, number: int) -> Ranges:
-        """The stretches of stored rows that a window draws on."""
+        """The ranges of stored rows that a window reads."""
         first = number * WINDOW_ROWS // BLOCK_ROWS
         starts = np.sort(self._host_blocks[first : first + WINDOW_ROWS // BLOCK_ROWS + 1]) * BLOCK_ROWS
         return [(start, min(start + BLOCK_ROWS, self.rows)) for start in starts.tolist()]

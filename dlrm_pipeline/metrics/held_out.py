@@ -5,35 +5,30 @@ from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline.metrics.metrics import Meter, Scored
+from dlrm_pipeline.base.arrays import Arrays
+from dlrm_pipeline.metrics.metrics import MetricAccumulator, Predictions
 from dlrm_pipeline.storage.dataset import Data
+from dlrm_pipeline.storage.run import HeldOut, scores_stride
 
-Model = Callable[[np.ndarray, np.ndarray], np.ndarray]
-"""Dense and sparse arrays to probabilities."""
-SAMPLE_ROWS = 1 << 20
+ScoreFunction = Callable[[Arrays], np.ndarray]
+"""Stored arrays to probabilities."""
 _BLOCK_ROWS = 1 << 16
 
 
-def scored_blocks(model: Model, data: Data, split: str) -> Iterator[Scored]:
-    arrays = data.arrays[split]
-    for start in range(0, data.rows[split], _BLOCK_ROWS):
-        block = {name: array[start : start + _BLOCK_ROWS] for name, array in arrays.items()}
-        yield Scored.of(model(block["dense"], block["sparse"]), block["labels"], block.get("weights"))
+def predict_split(score: ScoreFunction, data: Data, split: str) -> Iterator[Predictions]:
+    for block in data.splits[split].blocks(_BLOCK_ROWS):
+        yield Predictions.for_rows(score(block), block)
 
 
-def score_split(model: Model, data: Data, split: str) -> tuple[dict[str, Any], Scored]:
-    """The metrics of all rows, and an even sample of the scored rows: all of them, up to a million."""
-    meter, sample, stride = Meter(), [], -(-data.rows[split] // SAMPLE_ROWS)
-    for scored in scored_blocks(model, data, split):
-        sample.append(scored.take(np.arange(-meter.rows % stride, len(scored.labels), stride)))
-        meter.add(scored)
-    return meter.result(), Scored.join(sample)
+def score_split(score: ScoreFunction, data: Data, split: str) -> tuple[dict[str, Any], Predictions]:
+    """The metrics of all rows, and an even sample of the predictions: all of them, up to a million."""
+    accumulator, sample, stride = MetricAccumulator(), [], scores_stride(data.rows[split])
+    for predictions in predict_split(score, data, split):
+        sample.append(predictions.take(np.arange(-accumulator.rows % stride, len(predictions.labels), stride)))
+        accumulator.add(predictions)
+    return accumulator.result(), Predictions.join(sample)
 
 
-def identify(data: Data, split: str) -> dict[str, Any]:
-    """What tells these rows from others, whatever vocabulary they were encoded with."""
-    columns = data.manifest["columns"].items()
-    return {
-        "split": split,
-        "checksums": {f"{facts['kind']} {name}": facts["checksums"][split] for name, facts in columns},
-    }
+def identify(data: Data, split: str) -> HeldOut:
+    columns = data.record.columns.items()
+    return HeldOut(split, {f"{column.kind} {name}": column.checksums[split] for name, column in columns})

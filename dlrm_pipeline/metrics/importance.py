@@ -2,30 +2,33 @@
 
 import numpy as np
 
-from dlrm_pipeline.metrics.held_out import Model
-from dlrm_pipeline.metrics.metrics import Scored
+from dlrm_pipeline.base.arrays import Arrays, count_rows
+from dlrm_pipeline.metrics.held_out import ScoreFunction
+from dlrm_pipeline.metrics.metrics import Predictions
 from dlrm_pipeline.storage.dataset import Data
 
-_MOST_ROWS = 4096
-_MOST_SCORINGS = 1 << 18
+_MAX_ROWS = 4096
+_MAX_SCORINGS = 1 << 18
 
 
-def column_importance(model: Model, data: Data, split: str) -> dict[str, float]:
+def column_importance(score: ScoreFunction, data: Data, split: str) -> dict[str, float]:
     """The rise for each column, largest first, on an even sample of the split."""
-    schema = data.schema
-    columns = [(name, 0, slice(index, index + 1)) for index, name in enumerate(schema.dense)]
-    columns += [(feature.name, 1, feature.slots) for feature in schema.features]
-    stride = -(-data.rows[split] // min(_MOST_ROWS, _MOST_SCORINGS // len(columns)))
-    sample = {name: np.array(array[::stride]) for name, array in data.arrays[split].items()}
-    inputs, order = ([sample["dense"], sample["sparse"]], np.random.default_rng(0).permutation(len(sample["labels"])))
+    columns = [
+        (name, array, slots)
+        for array, spec in data.schema.arrays.items()
+        for name, slots in (spec.columns or {}).items()
+    ]
+    sample = data.splits[split].sample(min(_MAX_ROWS, _MAX_SCORINGS // len(columns)))
+    order = np.random.default_rng(0).permutation(count_rows(sample))
 
-    def loss(dense: np.ndarray, sparse: np.ndarray) -> float:
-        scored = Scored.of(model(dense, sparse), sample["labels"], sample.get("weights"))
-        return float((scored.losses() * scored.weights).sum() / (scored.weights.sum() or 1))
+    def loss(arrays: Arrays) -> float:
+        predictions = Predictions.for_rows(score(arrays), arrays)
+        weights = predictions.weights.astype(np.float64)
+        return float((predictions.losses() * weights).sum() / (weights.sum() or 1))
 
-    intact, rises = loss(*inputs), {}
+    intact, rises = loss(sample), {}
     for name, array, slots in columns:
-        shuffled = [part.copy() for part in inputs]
-        shuffled[array][:, slots] = inputs[array][order, slots]
-        rises[name] = loss(*shuffled) - intact
+        shuffled = sample[array].copy()
+        shuffled[:, slots] = sample[array][order, slots]
+        rises[name] = loss(sample | {array: shuffled}) - intact
     return dict(sorted(rises.items(), key=lambda pair: -pair[1]))

@@ -1,25 +1,26 @@
 """95% confidence intervals, from each row's influence on each metric (for AUC, DeLong's method).
 
-They cover the choice of held-out rows, and not the choice of seed.
+They cover the choice of held-out rows, and not the choice of seed. Each row is one draw whatever its weight, so
+multiplying all weights by a constant changes nothing.
 """
 
 import numpy as np
 
-from dlrm_pipeline.metrics.metrics import Ranking, Scored, entropy, measure
+from dlrm_pipeline.metrics.metrics import Predictions, Ranking, entropy, measure
 
 _NORMAL_QUANTILE = 1.959964
 
 
-def _influences(scored: Scored) -> dict[str, np.ndarray]:
-    """How much each defined metric would move if a row came once more."""
-    metrics, labels = measure(scored), scored.labels.astype(np.float64)
+def _influences(predictions: Predictions) -> dict[str, np.ndarray]:
+    """How much each defined metric would move for each unit of weight added to a row."""
+    metrics, labels = measure(predictions), predictions.labels.astype(np.float64)
     if metrics["logloss"] is None:
         return {}
-    total, rate = scored.weights.sum(dtype=np.float64), metrics["click_rate"]
-    loss = (scored.losses() - metrics["logloss"]) / total
+    total, rate = predictions.weights.sum(dtype=np.float64), metrics["click_rate"]
+    loss = (predictions.losses() - metrics["logloss"]) / total
     if metrics["auc"] is None:
         return {"logloss": loss}
-    ranking, level = Ranking.of(scored)
+    ranking, level = Ranking.of(predictions)
     clicks, (clicked_above, all_above) = total * rate, ranking.at_or_above()
     outranked_by = (clicked_above - ranking.clicked / 2) / clicks
     precision = clicked_above / all_above
@@ -34,18 +35,19 @@ def _influences(scored: Scored) -> dict[str, np.ndarray]:
         "logloss": loss,
         "normalized_entropy": (loss - metrics["normalized_entropy"] * baseline) / entropy(rate),
         "pr_auc": (labels * (precision[level] - metrics["pr_auc"] + by_click[level]) - by_row[level]) / clicks,
-        "calibration": (scored.probabilities - metrics["calibration"] * labels) / clicks,
+        "calibration": (predictions.probabilities - metrics["calibration"] * labels) / clicks,
     }
 
 
-def margins(scored: Scored, rows: int, baseline: Scored | None = None) -> dict[str, float]:
+def margins(predictions: Predictions, rows: int, baseline: Predictions | None = None) -> dict[str, float]:
     """Half the width of each metric's interval, or of its paired difference from `baseline`.
 
-    `scored` may be an even sample of the `rows` that the metrics came from.
+    `predictions` may be an even sample of the `rows` that the metrics came from.
     """
-    own, other = _influences(scored), _influences(baseline) if baseline else {}
-    share = len(scored.labels) / max(rows, 1)
+    own, other = _influences(predictions), _influences(baseline) if baseline else {}
+    share = len(predictions.labels) / max(rows, 1)
     return {
-        name: _NORMAL_QUANTILE * float(np.sqrt(share * (scored.weights * (influence - other.get(name, 0)) ** 2).sum()))
+        name: _NORMAL_QUANTILE
+        * float(np.sqrt(share * ((predictions.weights * (influence - other.get(name, 0))) ** 2).sum()))
         for name, influence in own.items()
     }

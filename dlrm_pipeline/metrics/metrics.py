@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dlrm_pipeline.base.arrays import Arrays
+
 METRICS = {
     "auc": "AUC",
     "logloss": "log loss",
@@ -18,22 +20,26 @@ _EPSILON = float(np.finfo(np.float32).eps)
 _DROPPED_BITS, _FIRST_BIN, _BINS = 7, (127 - 32) << 16, (32 << 16) + 1
 
 
-class Scored(NamedTuple):
+class Predictions(NamedTuple):
     probabilities: np.ndarray
     labels: np.ndarray
     weights: np.ndarray
 
     @classmethod
-    def of(cls, probabilities: Any, labels: Any, weights: Any = None) -> "Scored":
+    def of(cls, probabilities: Any, labels: Any, weights: Any = None) -> "Predictions":
         weights = np.ones(len(labels)) if weights is None else weights
         return cls._make(np.asarray(part, np.float32) for part in (probabilities, labels, weights))
 
     @classmethod
-    def join(cls, parts: list["Scored"]) -> "Scored":
+    def for_rows(cls, probabilities: np.ndarray, rows: Arrays) -> "Predictions":
+        return cls.of(probabilities, rows["labels"], rows.get("weights"))
+
+    @classmethod
+    def join(cls, parts: list["Predictions"]) -> "Predictions":
         return cls._make(map(np.concatenate, zip(cls.of([], []), *parts, strict=True)))
 
-    def take(self, rows: Any) -> "Scored":
-        return Scored._make(part[rows] for part in self)
+    def take(self, rows: Any) -> "Predictions":
+        return Predictions._make(part[rows] for part in self)
 
     def losses(self) -> np.ndarray:
         clipped = np.clip(self.probabilities.astype(np.float64), _EPSILON, 1 - _EPSILON)
@@ -48,11 +54,11 @@ class Ranking:
     unclicked: np.ndarray
 
     @classmethod
-    def of(cls, scored: Scored) -> tuple["Ranking", np.ndarray]:
+    def of(cls, predictions: Predictions) -> tuple["Ranking", np.ndarray]:
         """The ranking, and each row's level in it."""
-        levels = np.unique(scored.probabilities, return_inverse=True)[1]
-        clicked = scored.weights * scored.labels
-        return cls(np.bincount(levels, clicked), np.bincount(levels, scored.weights - clicked)), levels
+        levels = np.unique(predictions.probabilities, return_inverse=True)[1]
+        clicked = predictions.weights * predictions.labels
+        return cls(np.bincount(levels, clicked), np.bincount(levels, predictions.weights - clicked)), levels
 
     def unclicked_below(self) -> np.ndarray:
         """The share of unclicked rows below each level, with ties counted as half."""
@@ -74,20 +80,22 @@ def entropy(rate: float) -> float:
     return float(-rate * np.log(rate) - (1 - rate) * np.log1p(-rate))
 
 
-class Meter:
-    """Gathers scored rows in bounded memory: as they are up to `EXACT_ROWS`, and then in bins."""
+class MetricAccumulator:
+    """Collects predictions in bounded memory: as they are up to `EXACT_ROWS`, and then in bins."""
 
     def __init__(self) -> None:
         self.rows = 0
         self._sums = np.zeros(4)
-        self._held: list[Scored] = []
+        self._held: list[Predictions] = []
         self._bins: np.ndarray | None = None
 
-    def add(self, scored: Scored) -> None:
-        self.rows += len(scored.labels)
-        weights = scored.weights.astype(np.float64)
-        self._sums += [(weights * part).sum() for part in (1, scored.labels, scored.probabilities, scored.losses())]
-        self._held.append(scored)
+    def add(self, predictions: Predictions) -> None:
+        self.rows += len(predictions.labels)
+        weights = predictions.weights.astype(np.float64)
+        self._sums += [
+            (weights * part).sum() for part in (1, predictions.labels, predictions.probabilities, predictions.losses())
+        ]
+        self._held.append(predictions)
         if self.rows > EXACT_ROWS:
             self._bins = np.zeros((2, _BINS)) if self._bins is None else self._bins
             while self._held:
@@ -103,24 +111,29 @@ class Meter:
             return result | {"undefined": "no row has any weight" if self.rows else "there are no rows"}
         result |= {"logloss": loss / total, "click_rate": clicks / total}
         result["calibration"] = predicted / clicks if clicks else None
-        ranking = Ranking.of(Scored.join(self._held))[0] if self._bins is None else Ranking(*self._bins)
+        ranking = Ranking.of(Predictions.join(self._held))[0] if self._bins is None else Ranking(*self._bins)
         if not clicks or not ranking.unclicked.any():
             return result | {"undefined": f"one class only: {'every' if clicks else 'no'} row is a click"}
         normalized = loss / total / entropy(clicks / total)
         return result | {"auc": ranking.auc(), "pr_auc": ranking.average_precision(), "normalized_entropy": normalized}
 
 
-def measure(scored: Scored) -> dict[str, Any]:
-    meter = Meter()
-    meter.add(scored)
+def measure(predictions: Predictions) -> dict[str, Any]:
+    meter = MetricAccumulator()
+    meter.add(predictions)
     return meter.result()
 
 
-def group_auc(scored: Scored, groups: np.ndarray) -> dict[str, Any]:
+def group_auc(predictions: Predictions, groups: np.ndarray) -> dict[str, Any]:
     """The mean of each group's own AUC, by its weight of rows. `groups` numbers them from 0."""
-    keys, levels = np.unique(groups.astype(np.int64) << 32 | scored.probabilities.view(np.uint32), return_inverse=True)
-    owner, clicked_weight = keys >> 32, scored.weights * scored.labels
-    clicked, unclicked = (np.bincount(levels, clicked_weight), np.bincount(levels, scored.weights - clicked_weight))
+    keys, levels = np.unique(
+        groups.astype(np.int64) << 32 | predictions.probabilities.view(np.uint32), return_inverse=True
+    )
+    owner, clicked_weight = keys >> 32, predictions.weights * predictions.labels
+    clicked, unclicked = (
+        np.bincount(levels, clicked_weight),
+        np.bincount(levels, predictions.weights - clicked_weight),
+    )
     clicks, others = np.bincount(owner, clicked), np.bincount(owner, unclicked)
     below = np.cumsum(unclicked) - unclicked / 2 - (np.cumsum(others) - others)[owner]
     mixed = (clicks > 0) & (others > 0)
@@ -131,10 +144,10 @@ def group_auc(scored: Scored, groups: np.ndarray) -> dict[str, Any]:
     return result | {"auc": float(np.average(aucs, weights=(clicks + others)[mixed]))}
 
 
-def number(value: float | None) -> str:
+def format_metric(value: float | None) -> str:
     return "undefined" if value is None else f"{value:.4f}"
 
 
-def describe(metrics: dict[str, Any]) -> str:
+def describe_metrics(metrics: dict[str, Any]) -> str:
     reason = f" ({metrics['undefined']})" if "undefined" in metrics else ""
-    return f"AUC {number(metrics['auc'])}{reason}, log loss {number(metrics['logloss'])}"
+    return f"AUC {format_metric(metrics['auc'])}{reason}, log loss {format_metric(metrics['logloss'])}"

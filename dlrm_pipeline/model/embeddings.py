@@ -27,11 +27,11 @@ class Placement:
     """Where each table lives, as one rank sees it."""
 
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    places: Mapping[str, Place] = field(default_factory=dict)
+    places: Mapping[Table, Place] = field(default_factory=dict)
     rank: int = 0
 
     def of(self, table: Table) -> Place:
-        return self.places.get(table.name, Place())
+        return self.places.get(table, Place())
 
 
 class TableGroup(nn.Module):
@@ -42,37 +42,58 @@ class TableGroup(nn.Module):
 
     def __init__(self, tables: list[Table], width: int, place: Place, placement: Placement) -> None:
         super().__init__()
-        self.tables, self.place, self.is_here = tables, place, place.owner in (None, placement.rank)
+        self.tables, self.place, self.is_local = tables, place, place.owner in (None, placement.rank)
         starts = [0, *torch.tensor([table.rows for table in tables]).cumsum(0).tolist()]
-        self.spans = {
-            table.name: slice(start, start + table.rows) for table, start in zip(tables, starts, strict=False)
-        }
+        self.spans = {table: slice(start, start + table.rows) for table, start in zip(tables, starts, strict=False)}
         device = torch.device("cpu") if place.on_host else placement.device
-        self.weight = nn.Parameter(_allocate(starts[-1] if self.is_here else 0, width, device))
+        self.weight = nn.Parameter(_allocate(starts[-1] if self.is_local else 0, width, device))
         self.slot_list = [slot for table in tables for slot in table.slots]
-        offsets = [self.spans[table.name].start for table in tables for _ in table.slots]
+        offsets = [self.spans[table].start for table in tables for _ in table.slots]
         for name, values in (("slots", self.slot_list), ("offsets", offsets)):
             self.register_buffer(name, torch.tensor(values, device=placement.device), persistent=False)
 
-    def rows(self, numbers: Tensor) -> Tensor:
-        """The model's row numbers [B, slots] to rows of `weight` [B, own slots], on its device."""
-        own = numbers if len(self.slot_list) == numbers.shape[1] else numbers.index_select(1, self.slots)
+    def rows(self, indices: Tensor) -> Tensor:
+        """The model's table indices [B, slots] to rows of `weight` [B, own slots], on its device."""
+        own = indices if len(self.slot_list) == indices.shape[1] else indices.index_select(1, self.slots)
         return (own + self.offsets).to(self.weight.device)
 
-    def forward(self, numbers: Tensor) -> Tensor:
-        return nn.functional.embedding(self.rows(numbers), self.weight).to(numbers.device)
+    def forward(self, indices: Tensor) -> Tensor:
+        return nn.functional.embedding(self.rows(indices), self.weight).to(indices.device)
 
 
 def _allocate(rows: int, width: int, device: torch.device) -> Tensor:
     if device.type != "cpu":
         return torch.empty(rows, width, device=device)
-    # NumPy asks for huge pages, which spare a random lookup its page-table walk. Rows start on cache lines.
+    # NumPy asks for huge pages, which make random lookups faster. Rows start on cache lines.
     memory = np.empty(rows * width + 16, np.float32)
     start = -memory.ctypes.data % 64 // 4
     return torch.from_numpy(memory[start : start + rows * width]).view(rows, width)
 
 
+class Lookup:
+    """How a model gets its embeddings. This is the plain way: one process, and tables that autograd updates."""
+
+    trusts_ids = False
+    """Whether every id is known to be within its table, as those of the model's own dataset are."""
+
+    def __init__(self, groups: Sequence[TableGroup]) -> None:
+        self.groups = groups
+
+    def __call__(self, indices: Tensor) -> list[Tensor]:
+        """For a batch's table indices, each group's embeddings [local rows, own slots, D]."""
+        return [group(indices) for group in self.groups]
+
+    def local_slice(self, tensor: Tensor) -> Tensor:
+        """The rows of a batch that this process computes."""
+        return tensor
+
+    def all_gather_rows(self, tensor: Tensor) -> Tensor:
+        """The local slices of all processes, joined. There may be padding at the end."""
+        return tensor
+
+
 class Embeddings(nn.Module):
+    id_counts: Tensor
     caps: Tensor
     divisors: Tensor
     factored_slots: Tensor
@@ -93,20 +114,19 @@ class Embeddings(nn.Module):
         )
         self.capped = architecture.kept_ids != list(architecture.id_counts)
         self.has_lists = any(feature.length > 1 for feature in architecture.schema.features)
-        for name, values in self._indexes().items():
+        for name, values in self._index_buffers().items():
             self.register_buffer(
                 name, torch.tensor(values, dtype=torch.int64, device=placement.device), persistent=False
             )
 
-    def _indexes(self) -> dict[str, list[int]]:
-        architecture, features = self.architecture, self.architecture.schema.features
+    def _index_buffers(self) -> dict[str, list[int]]:
+        architecture = self.architecture
         factored = [slot for table in architecture.tables if table.kind == "quotient" for slot in table.slots]
         stored = [slot for group in self.groups for slot in group.slot_list]
         partner_of = {slot: number for number, slot in enumerate(factored, 1)}
         return {
-            "caps": [
-                ids for feature, ids in zip(features, architecture.kept_ids, strict=True) for _ in range(feature.length)
-            ],
+            "id_counts": architecture.schema.per_slot(architecture.id_counts),
+            "caps": architecture.schema.per_slot(architecture.kept_ids),
             "divisors": [
                 architecture.recipe.qr_collisions if slot in partner_of else 1
                 for slot in range(architecture.schema.slot_count)
@@ -117,7 +137,7 @@ class Embeddings(nn.Module):
         }
 
     def local_tables(self) -> Iterator[tuple[Table, TableGroup]]:
-        return ((table, group) for group in self.groups if group.is_here for table in group.tables)
+        return ((table, group) for group in self.groups if group.is_local for table in group.tables)
 
     @torch.no_grad()
     def initialize(self) -> None:
@@ -129,14 +149,19 @@ class Embeddings(nn.Module):
             bound = table.rows**-0.5 if recipe.init == "reference" else _SMALL_BOUND
             # A remainder multiplies its quotient, so it starts near 1, and far enough from it to tell ids apart.
             low, high = (0.5, 1.5) if table.kind == "remainder" else (-bound, bound)
-            for part in group.weight[group.spans[table.name]].split(_INIT_ROWS):
+            for part in group.weight[group.spans[table]].split(_INIT_ROWS):
                 part.copy_(torch.empty(part.shape).uniform_(low, high, generator=generator))
 
-    def row_numbers(self, sparse: Tensor, buckets: Tensor | None) -> Tensor:
+    def unknown_as_rare(self, sparse: Tensor) -> Tensor:
+        """An id outside its column's range, as an extended dataset has, would read another column's rows."""
+        return torch.where((sparse >= 0) & (sparse < self.id_counts), sparse, RARE_ID)
+
+    def table_indices(self, sparse: Tensor, buckets: Tensor | None) -> Tensor:
         """Ids [B, S] and buckets [B, N] to each slot's row in its own table."""
         if self.capped:
-            # A vocabulary numbers values by falling count, so the cap cuts off the rarest. Hashes fold.
-            beyond = FIRST_ID + (sparse - FIRST_ID) % (self.caps - FIRST_ID) if self.architecture.hashed else RARE_ID
+            # A vocabulary numbers values by falling count, so the cap cuts off the rarest. Hashed ids wrap around.
+            hashed = self.architecture.encoder.hash_size
+            beyond = FIRST_ID + (sparse - FIRST_ID) % (self.caps - FIRST_ID) if hashed else RARE_ID
             sparse = torch.where(sparse < self.caps, sparse, beyond)
         parts = [sparse] if buckets is None else [sparse, buckets]
         if self.architecture.factored:
@@ -144,9 +169,9 @@ class Embeddings(nn.Module):
             parts.append(sparse.index_select(1, self.factored_slots) % self.architecture.recipe.qr_collisions)
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
-    def combine(self, found: list[Tensor], sparse: Tensor) -> Tensor:
+    def combine(self, embeddings: list[Tensor], sparse: Tensor) -> Tensor:
         """Each group's rows [B, own slots, D] to one vector for each feature and bucketed number."""
-        vectors = found[0] if len(found) == 1 else torch.cat(found, 1).index_select(1, self.order)
+        vectors = embeddings[0] if len(embeddings) == 1 else torch.cat(embeddings, 1).index_select(1, self.order)
         if self.architecture.factored:
             vectors, remainders = vectors[:, : len(self.partners)], vectors[:, len(self.partners) :]
             vectors = vectors * nn.functional.pad(remainders, (0, 0, 1, 0), value=1.0).index_select(1, self.partners)
@@ -159,6 +184,6 @@ class Embeddings(nn.Module):
         for index, feature in enumerate(features):
             if feature.length > 1:
                 later = (sparse[:, feature.start + 1 : feature.start + feature.length] != MISSING_ID).to(vectors.dtype)
-                shares = nn.functional.pad(later, (1, 0), value=1.0).unsqueeze(2)
-                parts[index] = (parts[index] * shares).sum(1, keepdim=True) / shares.sum(1, keepdim=True)
+                counted = nn.functional.pad(later, (1, 0), value=1.0).unsqueeze(2)
+                parts[index] = (parts[index] * counted).sum(1, keepdim=True) / counted.sum(1, keepdim=True)
         return torch.cat([*parts, buckets], 1)

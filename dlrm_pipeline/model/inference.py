@@ -1,35 +1,44 @@
 """A model as a function from stored arrays to probabilities."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
-from torch import Tensor
+
+from dlrm_pipeline.base.arrays import Arrays, count_rows
+from dlrm_pipeline.loading.collate import to_device, to_tensors
+from dlrm_pipeline.model.devices import tensor_float
+from dlrm_pipeline.model.embeddings import Lookup
+from dlrm_pipeline.model.network import Network
 
 # On a CPU the activations of a slice should stay in the cache.
-_SLICE_ROWS = {"cpu": 1024, "cuda": 16384}
+_CPU_SLICE_ROWS, _GPU_SLICE_ROWS = 1024, 16384
+
+
+def probabilities(model: Network, arrays: Arrays, lookup: Lookup | None = None) -> np.ndarray:
+    """float32 [rows]. The model must be in evaluation mode."""
+    lookup, device = lookup or Lookup(model.embeddings.groups), model.numeric.mean.device
+    scores, size = (
+        np.empty(count_rows(arrays), np.float32),
+        _CPU_SLICE_ROWS if device.type == "cpu" else _GPU_SLICE_ROWS,
+    )
+    with torch.no_grad(), tensor_float(False) if device.type == "cuda" else nullcontext():
+        for start in range(0, len(scores), size):
+            part = {name: arrays[name][start : start + size] for name in model.architecture.schema.input_arrays}
+            logits = lookup.all_gather_rows(model.logits(to_device(to_tensors(part), device), lookup))
+            scores[start : start + size] = logits[: count_rows(part)].sigmoid().cpu().numpy()
+    return scores
 
 
 @contextmanager
-def tensor_float(allowed: bool) -> Iterator[None]:
-    """TF32 speeds up training on a GPU, and is too coarse for scores that must agree between devices."""
-    settings = torch.backends.cuda.matmul
-    before, settings.fp32_precision = settings.fp32_precision, "tf32" if allowed else "ieee"
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Turn dropout and batch statistics off, and afterwards put each module back in the mode that it had."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
     try:
         yield
     finally:
-        settings.fp32_precision = before
-
-
-def probabilities(
-    logits: Callable[[Tensor, Tensor], Tensor], device: torch.device, dense: np.ndarray, sparse: np.ndarray
-) -> np.ndarray:
-    scores, rows = np.empty(len(dense), np.float32), _SLICE_ROWS[device.type]
-    with torch.no_grad(), tensor_float(False):
-        for start in range(0, len(dense), rows):
-            part = slice(start, start + rows)
-            numbers = torch.from_numpy(dense[part].astype(np.float32)).to(device)
-            ids = torch.from_numpy(sparse[part].astype(np.int64)).to(device)
-            scores[part] = logits(numbers, ids).sigmoid().cpu().numpy()
-    return scores
+        for module in training:
+            module.training = True

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 # Below this many weights, calling oneDNN costs more than it saves.
-_FEWEST_WEIGHTS = 4096
+_MIN_ONEDNN_WEIGHTS = 4096
 _TENSOR_CORE_MULTIPLE = 8
 
 
@@ -44,8 +44,8 @@ class _OneDnnLinear(torch.autograd.Function):
         values, weight = context.saved_tensors
         # oneDNN copies its first operand if that is transposed, so the narrower one goes first.
         narrow = gradient.shape[1] <= values.shape[1]
-        of_weight = _onednn(gradient.t(), values.t()) if narrow else _onednn(values.t(), gradient.t()).t()
-        return _onednn(gradient, weight.t()) if context.needs_input_grad[0] else None, of_weight, gradient.sum(0)
+        weight_gradient = _onednn(gradient.t(), values.t()) if narrow else _onednn(values.t(), gradient.t()).t()
+        return _onednn(gradient, weight.t()) if context.needs_input_grad[0] else None, weight_gradient, gradient.sum(0)
 
 
 def _fast_linear(layer: nn.Linear, values: Tensor) -> Tensor:
@@ -53,16 +53,22 @@ def _fast_linear(layer: nn.Linear, values: Tensor) -> Tensor:
     if not values.is_cpu:
         if extra := -layer.in_features % _TENSOR_CORE_MULTIPLE:  # Tensor cores need aligned rows.
             values, weight = nn.functional.pad(values, (0, extra)), nn.functional.pad(weight, (0, extra))
-    elif weight.numel() >= _FEWEST_WEIGHTS and prefers_onednn() and not torch.is_autocast_enabled("cpu"):
+    elif weight.numel() >= _MIN_ONEDNN_WEIGHTS and prefers_onednn() and not torch.is_autocast_enabled("cpu"):
         return _OneDnnLinear.apply(values, weight, layer.bias)
     return nn.functional.linear(values, weight, layer.bias)
 
 
-class MLP(nn.Module):
-    def __init__(self, widths: Sequence[int], relu_last: bool) -> None:
+class HasFastPath(nn.Module):
+    """A module with a faster way to compute the same values. `Network.use_fast_paths` sets `fast`."""
+
+    fast = False
+
+
+class MLP(HasFastPath):
+    def __init__(self, widths: Sequence[int], relu_last: bool = False) -> None:
         super().__init__()
         self.layers: Sequence[nn.Linear] = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))  # type: ignore[assignment]
-        self.relu_last, self.fast = relu_last, False
+        self.relu_last = relu_last
 
     def initialize_as_reference(self) -> None:
         for layer in self.layers:

@@ -1,12 +1,13 @@
-"""Numbers as stored to the model's inputs. The model owns this, so an export carries it too."""
+"""Transforming raw numbers for the model. This is part of the model, so an export includes it."""
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dlrm_pipeline.model.architecture import Architecture
+from dlrm_pipeline.storage.stored_split import StoredSplit
 
-_MOST_DEVIATIONS = 5.0
+_CLIP_DEVIATIONS = 5.0
 _SAMPLE_ROWS = 100_000
 
 
@@ -31,7 +32,7 @@ class NumericInput(nn.Module):
         self.register_buffer("edges", torch.full((len(columns), buckets), torch.inf))
         self.edges[:, :1] = -torch.inf
 
-    def fit(self, training_rows: np.ndarray) -> None:
+    def fit(self, training_rows: StoredSplit) -> None:
         """Take scales and quantiles from a sample of the training rows."""
         if not self.standard and not self.edges.numel():
             return
@@ -59,7 +60,7 @@ class NumericInput(nn.Module):
         """[B, N] to [B, N], with 0 for missing values."""
         values = self._log(dense)
         if self.standard:
-            values = ((values - self.mean) * self.scale).clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+            values = ((values - self.mean) * self.scale).clamp(-_CLIP_DEVIATIONS, _CLIP_DEVIATIONS)
         return values.masked_fill(dense.isnan(), 0)
 
     def buckets(self, dense: Tensor) -> Tensor:
@@ -67,12 +68,12 @@ class NumericInput(nn.Module):
         return (dense.unsqueeze(2) >= self.edges).sum(2, dtype=torch.int32) + self.first_bucket
 
 
-def _even_sample(rows: np.ndarray) -> np.ndarray:
-    """Short stretches from all over, so that rows in time order are covered with few reads."""
-    if len(rows) <= _SAMPLE_ROWS:
-        return np.array(rows)
-    starts = np.linspace(0, len(rows) - 1000, _SAMPLE_ROWS // 1000).astype(np.int64)
-    return np.concatenate([rows[start : start + 1000] for start in starts])
+def _even_sample(split: StoredSplit) -> np.ndarray:
+    """Runs of 1,000 rows from all over the split, so that rows in time order are covered with few reads."""
+    if split.rows <= _SAMPLE_ROWS:
+        return split.sample(_SAMPLE_ROWS)["dense"]
+    starts = np.linspace(0, split.rows - 1000, _SAMPLE_ROWS // 1000).astype(np.int64)
+    return split.take((starts[:, None] + np.arange(1000)).ravel())["dense"]
 
 
 def _edges(values: np.ndarray, levels: np.ndarray) -> np.ndarray:

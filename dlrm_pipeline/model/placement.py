@@ -1,16 +1,13 @@
-"""Choosing a device, and a place for each table in the memory that there is."""
+"""Choosing a place for each table: which rank holds it, and whether on the GPU or in host memory."""
 
 import gc
-import os
-import resource
 import textwrap
 from collections import defaultdict
-from contextlib import suppress
-from pathlib import Path
 
 import torch
 
 from dlrm_pipeline.base.console import format_bytes
+from dlrm_pipeline.base.memory import free_host_memory
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.model.architecture import Architecture, Table
 from dlrm_pipeline.model.embeddings import Place, Placement
@@ -19,31 +16,8 @@ from dlrm_pipeline.model.embeddings import Place, Placement
 _DEVICE_SHARE_FOR_TABLES = 0.8
 
 
-def choose_device(gpu: bool, index: int | None = None) -> torch.device:
-    if not gpu:
-        return torch.device("cpu")
-    if not torch.backends.cuda.is_built():
-        reason = f"this torch ({torch.__version__}) is built without CUDA"
-    elif not torch.cuda.is_available():
-        hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
-        reason = "torch finds no CUDA device or driver" + (
-            "" if hidden is None else f" (CUDA_VISIBLE_DEVICES={hidden})"
-        )
-    elif (index or 0) >= torch.cuda.device_count():
-        reason = f"this machine has {torch.cuda.device_count()}, fewer than --nproc-per-node"
-    else:
-        try:
-            device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
-            torch.cuda.set_device(device)
-            torch.ones(1, device=device).add_(1).item()
-        except RuntimeError as error:
-            reason = f"CUDA fails here: {str(error).splitlines()[0]}"
-        else:
-            return device
-    raise PipelineError(f"--gpu needs a usable GPU, and {reason}. Leave out --gpu to use the CPU.")
-
-
 def free_device_memory(device: torch.device) -> int | None:
+    """None where the device uses the host's memory."""
     if device.type != "cuda":
         return None
     gc.collect()
@@ -51,36 +25,7 @@ def free_device_memory(device: torch.device) -> int | None:
     return int(torch.cuda.mem_get_info(device)[0])
 
 
-def free_host_memory() -> int:
-    """What this process may still take: the least that the system, its cgroup and its own limits allow."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with suppress(OSError, KeyError):
-        used = _kilobytes("/proc/self/status")
-        limits.append(_kilobytes("/proc/meminfo")["MemAvailable"])
-        for kind, name in ((resource.RLIMIT_DATA, "VmData"), (resource.RLIMIT_AS, "VmSize")):
-            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-                limits.append(limit - used[name])
-        limits += [limit - used["RssAnon"] for limit in _cgroup_limits()]
-    return max(min(limits), 0)
-
-
-def _kilobytes(path: str) -> dict[str, int]:
-    lines = [line.split() for line in Path(path).read_text().splitlines()]
-    return {words[0].rstrip(":"): int(words[1]) * 1024 for words in lines if words[-1] == "kB"}
-
-
-def _cgroup_limits() -> list[int]:
-    limits = []
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controller, group = line.split(":", 2)
-        for folder in (Path(group), *Path(group).parents) if controller in ("", "memory") else ():
-            for name in ("memory.max", "memory.limit_in_bytes"):
-                with suppress(OSError, ValueError):
-                    limits.append(int(Path(f"/sys/fs/cgroup/{controller}{folder}/{name}").read_text()))
-    return limits
-
-
-class Planner:
+class PlacementPlanner:
     def __init__(self, architecture: Architecture, device: torch.device, training: bool) -> None:
         self.tables, self.device, recipe = architecture.tables, device, architecture.recipe
         width = recipe.embedding_dim
@@ -100,15 +45,15 @@ class Planner:
         free: int | None = None,
     ) -> Placement:
         """Largest first, each large table goes to the rank that holds least. `free` is the same on all ranks."""
-        loads, owners = [0] * ranks, dict.fromkeys(table.name for table in self.tables)
+        loads, owners = [0] * ranks, dict.fromkeys(self.tables)
         largest_first = sorted(self.tables, key=lambda table: -table.rows)
         for table in largest_first:
             if ranks > 1 and table.rows > shard_above:
-                owners[table.name] = owner = loads.index(min(loads))
+                owners[table] = owner = loads.index(min(loads))
                 loads[owner] += table.rows
         places, taken = {}, [0] * ranks
         for table in reversed(largest_first):
-            holders = [holder for holder in range(ranks) if owners[table.name] in (None, holder)]
+            holders = [holder for holder in range(ranks) if owners[table] in (None, holder)]
             fits = (
                 free is None
                 or max(taken[holder] for holder in holders) + self.size(table) <= _DEVICE_SHARE_FOR_TABLES * free
@@ -117,19 +62,17 @@ class Planner:
                 raise self._too_large(
                     "GPU", self.size(*self.tables) // ranks, free or 0, "a lower --host-tables-above, "
                 )
-            places[table.name] = Place(
-                not fits or (host_above is not None and table.rows > host_above), owners[table.name]
-            )
-            for holder in () if places[table.name].on_host else holders:
+            places[table] = Place(not fits or (host_above is not None and table.rows > host_above), owners[table])
+            for holder in () if places[table].on_host else holders:
                 taken[holder] += self.size(table)
         return Placement(self.device, places, rank)
 
-    def require_host_memory(self, placement: Placement, ranks_here: range) -> None:
+    def require_host_memory(self, placement: Placement, local_ranks: range) -> None:
         needed = sum(
             self.size(table)
             for table in self.tables
-            for rank in ranks_here
-            if placement.of(table).owner in (None, rank) and (placement.of(table).on_host or self.device.type == "cpu")
+            for rank in local_ranks
+            if placement.of(table).owner in (None, rank) and (placement.of(table).on_host or self.device.type != "cuda")
         )
         if needed > (free := free_host_memory()):
             raise self._too_large("host", needed, free)
@@ -148,7 +91,7 @@ class Planner:
             by_place[placement.of(table)].append(table)
         lines = []
         for place, tables in sorted(by_place.items(), key=lambda pair: str(pair[0])):
-            where = "host memory" if place.on_host else "the GPU" if self.device.type == "cuda" else "the CPU"
+            where = "host memory" if place.on_host else "the CPU" if self.device.type == "cpu" else "the GPU"
             whose = "" if ranks == 1 else " of every rank" if place.owner is None else f" of rank {place.owner}"
             lines.append(f"Tables {'in' if place.on_host else 'on'} {where}{whose}: {format_bytes(self.size(*tables))}")
             entries = [f"{table.name} {format_bytes(self.size(table))}" for table in tables]

@@ -10,26 +10,28 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from dlrm_pipeline.base.files import flush_to_disk
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.model.architecture import Table
 from dlrm_pipeline.model.embeddings import TableGroup
-from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.model.network import Network, current_name
+from dlrm_pipeline.options.recipe import CUSTOM
 from dlrm_pipeline.schema import RARE_ID
+from dlrm_pipeline.storage.run import Snapshot
 
-DENSE_FILE = "dense.safetensors"
 TableState = Callable[[TableGroup], Mapping[str, Tensor]]
 """An optimizer's tensors for a group, each with an entry for every row."""
-_ROWS_AT_ONCE = 1 << 18
+_DENSE_FILE = "dense.safetensors"
+_CHUNK_ROWS = 1 << 18
+_FACTORS = ("quotient", "remainder")
 
 
 def _no_state(_: TableGroup) -> dict[str, Tensor]:
     return {}
 
 
-def _table_path(folder: Path, model: Network, table: Table) -> Path:
+def _table_file(model: Network, table: Table) -> str:
     # Column names are the user's text, so they stand inside the file and not in its name.
-    return folder / f"table-{model.architecture.tables.index(table)}.safetensors"
+    return f"table-{model.architecture.tables.index(table)}.safetensors"
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -38,52 +40,88 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     except SafetensorError as error:
         raise OSError(str(error)) from error
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read.
-    flush_to_disk(path)
 
 
-@contextmanager
-def opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except (OSError, SafetensorError) as error:
-        raise PipelineError(f"{path} is missing, truncated or damaged ({error}). Copy the run folder again.") from error
+def save_dense(folder: Path, model: Network) -> list[str]:
+    """Returns the names of the files written, as `save_tables` does."""
+    save_tensors(folder / _DENSE_FILE, {name: value.clone() for name, value in model.dense_state().items()})
+    return [_DENSE_FILE]
 
 
-def save_dense(folder: Path, model: Network) -> None:
-    save_tensors(folder / DENSE_FILE, {name: value.clone() for name, value in model.dense_state().items()})
-
-
-def save_tables(folder: Path, model: Network, state: TableState = _no_state, replicated_too: bool = True) -> None:
+def save_tables(folder: Path, model: Network, state: TableState = _no_state, replicated_too: bool = True) -> list[str]:
+    names = []
     for table, group in model.embeddings.local_tables():
         if replicated_too or group.place.owner is not None:
             tensors = {"weight": group.weight, **state(group)}
-            parts = {f"{table.name}/{name}": value[group.spans[table.name]] for name, value in tensors.items()}
-            save_tensors(_table_path(folder, model, table), parts)
+            names.append(_table_file(model, table))
+            parts = {f"{table.name}/{name}": value[group.spans[table]] for name, value in tensors.items()}
+            save_tensors(folder / names[-1], parts)
+    return names
+
+
+@contextmanager
+def _opened(snapshot: Snapshot, name: str) -> Iterator[Any]:
+    # torch opens the file a second time to map it, and reports a failure as a RuntimeError.
+    errors = (SafetensorError, RuntimeError)
+    with snapshot.folder.reading(f"{snapshot.name}/{name}", errors) as path, safe_open(path, "pt") as file:
+        yield file
+
+
+def read_tensors(snapshot: Snapshot, name: str) -> dict[str, Tensor]:
+    """A small file's tensors, under the names that today's model gives them."""
+    with _opened(snapshot, name) as file:
+        tensors = {current_name(key): file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+        if any(tensor.isnan().any() for tensor in tensors.values()):
+            raise ValueError("it holds NaN")
+        return tensors
 
 
 @torch.no_grad()
-def load_weights(folder: Path, model: Network, state: TableState = _no_state) -> None:
+def load_weights(snapshot: Snapshot, model: Network, state: TableState = _no_state) -> None:
     """Fill the model, and whatever optimizer state the snapshot has. Tables may be larger than those saved."""
-    with opened(folder / DENSE_FILE) as file:
-        for name, value in model.dense_state().items():
-            if name not in file.keys() or file.get_slice(name).get_shape() != list(value.shape):  # noqa: SIM118
-                raise PipelineError(f"The weights in {folder} do not fit the layer {name}. Give the same interaction.")
-            value.copy_(file.get_tensor(name))
+    _load_dense(snapshot, model)
+    saved_rows = {}
     for table, group in model.embeddings.local_tables():
-        with opened(_table_path(folder, model, table)) as file:
-            weight = group.weight[group.spans[table.name]]
-            saved = _fill(weight, file.get_slice(f"{table.name}/weight"))
-            # Until now the model read these values as rare, so that is where they start.
-            weight[saved:] = weight[RARE_ID if table.kind == "ids" else 0].clone()
+        with _opened(snapshot, _table_file(model, table)) as file:
+            saved_rows[table] = _copy_rows(group.weight[group.spans[table]], file.get_slice(f"{table.name}/weight"))
             for name, value in state(group).items():
                 if f"{table.name}/{name}" in file.keys():  # noqa: SIM118
-                    _fill(value[group.spans[table.name]], file.get_slice(f"{table.name}/{name}"))
+                    _copy_rows(value[group.spans[table]], file.get_slice(f"{table.name}/{name}"))
+    for table, group in model.embeddings.local_tables():
+        if saved_rows[table] < table.rows:
+            weight = group.weight[group.spans[table]]
+            weight[saved_rows[table] :] = _rare_row(snapshot, model, table, weight)
 
 
-def _fill(target: Tensor, source: Any) -> int:
+def _load_dense(snapshot: Snapshot, model: Network) -> None:
+    saved, wanted = read_tensors(snapshot, _DENSE_FILE), model.dense_state()
+    for name in sorted(saved.keys() | wanted.keys()):
+        if name not in saved or name not in wanted or saved[name].shape != wanted[name].shape:
+            if model.architecture.recipe.interaction.startswith(CUSTOM):
+                raise PipelineError(f"The saved weights do not fit the layer {name}. Give the same interaction.")
+            raise snapshot.folder.damaged(f"{snapshot.name}/{_DENSE_FILE}", f"it and run.json disagree on {name}")
+        wanted[name].copy_(saved[name])
+
+
+def _copy_rows(target: Tensor, source: Any) -> int:
     rows = min(len(target), source.get_shape()[0])
-    for start in range(0, rows, _ROWS_AT_ONCE):
-        stop = min(start + _ROWS_AT_ONCE, rows)
-        target[start:stop] = source[start:stop]
+    for start in range(0, rows, _CHUNK_ROWS):
+        stop = min(start + _CHUNK_ROWS, rows)
+        if not (values := source[start:stop]).isfinite().all():
+            raise ValueError("it holds values that are not finite")
+        target[start:stop] = values
     return int(rows)
+
+
+def _rare_row(snapshot: Snapshot, model: Network, table: Table, weight: Tensor) -> Tensor:
+    """The row for ids that the saved model lacks. It read them as rare, so they start with the rare id's vector."""
+    if table.kind != "quotient":
+        return weight[RARE_ID].clone()
+    # The ids of one quotient row have different remainders, so they cannot all get that vector. This row is the
+    # least-squares fit. The remainders are read from their file, since another rank may hold them.
+    quotients, remainders = ([own for own in model.architecture.tables if own.kind == kind] for kind in _FACTORS)
+    partner = remainders[quotients.index(table)]
+    with _opened(snapshot, _table_file(model, partner)) as file:
+        factors = file.get_tensor(f"{partner.name}/weight").to(weight.device)
+    rare = weight[RARE_ID // partner.rows] * factors[RARE_ID % partner.rows]
+    return rare * factors.sum(0) / factors.square().sum(0).clamp(min=1e-12)

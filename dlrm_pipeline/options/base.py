@@ -1,10 +1,10 @@
-"""Options as validated dataclasses."""
+"""Options as dataclass fields. One field gives a Python keyword, a flag, its help text and its checks."""
 
 import dataclasses
 import inspect
-import math
 import numbers
 import os
+import re
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,109 +13,143 @@ from typing import Any, Self, TypeVar
 from dlrm_pipeline.errors import PipelineError, suggestion
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+# Numbers end up in int64 and float32 values.
+_LIMITS = {int: 2**63 - 1, float: 1e30}
 
 
-def option(default: Any, description: str, group: str = "everyday", **rules: Any) -> Any:
-    """Declare an option. Rules: `choices`, `least`, `above`, `most`, and `metavar` for --help."""
-    return dataclasses.field(default=default, metadata={"help": description, "group": group, **rules})
+@dataclass(frozen=True)
+class Option:
+    """All that is declared about an option. `name`, `kind` and `default` come from its field."""
+
+    help: str
+    group: str = "everyday"
+    """Its heading in --help."""
+    metavar: str | None = None
+    choices: tuple[str, ...] = ()
+    least: float | None = None
+    above: float | None = None
+    most: float | None = None
+    tags: tuple[str, ...] = ()
+    """Marks that other code selects options by. The class that declares the option explains them."""
+    needs: tuple[str, Callable[[Any], bool]] | None = None
+    """Without what the option has no effect: in words, and as a test of the other options."""
+    name: str = ""
+    kind: Any = None
+    default: Any = None
+
+    def convert(self, value: Any) -> Any:
+        """A flag's text or a keyword's value as the declared type, within the declared bounds."""
+        try:
+            value = _convert(self.kind, value)
+        except (TypeError, ValueError, OverflowError):
+            wanted = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}
+            raise PipelineError(f"{flag(self.name)} takes {wanted.get(self.kind, 'a list')}, not {value!r}.") from None
+        if self.choices and value not in self.choices:
+            raise PipelineError(f"{flag(self.name)} cannot be {value!r}. {suggestion(value, self.choices)}")
+        for item in value if isinstance(value, tuple) else (value,):
+            if type(item) in _LIMITS:
+                self._check_bounds(item)
+        return value
+
+    def _check_bounds(self, value: float) -> None:
+        most = _LIMITS[type(value)] if self.most is None else self.most
+        if self.least is not None and not value >= self.least:
+            raise PipelineError(f"{flag(self.name)} must be at least {self.least}, not {value}.")
+        if self.above is not None and not value > self.above:
+            raise PipelineError(f"{flag(self.name)} must be above {self.above}, not {value}.")
+        if not value <= most:
+            raise PipelineError(f"{flag(self.name)} must be at most {most}, not {value}.")
+
+
+def option(default: Any, description: str, group: str = "everyday", **details: Any) -> Any:
+    """Declare an option as a dataclass field. `details` are fields of `Option`."""
+    return dataclasses.field(default=default, metadata={"option": Option(description, group, **details)})
+
+
+def options_of(owner: Any, tag: str | None = None) -> dict[str, Option]:
+    """The options that a dataclass declares, or those of them with a tag."""
+    declared = {}
+    for field in dataclasses.fields(owner):
+        if (details := field.metadata.get("option")) and (tag is None or tag in details.tags):
+            members = typing.get_args(field.type)
+            kind = members[0] if type(None) in members else field.type
+            declared[field.name] = dataclasses.replace(details, name=field.name, kind=kind, default=field.default)
+    return declared
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def value_type(field: dataclasses.Field[Any]) -> Any:
-    """The field's type without its `| None`."""
-    members = typing.get_args(field.type)
-    return members[0] if type(None) in members else field.type
-
-
 @dataclass(frozen=True, kw_only=True)
 class Options:
     quiet: bool = option(False, "print nothing but warnings and errors", "output")
 
-    def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            object.__setattr__(self, field.name, field.default if value is None else _checked(field, value))
+    @classmethod
+    def declared(cls) -> dict[str, Option]:
+        """Every keyword that `parse` takes."""
+        return options_of(cls)
 
     @classmethod
     def parse(cls, keywords: Mapping[str, Any]) -> Self:
-        known = [field.name for field in dataclasses.fields(cls)]
+        """None stands for an option's default."""
+        return cls(**cls._convert(keywords))
+
+    @classmethod
+    def _convert(cls, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        declared = cls.declared() if keywords else {}
         for name in keywords:
-            if name not in known:
-                raise PipelineError(f"There is no option {name!r}. {suggestion(name, known)}")
-        return cls(**keywords)
+            if name not in declared:
+                raise PipelineError(f"There is no option {name!r}. {suggestion(name, declared)}")
+        return {name: declared[name].convert(value) for name, value in keywords.items() if value is not None}
 
-    def given(self, *names: str) -> list[str]:
-        """The flags among `names` that differ from their defaults."""
-        fields = [field for field in dataclasses.fields(self) if field.name in names]
-        return [flag(field.name) for field in fields if getattr(self, field.name) != field.default]
+    def changed_flags(self, *names: str) -> list[str]:
+        """The flags among `names` whose values differ from their defaults."""
+        declared = options_of(self)
+        return [flag(name) for name in names if getattr(self, name) != declared[name].default]
 
 
-def takes(options: type[Options]) -> Callable[[Function], Function]:
+def with_options(options: type[Options]) -> Callable[[Function], Function]:
     """Spell out a function's `**keywords` in its signature and docstring, for `help` and completion."""
 
     def describe(function: Any) -> Any:
         signature = inspect.signature(function)
         own = [entry for entry in signature.parameters.values() if entry.kind is not entry.VAR_KEYWORD]
-        fields = [field for field in dataclasses.fields(options) if field.name not in signature.parameters]
-        added = [
-            inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default) for field in fields
-        ]
-        function.__signature__ = signature.replace(parameters=own + added)
-        lines = [f"    {field.name}: {field.metadata['help']}" for field in fields]
+        added = [entry for name, entry in options.declared().items() if name not in signature.parameters]
+        keywords = [inspect.Parameter(one.name, inspect.Parameter.KEYWORD_ONLY, default=one.default) for one in added]
+        function.__signature__ = signature.replace(parameters=own + keywords)
+        lines = [f"    {entry.name}: {entry.help}" for entry in added]
         function.__doc__ = "\n".join([inspect.cleandoc(function.__doc__ or ""), "", "Options:", *lines])
         return function
 
     return describe
 
 
-def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
-    kind, rules = value_type(field), field.metadata
-    try:
-        value = _converted(kind, value)
-    except (TypeError, ValueError):
-        wanted = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}
-        raise PipelineError(f"{flag(field.name)} takes {wanted.get(kind, 'a list')}, not {value!r}.") from None
-    if "choices" in rules and value not in rules["choices"]:
-        raise PipelineError(f"{flag(field.name)} cannot be {value!r}. {suggestion(value, rules['choices'])}")
-    for item in value if isinstance(value, tuple) else (value,):
-        for rule, words, holds in _BOUNDS:
-            if rule in rules and not holds(item, rules[rule]):
-                raise PipelineError(f"{flag(field.name)} must be {words} {rules[rule]}, not {item}.")
-    return value
-
-
-_BOUNDS: list[tuple[str, str, Callable[[Any, Any], bool]]] = [
-    ("least", "at least", lambda value, bound: value >= bound),
-    ("above", "above", lambda value, bound: value > bound),
-    ("most", "at most", lambda value, bound: value <= bound),
-]
-
-
-def _converted(kind: Any, value: Any) -> Any:
+def _convert(kind: Any, value: Any) -> Any:
     if typing.get_origin(kind) is tuple:
-        return _sequence(typing.get_args(kind)[0], value)
+        return _convert_list(typing.get_args(kind)[0], value)
     if kind is str:
         if not isinstance(value, str | os.PathLike | numbers.Real):
             raise TypeError(value)
+        os.fsencode(str(value))  # A lone surrogate raises here, and not when a file is written.
         return str(value)
     if (kind is bool) != isinstance(value, bool):
         raise TypeError(value)
     converted = kind(value)
-    if not math.isfinite(converted) or (not isinstance(value, str) and converted != value):
+    if not isinstance(value, str) and converted != value:
         raise ValueError(value)
     return converted
 
 
-def _sequence(item_kind: type, value: Any) -> tuple[Any, ...]:
+def _convert_list(item_kind: type, value: Any) -> tuple[Any, ...]:
     """Lists come as `a,b`, as layer sizes `512-256`, as a mapping (`tags:8`) or as Python sequences."""
     if isinstance(value, Mapping):
         value = [f"{name}:{item}" for name, item in value.items()]
+    elif isinstance(value, str) and item_kind is int:
+        # A dash between two digits separates sizes. Any other dash is a sign, which the bounds refuse.
+        value = re.sub(r"(?<=\d)\s*-(?=\s*\d)", ",", value).replace(",", " ").split()
     elif isinstance(value, str):
-        text = value.replace("-", ",") if item_kind is int else value
-        value = [item.strip() for item in text.split(",") if item.strip()]
+        value = [item.strip() for item in value.split(",") if item.strip()]
     elif isinstance(value, os.PathLike | int):
         value = [value]
-    return tuple(_converted(item_kind, item) for item in value)
+    return tuple(_convert(item_kind, item) for item in value)

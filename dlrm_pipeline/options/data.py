@@ -6,8 +6,14 @@ from dlrm_pipeline.options.base import Options, option
 
 DEFAULT_DATA = "data/processed"
 DEFAULT_MIN_COUNT = 5
-LARGEST_SEED = 2**63 - 1
+MAX_THREADS = 1024
 Names = tuple[str, ...]
+
+# The tags of the options below.
+RECORDED = "recorded"
+"""It changes the result in a way that the schema and the encoder do not show, so the manifest records it."""
+ROLE = "role"
+"""It sets the roles of columns, which --extend takes from the earlier dataset."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,19 +21,32 @@ class ReadOptions(Options):
     """How text files are laid out. Each is detected when it is not given."""
 
     delimiter: str | None = option(
-        None, "what separates fields (default: detected)", "text files", choices=("tab", "comma", "semicolon", "pipe")
+        None,
+        "what separates fields (default: detected)",
+        "text files",
+        choices=("tab", "comma", "semicolon", "pipe"),
+        tags=(RECORDED,),
     )
     header: str | None = option(
-        None, "whether files begin with column names (default: detected)", "text files", choices=("yes", "no")
+        None,
+        "whether files begin with column names (default: detected)",
+        "text files",
+        choices=("yes", "no"),
+        tags=(RECORDED,),
     )
     quoting: str | None = option(
-        None, "whether quotes enclose fields (default: yes, but detected for tabs)", "text files", choices=("yes", "no")
+        None,
+        "whether quotes enclose fields (default: yes, but detected for tabs)",
+        "text files",
+        choices=("yes", "no"),
+        tags=(RECORDED,),
     )
     decimal: str | None = option(
         None,
         "the decimal mark; the other one may group thousands (default: detected)",
         "text files",
         choices=("point", "comma"),
+        tags=(RECORDED,),
     )
     chunk_size: int = option(
         16 << 20, "bytes of text read at a time; never changes the result", "resources", least=1, most=1 << 30
@@ -36,12 +55,15 @@ class ReadOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class PreprocessOptions(ReadOptions):
-    label: str | None = option(None, "the column to predict (default: found by its name)", metavar="COL")
+    label: str | None = option(None, "the column to predict (default: found by its name)", metavar="COL", tags=(ROLE,))
     min_count: int | None = option(
-        None, f"training rows that a value needs to get its own id (default: {DEFAULT_MIN_COUNT})", least=1
+        None,
+        f"training rows that a value needs to get its own id (default: {DEFAULT_MIN_COUNT})",
+        least=1,
+        tags=(RECORDED,),
     )
     hash_size: int | None = option(
-        None, "hash each column to this many ids, with no vocabulary", least=1, most=2**31 - 3
+        None, "hash each column to this many ids, with no vocabulary", least=1, most=2**31 - 3, tags=(RECORDED,)
     )
     overwrite: bool = option(False, "replace a dataset made from other inputs or options")
 
@@ -50,15 +72,19 @@ class PreprocessOptions(ReadOptions):
         "train/val/test shares, `kaggle` or `last-file` (default: 80/10/10; with --val or --test, 100/0/0)",
         "splits",
         metavar="SPLIT",
+        tags=(RECORDED,),
     )
-    split_by: str = option("order", "how shares are cut", "splits", choices=("order", "random", "time"))
+    split_by: str = option(
+        "order", "how shares are cut", "splits", choices=("order", "random", "time"), tags=(RECORDED,)
+    )
     randomize: str = option(
         "total",
         "shuffle training rows across all days, within each day, or not at all",
         "splits",
         choices=("total", "day", "none"),
+        tags=(RECORDED,),
     )
-    seed: int = option(0, "seeds the shuffle, the split and thinning", "splits", least=0, most=LARGEST_SEED)
+    seed: int = option(0, "seeds the shuffle, the split and down-sampling", "splits", least=0, tags=(RECORDED,))
     keep_negatives: float = option(
         1.0,
         "share of unclicked training rows to keep; scores are corrected for it",
@@ -66,18 +92,25 @@ class PreprocessOptions(ReadOptions):
         above=0,
         most=1,
         metavar="RATE",
+        tags=(RECORDED,),
     )
 
-    positive: str | None = option(None, "the label value that means a click", "columns", metavar="VALUE")
-    dense: Names = option((), "numeric columns", "columns", metavar="COL,..")
-    categorical: Names = option((), "categorical columns", "columns", metavar="COL,..")
-    list: Names = option((), "list columns, each with its maximum length", "columns", metavar="COL:MAX,..")
+    positive: str | None = option(None, "the label value that means a click", "columns", metavar="VALUE", tags=(ROLE,))
+    dense: Names = option((), "numeric columns", "columns", metavar="COL,..", tags=(ROLE,))
+    categorical: Names = option((), "categorical columns", "columns", metavar="COL,..", tags=(ROLE,))
+    list: Names = option(
+        (), "list columns, each with its maximum length", "columns", metavar="COL:MAX,..", tags=(ROLE,)
+    )
     time: Names = option((), "timestamp columns; --split-by time takes the first", "columns", metavar="COL[:FORM],..")
-    weight: str | None = option(None, "the column of row weights", "columns", metavar="COL")
-    ignore: Names = option((), "columns to leave out of the model", "columns", metavar="COL,..")
-    keep: Names = option((), "columns to save as text with the validation and test rows", "columns", metavar="COL,..")
-    schema: str | None = option(None, "a schema.toml that gives the roles", "columns", metavar="FILE")
-    skip_bad_rows: bool = option(False, "count bad rows and write them to a file, in place of stopping")
+    weight: str | None = option(None, "the column of row weights", "columns", metavar="COL", tags=(ROLE,))
+    ignore: Names = option((), "columns to leave out of the model", "columns", metavar="COL,..", tags=(ROLE,))
+    keep: Names = option(
+        (), "columns to save as text with the validation and test rows", "columns", metavar="COL,..", tags=(RECORDED,)
+    )
+    schema: str | None = option(None, "a schema.toml that gives the roles", "columns", metavar="FILE", tags=(ROLE,))
+    skip_bad_rows: bool = option(
+        False, "count bad rows and write them to a file, in place of stopping", tags=(RECORDED,)
+    )
 
     extend: str | None = option(
         None, "keep the columns and ids of this dataset or run, and add new values", "earlier work", metavar="DATA"
@@ -88,15 +121,16 @@ class PreprocessOptions(ReadOptions):
         "With it, runs can score raw rows",
         "earlier work",
         least=0,
+        most=2**32,
     )
 
-    threads: int | None = option(None, "threads to use (default: all cores)", "resources", least=1)
+    threads: int | None = option(None, "threads to use (default: all cores)", "resources", least=1, most=MAX_THREADS)
     cluster: str | None = option(None, "run on this Dask scheduler", "resources", metavar="ADDRESS")
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerateOptions(Options):
     rows: int = option(200_000, "rows to write", least=1)
-    seed: int = option(0, "picks the rows; the planted signal stays the same", least=0, most=LARGEST_SEED)
-    day: int = option(0, "later days drift: new values appear and effects change", least=0)
+    seed: int = option(0, "picks the rows; the planted signal stays the same", least=0)
+    day: int = option(0, "later days drift: new values appear and effects change", least=0, most=100_000)
     overwrite: bool = option(False, "replace the file if it exists")

@@ -8,14 +8,14 @@ from dlrm_pipeline.options.data import Names, ReadOptions
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreOptions(ReadOptions):
-    gpu: bool = option(False, "score on a CUDA device")
+    gpu: bool = option(False, "score on a GPU")
 
 
 @dataclass(frozen=True, kw_only=True)
 class PredictOptions(ScoreOptions):
     keep: Names = option((), "input columns to write beside the probability", metavar="COL,..")
     allow_formulas: bool = option(False, "in CSV, leave as it is any text that a spreadsheet would run")
-    overwrite: bool = option(False, "replace a file that does not hold scores")
+    overwrite: bool = option(False, "replace a file that predict did not write")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +42,9 @@ class ImportOptions(Options):
         None, "the folder of the reference's *_fea_dict_J.npz; with it, the run can score raw rows", metavar="DIR"
     )
     max_ind_range: int | None = option(
-        None, "the --max-ind-range that the reference ran with, or 0 for none; goes with --dictionaries", least=0
+        None,
+        "the --max-ind-range that the reference ran with, or 0 for none; goes with --dictionaries",
+        least=0,
+        most=2**32,
     )
     overwrite: bool = option(False, "replace an earlier run")

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from dlrm_pipeline.base.arrays import read_at, write_at
-from dlrm_pipeline.base.compiled import kernel, mixed
+from dlrm_pipeline.base.compiled import kernel, mix_array
 from dlrm_pipeline.encoding.dictionary import Dictionary
-from dlrm_pipeline.preprocessing.splits import TEST, THINNED, TRAIN, VAL, Splitter
-from dlrm_pipeline.reading.reader import Block, Reader
+from dlrm_pipeline.preprocessing.splits import DOWNSAMPLED, TEST, TRAIN, VAL, Splitter
+from dlrm_pipeline.reading.reader import Reader, RowBlock
 from dlrm_pipeline.reading.source import Piece
-from dlrm_pipeline.schema import Schema
+from dlrm_pipeline.schema import ArraySpec, Schema
 
 
 def _code_type(key_starts: list[int]) -> np.dtype[Any]:
@@ -25,45 +25,49 @@ def _code_type(key_starts: list[int]) -> np.dtype[Any]:
     return np.dtype(np.uint16 if all(stop - start <= 1 << 16 for start, stop in pairwise(key_starts)) else np.int32)
 
 
+def _stored_arrays(schema: Schema) -> dict[str, ArraySpec]:
+    return {name: spec for name, spec in schema.arrays.items() if name != "sparse"}
+
+
 @dataclass
 class Chunk:
-    """The file holds codes [S, rows], dense [rows, N], labels, weights, seconds, then the keys."""
+    """The file holds codes [S, rows], the schema's arrays except `sparse`, any seconds, then the keys."""
 
     path: Path
     rows: int
     key_starts: list[int]
     """Where each feature's keys begin among all of the chunk's, and then their total."""
-    slots: int
-    numbers: int
-    weighted: bool
+    schema: Schema
     timed: bool
-    first_row: int = 0
+    first_row: int
 
     def __post_init__(self) -> None:
-        widths = {"codes": _code_type(self.key_starts).itemsize * self.slots, "dense": 4 * self.numbers, "labels": 1}
-        widths |= {"weights": 4 * self.weighted, "seconds": 8 * self.timed, "keys": 0}
+        widths = {"codes": _code_type(self.key_starts).itemsize * self.schema.slot_count}
+        widths |= {
+            name: np.dtype(spec.dtype).itemsize * spec.width for name, spec in _stored_arrays(self.schema).items()
+        }
+        widths |= {"seconds": 8 * self.timed, "keys": 0}
         self._offsets = dict(
             zip(widths, accumulate((self.rows * width for width in widths.values()), initial=0), strict=False)
         )
         self.counts_path = self.path.with_suffix(".counts")
 
     def codes(self) -> np.ndarray:
-        return read_at(self.path, 0, _code_type(self.key_starts), self.slots, self.rows)
+        return read_at(self.path, 0, _code_type(self.key_starts), self.schema.slot_count, self.rows)
 
-    def dense(self) -> np.ndarray:
-        return read_at(self.path, self._offsets["dense"], np.float32, self.rows, self.numbers)
-
-    def labels(self) -> np.ndarray:
-        return read_at(self.path, self._offsets["labels"], np.uint8, self.rows)
-
-    def weights(self) -> np.ndarray:
-        return read_at(self.path, self._offsets["weights"], np.float32, self.rows, int(self.weighted))
+    def array(self, name: str) -> np.ndarray:
+        spec = self.schema.arrays[name]
+        return read_at(self.path, self._offsets[name], spec.dtype, self.rows, *spec.row_shape)
 
     def seconds(self) -> np.ndarray | None:
         return read_at(self.path, self._offsets["seconds"], np.float64, self.rows) if self.timed else None
 
+    def slot_starts(self) -> np.ndarray:
+        """For each slot, where its feature's keys begin."""
+        return np.array(self.schema.per_slot(self.key_starts[:-1]), np.int64)
+
     def splits(self, splitter: Splitter) -> np.ndarray:
-        return splitter.assign(self.first_row, self.labels(), self.seconds())
+        return splitter.assign(self.first_row, self.array("labels"), self.seconds())
 
     def key_count(self, feature: int) -> int:
         return self.key_starts[feature + 1] - self.key_starts[feature]
@@ -82,11 +86,6 @@ class Chunk:
             self.path.with_suffix(suffix).unlink(missing_ok=True)
 
 
-def slot_starts(chunk: Chunk, schema: Schema) -> np.ndarray:
-    """For each slot, where its feature's keys begin."""
-    return np.repeat(np.array(chunk.key_starts[:-1], np.int64), [feature.length for feature in schema.features])
-
-
 def scan_piece(reader: Reader, piece: Piece, stem: Path) -> dict[str, Any]:
     """Task: read one piece of a source into chunks."""
     chunks, notes, skipped = [], Counter[str](), 0
@@ -100,14 +99,14 @@ def scan_piece(reader: Reader, piece: Piece, stem: Path) -> dict[str, Any]:
         if block.kept:
             from dlrm_pipeline.preprocessing.kept import save_kept
 
-            save_kept(block.kept, reader.keep, path)
+            save_kept(block.kept, reader.keep, path.with_suffix(".kept"))
         chunks.append(
             {"name": path.name, "rows": len(block), "key_starts": _save(block, reader.schema, dictionary, path)}
         )
     return {"chunks": chunks, "notes": notes, "skipped": skipped}
 
 
-def _save(block: Block, schema: Schema, dictionary: Dictionary, path: Path) -> list[int]:
+def _save(block: RowBlock, schema: Schema, dictionary: Dictionary, path: Path) -> list[int]:
     codes, keys = np.empty(block.keys.shape, np.int32), []
     for feature in schema.features:
         dictionary.clear()
@@ -115,16 +114,17 @@ def _save(block: Block, schema: Schema, dictionary: Dictionary, path: Path) -> l
             dictionary.add(block.keys[slot], codes[slot])
         keys.append(dictionary.keys)
     key_starts = list(accumulate(map(len, keys), initial=0))
-    parts = (
-        codes.astype(_code_type(key_starts), copy=False),
-        block.dense,
-        block.labels,
-        block.weights,
-        block.seconds,
-        *keys,
-    )
-    write_at(path, 0, [part for part in parts if part is not None])
+    arrays = [block.arrays[name] for name in _stored_arrays(schema)]
+    seconds = [] if block.seconds is None else [block.seconds]
+    write_at(path, 0, [codes.astype(_code_type(key_starts), copy=False), *arrays, *seconds, *keys])
     return key_starts
+
+
+def write_kept(chunks: list[Chunk], splitter: Splitter, split: int, names: tuple[str, ...], path: Path) -> None:
+    """Task: write the columns of --keep for one split."""
+    from dlrm_pipeline.preprocessing.kept import gather_kept
+
+    gather_kept(((chunk.path.with_suffix(".kept"), chunk.splits(splitter) == split) for chunk in chunks), names, path)
 
 
 def count_times(chunk: Chunk) -> list[list[int]]:
@@ -150,20 +150,22 @@ def _count_missing(dense: np.ndarray, splits: np.ndarray, missing: np.ndarray) -
             missing[column] += (splits[row] == TRAIN) & (dense[row, column] != dense[row, column])
 
 
-def tally_chunk(chunk: Chunk, schema: Schema, splitter: Splitter) -> dict[str, Any]:
+def count_chunk(chunk: Chunk, splitter: Splitter) -> dict[str, Any]:
     """Task: count a chunk's rows and keys by split, which is known only once all rows are counted."""
-    splits, codes, dense = chunk.splits(splitter), chunk.codes(), chunk.dense()
-    counts, missing = np.zeros((chunk.key_starts[-1], 2), np.int32), np.zeros(chunk.numbers, np.int64)
-    _count_codes(codes, slot_starts(chunk, schema), splits, counts)
+    schema = chunk.schema
+    splits, codes, dense = chunk.splits(splitter), chunk.codes(), chunk.array("dense")
+    counts, missing = np.zeros((chunk.key_starts[-1], 2), np.int32), np.zeros(len(schema.dense), np.int64)
+    _count_codes(codes, chunk.slot_starts(), splits, counts)
     write_at(chunk.counts_path, 0, [counts])
     _count_missing(dense, splits, missing)
     training = splits == TRAIN
     empty = [int(np.count_nonzero((codes[feature.start] == 0) & training)) for feature in schema.features]
-    by_label = np.bincount(2 * splits + chunk.labels(), minlength=2 * (THINNED + 1)).reshape(-1, 2)
+    by_label = np.bincount(2 * splits + chunk.array("labels"), minlength=2 * (DOWNSAMPLED + 1)).reshape(-1, 2)
     return {
         "rows": by_label.sum(axis=1).tolist(),
         "clicks": by_label[:, 1].tolist(),
         "missing": [*missing.tolist(), *empty],
+        "largest_weights": _largest_weights(chunk, splits),
         "days": list(splitter.training_rows_by_day(chunk.first_row, splits).items()),
         "checksums": [
             _checksums(chunk, schema, codes, dense, np.flatnonzero(splits == split)) for split in (VAL, TEST)
@@ -171,12 +173,19 @@ def tally_chunk(chunk: Chunk, schema: Schema, splitter: Splitter) -> dict[str, A
     }
 
 
+def _largest_weights(chunk: Chunk, splits: np.ndarray) -> list[float]:
+    weights = chunk.array("weights") if chunk.schema.weight else np.ones(len(splits), np.float32)
+    return [float(weights[splits == split].max(initial=0)) for split in (TRAIN, VAL, TEST)]
+
+
 def _checksums(chunk: Chunk, schema: Schema, codes: np.ndarray, dense: np.ndarray, rows: np.ndarray) -> list[int]:
     """A sum over each column's raw values. It tells whether two datasets hold out the same rows."""
     if not len(rows):
-        return [0] * (chunk.numbers + len(schema.features))
+        return [0] * (len(schema.dense) + len(schema.features))
     held = dense[rows]
     bits = np.where(held == held, held.view(np.uint32), 1)  # NaNs differ in their bits, so all count as 1.
     numbers = bits.sum(axis=0, dtype=np.uint64).tolist()
-    keys = [mixed(chunk.keys(index))[codes[feature.start][rows]].sum() for index, feature in enumerate(schema.features)]
+    keys = [
+        mix_array(chunk.keys(index))[codes[feature.start][rows]].sum() for index, feature in enumerate(schema.features)
+    ]
     return [*numbers, *map(int, keys)]

@@ -25,13 +25,13 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _run_once(task: Task, receipt: Path) -> Any:
+def _run_once(task: Task, result_path: Path) -> Any:
     with suppress(FileNotFoundError):
-        return json.loads(receipt.read_bytes())
+        return json.loads(result_path.read_bytes())
     text = json.dumps(task())
-    partial = receipt.with_suffix(f".{uuid.uuid4().hex}")
+    partial = result_path.with_suffix(f".{uuid.uuid4().hex}")
     partial.write_text(text)
-    partial.replace(receipt)
+    partial.replace(result_path)
     return json.loads(text)
 
 
@@ -47,8 +47,8 @@ class Executor:
 
         `after` is called with each task's number once its result is saved.
         """
-        receipts = [self.work / f"{stage}-{number}.done" for number in range(len(tasks))]
-        futures = [self.pool.submit(_run_once, *pair) for pair in zip(tasks, receipts, strict=True)]
+        result_paths = [self.work / f"{stage}-{number}.done" for number in range(len(tasks))]
+        futures = [self.pool.submit(_run_once, *pair) for pair in zip(tasks, result_paths, strict=True)]
         try:
             with self.console.progress(stage, len(tasks), "tasks") as progress:
                 results = []
@@ -75,8 +75,8 @@ def open_executor(options: PreprocessOptions, work: Path, console: Console) -> I
     except (OSError, ValueError) as error:
         raise PipelineError(f"No Dask scheduler answers at {options.cluster}: {error}. Check the address.") from error
     with client:
-        if blind := [worker for worker, sees in client.run(os.path.isdir, str(work)).items() if not sees]:
-            raise PipelineError(f"The worker {blind[0]} cannot see {work.parent}. Put --out on shared storage.")
+        if cut_off := [worker for worker, sees in client.run(os.path.isdir, str(work)).items() if not sees]:
+            raise PipelineError(f"The worker {cut_off[0]} cannot see {work.parent}. Put --out on shared storage.")
         try:
             yield Executor(client.get_executor(pure=False), work, console)
         except distributed.KilledWorker as error:
@@ -87,4 +87,4 @@ def open_executor(options: PreprocessOptions, work: Path, console: Console) -> I
 
 
 class ClusterFailure(PipelineError):
-    """The cluster failed and the input did not, so the finished work is worth keeping."""
+    """The cluster failed and the input did not, so finished tasks are kept."""

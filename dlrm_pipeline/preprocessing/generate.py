@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from dlrm_pipeline.base import files
-from dlrm_pipeline.base.compiled import mixed
+from dlrm_pipeline.base.compiled import mix_array
 from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.options.base import takes
+from dlrm_pipeline.options.base import with_options
 from dlrm_pipeline.options.data import GenerateOptions
 
 # The count of distinct values in each column of the Criteo Kaggle data, and rates of empty cells near its own.
@@ -28,13 +28,13 @@ _BLOCK_ROWS = 1 << 16
 _HEX = np.frombuffer(b"0123456789abcdef", np.uint8)
 
 
-@takes(GenerateOptions)
+@with_options(GenerateOptions)
 def generate(out: files.PathLike, **keywords: Any) -> Path:
     """Write generated rows to the file `out`.
 
     Clicks depend on each value, on curves of the numbers, and on pairs of columns.
     """
-    options, out = GenerateOptions.parse(keywords), Path(out)
+    options, out = GenerateOptions.parse(keywords), files.as_path(out, "The output")
     console = Console(options.quiet)
     if out.exists() and not options.overwrite:
         raise PipelineError(f"{out} exists. Pass --overwrite to replace it, or choose another name.")
@@ -67,7 +67,7 @@ def _draw_values(random: np.random.Generator, rows: int, column: int, day: int) 
     """Values by a power law, with 0 for missing. Each day a twentieth of the values give way to new ones."""
     size = CARDINALITIES[column]
     ranks = ((1 + random.random(rows) * ((size + 1) ** (1 - _SKEW) - 1)) ** (1 / (1 - _SKEW))).astype(np.int64)
-    age = (day + (mixed(ranks * 32 + column) % 20).astype(np.int64)) // 20 if day else 0
+    age = (day + (mix_array(ranks * 32 + column) % 20).astype(np.int64)) // 20 if day else 0
     return np.where(random.random(rows) < _MISSING_IDS.get(column, 0), 0, ranks + age * (size + 1))
 
 
@@ -79,7 +79,7 @@ def _draw_numbers(random: np.random.Generator, rows: int, column: int) -> np.nda
 
 def _effect(values: np.ndarray, column: int, part: int) -> np.ndarray:
     """A fixed number for each value, with mean 0 and variance 1."""
-    return ((mixed((values * 32 + column) * 64 + part + 1) >> np.uint64(40)) / 2.0**24 - 0.5) * 12**0.5
+    return ((mix_array((values * 32 + column) * 64 + part + 1) >> np.uint64(40)) / 2.0**24 - 0.5) * 12**0.5
 
 
 def _logits(values: list[np.ndarray], numbers: list[np.ndarray], day: int) -> np.ndarray:
@@ -106,5 +106,5 @@ def _number_text(numbers: np.ndarray) -> np.ndarray:
 
 
 def _id_text(column: int, values: np.ndarray) -> np.ndarray:
-    digits = mixed(values * 32 + column).view(np.uint8).reshape(-1, 8) & 15
+    digits = mix_array(values * 32 + column).view(np.uint8).reshape(-1, 8) & 15
     return _HEX[digits] * (values != 0)[:, None]

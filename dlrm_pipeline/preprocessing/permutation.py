@@ -4,11 +4,11 @@ import hashlib
 
 import numpy as np
 
-from dlrm_pipeline.base.compiled import kernel, mix, mixed
+from dlrm_pipeline.base.compiled import kernel, mix, mix_array
 
 _ROUNDS = 6
 # A Feistel network on a few bits is far from uniform, so short ranges walk within a wider one.
-_FEWEST_BITS = 12
+_MIN_BITS = 12
 _LANES = 256
 
 
@@ -18,7 +18,7 @@ def stream_key(seed: int, purpose: str) -> np.uint64:
 
 
 @kernel
-def _encipher(values: np.ndarray, bits: int, key: np.uint64) -> None:
+def _feistel(values: np.ndarray, bits: int, key: np.uint64) -> None:
     """A Feistel network over `bits` bits, in place. Rounds are the outer loop so that the inner one vectorizes."""
     for start in range(0, len(values), _LANES):
         lanes = values[start : start + _LANES]
@@ -35,13 +35,13 @@ def _encipher(values: np.ndarray, bits: int, key: np.uint64) -> None:
 
 def permute(positions: np.ndarray, size: int, key: np.uint64) -> np.ndarray:
     """Where a pseudorandom permutation of `range(size)` sends each position."""
-    bits = max((size - 1).bit_length(), _FEWEST_BITS)
+    bits = max((size - 1).bit_length(), _MIN_BITS)
     values = positions.astype(np.uint64)
-    _encipher(values, bits, key)
+    _feistel(values, bits, key)
     outside = np.flatnonzero(values >= size)
     while len(outside):  # Following a cycle until it re-enters the range keeps the map one to one.
         again = values[outside]
-        _encipher(again, bits, key)
+        _feistel(again, bits, key)
         values[outside] = again
         outside = outside[again >= size]
     return values.view(np.int64)
@@ -49,4 +49,4 @@ def permute(positions: np.ndarray, size: int, key: np.uint64) -> np.ndarray:
 
 def uniform(positions: np.ndarray, key: np.uint64) -> np.ndarray:
     """A number in [0, 1) for each position."""
-    return (mixed(mixed(positions) ^ key) >> np.uint64(11)) / 2.0**53
+    return (mix_array(mix_array(positions) ^ key) >> np.uint64(11)) / 2.0**53

@@ -11,8 +11,8 @@ from dlrm_pipeline.base.console import format_table
 from dlrm_pipeline.errors import PipelineError, listing, suggestion, warn
 from dlrm_pipeline.options.data import PreprocessOptions
 from dlrm_pipeline.reading import naming
-from dlrm_pipeline.reading.reader import find_column
-from dlrm_pipeline.reading.source import SAMPLE_ROWS, Request, Source, is_criteo
+from dlrm_pipeline.reading.binding import find_column
+from dlrm_pipeline.reading.source import SAMPLE_ROWS, FieldRequest, Source, is_criteo
 from dlrm_pipeline.reading.values import lists, times
 from dlrm_pipeline.schema import FORMS, MAX_LIST_LENGTH, Column, Schema, criteo_columns, read_columns
 
@@ -33,7 +33,7 @@ _ROW_ID = re.compile(
     re.IGNORECASE,
 )
 _TYPED = "its type in the input"
-_MOST_ROWS_TO_SEARCH = 1_000_000
+_MAX_ROWS_TO_SEARCH = 1_000_000
 _INTEGER = re.compile(r"-?\d+([.,]0+)?")
 _AMOUNT_OR_DATE = re.compile(
     r"[$€£¥]?\s?[-+]?\d[\d.,\s']*(\s?[%$€£¥]|\s[A-Za-z]{1,3})?"
@@ -68,7 +68,7 @@ def _flagged(options: PreprocessOptions) -> list[tuple[str, str, str]]:
 
 
 class Roles:
-    """Settles the schema, and remembers the reason for each role."""
+    """Chooses each column's role, and remembers the reason for each role."""
 
     def __init__(self, sources: Sequence[Source], options: PreprocessOptions) -> None:
         self.sources, self.first, self.options = sources, sources[0], options
@@ -76,7 +76,7 @@ class Roles:
         self.reasons: dict[str, str] = {}
         self._take_known_roles()
         self._take_flags()
-        self._settle_label()
+        self._choose_label()
         for name in self.first.columns:
             if name not in self.columns:
                 self._assign(*self._infer(name))
@@ -109,13 +109,13 @@ class Roles:
         found: dict[str, list[str]] = {}
         rows = 0
         for source in (source for source in self.sources if names and set(names) <= set(source.columns)):
-            request = Request([], [], [source.columns.index(name) for name in names], len(source.columns))
+            request = FieldRequest([], [], [source.columns.index(name) for name in names], len(source.columns))
             for block in (block for piece in source.pieces(1 << 24) for block in source.cells(piece, request)):
                 for name, array in zip(names, block.texts, strict=True):
                     if name not in found and (values := _filled(array, name)):
                         found[name] = values
                 rows += len(block.numbers)
-                if len(found) == len(names) or rows >= _MOST_ROWS_TO_SEARCH:
+                if len(found) == len(names) or rows >= _MAX_ROWS_TO_SEARCH:
                     return found
         return found
 
@@ -172,7 +172,7 @@ class Roles:
             )
         return Column(name, role, form)
 
-    def _settle_label(self) -> None:
+    def _choose_label(self) -> None:
         label = next((column for column in self.columns.values() if column.role == "label"), None)
         if label is None:
             label, reason = self._find_label()
@@ -201,25 +201,25 @@ class Roles:
         cells = self._sample[name]
         if len(set(cells)) < len(cells):
             # pandas repeats index values after a concat.
-            return name.startswith(("Unnamed: 0", "__index_level_")) and naming.share(_INTEGER, cells) == 1
+            return name.startswith(("Unnamed: 0", "__index_level_")) and naming.matching_fraction(_INTEGER, cells) == 1
         counts_rows = name == self.first.columns[0] and len(cells) > 2 and all(map(str.isdecimal, cells))
         counts_rows = counts_rows and all(int(cell) == row for row, cell in enumerate(cells, int(cells[0])))
-        return bool(_ROW_ID.fullmatch(name)) or (counts_rows and not _says(_CODE_WORDS, name))
+        return bool(_ROW_ID.fullmatch(name)) or (counts_rows and not _name_has(_CODE_WORDS, name))
 
     def _infer(self, name: str) -> tuple[Column, str]:
         cells = naming.present(self._sample[name])
         if self._is_row_id(name) or (not cells and name.startswith("Unnamed: ")):
             return Column(name, "ignore"), "a row id or index"
         if not cells:
-            return Column(name, "dense" if _says(_AMOUNT_WORDS, name) else "categorical"), "empty so far; its name"
-        if form := times.detect_form(name, cells, digits_too=_says(_TIME_WORDS, name)):
+            return Column(name, "dense" if _name_has(_AMOUNT_WORDS, name) else "categorical"), "empty so far; its name"
+        if form := times.detect_form(name, cells, digits_too=_name_has(_TIME_WORDS, name)):
             return Column(name, "time", form), "timestamps, used as hour and weekday"
         if lists.looks_like_list(cells):
             separator = lists.detect_separator(cells)
             length = min(max(lists.longest(cells, separator), 1), MAX_LIST_LENGTH)
             return Column(name, "list", separator, length), "lists; the longest seen"
         role, reason = _number_or_category(name, cells)
-        if reason == "text" and naming.share(_AMOUNT_OR_DATE, cells) > 0.9 and cells[0].count(".") < 3:
+        if reason == "text" and naming.matching_fraction(_AMOUNT_OR_DATE, cells) > 0.9 and cells[0].count(".") < 3:
             warn(
                 f"Column {name} is read as categories, though values such as {cells[0]!r} may be amounts or dates. If "
                 "they are, save them as plain numbers or as 2024-03-31; if not, pass --categorical."
@@ -243,15 +243,15 @@ def _filled(array: Any, name: str) -> list[str]:
 
 
 def _number_or_category(name: str, cells: list[str]) -> tuple[str, str]:
-    # A few strays do not make numbers text: they are reported with their lines.
+    # A few cells of text do not make a numeric column categorical. They are reported as bad rows.
     numbers = [cell for cell in cells if naming.NUMBER.fullmatch(cell) and cell.count(".") < 3]
     if len(numbers) < 0.95 * len(cells):
         return "categorical", "text"
-    whole = naming.share(_INTEGER, numbers) == 1
-    if any(_ID_DIGITS.fullmatch(cell) for cell in numbers) and naming.share(_INTEGER, numbers) > 0.9:
+    whole = naming.matching_fraction(_INTEGER, numbers) == 1
+    if any(_ID_DIGITS.fullmatch(cell) for cell in numbers) and naming.matching_fraction(_INTEGER, numbers) > 0.9:
         return "categorical", "digits with leading zeros, or too long for amounts"
     words = _words(name) or [""]
-    if not whole or (_says(_AMOUNT_WORDS, name) and words[-1] not in ("id", "code", "type")):
+    if not whole or (_name_has(_AMOUNT_WORDS, name) and words[-1] not in ("id", "code", "type")):
         return "dense", "numbers"
     if _CODE_WORDS.fullmatch(words[-1]) or words[0] in ("c", "cat", "sparse", "id"):
         return "categorical", "whole numbers, named as a code"
@@ -264,7 +264,7 @@ def _words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 
-def _says(pattern: re.Pattern[str], name: str) -> bool:
+def _name_has(pattern: re.Pattern[str], name: str) -> bool:
     return any(pattern.fullmatch(word) for word in _words(name))
 
 

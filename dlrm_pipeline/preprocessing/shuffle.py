@@ -1,27 +1,29 @@
-"""Moving every row to its place, in two passes of large reads and writes.
+"""The on-disk shuffle: every row is moved to its final position, in two passes of large reads and writes.
 
-The output is cut into buckets that each fit in memory. `deal` encodes some chunks and sorts their rows by
-bucket into a pile. `fill_bucket` takes its part of every pile and puts the rows in order.
+The output is cut into buckets that each fit in memory. `partition_rows` encodes some chunks and writes their rows,
+sorted by bucket, to a spill file. `write_bucket` reads its part of every spill file and puts the rows in order.
 """
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlrm_pipeline.base.arrays import header, read_into, write_at
-from dlrm_pipeline.base.compiled import kernel, mix, mixed, prefetch
-from dlrm_pipeline.preprocessing.chunks import Chunk, slot_starts
+from dlrm_pipeline.base.arrays import Arrays, read_into, write_at
+from dlrm_pipeline.base.compiled import kernel, mix, mix_array, prefetch
+from dlrm_pipeline.preprocessing.array_writer import ArrayWriter
+from dlrm_pipeline.preprocessing.chunks import Chunk
 from dlrm_pipeline.preprocessing.splits import Destinations, Splitter
 from dlrm_pipeline.preprocessing.vocabulary import ids_path
-from dlrm_pipeline.schema import Schema
-from dlrm_pipeline.storage.dataset import SPLITS, array_layouts
+from dlrm_pipeline.schema import ArraySpec, Schema
+from dlrm_pipeline.storage.dataset import SPLITS
+from dlrm_pipeline.storage.stored_split import block_checksums, checksum_block_rows
 
 BUCKET_BYTES = 16 << 20
-SMALLEST_READ = 128 << 10
+MIN_READ_BYTES = 128 << 10
 _TILE = 128
 
 
@@ -31,7 +33,7 @@ class Bucket(NamedTuple):
     rows: int
 
 
-class Placed(NamedTuple):
+class ChunkPosition(NamedTuple):
     """A chunk, and how much of each split and of each feature's ids comes before it."""
 
     chunk: Chunk
@@ -48,16 +50,23 @@ class Shuffle:
     out: Path
 
     @property
+    def float_arrays(self) -> dict[str, ArraySpec]:
+        return {name: spec for name, spec in self.schema.arrays.items() if spec.dtype == "float32"}
+
+    @property
     def record_words(self) -> int:
-        """A row in a pile is 32-bit words: its place in its bucket and its label, ids, numbers, weight."""
-        return 1 + self.schema.slot_count + len(self.schema.dense) + bool(self.schema.weight)
+        """A spilled row is 32-bit words: its place in its bucket with its label, then its ids, then its floats."""
+        return 1 + self.schema.slot_count + sum(spec.width for spec in self.float_arrays.values())
 
     @property
     def bucket_rows(self) -> int:
-        """Reads shrink as piles times buckets, so past a few gigabytes both grow as the square root."""
-        row_bytes = 4 * self.record_words
-        wanted = max(BUCKET_BYTES, math.isqrt(sum(self.destinations.sizes) * row_bytes * SMALLEST_READ))
-        return max(1, wanted // row_bytes)
+        """Each bucket reads from each spill file. To keep the reads large, buckets grow as the root of the data.
+
+        A bucket is a whole number of checksum blocks.
+        """
+        row_bytes, block_rows = 4 * self.record_words, checksum_block_rows(self.schema)
+        wanted = max(BUCKET_BYTES, math.isqrt(sum(self.destinations.sizes) * row_bytes * MIN_READ_BYTES))
+        return max(1, wanted // row_bytes // block_rows) * block_rows
 
     @cached_property
     def buckets(self) -> list[Bucket]:
@@ -77,15 +86,12 @@ class Shuffle:
         numbered = np.where(positions < 0, counts.sum(), bucket + (np.cumsum(counts) - counts)[split])
         return numbered, within - bucket * self.bucket_rows
 
-    def create_arrays(self) -> None:
-        for split, rows in zip(SPLITS, self.destinations.sizes, strict=True):
-            (self.out / split).mkdir(exist_ok=True)
-            for name, (dtype, shape) in array_layouts(self.schema, rows).items():
-                write_at(self.out / split / f"{name}.npy", 0, [np.frombuffer(header(dtype, shape), np.uint8)])
+    def writer(self, split: int) -> ArrayWriter:
+        return ArrayWriter(self.schema, self.destinations.sizes[split], self.out / SPLITS[split], self.work)
 
 
 @kernel
-def _deal_rows(
+def _partition_rows(
     codes: np.ndarray,
     starts: np.ndarray,
     ids: np.ndarray,
@@ -94,10 +100,10 @@ def _deal_rows(
     buckets: np.ndarray,
     cursors: np.ndarray,
     tile: np.ndarray,
-    pile: np.ndarray,
+    spill: np.ndarray,
 ) -> None:
-    slots, width = len(codes), pile.shape[1]
-    for first in range(0, len(tags), _TILE):  # Codes are stored by column; a tile turns them within the cache.
+    slots, width = len(codes), spill.shape[1]
+    for first in range(0, len(tags), _TILE):  # Codes are stored by column; a tile is transposed within the cache.
         count = min(_TILE, len(tags) - first)
         for slot in range(slots):
             own, column = ids[starts[slot] :], codes[slot, first:]
@@ -105,7 +111,7 @@ def _deal_rows(
                 tile[row, slot] = own[np.uint32(column[row])]
         for row in range(count):
             bucket = buckets[first + row]
-            record = pile[cursors[bucket]]
+            record = spill[cursors[bucket]]
             cursors[bucket] += 1
             for word in range(0, width, 16):
                 prefetch(record, 2 * width + word)
@@ -117,30 +123,30 @@ def _deal_rows(
                 record[np.uint64(1 + slots + column_index)] = numbers[column_index]
 
 
-def deal(shuffle: Shuffle, group: list[Placed], path: Path) -> list[int]:
-    """Task: write the rows of some chunks as a pile. Returns where each bucket begins, then the end."""
+def partition_rows(shuffle: Shuffle, group: list[ChunkPosition], path: Path) -> list[int]:
+    """Task: write the rows of some chunks to a spill file. Returns where each bucket begins, then the end."""
     located = [
-        shuffle.locate(shuffle.destinations.of(placed.chunk.splits(shuffle.splitter), placed.rows_before))
-        for placed in group
+        shuffle.locate(shuffle.destinations.of(position.chunk.splits(shuffle.splitter), position.rows_before))
+        for position in group
     ]
     counts = np.sum([np.bincount(buckets, minlength=len(shuffle.buckets) + 1) for buckets, _ in located], axis=0)
     starts = np.cumsum(counts) - counts
-    pile, cursors = np.empty((counts.sum(), shuffle.record_words), np.int32), starts.copy()
+    spill, cursors = np.empty((counts.sum(), shuffle.record_words), np.int32), starts.copy()
     tile = np.empty((_TILE, shuffle.schema.slot_count), np.int32)
-    for placed, (buckets, places) in zip(group, located, strict=True):
-        chunk = placed.chunk
-        floats = np.hstack([chunk.dense(), chunk.weights()]) if chunk.weighted else chunk.dense()
-        tags = (2 * places + chunk.labels()).astype(np.int32)
-        ids, id_starts = _read_ids(placed, shuffle.work), slot_starts(chunk, shuffle.schema)
-        _deal_rows(chunk.codes(), id_starts, ids, floats.view(np.int32), tags, buckets, cursors, tile, pile)
-    write_at(path, 0, [pile[: starts[-1]]])
+    for position, (buckets, places) in zip(group, located, strict=True):
+        chunk = position.chunk
+        floats = np.column_stack([chunk.array(name) for name in shuffle.float_arrays])
+        tags = (2 * places + chunk.array("labels")).astype(np.int32)
+        ids, id_starts = _read_ids(position, shuffle.work), chunk.slot_starts()
+        _partition_rows(chunk.codes(), id_starts, ids, floats.view(np.int32), tags, buckets, cursors, tile, spill)
+    write_at(path, 0, [spill[: starts[-1]]])
     return starts.tolist()
 
 
-def _read_ids(placed: Placed, work: Path) -> np.ndarray:
-    starts = placed.chunk.key_starts
+def _read_ids(position: ChunkPosition, work: Path) -> np.ndarray:
+    starts = position.chunk.key_starts
     ids = np.empty(starts[-1], np.int32)
-    for feature, before in enumerate(placed.keys_before):
+    for feature, before in enumerate(position.keys_before):
         read_into(ids_path(work, feature), 4 * before, ids[starts[feature] : starts[feature + 1]])
     return ids
 
@@ -155,8 +161,8 @@ def _order_rows(
     floats: np.ndarray,
     labels: np.ndarray,
 ) -> np.uint64:
-    """Unpack the records in the order of their places, and return a checksum of rows and positions."""
-    rows, width, slots, checksum = len(records), records.shape[1], sparse.shape[1], np.uint64(0)
+    """Unpack the records in the order of their places, and return a digest of rows and positions."""
+    rows, width, slots, digest = len(records), records.shape[1], sparse.shape[1], np.uint64(0)
     for index in range(rows):
         sources[records[index, 0] >> 1] = index
     for row in range(rows):
@@ -171,36 +177,33 @@ def _order_rows(
         total = np.uint64(2 * (first_position + row) + labels[row])
         for word in range(width - 1):
             total += np.uint64(np.uint32(record[np.uint64(1 + word)])) * factors[word]
-        checksum += mix(total)
-    return checksum
+        digest += mix(total)
+    return digest
 
 
-def pile_path(work: Path, number: int) -> Path:
-    return work / f"pile-{number}.records"
+def spill_path(work: Path, number: int) -> Path:
+    return work / f"spill-{number}.records"
 
 
-def fill_bucket(shuffle: Shuffle, bucket: Bucket, parts: np.ndarray) -> int:
-    """Task: write one bucket of the final arrays. `parts` [piles, 2] bounds its rows in each pile."""
+def write_bucket(shuffle: Shuffle, bucket: Bucket, parts: np.ndarray) -> dict[str, Any]:
+    """Task: write one bucket of the final arrays. `parts` [spill files, 2] bounds its rows in each file."""
     schema, filled = shuffle.schema, 0
     records = np.empty((bucket.rows, shuffle.record_words), np.int32)
     for number, (start, stop) in enumerate(parts.tolist()):
         if stop > start:
-            read_into(pile_path(shuffle.work, number), start * records.strides[0], records[filled:][: stop - start])
+            read_into(spill_path(shuffle.work, number), start * records.strides[0], records[filled:][: stop - start])
             filled += stop - start
     assert filled == bucket.rows, "every place in a bucket gets exactly one row"
     sparse, labels = np.empty((filled, schema.slot_count), np.int32), np.empty(filled, np.uint8)
     floats = np.empty((filled, shuffle.record_words - 1 - schema.slot_count), np.int32)
-    factors = mixed(np.arange(1, shuffle.record_words)) | np.uint64(1)
+    factors = mix_array(np.arange(1, shuffle.record_words)) | np.uint64(1)
     first = bucket.start + sum(shuffle.destinations.sizes[: bucket.split])
-    checksum = _order_rows(records, first, factors, np.empty(filled, np.int32), sparse, floats, labels)
-    numbers = len(schema.dense)
-    arrays: dict[str, np.ndarray] = {
-        "dense": floats[:, :numbers],
-        "sparse": sparse,
-        "labels": labels,
-        "weights": floats[:, numbers:],
-    }
-    for name, (dtype, shape) in array_layouts(schema, shuffle.destinations.sizes[bucket.split]).items():
-        offset = len(header(dtype, shape)) + bucket.start * arrays[name][:1].nbytes
-        write_at(shuffle.out / SPLITS[bucket.split] / f"{name}.npy", offset, [arrays[name]])
-    return int(checksum)
+    digest = _order_rows(records, first, factors, np.empty(filled, np.int32), sparse, floats, labels)
+    arrays: Arrays = {"sparse": sparse, "labels": labels}
+    first_float = 0
+    for name, spec in shuffle.float_arrays.items():
+        columns = np.ascontiguousarray(floats[:, first_float : first_float + spec.width])
+        arrays[name], first_float = columns.view(np.float32).reshape(filled, *spec.row_shape), first_float + spec.width
+    arrays = {name: arrays[name] for name in schema.arrays}
+    shuffle.writer(bucket.split).write_rows(bucket.start, arrays)
+    return {"digest": int(digest), "checksums": block_checksums(arrays, checksum_block_rows(schema))}

@@ -10,7 +10,7 @@ from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.options.data import PreprocessOptions
 from dlrm_pipeline.preprocessing.permutation import permute, stream_key, uniform
 
-TRAIN, VAL, TEST, THINNED = range(4)
+TRAIN, VAL, TEST, DOWNSAMPLED = range(4)
 _KAGGLE_DAYS = 7
 
 
@@ -100,8 +100,8 @@ class Splitter:
             measure = rows if seconds is None else seconds
         splits = np.array(self.order, np.uint8)[(measure >= self.cuts[0]).view(np.uint8) + (measure >= self.cuts[1])]
         if self.keep_negatives < 1:
-            unlucky = uniform(rows, stream_key(self.seed, "thin")) >= self.keep_negatives
-            splits[(splits == TRAIN) & (labels == 0) & unlucky] = THINNED
+            dropped = uniform(rows, stream_key(self.seed, "thin")) >= self.keep_negatives
+            splits[(splits == TRAIN) & (labels == 0) & dropped] = DOWNSAMPLED
         return splits
 
     def training_rows_by_day(self, first_row: int, splits: np.ndarray) -> dict[int, int]:
@@ -111,7 +111,7 @@ class Splitter:
 
 
 def _time_cut(seconds: np.ndarray, counts: np.ndarray, rows: int) -> int:
-    """The second that has closest to `rows` rows before it. Rows of one second are never parted."""
+    """The second that has closest to `rows` rows before it. Rows of one second stay together."""
     before = np.concatenate([[0], np.cumsum(counts)])
     return int(np.append(seconds, seconds[-1] + 1)[np.abs(before - rows).argmin()])
 
@@ -131,7 +131,7 @@ class Destinations:
         return cls(tuple(sizes), tuple(np.cumsum(stretches, dtype=np.int64).tolist()), options.seed)
 
     def of(self, splits: np.ndarray, rows_before: Sequence[int]) -> np.ndarray:
-        """`rows_before` counts each split's rows ahead of these. A thinned row goes to -1."""
+        """`rows_before` counts each split's rows ahead of these. A down-sampled row goes to -1."""
         positions = np.full(len(splits), -1, np.int64)
         for split in (TRAIN, VAL, TEST):
             rows = np.flatnonzero(splits == split)

@@ -4,45 +4,27 @@ import dataclasses
 import hashlib
 import shutil
 from collections import Counter
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline.encoding import encoder
+from dlrm_pipeline.encoding.encoder import Encoder, EncoderRecord
 from dlrm_pipeline.errors import PipelineError, listing, warn
-from dlrm_pipeline.options.data import PreprocessOptions
-from dlrm_pipeline.preprocessing.chunks import Chunk, count_times, scan_piece, tally_chunk
+from dlrm_pipeline.preprocessing.chunks import Chunk, count_chunk, count_times, scan_piece, write_kept
 from dlrm_pipeline.preprocessing.executor import Executor
-from dlrm_pipeline.preprocessing.shuffle import Placed, Shuffle, deal, fill_bucket, pile_path
-from dlrm_pipeline.preprocessing.splits import TEST, THINNED, TRAIN, VAL, Destinations, SplitRule, Splitter
-from dlrm_pipeline.preprocessing.vocabulary import Fitting, fit_feature
-from dlrm_pipeline.reading.reader import Reader, report_notes
-from dlrm_pipeline.schema import FIRST_ID, Schema
-from dlrm_pipeline.storage.dataset import KEPT_FILE, SKIPPED_FILE, SPLITS
+from dlrm_pipeline.preprocessing.planning import Job
+from dlrm_pipeline.preprocessing.shuffle import ChunkPosition, Shuffle, partition_rows, spill_path, write_bucket
+from dlrm_pipeline.preprocessing.splits import DOWNSAMPLED, TEST, TRAIN, VAL, Destinations, Splitter
+from dlrm_pipeline.preprocessing.vocabulary import VocabularyJob, fit_feature
+from dlrm_pipeline.reading.reader import report_notes
+from dlrm_pipeline.schema import FIRST_ID
+from dlrm_pipeline.storage.dataset import KEPT_FILE, SKIPPED_FILE, SPLITS, ColumnStatistics, Manifest
+from dlrm_pipeline.storage.encoder_files import complete_encoder
+from dlrm_pipeline.storage.stored_split import checksum_block_rows
 
-
-@dataclass(frozen=True)
-class Job:
-    """All that is settled before the first row is read."""
-
-    inputs: list[list[Reader]]
-    val: list[Reader]
-    test: list[Reader]
-    schema: Schema
-    rule: SplitRule
-    earlier: encoder.Encoder | None
-    options: PreprocessOptions
-
-    @property
-    def groups(self) -> list[list[Reader]]:
-        return [*self.inputs, self.val, self.test]
-
-    @property
-    def readers(self) -> list[Reader]:
-        return [reader for group in self.groups for reader in group]
+_SUSPICIOUS_WEIGHT = 1e30
 
 
 class Stages:
@@ -51,31 +33,34 @@ class Stages:
         self.executor, self.work, self.out = executor, executor.work, out
         self.skipped = 0
 
-    def run(self) -> dict[str, Any]:
-        """Write the arrays and the encoder. Returns what the manifest says of them."""
+    def run(self) -> Manifest:
+        """Write the arrays and the encoder, and describe them."""
         groups = self._scan()
         chunks = [chunk for group in groups for chunk in group]
         splitter = self._plan_splits(groups)
-        tallies = self.executor.run("count", [partial(tally_chunk, chunk, self.schema, splitter) for chunk in chunks])
+        counts = self.executor.run("count", [partial(count_chunk, chunk, splitter) for chunk in chunks])
         rows, clicks, missing = (
-            np.sum([tally[name] for tally in tallies], axis=0) for name in ("rows", "clicks", "missing")
+            np.sum([own[name] for own in counts], axis=0) for name in ("rows", "clicks", "missing")
         )
         self._check_rows(rows, clicks)
-        fitted, features = self._fit(chunks, missing[len(self.schema.dense) :].tolist())
-        self._gather_kept(chunks, splitter, tallies)
-        checksum = self._shuffle(chunks, splitter, tallies, rows[:THINNED].tolist())
-        return {
-            "rows": dict(zip(SPLITS, rows.tolist(), strict=False)),
-            "clicks": dict(zip(SPLITS, clicks.tolist(), strict=False)),
-            "thinned_rows": int(rows[THINNED]),
-            "skipped_rows": self.skipped,
-            "columns": self._describe_columns(missing / rows[TRAIN], features, tallies),
-            "fingerprint": hashlib.sha256(
-                repr(
-                    (checksum, rows.tolist(), fitted.digest(), self.options.keep_negatives, self.options.randomize)
-                ).encode()
-            ).hexdigest()[:32],
-        }
+        self._check_weights(rows, np.max([own["largest_weights"] for own in counts], axis=0))
+        encoder, features = self._fit(chunks, missing[len(self.schema.dense) :].tolist())
+        self._write_kept(chunks, splitter, counts)
+        digest = self._shuffle(chunks, splitter, counts, rows[:DOWNSAMPLED].tolist())
+        identity = digest, rows.tolist(), encoder.digest(), self.options.keep_negatives, self.options.randomize
+        return Manifest(
+            rows=dict(zip(SPLITS, rows.tolist(), strict=False)),
+            clicks=dict(zip(SPLITS, clicks.tolist(), strict=False)),
+            downsampled_rows=int(rows[DOWNSAMPLED]),
+            skipped_rows=self.skipped,
+            columns=self._describe_columns(missing / rows[TRAIN], features, counts),
+            fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest()[:32],
+            schema=self.schema,
+            options=self.job.recorded_options,
+            inputs=[Path(reader.source.name).name for reader in self.job.readers],
+            job_digest=self.job.digest,
+            checksum_block_rows=checksum_block_rows(self.schema),
+        )
 
     def _scan(self) -> list[list[Chunk]]:
         pieces = [
@@ -93,15 +78,8 @@ class Stages:
         for (group, reader, _), result in zip(pieces, results, strict=True):
             notes.update(result["notes"])
             for found in (found for found in result["chunks"] if found["rows"]):
-                shape = (
-                    self.schema.slot_count,
-                    len(self.schema.dense),
-                    bool(self.schema.weight),
-                    bool(reader.split_time),
-                )
-                groups[group].append(
-                    Chunk(self.work / found["name"], found["rows"], found["key_starts"], *shape, first_row)
-                )
+                path, timed = self.work / found["name"], bool(reader.split_time)
+                groups[group].append(Chunk(path, found["rows"], found["key_starts"], self.schema, timed, first_row))
                 first_row += found["rows"]
         report_notes(notes)
         self._gather_skipped(results)
@@ -146,86 +124,114 @@ class Stages:
                 f"The training rows hold one class only: {'all' if clicks[TRAIN] else 'none'} of them are clicks, so "
                 "a model can learn nothing. Check --label and --positive, or pass --split-by random if rows are sorted."
             )
+        for split in (VAL, TEST):
+            if rows[split] and clicks[split] in (0, rows[split]):
+                warn(
+                    f"The {rows[split]:,} {SPLITS[split]} rows hold one class only, so they cannot judge a model. If "
+                    "the rows are sorted by label, pass --split-by random."
+                )
         for split, share in enumerate(self.job.rule.shares):
             if share and not rows[split]:
                 warn(f"No row fell to the {SPLITS[split]} split: there are too few rows, or too few distinct times.")
 
-    def _fit(self, chunks: list[Chunk], missing: list[int]) -> tuple[encoder.Encoder, list[dict[str, Any]]]:
-        folder = self.out / encoder.FOLDER
-        folder.mkdir(exist_ok=True)
-        fitting = Fitting(chunks, self.options.min_count or 1, self.options.hash_size, self.job.earlier, folder)
-        tasks = [partial(fit_feature, fitting, feature, rows, self.work) for feature, rows in enumerate(missing)]
+    def _check_weights(self, rows: np.ndarray, largest: np.ndarray) -> None:
+        if not self.schema.weight:
+            return
+        name, remedy = self.schema.weight.name, "Check the column, or leave out --weight."
+        if not largest[TRAIN]:
+            raise PipelineError(f"The weight {name} is 0 in every training row, so nothing can be learned. {remedy}")
+        for split in (VAL, TEST):
+            if rows[split] and not largest[split]:
+                warn(f"The weight {name} is 0 in every {SPLITS[split]} row, so they cannot judge a model. {remedy}")
+        if largest.max() > _SUSPICIOUS_WEIGHT:
+            warn(f"The weight {name} reaches {largest.max():.1e}, which may be a placeholder for no value. {remedy}")
+
+    def _fit(self, chunks: list[Chunk], missing: list[int]) -> tuple[Encoder, list[dict[str, Any]]]:
+        options = self.options
+        job = VocabularyJob(chunks, options.min_count or 1, options.hash_size, self.job.earlier, self.out)
+        tasks = [partial(fit_feature, job, feature, rows, self.work) for feature, rows in enumerate(missing)]
         features = self.executor.run("vocabulary", tasks)
         sizes = [feature["size"] for feature in features]
         comma = any(reader.source.decimal == "," for reader in self.job.readers)
-        return encoder.Encoder.create(
-            folder, self.schema, sizes, self.options.hash_size, self.options.min_count, comma
-        ), features
+        record = EncoderRecord(self.schema, options.hash_size, options.min_count, comma, sizes)
+        return complete_encoder(self.out, record), features
 
-    def _gather_kept(self, chunks: list[Chunk], splitter: Splitter, tallies: list[dict[str, Any]]) -> None:
-        if not self.options.keep:
-            return
-        from dlrm_pipeline.preprocessing.kept import gather_kept
-
+    def _write_kept(self, chunks: list[Chunk], splitter: Splitter, counts: list[dict[str, Any]]) -> None:
         tasks = []
-        for split in (VAL, TEST):
+        for split in (VAL, TEST) if self.options.keep else ():
             (self.out / SPLITS[split]).mkdir(exist_ok=True)
-            holding = [chunk for chunk, tally in zip(chunks, tallies, strict=True) if tally["rows"][split]]
+            holding = [chunk for chunk, own in zip(chunks, counts, strict=True) if own["rows"][split]]
             path = self.out / SPLITS[split] / KEPT_FILE
-            tasks.append(partial(gather_kept, holding, splitter, split, self.options.keep, path))
-        self.executor.run("keep", tasks)
+            tasks.append(partial(write_kept, holding, splitter, split, self.options.keep, path))
+        if tasks:
+            self.executor.run("keep", tasks)
 
-    def _shuffle(self, chunks: list[Chunk], splitter: Splitter, tallies: list[dict[str, Any]], sizes: list[int]) -> int:
+    def _shuffle(self, chunks: list[Chunk], splitter: Splitter, counts: list[dict[str, Any]], sizes: list[int]) -> int:
+        """Returns a digest of all rows and their positions."""
         day_rows = [0] * len(splitter.day_ends)
-        for day, count in (pair for tally in tallies for pair in tally["days"]):
+        for day, count in (pair for own in counts for pair in own["days"]):
             day_rows[day] += count
         shuffle = Shuffle(self.schema, splitter, Destinations.plan(sizes, day_rows, self.options), self.work, self.out)
-        groups = _grouped(chunks, tallies, shuffle.bucket_rows)
-        tasks = [partial(deal, shuffle, group, pile_path(self.work, number)) for number, group in enumerate(groups)]
+        groups = _grouped(chunks, counts, shuffle.bucket_rows)
+        tasks = [
+            partial(partition_rows, shuffle, group, spill_path(self.work, number))
+            for number, group in enumerate(groups)
+        ]
 
-        def free_chunks(number: int) -> None:
-            """At once, so that the next pile can take their place on the disk and in the page cache."""
-            for placed in groups[number]:
-                placed.chunk.remove()
+        def remove_chunks(number: int) -> None:
+            """At once, so that the next spill file can take their place on the disk and in the page cache."""
+            for position in groups[number]:
+                position.chunk.remove()
 
-        starts = np.array(self.executor.run("encode", tasks, after=free_chunks))
-        shuffle.create_arrays()
+        return self._write_arrays(shuffle, np.array(self.executor.run("encode", tasks, after=remove_chunks)))
+
+    def _write_arrays(self, shuffle: Shuffle, bucket_starts: np.ndarray) -> int:
+        writers = [shuffle.writer(split) for split in (TRAIN, VAL, TEST)]
+        for writer in writers:
+            writer.prepare()
         light = dataclasses.replace(shuffle)  # Without its cached list of buckets, which a task does not need.
-        fills = [
-            partial(fill_bucket, light, bucket, starts[:, number : number + 2])
+        tasks = [
+            partial(write_bucket, light, bucket, bucket_starts[:, number : number + 2])
             for number, bucket in enumerate(shuffle.buckets)
         ]
-        return sum(self.executor.run("write", fills)) % 2**64
+        results = self.executor.run("write", tasks)
+        checksums: list[list[list[int]]] = [[] for _ in writers]
+        for bucket, result in zip(shuffle.buckets, results, strict=True):
+            checksums[bucket.split] += result["checksums"]
+        self.executor.run(
+            "finish", [partial(writer.finish, own) for writer, own in zip(writers, checksums, strict=True)]
+        )
+        return int(sum(result["digest"] for result in results) % 2**64)
 
     def _describe_columns(
-        self, missing: np.ndarray, features: list[dict[str, Any]], tallies: list[dict[str, Any]]
-    ) -> dict[str, dict[str, Any]]:
+        self, missing: np.ndarray, features: list[dict[str, Any]], counts: list[dict[str, Any]]
+    ) -> dict[str, ColumnStatistics]:
         names = [*self.schema.dense, *(feature.name for feature in self.schema.features)]
-        checksums: Any = np.sum([np.array(tally["checksums"], np.uint64) for tally in tallies], axis=0, dtype=np.uint64)
-        facts: list[dict[str, Any]] = [{"kind": "numeric"}] * len(self.schema.dense)
-        for found in features:
-            facts.append(
-                {
-                    "kind": "categorical",
-                    "distinct": found["distinct"],
-                    "kept": found["size"] - FIRST_ID,
-                    "unseen": found["unseen"],
-                }
-            )
+        checksums: Any = np.sum([np.array(own["checksums"], np.uint64) for own in counts], axis=0, dtype=np.uint64)
+        details: list[dict[str, Any]] = [{"kind": "numeric"}] * len(self.schema.dense)
+        details += [
+            {
+                "kind": "categorical",
+                "distinct": own["distinct"],
+                "kept": own["size"] - FIRST_ID,
+                "unseen": own["unseen"],
+            }
+            for own in features
+        ]
         return {
-            name: {**fact, "missing": float(rate), "checksums": {"val": f"{val:x}", "test": f"{test:x}"}}
-            for name, fact, rate, (val, test) in zip(names, facts, missing, checksums.T.tolist(), strict=True)
+            name: ColumnStatistics(missing=float(rate), checksums={"val": f"{val:x}", "test": f"{test:x}"}, **own)
+            for name, own, rate, (val, test) in zip(names, details, missing, checksums.T.tolist(), strict=True)
         }
 
 
-def _grouped(chunks: list[Chunk], tallies: list[dict[str, Any]], most_rows: int) -> list[list[Placed]]:
-    """Consecutive chunks in groups of about `most_rows` rows."""
-    groups: list[list[Placed]] = []
-    rows_before, keys_before = (np.zeros(THINNED + 1, np.int64), np.zeros(len(chunks[0].key_starts) - 1, np.int64))
-    for chunk, tally in zip(chunks, tallies, strict=True):
-        if not groups or chunk.first_row - groups[-1][0].chunk.first_row + chunk.rows > most_rows:
+def _grouped(chunks: list[Chunk], counts: list[dict[str, Any]], max_rows: int) -> list[list[ChunkPosition]]:
+    """Consecutive chunks in groups of about `max_rows` rows."""
+    groups: list[list[ChunkPosition]] = []
+    rows_before, keys_before = np.zeros(DOWNSAMPLED + 1, np.int64), np.zeros(len(chunks[0].key_starts) - 1, np.int64)
+    for chunk, own in zip(chunks, counts, strict=True):
+        if not groups or chunk.first_row - groups[-1][0].chunk.first_row + chunk.rows > max_rows:
             groups.append([])
-        groups[-1].append(Placed(chunk, rows_before.tolist(), keys_before.tolist()))
-        rows_before += tally["rows"]
+        groups[-1].append(ChunkPosition(chunk, rows_before.tolist(), keys_before.tolist()))
+        rows_before += own["rows"]
         keys_before += np.diff(chunk.key_starts)
     return groups

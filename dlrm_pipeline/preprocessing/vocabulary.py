@@ -10,22 +10,24 @@ import numpy as np
 from dlrm_pipeline.base.arrays import write_at
 from dlrm_pipeline.base.compiled import kernel
 from dlrm_pipeline.encoding.dictionary import Dictionary
-from dlrm_pipeline.encoding.encoder import Encoder, Hashing, Vocabulary, save_vocabulary
+from dlrm_pipeline.encoding.encoder import Encoder
+from dlrm_pipeline.encoding.lookups import Hashing, Vocabulary
 from dlrm_pipeline.preprocessing.chunks import Chunk
 from dlrm_pipeline.preprocessing.splits import TRAIN, VAL
 from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID
+from dlrm_pipeline.storage.encoder_files import save_vocabulary
 
 _BATCH_KEYS = 1 << 17
 
 
 @dataclass(frozen=True)
-class Fitting:
+class VocabularyJob:
     chunks: list[Chunk]
     min_count: int
     hash_size: int | None
     earlier: Encoder | None
     folder: Path
-    """Where the encoder is saved."""
+    """The dataset folder."""
 
 
 def ids_path(work: Path, feature: int) -> Path:
@@ -33,38 +35,38 @@ def ids_path(work: Path, feature: int) -> Path:
     return work / f"feature-{feature}.ids"
 
 
-def fit_feature(fitting: Fitting, feature: int, missing_rows: int, work: Path) -> dict[str, Any]:
-    """Task: settle the feature's ids, and translate each chunk's keys to them."""
+def fit_feature(job: VocabularyJob, feature: int, missing_rows: int, work: Path) -> dict[str, Any]:
+    """Task: choose the feature's ids, and translate each chunk's keys to them."""
     lookup: Hashing | Vocabulary
-    if fitting.hash_size:
-        lookup, found = Hashing(fitting.hash_size), {"size": fitting.hash_size + FIRST_ID}
+    if job.hash_size:
+        lookup, statistics = Hashing(job.hash_size), {"size": job.hash_size + FIRST_ID}
     else:
-        keys, counts, distinct = _choose_keys(fitting, feature)
+        keys, counts, distinct = _choose_keys(job, feature)
         counts[MISSING_ID] += missing_rows
-        save_vocabulary(fitting.folder, feature, keys, counts)
-        lookup, found = Vocabulary(keys), {"size": len(counts), "distinct": distinct}
+        save_vocabulary(job.folder, feature, keys, counts)
+        lookup, statistics = Vocabulary(keys), {"size": len(counts), "distinct": distinct}
     written = unseen = present = 0
-    for keys, in_validation in _batches(fitting.chunks, feature, VAL):
+    for keys, in_validation in _batches(job.chunks, feature, VAL):
         ids = lookup(keys)
         write_at(ids_path(work, feature), written, [ids])
         written += ids.nbytes
         if in_validation.any():
             unseen += int(in_validation[ids == RARE_ID].sum())
             present += int(in_validation[ids != MISSING_ID].sum())
-    return {"distinct": None, "unseen": unseen / present if present else None} | found
+    return {"distinct": None, "unseen": unseen / present if present else None} | statistics
 
 
-def _choose_keys(fitting: Fitting, feature: int) -> tuple[np.ndarray, np.ndarray, int]:
+def _choose_keys(job: VocabularyJob, feature: int) -> tuple[np.ndarray, np.ndarray, int]:
     """The keys that get ids, the count of every id, and the count of distinct keys in training rows."""
     dictionary = Dictionary()
     old_keys, old_counts = np.empty(0, np.uint64), np.zeros(FIRST_ID, np.int64)
-    if earlier := fitting.earlier:
+    if earlier := job.earlier:
         name = earlier.schema.features[feature].name
         old_keys, old_counts = np.array(earlier.keys(name)), earlier.counts(name)
         dictionary.add(old_keys)
-    counts = _count_keys(fitting.chunks, feature, dictionary)
+    counts = _count_keys(job.chunks, feature, dictionary)
     first_new, distinct, total = 1 + len(old_keys), int(np.count_nonzero(counts[1:])), counts[1:].sum()
-    codes = first_new + np.flatnonzero(counts[first_new:] >= fitting.min_count)
+    codes = first_new + np.flatnonzero(counts[first_new:] >= job.min_count)
     keys = dictionary.keys_of(codes)
     del dictionary  # Sorting needs room of its own.
     counts_of_old, counts = counts[1:first_new].copy(), counts[codes]

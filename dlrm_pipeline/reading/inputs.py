@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from dlrm_pipeline.base.files import as_path
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.options.data import ReadOptions
 from dlrm_pipeline.reading import peers
@@ -90,6 +91,8 @@ def _paths(items: list[Any], sort_days: bool = False) -> list[Path]:
 
 def _matches(pattern: str) -> list[Path]:
     pattern = os.path.expanduser(pattern)
+    if os.path.islink(pattern) or "\0" in pattern or not pattern.isprintable():
+        as_path(pattern, "An input")
     found = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
     if not found:
         raise PipelineError(f"{pattern} does not exist and matches no file. Check the path.")
@@ -101,7 +104,9 @@ def _inputs_at(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
     if not path.is_dir():
-        raise PipelineError(f"{path} is a pipe or a device, and inputs are read more than once. Save it as a file.")
+        raise PipelineError(
+            f"{path} is a pipe, a device or a broken link. Inputs are read more than once, so give a regular file."
+        )
     files = logs_in(path)
     if not files:
         raise PipelineError(f"The folder {path} holds no logs. Check the path.")

@@ -12,7 +12,7 @@ NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d{1,3})?")
 _LABEL = re.compile(r"([-+]?1|0)([.,]0+)?(e\+0+)?|true|false|yes|no", re.IGNORECASE)
 _HEX_ID = re.compile(r"[0-9a-fA-F]{8}")
 _CRITEO_FIELDS = len(CRITEO_DENSE) + len(CRITEO_CATEGORICAL)
-Rows = Sequence[Sequence[str]]
+TextRows = Sequence[Sequence[str]]
 
 
 def present(cells: Sequence[str]) -> list[str]:
@@ -20,15 +20,15 @@ def present(cells: Sequence[str]) -> list[str]:
     return [cell for cell in cells if cell and cell.lower() not in MISSING_SPELLINGS]
 
 
-def share(pattern: re.Pattern[str], cells: Sequence[str]) -> float:
+def matching_fraction(pattern: re.Pattern[str], cells: Sequence[str]) -> float:
     return sum(pattern.fullmatch(cell) is not None for cell in cells) / max(len(cells), 1)
 
 
 def looks_like_label(cells: Sequence[str]) -> bool:
-    return share(_LABEL, cells) >= 0.8
+    return matching_fraction(_LABEL, cells) >= 0.8
 
 
-def _column(rows: Rows, index: int) -> list[str]:
+def _column(rows: TextRows, index: int) -> list[str]:
     return present([row[index] for row in rows if index < len(row)])
 
 
@@ -42,7 +42,7 @@ def is_positional(names: Sequence[str]) -> bool:
     )
 
 
-def is_header(first: Sequence[str], rest: Rows, expected: Collection[str]) -> bool:
+def is_header(first: Sequence[str], rest: TextRows, expected: Collection[str]) -> bool:
     """Whether `first` names the columns of the rows below. `expected` holds names that may come."""
     if is_positional(first):
         return True
@@ -52,17 +52,19 @@ def is_header(first: Sequence[str], rest: Rows, expected: Collection[str]) -> bo
     words = [(cell, column) for cell, column in pairs if not NUMBER.fullmatch(cell)]
     if any(cell.lower() in known and cell not in column for cell, column in words):
         return True
-    if numeric := [cell for cell, column in pairs if share(NUMBER, column) > 0.8]:
-        return share(NUMBER, numeric) < 0.5
+    if numeric := [cell for cell, column in pairs if matching_fraction(NUMBER, column) > 0.8]:
+        return matching_fraction(NUMBER, numeric) < 0.5
     return 0 < len(words) == len(pairs) and not any(cell in column for cell, column in words)
 
 
-def could_be_a_row(header: Sequence[str], rows: Rows) -> bool:
+def could_be_a_row(header: Sequence[str], rows: TextRows) -> bool:
     """A header of 0,1,2 above columns of numbers cannot be told from a row."""
-    return all(cell.isdecimal() and share(NUMBER, _column(rows, index)) > 0.8 for index, cell in enumerate(header))
+    return all(
+        cell.isdecimal() and matching_fraction(NUMBER, _column(rows, index)) > 0.8 for index, cell in enumerate(header)
+    )
 
 
-def criteo_names(rows: Rows) -> list[str] | None:
+def criteo_names(rows: TextRows) -> list[str] | None:
     """Criteo's names, if unnamed rows have its layout: with or without the label and a leading index."""
     widths = Counter(len(row) for row in rows)
     if set(widths) == {_CRITEO_FIELDS + 2} and looks_like_label(_column(rows, 0)) and not any(row[-1] for row in rows):
@@ -70,20 +72,22 @@ def criteo_names(rows: Rows) -> list[str] | None:
         return names and [*names, ""]
     usual, leading = widths.most_common(1)[0][0], None
     labelled = looks_like_label(_column(rows, 0))
-    first_id = next((index for index in range(16) if share(_HEX_ID, _column(rows, index)) > 0.5), 0)
+    first_id = next((index for index in range(16) if matching_fraction(_HEX_ID, _column(rows, index)) > 0.5), 0)
     if usual == _CRITEO_FIELDS + 1 and labelled and _has_criteo_types(rows):
         leading = ["label"]
     elif first_id >= len(CRITEO_DENSE):
         index_only = not labelled and len(set(_column(rows, 0))) == len(rows) > 2
         leading = [[], ["Id" if index_only else "label"], ["Id", "label"]][first_id - len(CRITEO_DENSE)]
         full = len(leading) + _CRITEO_FIELDS
-        # Rows of uneven width may have lost their trailing tabs; rows all of another width are not Criteo's.
+        # TextRows of uneven width may have lost their trailing tabs; rows all of another width are not Criteo's.
         if usual > full or (max(widths) < full - 1 and len(widths) == 1):
             return None
     return None if leading is None else [*leading, *CRITEO_DENSE, *CRITEO_CATEGORICAL]
 
 
-def _has_criteo_types(rows: Rows) -> bool:
+def _has_criteo_types(rows: TextRows) -> bool:
     numbers = [cell for row in rows for cell in present(row[1 : 1 + len(CRITEO_DENSE)])]
     ids = [cell for row in rows for cell in present(row[1 + len(CRITEO_DENSE) :])]
-    return (not numbers or share(NUMBER, numbers) > 0.8) and share(re.compile(r"-?\d*\.\d*[1-9]"), ids) < 0.1
+    return (not numbers or matching_fraction(NUMBER, numbers) > 0.8) and matching_fraction(
+        re.compile(r"-?\d*\.\d*[1-9]"), ids
+    ) < 0.1

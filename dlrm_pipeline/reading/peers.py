@@ -14,9 +14,9 @@ from dlrm_pipeline.reading.source import (
     NOT_A_NUMBER,
     SAMPLE_ROWS,
     Cells,
+    FieldRequest,
     Piece,
-    Problem,
-    Request,
+    RowProblem,
     Source,
     file_identity,
 )
@@ -142,7 +142,7 @@ class PeerSource(Source):
                 streams = [stack.enter_context(path.open("rb")) for path in self._files()]
             yield [_ArrayStream(stream, width) for stream, width in zip(streams, _WIDTHS, strict=True)]
 
-    def adopt_forms(self, columns: list[Column]) -> None:
+    def check_forms(self, columns: list[Column]) -> None:
         own = {column.name: column for column in self.declared}
         for column in columns:
             forms = ("ids", "hex") if self.zipped and column.role == "categorical" else (own[column.name].form,)
@@ -172,18 +172,18 @@ class PeerSource(Source):
         step = max(1, self.rows if self.zipped else chunk_size // _BYTES_PER_ROW)
         return [(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
 
-    def cells(self, piece: Piece, request: Request) -> Iterator[Cells]:
+    def cells(self, piece: Piece, request: FieldRequest) -> Iterator[Cells]:
         first_category = 1 + len(CRITEO_DENSE)
         translated = [field for field in request.keys if field >= first_category and self.hex_keys]
         dictionaries = {field: read_dictionary(self.path.parent, field - first_category) for field in translated}
         with self._open() as arrays:
-            for start in range(*piece, request.most_rows):
-                stop = min(start + request.most_rows, piece[1])
+            for start in range(*piece, request.max_rows):
+                stop = min(start + request.max_rows, piece[1])
                 columns = [column for array in arrays for column in array.read(start, stop).T]
                 yield self._cells(columns, request, start, dictionaries)
 
     def _cells(
-        self, columns: list[np.ndarray], request: Request, first: int, dictionaries: dict[int, np.ndarray]
+        self, columns: list[np.ndarray], request: FieldRequest, first: int, dictionaries: dict[int, np.ndarray]
     ) -> Cells:
         from dlrm_pipeline.reading.values import arrow
 
@@ -205,7 +205,7 @@ class PeerSource(Source):
             lambda row: [str(column[row]) for column in columns],
         )
         for row, index in np.argwhere(np.isinf(numbers)).tolist():
-            cells.problems[row] = Problem(request.numbers[index], NOT_A_NUMBER, "Prepare the arrays again")
+            cells.problems[row] = RowProblem(request.numbers[index], NOT_A_NUMBER, "Prepare the arrays again")
         return cells
 
     def _values(self, ids: np.ndarray, dictionary: np.ndarray | None) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,22 +20,22 @@ Piece = tuple[int, int]
 """A range of a source that can be read without the rest, in units of the source's choosing."""
 
 
-class Request(NamedTuple):
+class FieldRequest(NamedTuple):
     """The fields to read as numbers, as keys and as text, and how many cells a row finally takes."""
 
-    numbers: list[int]
-    keys: list[int]
-    texts: list[int]
+    numbers: Sequence[int]
+    keys: Sequence[int]
+    texts: Sequence[int]
     cells_per_row: int = 1
 
     @property
-    def most_rows(self) -> int:
+    def max_rows(self) -> int:
         return max(1, CELLS_PER_BLOCK // self.cells_per_row)
 
 
-class Problem(NamedTuple):
+class RowProblem(NamedTuple):
     field: int | None
-    complaint: str
+    description: str
     """Completes the sentence "The value ..." where there is a field, and stands alone otherwise."""
     remedy: str
 
@@ -60,9 +60,9 @@ class Cells:
     """A row's cells."""
     line: Callable[[int], str] | None = None
     """A row as it was written, where the source has lines."""
-    problems: dict[int, Problem] = field(default_factory=dict)
+    problems: dict[int, RowProblem] = field(default_factory=dict)
     notes: Counter[str] = field(default_factory=Counter)
-    """Counts of what the user should hear of, by the words that follow the count."""
+    """Counts for warnings, keyed by the text that follows the count."""
 
     def count_rounded(self, count: int) -> None:
         self.notes[
@@ -102,27 +102,29 @@ class Source(ABC):
     def pieces(self, chunk_size: int) -> list[Piece]: ...
 
     @abstractmethod
-    def cells(self, piece: Piece, request: Request) -> Iterator[Cells]: ...
+    def cells(self, piece: Piece, request: FieldRequest) -> Iterator[Cells]: ...
 
-    def written_numbers(self, fields: list[int]) -> dict[str, list[str]]:
+    def sample_number_text(self, fields: Sequence[int]) -> dict[str, list[str]]:
         """A sample of those of these fields that are held as text."""
         return {}
 
-    def settle_decimal(self, number_fields: list[int], doubt_points: bool) -> None:
+    def choose_decimal_mark(self, number_fields: Sequence[int], dot_is_ambiguous: bool) -> None:
         """Decide how numbers are written, now that it is known which fields hold them."""
         if self.options.decimal:
             self.decimal, self.grouping = {"point": ".", "comma": ","}[self.options.decimal], True
         else:
-            self.decimal, self.grouping = detect_decimal(self.name, self.written_numbers(number_fields), doubt_points)
+            self.decimal, self.grouping = detect_decimal(
+                self.name, self.sample_number_text(number_fields), dot_is_ambiguous
+            )
 
-    def adopt_forms(self, columns: list[Column]) -> None:
-        """Supply the model's input columns in the forms that they have there, or raise."""
+    def check_forms(self, columns: list[Column]) -> None:
+        """Raise unless this source can give the model's input columns in their forms."""
         for column in columns:
             if column.form in ("ids", "logged"):
                 raise PipelineError(
                     f"{self.name} holds raw rows, and this cannot score raw rows: it was made from a peer's "
                     f"arrays, where column {column.name} is already {column.form}. Give arrays prepared the "
-                    "same way, or start from the raw logs (for the reference's files, --max-ind-range serves)."
+                    "same way, or start from the raw logs (for the reference's files, pass --max-ind-range)."
                 )
 
 
@@ -143,10 +145,12 @@ def check_width(name: str, width: int) -> None:
         )
 
 
-def checked_names(source_name: str, names: list[str]) -> list[str]:
+def normalize_names(source_name: str, names: list[str]) -> list[str]:
     check_width(source_name, len(names))
     # pandas gives an unnamed column this name, so a file agrees with the DataFrame read from it.
     names = [name.strip() or f"Unnamed: {index}" for index, name in enumerate(names)]
+    if invalid := [name for name in names if name.encode(errors="replace").decode() != name]:
+        raise PipelineError(f"{source_name} has a column named {invalid[0]!r}, which is not valid Unicode. Rename it.")
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise PipelineError(f"{source_name} has more than one column named {listing(repeated)}. Rename one.")
     return names

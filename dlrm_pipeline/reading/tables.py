@@ -18,16 +18,16 @@ from dlrm_pipeline.reading.source import (
     NUMBER_REMEDY,
     SAMPLE_ROWS,
     Cells,
+    FieldRequest,
     Piece,
-    Problem,
-    Request,
+    RowProblem,
     Source,
-    checked_names,
     file_identity,
+    normalize_names,
 )
 from dlrm_pipeline.reading.text.streams import DAMAGE_REMEDY
 from dlrm_pipeline.reading.values import arrow
-from dlrm_pipeline.reading.values.cells import LARGEST_FLOAT
+from dlrm_pipeline.reading.values.cells import MAX_FLOAT32
 from dlrm_pipeline.schema import Column
 
 _BYTES_PER_CELL = 6
@@ -39,7 +39,7 @@ class _TableSource(Source):
 
     def __init__(self, name: str, names: list[str], rows: int, options: ReadOptions) -> None:
         self.name, self.rows = name, rows
-        self.columns = checked_names(name, names)
+        self.columns = normalize_names(name, names)
         self.options = options
         if naming.is_positional(names) and rows:
             criteo = naming.criteo_names(list(zip(*self.sample(100), strict=True)))
@@ -47,7 +47,7 @@ class _TableSource(Source):
             self.columns = criteo if criteo and self.named else self.columns
 
     @abstractmethod
-    def batches(self, piece: Piece, fields: list[int], most_rows: int) -> Iterator[list[Any]]:
+    def batches(self, piece: Piece, fields: Sequence[int], max_rows: int) -> Iterator[list[Any]]:
         """The arrays of these fields, for the rows from `piece[0]` up to `piece[1]`."""
 
     def estimated_rows(self) -> int:
@@ -58,7 +58,7 @@ class _TableSource(Source):
         arrays = next(self.batches((0, self.rows), fields, rows), [pa.nulls(0)] * len(fields))
         return [_sample_text(array) for array in arrays]
 
-    def written_numbers(self, fields: list[int]) -> dict[str, list[str]]:
+    def sample_number_text(self, fields: Sequence[int]) -> dict[str, list[str]]:
         arrays = next(self.batches((0, self.rows), fields, SAMPLE_ROWS), []) if fields else []
         pairs = zip(fields, arrays, strict=False)
         return {
@@ -67,13 +67,13 @@ class _TableSource(Source):
             if array.type in (pa.string(), arrow.TEXT)
         }
 
-    def cells(self, piece: Piece, request: Request) -> Iterator[Cells]:
+    def cells(self, piece: Piece, request: FieldRequest) -> Iterator[Cells]:
         fields, first = sorted({*request.numbers, *request.keys, *request.texts}), piece[0]
-        for arrays in self.batches(piece, fields, request.most_rows):
+        for arrays in self.batches(piece, fields, request.max_rows):
             yield self._cells(dict(zip(fields, arrays, strict=True)), request, first)
             first += len(arrays[0])
 
-    def _cells(self, arrays: dict[int, Any], request: Request, first: int) -> Cells:
+    def _cells(self, arrays: dict[int, Any], request: FieldRequest, first: int) -> Cells:
         rows = len(next(iter(arrays.values())))
         try:
             numbers = np.empty((rows, len(request.numbers)))
@@ -87,14 +87,14 @@ class _TableSource(Source):
             fields = range(len(self.columns))
             return [_sample_text(arrays[field].slice(row, 1))[0] if field in arrays else "" for field in fields]
 
-        bad = np.abs(numbers) > LARGEST_FLOAT
+        bad = np.abs(numbers) > MAX_FLOAT32
         numbers[bad] = 0
         texts = [arrays[field] for field in request.texts]
         cells = Cells(
             numbers.astype(np.float32), keys, texts, lambda row: f"{self.name}, row {first + row + 1}", values
         )
         for row in np.flatnonzero(bad.any(axis=1)).tolist():
-            cells.problems[row] = Problem(request.numbers[bad[row].argmax()], NOT_A_NUMBER, NUMBER_REMEDY)
+            cells.problems[row] = RowProblem(request.numbers[bad[row].argmax()], NOT_A_NUMBER, NUMBER_REMEDY)
         cells.count_rounded(rounded)
         cells.notes[_IMPRECISE] = sum(arrow.count_imprecise(arrays[field]) for field in request.keys)
         return cells
@@ -148,7 +148,13 @@ class MemorySource(_TableSource):
 
     def _array(self, field: int) -> Any:
         if field not in self._arrays:
-            self._arrays[field] = arrow.from_values(self._values[field])
+            try:
+                self._arrays[field] = arrow.from_values(self._values[field])
+            except UnicodeError as error:
+                raise PipelineError(
+                    f"{self.name}, column {self.columns[field]}: {getattr(error, 'object', '')[:60]!r} is not valid "
+                    "Unicode. Decode the data with the right encoding, or with errors='replace'."
+                ) from error
         return self._arrays[field]
 
     def identity(self) -> Any:
@@ -165,9 +171,9 @@ class MemorySource(_TableSource):
         step = max(1, chunk_size // (_BYTES_PER_CELL * max(len(self.columns), 1)))
         return [(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
 
-    def batches(self, piece: Piece, fields: list[int], most_rows: int) -> Iterator[list[Any]]:
-        for start in range(*piece, most_rows):
-            yield [self._array(field).slice(start, min(most_rows, piece[1] - start)) for field in fields]
+    def batches(self, piece: Piece, fields: Sequence[int], max_rows: int) -> Iterator[list[Any]]:
+        for start in range(*piece, max_rows):
+            yield [self._array(field).slice(start, min(max_rows, piece[1] - start)) for field in fields]
 
 
 class ParquetSource(_TableSource):
@@ -205,12 +211,12 @@ class ParquetSource(_TableSource):
                 start = stop
         return pieces
 
-    def batches(self, piece: Piece, fields: list[int], most_rows: int) -> Iterator[list[Any]]:
+    def batches(self, piece: Piece, fields: Sequence[int], max_rows: int) -> Iterator[list[Any]]:
         groups = [index for index, start in enumerate(self._group_starts[:-1]) if piece[0] <= start < piece[1]]
         names = [[*self._stored, *self._constants][field] for field in fields]
         stored = [name for name in names if name not in self._constants] or self._stored[:1]
         with self._open() as file:
-            for batch in file.iter_batches(most_rows, groups, stored, use_threads=False) if groups else ():
+            for batch in file.iter_batches(max_rows, groups, stored, use_threads=False) if groups else ():
                 yield [
                     pa.repeat(self._constants[name], len(batch)) if name in self._constants else batch[name]
                     for name in names

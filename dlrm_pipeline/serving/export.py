@@ -1,5 +1,9 @@
-"""`export`: a run to a folder that scores without torch, checked before it is put in place."""
+"""`export`: a model to a folder that scores without torch, checked before it is put in place."""
 
+import copy
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -7,91 +11,121 @@ import numpy as np
 
 from dlrm_pipeline import __version__
 from dlrm_pipeline.base import files
+from dlrm_pipeline.base.arrays import Arrays, take_rows
 from dlrm_pipeline.base.console import Console, format_bytes
 from dlrm_pipeline.errors import PipelineError, import_extra
 from dlrm_pipeline.metrics.held_out import score_split
-from dlrm_pipeline.options.base import takes
+from dlrm_pipeline.model import inference
+from dlrm_pipeline.model.mlp import HasFastPath
+from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.options.base import with_options
 from dlrm_pipeline.options.serving import ExportOptions
 from dlrm_pipeline.serving import samples
 from dlrm_pipeline.serving.load import load
-from dlrm_pipeline.serving.onnx_scorer import EXPORT, SAMPLE_ARRAYS_FILE, SAMPLE_ROWS_FILE, TABLES_FILE, Export
+from dlrm_pipeline.serving.onnx_scorer import Export
 from dlrm_pipeline.serving.run import Run
+from dlrm_pipeline.serving.scorer import Scorer
+from dlrm_pipeline.serving.torch_scorer import TorchScorer
+from dlrm_pipeline.storage import writing
+from dlrm_pipeline.storage.encoder_files import save_encoder
+from dlrm_pipeline.storage.export import (
+    EXPORT,
+    SAMPLE_ARRAYS_FILE,
+    SAMPLE_ROWS_FILE,
+    TABLES_FILE,
+    ExportRecord,
+    QuantizationEffect,
+)
 
 TOLERANCE = 1e-5
 
 
-@takes(ExportOptions)
+@with_options(ExportOptions)
 def export(run: Any, out: files.PathLike, **keywords: Any) -> Export:
-    """Write a run, or its folder, as ONNX with its encoder and sample rows, and open the result."""
-    options, out = ExportOptions.parse(keywords), Path(out)
+    """Write a run, its folder or a `DLRM` as ONNX, with its encoder and sample rows, and open the result."""
+    options, out = ExportOptions.parse(keywords), files.as_path(out, "--out")
     for module in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(module, "onnx")
     source, console = load(run), Console(options.quiet)
-    if not isinstance(source, Run):
+    if not isinstance(source, TorchScorer):
         raise PipelineError(f"{source.path} is an export already. Give the run that it came from.")
+    if isinstance(source, Run) and source.device.type != "cpu":
+        source = Run(source.current_path(), interaction=source.interaction)
     with files.locked(out):
-        EXPORT.check_target(out, options.overwrite)
-        with files.building(out) as partial:
-            record = _write(source, partial, options.int8)
-    console.say(f"Wrote {out}: {format_bytes(record['table_bytes'])} of {record['tables']} tables.")
-    console.say(f"ONNX Runtime agrees with torch within {record['largest_difference']:.1e}.")
+        writing.check_target(EXPORT, out, options.overwrite)
+        with writing.building(EXPORT, out) as built, _traceable(source.model) as model:
+            record = _write(source, model, built, options.int8)
+    console.say(f"Wrote {out}: {format_bytes(record.table_bytes)} of {record.tables} tables.")
+    console.say(f"ONNX Runtime agrees with torch within {record.largest_difference:.1e}.")
     if options.int8:
         console.say(_describe_int8(record))
     return Export(out)
 
 
-def _write(run: Run, folder: Path, int8: bool) -> dict[str, Any]:
-    from dlrm_pipeline.serving.onnx_graph import Standalone, write_model
+@contextmanager
+def _traceable(model: Network) -> Iterator[Network]:
+    """The model on the CPU, in evaluation mode and with no fast path. The caller's model is left as it was."""
+    model = model if model.numeric.mean.is_cpu else copy.deepcopy(model).cpu()
+    was_fast = any(module.fast for module in model.modules() if isinstance(module, HasFastPath))
+    model.use_fast_paths(False)
+    try:
+        with inference.evaluating(model):
+            yield model
+    finally:
+        model.use_fast_paths(was_fast)
 
-    standalone = Standalone(run.model, int8)
-    write_model(standalone, folder)
-    run.encoder.copy_to(folder)
-    record: dict[str, Any] = {
-        "tables": "int8" if int8 else "float32",
-        "table_bytes": (folder / TABLES_FILE).stat().st_size,
-        "float32_table_bytes": sum(4 * group.weight.numel() for group in run.model.embeddings.groups),
-        "dlrm-pipeline": __version__,
-    }
-    EXPORT.write(folder, record)
+
+def _write(source: Scorer, model: Network, folder: Path, int8: bool) -> ExportRecord:
+    from dlrm_pipeline.serving.onnx_graph import ExportModule, write_model
+
+    module, sample = ExportModule(model, int8), samples.sample_arrays(model)
+    write_model(module, sample, folder)
+    save_encoder(source.encoder, folder)
+    record = ExportRecord(
+        tables="int8" if int8 else "float32",
+        table_bytes=(folder / TABLES_FILE).stat().st_size,
+        float32_table_bytes=sum(4 * group.weight.numel() for group in model.embeddings.groups),
+        release=__version__,
+    )
+    contents = writing.record_files(folder)
+    writing.write_marker(EXPORT, folder, record, contents)
     written = Export(folder)
-    dense, sparse = samples.arrays(run)
-    expected = standalone.probabilities(dense, sparse) if int8 else run.probabilities(dense, sparse)
-    record["largest_difference"] = _check(written, dense, sparse, expected)
-    np.savez(folder / SAMPLE_ARRAYS_FILE, dense=dense, sparse=sparse, probability=expected)
-    samples.write_raw_rows(written, dense, sparse, folder / SAMPLE_ROWS_FILE)
-    record |= _auc_change(run, written) if int8 else {}
-    EXPORT.write(folder, record)
+    expected = module.score_arrays(sample) if int8 else source.score_arrays(sample)
+    difference = _check(written, sample, expected)
+    np.savez(folder / SAMPLE_ARRAYS_FILE, probability=expected, **sample)  # type: ignore[arg-type]
+    samples.write_raw_rows(written, sample, folder / SAMPLE_ROWS_FILE)
+    auc = _quantization_effect(source, written) if int8 else None
+    record = dataclasses.replace(record, largest_difference=difference, auc=auc)
+    contents |= writing.record_files(folder, {*files.files_below(folder)} - {*contents, EXPORT.marker})
+    writing.write_marker(EXPORT, folder, record, contents)
     return record
 
 
-def _check(written: Export, dense: np.ndarray, sparse: np.ndarray, expected: np.ndarray) -> float:
-    differences = [
-        np.abs(written.probabilities(dense[:rows], sparse[:rows]) - expected[:rows]).max() for rows in (1, 7, None)
-    ]
-    if not np.max(differences) <= TOLERANCE:
+def _check(written: Export, sample: Arrays, expected: np.ndarray) -> float:
+    batches = [slice(1), slice(7), slice(None)]
+    difference = np.max(
+        [np.abs(written.score_arrays(take_rows(sample, rows)) - expected[rows]).max() for rows in batches]
+    )
+    if not difference <= TOLERANCE:
         raise PipelineError(
-            f"ONNX Runtime differs from torch by {np.max(differences):.1e}, over the limit of {TOLERANCE}, so nothing "
+            f"ONNX Runtime differs from torch by {difference:.1e}, over the limit of {TOLERANCE}, so nothing "
             "was written. If the model has a custom interaction, check it for operations that depend on the batch."
         )
-    return float(np.max(differences))
+    return float(difference)
 
 
-def _auc_change(run: Run, written: Export) -> dict[str, Any]:
+def _quantization_effect(source: Scorer, written: Export) -> QuantizationEffect | None:
     try:
-        data = run.training_data()
+        data = source.training_data()
     except PipelineError:
-        return {"auc": None}
+        return None
     split = "val" if data.rows["val"] else "test"
-    before, after = (score_split(scorer.probabilities, data, split)[0]["auc"] for scorer in (run, written))
-    return {"auc": None if before is None else {"split": split, "float32": before, "int8": after}}
+    before, after = (score_split(scorer.score_arrays, data, split)[0]["auc"] for scorer in (source, written))
+    return None if before is None else QuantizationEffect(split, before, after)
 
 
-def _describe_int8(record: dict[str, Any]) -> str:
-    shrunk, auc = (
-        f"int8 makes the tables {record['float32_table_bytes'] / max(record['table_bytes'], 1):.1f}x smaller.",
-        record["auc"],
-    )
-    if auc is None:
+def _describe_int8(record: ExportRecord) -> str:
+    shrunk = f"int8 makes the tables {record.float32_table_bytes / max(record.table_bytes, 1):.1f}x smaller."
+    if (auc := record.auc) is None:
         return f"{shrunk} The change in AUC is not known, for lack of held-out rows: evaluate both on labelled files."
-    change = auc["int8"] - auc["float32"]
-    return f"{shrunk} AUC on {auc['split']} rows: {auc['float32']:.5f} to {auc['int8']:.5f} ({change:+.5f})."
+    return f"{shrunk} AUC on {auc.split} rows: {auc.float32:.5f} to {auc.int8:.5f} ({auc.int8 - auc.float32:+.5f})."

@@ -1,25 +1,55 @@
 """`load`: open a run or an export, importing only what that one needs."""
 
-from pathlib import Path
+import sys
 from typing import Any
 
+from dlrm_pipeline.base.files import as_path
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.serving.onnx_scorer import EXPORT, Export
+from dlrm_pipeline.serving.onnx_scorer import Export
 from dlrm_pipeline.serving.scorer import Scorer
+from dlrm_pipeline.storage.export import EXPORT, MODEL_FILE
+from dlrm_pipeline.storage.folder import Folder, retry_if_replaced
 from dlrm_pipeline.storage.run import RUN
 
 
 def load(path: Any, *, gpu: bool = False, interaction: Any = None) -> Any:
-    """Open a run folder or an export. A run with a custom interaction needs that module again."""
-    if isinstance(path, Scorer):
-        if not gpu and interaction is None:
-            return path
-        path, interaction = path.path, interaction or getattr(path, "_interaction", None)
-    if (Path(path) / EXPORT.marker).exists():
+    """Open a run folder or an export. A run with a custom interaction needs that module again.
+
+    A `DLRM` is taken too, and gets the same `predict` method.
+    """
+    if isinstance(path, Scorer) and not gpu and interaction is None:
+        return path
+    if "torch" in sys.modules and isinstance(path, sys.modules["torch"].nn.Module):
+        return _in_memory(path, gpu)
+    if isinstance(path, Scorer) and interaction is None:
+        interaction = getattr(path, "interaction", None)
+    path = as_path(path.current_path() if hasattr(path, "current_path") else path, "The model")
+    if EXPORT.holds(path) or (path / EXPORT.marker).exists() or (not RUN.holds(path) and (path / MODEL_FILE).exists()):
         if gpu or interaction is not None:
             raise PipelineError(f"{path} is an export, which scores on the CPU as it is. For --gpu, give the run.")
-        return Export(Path(path))
-    RUN.read(Path(path))  # A wrong path is reported before torch is imported.
+        return retry_if_replaced(lambda: Export(path))
+    Folder(RUN, path)  # A wrong path is reported before torch is imported.
     from dlrm_pipeline.serving.run import Run
 
-    return Run(Path(path), gpu, interaction)
+    return Run(path, gpu, interaction)
+
+
+def _in_memory(model: Any, gpu: bool) -> Scorer:
+    from dlrm_pipeline.model.network import Network
+    from dlrm_pipeline.serving.torch_scorer import InMemoryModel
+
+    # torch.compile and DistributedDataParallel wrap a model.
+    model = (
+        next((module for module in model.modules() if isinstance(module, Network)), model) if _wraps(model) else model
+    )
+    if not isinstance(model, Network):
+        raise PipelineError(f"This takes a DLRM, a run or an export, not a {type(model).__name__}.")
+    if gpu and model.numeric.mean.is_cpu:
+        raise PipelineError(
+            "A model in memory is scored where it is. Move it with model.cuda(), or leave out gpu=True."
+        )
+    return InMemoryModel(model)
+
+
+def _wraps(model: Any) -> bool:
+    return type(model).__name__ in ("OptimizedModule", "DistributedDataParallel")

@@ -1,8 +1,8 @@
-"""A model as an ONNX graph, with its tables in a file beside it, since a graph itself ends at 2 GB."""
+"""A model as an ONNX graph, with its tables in a file beside it, since a graph is limited to 2 GB."""
 
 import logging
 import warnings
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,62 +11,69 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from dlrm_pipeline.base.arrays import write_at
+from dlrm_pipeline.base.arrays import Arrays, take_rows, write_at
 from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.loading.collate import Tensors, to_tensors
 from dlrm_pipeline.model import inference
+from dlrm_pipeline.model.embeddings import Lookup, TableGroup
 from dlrm_pipeline.model.network import Network
-from dlrm_pipeline.serving.onnx_scorer import MODEL_FILE, TABLES_FILE
+from dlrm_pipeline.storage.export import MODEL_FILE, TABLES_FILE
 
 _OPSET = 18
-_ROWS_AT_ONCE = 1 << 16
+_CHUNK_ROWS = 1 << 16
 _ALIGNMENT = 64
 
 
-class Standalone(nn.Module):
+class _GivenTables(Lookup):
+    """Looks up in tensors that are not the model's: its one table, or that table as int8 rows and their scales."""
+
+    def __init__(self, groups: Sequence[TableGroup], tables: list[Tensor]) -> None:
+        super().__init__(groups)
+        self.tables = tables
+
+    def __call__(self, indices: Tensor) -> list[Tensor]:
+        return [self._gather(group.rows(indices)) for group in self.groups]  # On one CPU there is at most one group.
+
+    def _gather(self, rows: Tensor) -> Tensor:
+        values, *scales = (nn.functional.embedding(rows, table).float() for table in self.tables)
+        return values * scales[0] if scales else values
+
+
+class ExportModule(nn.Module):
     """A model whose tables are arguments, so that the exporter never sees or copies them."""
 
     def __init__(self, model: Network, int8: bool) -> None:
         super().__init__()
-        if any(parameter.is_cuda for parameter in model.parameters()):
-            raise PipelineError("Exporting runs on the CPU. Pass the run's folder, or load it without gpu=True.")
-        self.hidden = (model,)  # In a tuple it is no submodule, so its tables are no parameters of this one.
-        self.layers = nn.ModuleList(
-            part for part in (model.numeric, model.bottom, model.interaction, model.top) if part
-        )
+        self.unregistered = (model,)  # In a tuple it is no submodule, so its tables are not parameters of this one.
+        self.layers = nn.ModuleList(child for child in model.children() if child is not model.embeddings)
         weights = [group.weight.detach() for group in model.embeddings.groups]
         self.tables = [part for weight in weights for part in (_quantized(weight) if int8 else (weight,))]
-        self.int8 = int8
 
-    def forward(self, dense: Tensor, sparse: Tensor, tables: list[Tensor]) -> Tensor:
-        return self.logits(dense, sparse, tables).sigmoid()
+    def forward(self, inputs: Tensors, tables: list[Tensor]) -> Tensor:
+        (model,) = self.unregistered
+        return model.logits(inputs, _GivenTables(model.embeddings.groups, tables)).sigmoid()
 
-    def logits(self, dense: Tensor, sparse: Tensor, tables: list[Tensor]) -> Tensor:
-        model, found = self.hidden[0], []
-        for group in model.embeddings.groups:  # On one CPU there is at most one.
-            rows = group.rows(model.row_numbers(dense, sparse))
-            parts = [nn.functional.embedding(rows, table).float() for table in tables]
-            found.append(parts[0] * parts[1] if self.int8 else parts[0])
-        return model.head(dense, sparse, found)
-
-    def probabilities(self, dense: np.ndarray, sparse: np.ndarray) -> np.ndarray:
-        return inference.probabilities(partial(self.logits, tables=self.tables), torch.device("cpu"), dense, sparse)
+    def score_arrays(self, arrays: Arrays) -> np.ndarray:
+        (model,) = self.unregistered
+        return inference.probabilities(model, arrays, _GivenTables(model.embeddings.groups, self.tables))
 
 
 def _quantized(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Each row as 8-bit integers, and its scale."""
     integers, scales = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight), 1)
-    for rows, own, scale in zip(*(tensor.split(_ROWS_AT_ONCE) for tensor in (weight, integers, scales)), strict=True):
+    for rows, own, scale in zip(*(tensor.split(_CHUNK_ROWS) for tensor in (weight, integers, scales)), strict=True):
         scale.copy_(rows.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127)
         own.copy_((rows / scale).round())
     return integers, scales
 
 
-def write_model(standalone: Standalone, folder: Path) -> None:
-    names = ["table", "table_scales"][: len(standalone.tables)]
-    model, offset = _traced(standalone, names), 0
+def write_model(module: ExportModule, example: Arrays, folder: Path) -> None:
+    """`example` holds some rows of the model's input arrays."""
+    names = ["table", "table_scales"][: len(module.tables)]
+    model, offset = _traced(module, to_tensors(take_rows(example, slice(3))), names), 0
     (folder / TABLES_FILE).touch()
-    del model.graph.input[2:]
-    for name, table in zip(names, standalone.tables, strict=True):
+    del model.graph.input[len(example) :]
+    for name, table in zip(names, module.tables, strict=True):
         array = table.numpy()
         write_at(folder / TABLES_FILE, offset, [array])
         tensor = model.graph.initializer.add(
@@ -83,25 +90,21 @@ def write_model(standalone: Standalone, folder: Path) -> None:
     (folder / MODEL_FILE).write_bytes(model.SerializeToString())
 
 
-def _traced(standalone: Standalone, table_names: list[str]) -> Any:
-    network = standalone.hidden[0]
-    schema, batch = network.architecture.schema, {0: "batch"}
-    example = torch.zeros(3, len(schema.dense)), torch.zeros(3, schema.slot_count, dtype=torch.int64)
+def _traced(module: ExportModule, example: Tensors, table_names: list[str]) -> Any:
     logger = logging.getLogger("torch.onnx")
     level = logger.level
-    network.use_fast_paths(False)
     try:
         logger.setLevel(logging.ERROR)
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                standalone.eval(),
-                (*example, standalone.tables),
-                input_names=["dense", "sparse", *table_names],
+                module.eval(),
+                (example, module.tables),
+                input_names=[*example, *table_names],
                 output_names=["probability"],
                 opset_version=_OPSET,
                 dynamo=True,
                 verbose=False,
-                dynamic_shapes=(batch, batch, [None] * len(table_names)),
+                dynamic_shapes=({name: {0: "batch"} for name in example}, [None] * len(table_names)),
             )
     except torch.onnx.OnnxExporterError as error:
         raise PipelineError(
@@ -110,6 +113,5 @@ def _traced(standalone: Standalone, table_names: list[str]) -> Any:
         ) from error
     finally:
         logger.setLevel(level)
-        network.use_fast_paths(True)
     assert program is not None
     return program.model_proto

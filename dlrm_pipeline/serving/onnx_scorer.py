@@ -1,47 +1,64 @@
 """An export folder, scored with ONNX Runtime. Nothing here imports torch."""
 
-from functools import cached_property
+import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline.base.files import FolderFormat
-from dlrm_pipeline.encoding import encoder
-from dlrm_pipeline.errors import PipelineError, import_extra
+from dlrm_pipeline.base.arrays import Arrays, count_rows
+from dlrm_pipeline.errors import import_extra
+from dlrm_pipeline.schema import RARE_ID
 from dlrm_pipeline.serving.scorer import Scorer
+from dlrm_pipeline.storage.encoder_files import open_encoder
+from dlrm_pipeline.storage.export import EXPORT, MODEL_FILE, TABLES_FILE
+from dlrm_pipeline.storage.folder import Folder
 
-MODEL_FILE, TABLES_FILE, SAMPLE_ROWS_FILE, SAMPLE_ARRAYS_FILE = ("model.onnx", "tables.bin", "sample.csv", "sample.npz")
-EXPORT = FolderFormat(
-    "export",
-    "export.json",
-    version=1,
-    entries=(encoder.FOLDER, MODEL_FILE, TABLES_FILE, SAMPLE_ROWS_FILE, SAMPLE_ARRAYS_FILE),
-    remedy="Name a folder that export wrote.",
-)
 _SLICE_ROWS = 1024
 
 
 class Export(Scorer):
     def __init__(self, path: Path) -> None:
-        self.record = EXPORT.read(path)
-        super().__init__(path)
+        self.path, self.folder = path, Folder(EXPORT, path)
+        super().__init__(open_encoder(self.folder))
+        self._id_counts = np.array(self.encoder.schema.per_slot(self.encoder.table_sizes), np.int64)
+        self._sessions: dict[int, Any] = {}
 
-    @cached_property
+    @property
+    def record(self) -> dict[str, Any]:
+        """The content of export.json."""
+        return dict(self.folder.content)
+
+    @property
     def session(self) -> Any:
-        runtime, model = import_extra("onnxruntime", "onnx"), self.encoder.folder.parent / MODEL_FILE
-        try:
-            return runtime.InferenceSession(model, providers=["CPUExecutionProvider"])
-        except Exception as error:  # ONNX Runtime's errors share no narrower base.
-            raise PipelineError(f"Cannot load {model}: {error} Copy the folder again, or export anew.") from error
+        """Made on first use. A session's threads do not survive a fork, so each process has its own."""
+        if os.getpid() not in self._sessions:
+            runtime = import_extra("onnxruntime", "onnx")
+            if (size := self._table_bytes()) != self.folder.record.table_bytes:
+                raise self.folder.damaged(TABLES_FILE, f"it has {size:,} of {self.folder.record.table_bytes:,} bytes")
+            # ONNX Runtime's errors share no narrower base class.
+            with self.folder.reading(MODEL_FILE, (Exception,)) as path:
+                session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
+            self._sessions[os.getpid()] = session
+        return self._sessions[os.getpid()]
 
-    def probabilities(self, dense: np.ndarray, sparse: np.ndarray) -> np.ndarray:
-        scores = np.empty(len(dense), np.float32)
-        for start in range(0, len(dense), _SLICE_ROWS):
-            part = slice(start, start + _SLICE_ROWS)
-            inputs = {"dense": dense[part].astype(np.float32), "sparse": sparse[part].astype(np.int64)}
-            scores[part] = self.session.run(None, inputs)[0]
+    def current_path(self) -> Path:
+        """The folder's absolute path. Raises if it no longer holds this export."""
+        return self.folder.current().path
+
+    def _table_bytes(self) -> int:
+        with self.folder.reading(TABLES_FILE) as path:
+            return path.stat().st_size
+
+    def score_arrays(self, arrays: Arrays) -> np.ndarray:
+        scores, session = np.empty(count_rows(arrays), np.float32), self.session
+        for start in range(0, len(scores), _SLICE_ROWS):
+            inputs = {name: arrays[name][start : start + _SLICE_ROWS] for name in self.encoder.schema.input_arrays}
+            # The graphs of the first release do not check their ids.
+            ids = inputs["sparse"].astype(np.int64)
+            inputs["sparse"] = np.where((ids >= 0) & (ids < self._id_counts), ids, RARE_ID)
+            scores[start : start + _SLICE_ROWS] = session.run(None, inputs)[0]
         return scores
 
     def __repr__(self) -> str:
-        return f"Export({str(self.path)!r}: {self.record['tables']} tables)"
+        return f"Export({str(self.path)!r}: {self.folder.record.tables} tables)"

@@ -1,64 +1,144 @@
-"""The dataset folder: its manifest, and its arrays mapped for reading."""
+"""The dataset folder: its manifest, and `Data`, the open dataset."""
 
+import re
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from dlrm_pipeline.base.arrays import map_array
-from dlrm_pipeline.base.display import Table, Tables, percent
-from dlrm_pipeline.base.files import FolderFormat, PathLike
-from dlrm_pipeline.encoding import encoder
+from dlrm_pipeline.base.display import DisplayTable, Summary, percent
+from dlrm_pipeline.base.files import PathLike, as_path
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.options.data import DEFAULT_DATA
+from dlrm_pipeline.options.data import DEFAULT_DATA, PreprocessOptions
 from dlrm_pipeline.schema import Schema
+from dlrm_pipeline.storage.encoder_files import ENCODER_FILES, open_encoder
+from dlrm_pipeline.storage.folder import Folder, FolderFormat, FolderReplaced, retry_if_replaced
+from dlrm_pipeline.storage.stored_split import StoredSplit
 
 if TYPE_CHECKING:
     from dlrm_pipeline.loading.dataset import ClickDataset
 
 SPLITS = ("train", "val", "test")
 SCHEMA_FILE, SKIPPED_FILE, KEPT_FILE = "schema.toml", "skipped_rows.txt", "kept.parquet"
+
+
+@dataclass(frozen=True)
+class ColumnStatistics:
+    kind: str
+    missing: float
+    checksums: dict[str, str]
+    """Of the raw values in the validation and in the test rows. They tell whether two datasets hold out the same."""
+    distinct: int | None = None
+    kept: int | None = None
+    unseen: float | None = None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    rows: dict[str, int]
+    clicks: dict[str, int]
+    downsampled_rows: int = field(metadata={"key": "thinned_rows"})
+    skipped_rows: int
+    columns: dict[str, ColumnStatistics]
+    fingerprint: str
+    """A digest of the arrays and the encoder."""
+    schema: Schema
+    options: dict[str, Any]
+    inputs: list[str]
+    job_digest: str = field(metadata={"key": "recipe"})
+    """A digest of the inputs and the options, which tells whether the dataset is up to date."""
+    checksum_block_rows: int | None = None
+
+    def __post_init__(self) -> None:
+        if not self.rows.keys() == self.clicks.keys() == set(SPLITS):
+            raise ValueError("it does not describe the three splits")
+        if missing := {"keep_negatives", "randomize", "keep"} - self.options.keys():
+            raise KeyError(min(missing))
+
+
 DATASET = FolderFormat(
     "dataset",
     "manifest.json",
     version=1,
-    entries=(*SPLITS, encoder.FOLDER, SCHEMA_FILE, SKIPPED_FILE),
+    record_type=Manifest,
+    file_names=re.compile(
+        rf"{ENCODER_FILES}|(train|val|test)/(dense|sparse|labels|weights|checksums)\.npy|(val|test)/kept\.parquet"
+        r"|schema\.toml|skipped_rows\.txt"
+    ),
     remedy="Run preprocess first, or name the folder that it wrote.",
 )
 
 
-def array_layouts(schema: Schema, rows: int) -> dict[str, tuple[type, tuple[int, ...]]]:
-    """The type and shape of each array of a split."""
-    layouts: dict[str, tuple[type, tuple[int, ...]]] = {
-        "dense": (np.float32, (rows, len(schema.dense))),
-        "sparse": (np.int32, (rows, schema.slot_count)),
-        "labels": (np.uint8, (rows,)),
-    }
-    return layouts | ({"weights": (np.float32, (rows,))} if schema.weight else {})
+@dataclass(frozen=True)
+class DataReference:
+    """How a model remembers the dataset that it was made for."""
+
+    path: str
+    fingerprint: str
+    rows: dict[str, int]
+    options: dict[str, Any]
+
+    def open(self) -> "Data":
+        path = Path(self.path)
+        if not DATASET.holds(path) or (data := open_data(path)).fingerprint != self.fingerprint:
+            raise PipelineError(
+                f"The dataset that this model was trained on is no longer at {path}. Put it back, or give evaluate "
+                "its new place with --data, or labelled files."
+            )
+        return data
 
 
 class Data:
     """An open dataset folder. `train`, `val` and `test` are torch datasets."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._folder = path, path.resolve()
-        self.manifest = DATASET.read(path)
-        self.schema = Schema.from_json(self.manifest["schema"])
-        self.rows: dict[str, int] = self.manifest["rows"]
-        self.fingerprint: str = self.manifest["fingerprint"]
-        self.arrays = {
-            split: {name: map_array(path / split / f"{name}.npy", rows) for name in array_layouts(self.schema, rows)}
-            for split, rows in self.rows.items()
+        self.path, self.folder = path, Folder(DATASET, path)
+        self.record = record = self.folder.record
+        self.schema, self.rows, self.fingerprint = record.schema, record.rows, record.fingerprint
+        try:
+            self.options = PreprocessOptions.parse(record.options)
+        except PipelineError as error:
+            raise self.folder.damaged(DATASET.marker, error) from error
+        self.encoder = open_encoder(self.folder)
+        self.splits = {
+            name: StoredSplit(self.folder, name, rows, self.encoder, record.checksum_block_rows)
+            for name, rows in self.rows.items()
         }
-        self.encoder = encoder.Encoder(self._folder / encoder.FOLDER)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickled mapping would hold all its data.
-        return _reopen, (self._folder, self.fingerprint)
+        return _reopen, (self.folder.path, self.fingerprint)
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        """The content of manifest.json."""
+        return dict(self.folder.content)
+
+    @property
+    def arrays(self) -> dict[str, dict[str, Any]]:
+        """Each split's mapped arrays by name. Reading them directly checks nothing: call `verify` first."""
+        return {name: split.arrays for name, split in self.splits.items()}
+
+    @property
+    def reference(self) -> DataReference:
+        return DataReference(str(self.folder.path), self.fingerprint, self.rows, self.record.options)
+
+    def current_path(self) -> Path:
+        """The folder's absolute path. Raises if it no longer holds this dataset."""
+        return self.folder.current().path
+
+    def has_both_classes(self, split: str) -> bool:
+        return 0 < self.record.clicks[split] < self.rows[split]
+
+    def verify(self) -> None:
+        """Read the whole dataset, and raise a `PipelineError` that names any damaged file."""
+        for split in self.splits.values():
+            split.verify()
+        for name in self.folder.files.keys() - {SCHEMA_FILE, SKIPPED_FILE}:  # Those two are for people to edit.
+            self.folder.check(name)
 
     def split(self, name: str) -> "ClickDataset":
-        from dlrm_pipeline.loading.dataset import ClickDataset
+        from dlrm_pipeline.loading.dataset import ClickDataset  # It imports torch, which preprocessing never needs.
 
         return ClickDataset(self, name)
 
@@ -74,14 +154,14 @@ class Data:
     def test(self) -> "ClickDataset":
         return self.split("test")
 
-    def summary(self) -> Tables:
+    def summary(self) -> Summary:
         """Rows and clicks by split, and what each column holds: `.splits` and `.columns` are DataFrames."""
-        clicks, count = self.manifest["clicks"], "{:,}".format
-        splits = Table(
+        clicks, count = self.record.clicks, "{:,}".format
+        splits = DisplayTable(
             {"split": str, "rows": count, "clicks": count, "click rate": percent},
             [[name, rows, clicks[name], clicks[name] / rows if rows else None] for name, rows in self.rows.items()],
         )
-        columns = Table(
+        columns = DisplayTable(
             {
                 "column": str,
                 "kind": str,
@@ -91,14 +171,14 @@ class Data:
                 "unseen in val": percent,
             },
             [
-                [name, *(facts.get(fact) for fact in ("kind", "missing", "distinct", "kept", "unseen"))]
-                for name, facts in self.manifest["columns"].items()
+                [name, column.kind, column.missing, column.distinct, column.kept, column.unseen]
+                for name, column in self.record.columns.items()
             ],
             text_columns=2,
         )
-        thinned = self.manifest["thinned_rows"]
-        notes = [f"--keep-negatives left out {thinned:,} unclicked training rows."] if thinned else []
-        return Tables({"splits": splits, "columns": columns}, notes)
+        dropped = self.record.downsampled_rows
+        notes = [f"--keep-negatives left out {dropped:,} unclicked training rows."] if dropped else []
+        return Summary({"splits": splits, "columns": columns}, notes)
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{rows:,} {name}" for name, rows in self.rows.items())
@@ -109,12 +189,18 @@ class Data:
 
 
 def open_data(path: PathLike = DEFAULT_DATA) -> Data:
-    """Open a dataset folder. Only its manifest and the headers of its arrays are read."""
-    return Data(Path(path))
+    """Open a dataset folder. No row is read, so this is instant at any size."""
+    return retry_if_replaced(lambda: Data(as_path(path, "A dataset")))
+
+
+def as_data(data: Data | PathLike) -> Data:
+    if not isinstance(data, Data | str | Path):
+        raise PipelineError(f"This takes a dataset or its folder, not a {type(data).__name__}. Call preprocess first.")
+    return data if isinstance(data, Data) else open_data(data)
 
 
 def _reopen(path: Path, fingerprint: str) -> Data:
-    data = Data(path)
+    data = open_data(path)
     if data.fingerprint != fingerprint:
-        raise PipelineError(f"{path} was replaced by other data while it was in use. Open it again.")
+        raise FolderReplaced(f"{path} was replaced by another dataset after it was opened. Open it again.")
     return data

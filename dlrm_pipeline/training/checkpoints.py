@@ -1,65 +1,76 @@
 """Snapshots of a run: weights, optimizer state and position. They do not depend on ranks or devices."""
 
-import dataclasses
-import shutil
 from pathlib import Path
 
 import torch
 
-from dlrm_pipeline.base import files
+from dlrm_pipeline.base import files, records
 from dlrm_pipeline.model import weights
-from dlrm_pipeline.storage.run import HISTORY_FILE, RunFolder, snapshot_name
-from dlrm_pipeline.training.state import State
+from dlrm_pipeline.storage.run import HISTORY_FILE, RunFolder, Snapshot, snapshot_name
+from dlrm_pipeline.storage.writing import Files, record_files
+from dlrm_pipeline.training.state import TrainingState
 from dlrm_pipeline.training.step import Step
 
 _OPTIMIZER_FILE, _STATE_FILE = "optimizer.safetensors", "state.json"
 
 
-def save(folder: RunFolder, step: Step, state: State) -> None:
+def save(run: RunFolder, step: Step, state: TrainingState, validation_pending: bool = False) -> None:
     """Write a snapshot, then name it in run.json. A kill before that leaves the earlier ones in force."""
-    path, world = folder.path / snapshot_name(state.step), step.world
-    if path.name == folder.record["checkpoint"]:
+    name, world = snapshot_name(state.step, validation_pending), step.world
+    if name == run.record.checkpoint:
         return
     try:
-        world.by_leader(lambda: _write_shared(path, step, state))
-        world.together(
-            lambda: weights.save_tables(path, step.model, lambda group: step.tables[group].state, world.leads)
-        )
+        world.run_on_leader(lambda: (run.path / name).mkdir(exist_ok=True))
+        written = world.all_gather_object(world.run_on_all_ranks(lambda: _write(run.path / name, step, state)))
     except OSError:
-        shutil.rmtree(path, ignore_errors=True)
+        if world.is_leader:
+            run.remove_stale_snapshots()
         raise
-    names = {"checkpoint": path.name, "best": None if state.best_step is None else snapshot_name(state.best_step)}
-    world.by_leader(lambda: _commit(folder, names, state))
-    folder.record |= names
+
+    def commit() -> None:
+        files.write_json(run.path / HISTORY_FILE, records.to_json(state.history))
+        best = None if state.best_step is None else snapshot_name(state.best_step)
+        run.commit({file: entry for own in written for file, entry in own.items()}, checkpoint=name, best=best)
+
+    world.run_on_leader(commit)
+    if not world.is_leader:
+        run.reload()
 
 
-def _write_shared(path: Path, step: Step, state: State) -> None:
-    shutil.rmtree(path, ignore_errors=True)
-    path.mkdir()
-    weights.save_dense(path, step.model)
-    tensors = {name: value.clone() for name, value in step.dense_optimizer_state().items()}
-    # Only a custom interaction, with dropout for one, draws from torch's generator.
-    weights.save_tensors(path / _OPTIMIZER_FILE, tensors | {"generator": torch.get_rng_state()})
-    files.write_json(path / _STATE_FILE, dataclasses.asdict(state))
+def _write(path: Path, step: Step, state: TrainingState) -> Files:
+    """This rank's part of a snapshot."""
+    names = weights.save_tables(path, step.model, lambda group: step.tables[group].state, step.world.is_leader)
+    if step.world.is_leader:
+        tensors = {name: value.clone() for name, value in step.dense_optimizer_state().items()}
+        tensors["generator"] = torch.get_rng_state()
+        if step.world.device.type == "cuda":
+            tensors["cuda_generator"] = torch.cuda.get_rng_state(step.world.device)
+        weights.save_tensors(path / _OPTIMIZER_FILE, tensors)
+        files.write_json(path / _STATE_FILE, records.to_json(state))
+        names += [*weights.save_dense(path, step.model), _OPTIMIZER_FILE, _STATE_FILE]
+    return record_files(path.parent, [f"{path.name}/{name}" for name in names])
 
 
-def _commit(folder: RunFolder, names: dict[str, str | None], state: State) -> None:
-    files.write_json(folder.path / HISTORY_FILE, state.history)
-    folder.update(**names)
-    folder.remove_unnamed_snapshots()
-
-
-def restore(path: Path, step: Step) -> State:
-    """Load the weights, and the state of any optimizer that is of the same kind as the saved one."""
-    weights.load_weights(path, step.model, lambda group: step.tables[group].state)
-    if not (path / _STATE_FILE).exists():  # An imported run has weights alone.
-        return State()
-    with weights.opened(path / _OPTIMIZER_FILE) as file:
-        for name, value in step.dense_optimizer_state().items():
-            if name in file.keys():  # noqa: SIM118
-                value.copy_(file.get_tensor(name))
-        torch.set_rng_state(file.get_tensor("generator"))
-    state = State(**files.read_json(path / _STATE_FILE))
+def restore(snapshot: Snapshot, step: Step) -> TrainingState:
+    """Load the weights, and the state of each optimizer that is of the same kind as the saved one."""
+    weights.load_weights(snapshot, step.model, lambda group: step.tables[group].state)
+    record = snapshot.folder.record
+    if record.data is None:  # An imported run has weights alone.
+        return TrainingState()
+    saved = weights.read_tensors(snapshot, _OPTIMIZER_FILE)
+    try:
+        for name, value in (
+            step.dense_optimizer_state().items() if record.recipe.optimizer == step.recipe.optimizer else ()
+        ):
+            value.copy_(saved[name])
+        torch.set_rng_state(saved["generator"])
+    except (KeyError, RuntimeError) as error:
+        raise snapshot.folder.damaged(f"{snapshot.name}/{_OPTIMIZER_FILE}", error) from error
+    if step.world.device.type == "cuda" and "cuda_generator" in saved:
+        torch.cuda.set_rng_state(saved["cuda_generator"], step.world.device)
+    state = snapshot.folder.read_json(f"{snapshot.name}/{_STATE_FILE}", TrainingState)
+    if record.recipe.table_optimizer != step.recipe.table_optimizer:
+        state.table_steps = 0
     for optimizer in step.tables.values():
         optimizer.steps.fill_(state.table_steps)
     return state

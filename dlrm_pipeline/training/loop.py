@@ -5,60 +5,77 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.base.console import Console, Progress
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.loading.collate import Batch
+from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.metrics.held_out import score_split
-from dlrm_pipeline.metrics.metrics import Scored, describe
-from dlrm_pipeline.model import inference
+from dlrm_pipeline.metrics.metrics import Predictions, describe_metrics
 from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.storage.run import RunFolder
+from dlrm_pipeline.storage.run import RunFolder, Validation
 from dlrm_pipeline.training import checkpoints
-from dlrm_pipeline.training.acceleration import Runner
-from dlrm_pipeline.training.state import Schedule, State
+from dlrm_pipeline.training.acceleration import StepFunction
+from dlrm_pipeline.training.state import Schedule, TrainingState
 from dlrm_pipeline.training.step import Step
 
 # Reading a loss makes the host wait for the device, so losses are read in groups.
-_STEPS_BETWEEN_READS = 32
+_MAX_STEPS_BETWEEN_READS = 32
 _SECONDS_BETWEEN_CHECKPOINTS = 600
+# torchrun and most schedulers kill a job 30 s after SIGTERM, so saving must begin well before that.
+SECONDS_TO_REACT = 2.0
+
+
+class _ValidationAbandoned(Exception):
+    pass
 
 
 class Loop:
     def __init__(
-        self, step: Step, data: Data, folder: RunFolder, state: State, checkpoint_every: int | None, console: Console
+        self,
+        step: Step,
+        data: Data,
+        run: RunFolder,
+        state: TrainingState,
+        checkpoint_every: int | None,
+        console: Console,
     ) -> None:
-        self.step, self.data, self.folder, self.state = step, data, folder, state
+        self.step, self.data, self.run, self.state, self.world = step, data, run, state, step.world
         self.checkpoint_every, self.console = checkpoint_every, console
         self.schedule = Schedule(step.recipe, data.rows["train"])
         self.tensorboard: Any = None
-        self.last_validation: tuple[dict[str, Any], Scored] | None = None
-        self.saved_at = time.monotonic()
+        self.last_validation: tuple[dict[str, Any], Predictions] | None = None
+        self._saved_at, self._steps_between_reads = time.monotonic(), 1
+        self._signals: list[int] = []
 
-    def run(self, runner: Runner, batches: Iterator[Batch]) -> None:
+    def train(self, take_step: StepFunction, batches: Iterator[Tensors], out: Path) -> None:
+        """`out` is the folder that the user named, for messages."""
         state, schedule = self.state, self.schedule
         rows = schedule.rows_after(schedule.steps), "rows", schedule.rows_after(state.step)
-        with self.console.progress("train", *rows) as progress, _noting_signals() as signals:
+        with self.console.progress("train", *rows) as progress, _deferring_signals(self._signals):
             while not schedule.is_over(state):
-                loss = self._take_steps(runner, batches, signals)
-                progress.advance(schedule.rows_after(state.step) - progress.done, f"loss {loss:.4f}")
-                improved = schedule.validates_after(state.step) and self._validate(progress)
-                due, received = self._agree_on(signals)
-                if improved or due or received or schedule.is_over(state):
+                if not schedule.validation_pending(state):
+                    loss = self._take_steps(take_step, batches)
+                    progress.advance(schedule.rows_after(state.step) - progress.done, f"loss {loss:.4f}")
+                improved = False
+                if schedule.validation_pending(state):
+                    with suppress(_ValidationAbandoned):
+                        improved = self._validate(progress)
+                checkpoint_due, stop_signal = self._synchronize()
+                if improved or checkpoint_due or stop_signal or schedule.is_over(state):
                     self._save()
-                if received:
-                    progress.say(
-                        f"Stopped and saved at step {state.step:,}. To go on: --out {self.folder.path} --resume"
-                    )
-                    raise KeyboardInterrupt if received == signal.SIGINT else SystemExit(128 + received)
+                if stop_signal:
+                    progress.say(f"Stopped and saved at step {state.step:,}. To go on: --out {out} --resume")
+                    raise KeyboardInterrupt if stop_signal == signal.SIGINT else SystemExit(128 + stop_signal)
 
-    def _take_steps(self, runner: Runner, batches: Iterator[Batch], signals: list[int]) -> float:
+    def _take_steps(self, take_step: StepFunction, batches: Iterator[Tensors]) -> float:
         """Step until there is something else to do. Returns the mean loss."""
         state, losses, started = self.state, [], time.perf_counter()
         while True:
@@ -66,17 +83,17 @@ class Loop:
             batch = next(batches)
             state.waiting_seconds += time.perf_counter() - asked
             self.step.set_rates(self.schedule.rate_factor(state))
-            losses.append(runner(batch))
+            losses.append(take_step(batch))
             state.step += 1
-            pause = len(losses) == _STEPS_BETWEEN_READS or (signals and self.step.world.size == 1)
+            pause = len(losses) >= self._steps_between_reads or (self._signals and self.world.size == 1)
             if pause or self.schedule.validates_after(state.step) or self._at_checkpoint():
                 break
-        mean = self._note_losses(losses)
+        mean = self._record_losses(losses)
         state.seconds += time.perf_counter() - started
         return mean
 
-    def _note_losses(self, losses: list[Tensor]) -> float:
-        state, values = self.state, self.step.world.add_up(torch.stack(losses)).tolist()
+    def _record_losses(self, losses: list[Tensor]) -> float:
+        state, values = self.state, self.world.all_reduce(torch.stack(losses)).tolist()
         for step, value in enumerate(values, state.step - len(values) + 1):
             if not math.isfinite(value):
                 raise self._diverged(f"The loss is not finite ({value}) at step {step:,}")
@@ -88,68 +105,69 @@ class Loop:
     def _at_checkpoint(self) -> bool:
         return self.checkpoint_every is not None and self.state.step % self.checkpoint_every == 0
 
-    def _agree_on(self, signals: list[int]) -> tuple[bool, int]:
-        """Whether a checkpoint is due, and any signal. Clocks and signals differ between ranks."""
-        overdue = self.checkpoint_every is None and time.monotonic() - self.saved_at > _SECONDS_BETWEEN_CHECKPOINTS
-        dues, received = zip(
-            *self.step.world.gather((overdue or self._at_checkpoint(), max(signals, default=0))), strict=True
-        )
-        return any(dues), max(received)
+    def _synchronize(self) -> tuple[bool, int]:
+        """Whether a checkpoint is due, and any signal. Clocks and signals differ between ranks, so they agree here."""
+        overdue = self.checkpoint_every is None and time.monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS
+        own = overdue or self._at_checkpoint(), max(self._signals, default=0), self.state.seconds / self.state.step
+        due, stop_signal, step_seconds = map(max, zip(*self.world.all_gather_object(own), strict=True))
+        self._steps_between_reads = min(int(SECONDS_TO_REACT / step_seconds), _MAX_STEPS_BETWEEN_READS)
+        return due, stop_signal
 
-    def probabilities(self, dense: np.ndarray, sparse: np.ndarray) -> np.ndarray:
-        self.step.model.eval()
-        scores = inference.probabilities(self.step.logits, self.step.world.device, dense, sparse)
-        self.step.model.train()
+    def score_arrays(self, arrays: Arrays) -> np.ndarray:
+        scores = self.step.score_arrays(arrays)
         if not np.isfinite(scores).all():
             raise self._diverged(f"The validation loss is not finite after step {self.state.step:,}")
         return scores
 
     def _validate(self, progress: Progress) -> bool:
         """Add to the history. Returns whether these are the best weights so far."""
-        self.last_validation = score_split(self.probabilities, self.data, "val")
+        deadline = time.monotonic() + SECONDS_TO_REACT
+
+        def score_unless_stopped(arrays: Arrays) -> np.ndarray:
+            if any(self.world.all_gather_object(bool(self._signals) and time.monotonic() >= deadline)):
+                raise _ValidationAbandoned
+            return self.score_arrays(arrays)
+
+        self.last_validation = score_split(score_unless_stopped, self.data, "val")
         state, metrics = self.state, self.last_validation[0]
-        entry = {
-            "step": state.step,
-            "epoch": self.schedule.rows_after(state.step) / self.schedule.rows,
-            "seconds": state.seconds,
-            "train_loss": state.loss_sum / state.loss_steps,
-            "val_auc": metrics["auc"],
-            "val_logloss": metrics["logloss"],
-        }
-        state.history.append(entry)
-        state.loss_sum, state.loss_steps = 0.0, 0
-        improved = metrics["logloss"] is not None and state.note_validation(metrics["logloss"])
-        validation = f"; validation {describe(metrics)}" if metrics["rows"] else ""
-        progress.say(
-            f"epoch {entry['epoch']:.2f}, step {state.step:,}: training loss {entry['train_loss']:.4f}{validation}"
-            + (" (best)" if improved else "")
+        epoch, train_loss = self.schedule.rows_after(state.step) / self.schedule.rows, state.loss_sum / state.loss_steps
+        state.history.append(
+            Validation(state.step, epoch, state.seconds, train_loss, metrics["auc"], metrics["logloss"])
         )
-        for name in ("train_loss", "val_auc", "val_logloss") if self.tensorboard else ():
-            if entry[name] is not None:
-                self.tensorboard.add_scalar(name.replace("_", "/"), entry[name], state.step)
+        state.loss_sum, state.loss_steps = 0.0, 0
+        # With one class only, the log loss would favour whichever weights are most biased towards it.
+        improved = metrics["auc"] is not None and state.record_validation(metrics["logloss"])
+        validation = f"; validation {describe_metrics(metrics)}" if metrics["rows"] else ""
+        best = " (best)" if improved else ""
+        progress.say(f"epoch {epoch:.2f}, step {state.step:,}: training loss {train_loss:.4f}{validation}{best}")
+        scalars = {"train/loss": train_loss, "val/auc": metrics["auc"], "val/logloss": metrics["logloss"]}
+        for name, value in scalars.items() if self.tensorboard else ():
+            if value is not None:
+                self.tensorboard.add_scalar(name, value, state.step)
         return improved
 
     def _save(self) -> None:
-        # A finite loss vouches for the weights before its step, and not for those after it.
+        # A finite loss shows that the weights were finite before its step, and not that they still are.
         if not self.step.flat.values.isfinite().all():
             raise self._diverged(f"The weights are not finite after step {self.state.step:,}")
-        checkpoints.save(self.folder, self.step, self.state)
-        self.saved_at = time.monotonic()
+        checkpoints.save(self.run, self.step, self.state, self.schedule.validation_pending(self.state))
+        self._saved_at = time.monotonic()
 
     def _diverged(self, what: str) -> PipelineError:
-        last = self.folder.record["checkpoint"]
-        kept = f"The last good checkpoint is kept: {self.folder.path / last}." if last else "No checkpoint was saved."
-        return PipelineError(f"{what}. {kept} Train again with a lower --learning-rate and --table-learning-rate.")
+        last = self.run.record.checkpoint
+        kept = f"The last good checkpoint is kept: {self.run.path / last}." if last else "No checkpoint was saved."
+        error = PipelineError(f"{what}. {kept} Train again with a lower --learning-rate and --table-learning-rate.")
+        error.on_every_rank = True
+        return error
 
 
 @contextmanager
-def _noting_signals() -> Iterator[list[int]]:
-    """Within the block Ctrl-C and SIGTERM are noted and not acted on, so that the run can be saved first."""
-    received: list[int] = []
+def _deferring_signals(received: list[int]) -> Iterator[None]:
+    """Within the block, Ctrl-C and SIGTERM are only added to the list, so that the run can be saved first."""
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
     try:
-        yield received
+        yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

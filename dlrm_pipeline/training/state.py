@@ -1,15 +1,15 @@
-"""Where a run stands, and what follows from that: the rates, and when to validate and to stop."""
+"""A run's progress, and its schedule: the learning rates, and when to validate and to stop."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
-from dlrm_pipeline.options.presets import Recipe
+from dlrm_pipeline.options.recipe import Recipe
+from dlrm_pipeline.storage.run import Validation
 
 _PLATEAU_FACTOR = 0.1
 
 
 @dataclass
-class State:
+class TrainingState:
     """All that a checkpoint holds beside tensors."""
 
     step: int = 0
@@ -24,9 +24,9 @@ class State:
     """Steps taken by the tables' optimizer, those of a run that this one started from included."""
     seconds: float = 0.0
     waiting_seconds: float = 0.0
-    history: list[dict[str, Any]] = field(default_factory=list)
+    history: list[Validation] = field(default_factory=list)
 
-    def note_validation(self, loss: float) -> bool:
+    def record_validation(self, loss: float) -> bool:
         """Returns whether this is the best so far."""
         if self.best_loss is None or loss < self.best_loss:
             self.best_step, self.best_loss, self.validations_without_gain = self.step, loss, 0
@@ -40,14 +40,13 @@ class Schedule:
     def __init__(self, recipe: Recipe, rows: int) -> None:
         self.recipe, self.rows = recipe, rows
         self.steps_per_epoch = -(-rows // recipe.batch_size)
-        limits = (recipe.epochs and recipe.epochs * self.steps_per_epoch, recipe.max_steps)
-        self.steps = min(limit for limit in limits if limit)
+        self.steps = recipe.total_steps(rows)
 
     def rows_after(self, steps: int) -> int:
         epochs, rest = divmod(steps, self.steps_per_epoch)
         return epochs * self.rows + rest * self.recipe.batch_size
 
-    def rate_factor(self, state: State) -> float:
+    def rate_factor(self, state: TrainingState) -> float:
         warm = min(1.0, (state.step + 1) / (self.recipe.warmup_steps + 1))
         if self.recipe.schedule == "linear":
             return warm * (1 - state.step / self.steps)
@@ -57,5 +56,10 @@ class Schedule:
         count = self.recipe.validations_per_epoch
         return step == self.steps or step * count // self.steps_per_epoch > (step - 1) * count // self.steps_per_epoch
 
-    def is_over(self, state: State) -> bool:
-        return state.step >= self.steps or 0 < self.recipe.patience <= state.validations_without_gain
+    def validation_pending(self, state: TrainingState) -> bool:
+        last_validated = state.history[-1].step if state.history else 0
+        return state.step > last_validated and self.validates_after(state.step)
+
+    def is_over(self, state: TrainingState) -> bool:
+        is_complete = state.step >= self.steps and not self.validation_pending(state)
+        return is_complete or 0 < self.recipe.patience <= state.validations_without_gain

@@ -1,41 +1,57 @@
 """One training step. Its shapes are fixed and it reads nothing back to the host, so a CUDA graph can hold it."""
 
+import dataclasses
 import math
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from dlrm_pipeline.loading.collate import Batch
+from dlrm_pipeline.base.arrays import Arrays
+from dlrm_pipeline.loading.collate import Tensors
+from dlrm_pipeline.model import inference
 from dlrm_pipeline.model.embeddings import TableGroup
 from dlrm_pipeline.model.network import Network
-from dlrm_pipeline.training.distributed.lookup import Lookup
+from dlrm_pipeline.storage.dataset import Data
+from dlrm_pipeline.training.distributed.lookup import ShardedLookup
 from dlrm_pipeline.training.distributed.world import World
-from dlrm_pipeline.training.optim.dense import Elementwise, FlatParameters
-from dlrm_pipeline.training.optim.rows import RowOptimizer, row_optimizer
+from dlrm_pipeline.training.lookup import SparseLookup
+from dlrm_pipeline.training.optim.choice import row_optimizer
+from dlrm_pipeline.training.optim.dense import DenseOptimizer, FlatParameters
+from dlrm_pipeline.training.optim.rows import RowOptimizer
 
 
 class Step:
-    def __init__(self, model: Network, world: World, keep_negatives: float = 1.0, bf16: bool = False) -> None:
+    def __init__(self, model: Network, world: World, data: Data, bf16: bool = False) -> None:
         self.model, self.world, self.recipe = model, world, model.architecture.recipe
         self.dtype: torch.dtype = torch.bfloat16 if bf16 else torch.float32
-        # Thinning multiplies the odds of a click. The loss allows for that, so the model's own logits are true.
-        self.thinning_shift = -math.log(keep_negatives)
+        self.full_batch = min(self.recipe.batch_size, data.rows["train"])
+        # Down-sampling negatives multiplies the odds of a click. The loss allows for that, so the model's own logits
+        # stay those of the full data.
+        self.logit_shift = -math.log(data.options.keep_negatives)
         dense = ((name, value) for name, value in model.named_parameters() if not name.startswith("embeddings."))
         self.flat = FlatParameters((name, value) for name, value in dense if value.requires_grad)
-        self.optimizer = Elementwise(self.recipe.optimizer, self.flat.values, self.recipe.weight_decay)
-        self.lookup = Lookup(list(model.embeddings.groups), world)
+        self.optimizer = DenseOptimizer(self.recipe.optimizer, self.flat.values, self.recipe.weight_decay)
+        self.lookup, self._scoring_lookup = self._make_lookup(self.dtype), self._make_lookup(torch.float32)
+        norms = (module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm))
+        self._batch_norms = nn.ModuleList(norms)
         self.tables: dict[TableGroup, RowOptimizer] = {}
         self.use_fast_paths(False)
 
+    def _make_lookup(self, dtype: torch.dtype) -> SparseLookup:
+        groups, world = self.model.embeddings.groups, self.world
+        return SparseLookup(groups, world.device, dtype) if world.size == 1 else ShardedLookup(groups, world, dtype)
+
     def use_fast_paths(self, fast: bool) -> None:
         """Optimizer state and rates carry over."""
+        self.fast = fast
         self.model.use_fast_paths(fast)
+        recipe = dataclasses.replace(self.recipe, batch_size=self.full_batch)
         for group in self.lookup.groups:
             old = self.tables.get(group)
-            if group.is_here and not (old and self.recipe.table_optimizer == "adam"):
-                self.tables[group] = new = row_optimizer(group.weight.detach(), self.recipe, fast)
+            if group.is_local and not (old and recipe.table_optimizer == "adam"):
+                self.tables[group] = new = row_optimizer(group.weight.detach(), recipe, fast)
                 if old:
                     new.state, new.rate, new.steps = old.state, old.rate, old.steps
 
@@ -44,26 +60,30 @@ class Step:
         for optimizer in self.tables.values():
             optimizer.rate.fill_(factor * self.recipe.table_learning_rate)
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, batch: Tensors) -> Tensor:
         """Learn from a whole batch. Returns this rank's part of its mean loss."""
-        found, rows = self.lookup.fetch(self.model.row_numbers(batch.dense, batch.sparse), self.dtype)
-        loss = self._loss(batch, [vectors.requires_grad_() for vectors in found])
-        gradients = torch.autograd.grad(loss, [*found, *self.flat.parameters.values()], materialize_grads=True)
-        self.optimizer.update(self.world.add_up(self.flat.gather(gradients[len(found) :])))
-        for group, (used, gradient) in self.lookup.deliver(list(gradients[: len(found)]), rows).items():
-            self.tables[group].update(used, gradient)
+        loss, rows = self._loss(batch), len(batch["labels"])
+        embeddings = self.lookup.embeddings
+        gradients = torch.autograd.grad(loss, [*embeddings, *self.flat.parameters.values()], materialize_grads=True)
+        self.optimizer.update(self.world.all_reduce(self.flat.gather(gradients[len(embeddings) :])))
+        for group, (used, gradient) in self.lookup.route_gradients(gradients[: len(embeddings)]).items():
+            # Adagrad multiplies by the full batch size to get the gradient of the summed loss.
+            is_short = rows < self.full_batch and self.recipe.table_optimizer == "adagrad"
+            self.tables[group].update(used, gradient * (rows / self.full_batch) if is_short else gradient)
         return loss.detach()
 
-    def _loss(self, batch: Batch, found: list[Tensor]) -> Tensor:
-        share = self.world.share
-        with self._autocast():
-            logits = self.model.head(share(batch.dense), share(batch.sparse), found).float()
-        logits = logits + self.thinning_shift if self.thinning_shift else logits
-        if batch.weight is None and self.world.size == 1:
-            return torch.nn.functional.binary_cross_entropy_with_logits(logits, batch.label)
-        weight = torch.ones_like(batch.label) if batch.weight is None else batch.weight
-        weight = share(weight / weight.sum().clamp(min=1e-30))  # Rows added to fill a share get the weight 0.
-        return torch.nn.functional.binary_cross_entropy_with_logits(logits, share(batch.label), weight, reduction="sum")
+    def _loss(self, batch: Tensors) -> Tensor:
+        labels = self.lookup.local_slice(batch["labels"])
+        # One row has no variance, so batch norm uses its running statistics for it.
+        with self._autocast(), inference.evaluating(self._batch_norms) if len(labels) == 1 else nullcontext():
+            logits = self.model.logits(batch, self.lookup).float()
+        logits = logits + self.logit_shift if self.logit_shift else logits
+        if "weights" not in batch and self.world.size == 1:
+            return nn.functional.binary_cross_entropy_with_logits(logits, labels)
+        weights = batch["weights"] if "weights" in batch else torch.ones_like(batch["labels"])
+        weights = weights / weights.max().clamp(min=1e-37)  # So that the sum cannot overflow.
+        weights = self.lookup.local_slice(weights / weights.sum().clamp(min=1e-30))  # Padding gets the weight 0.
+        return nn.functional.binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum")
 
     def _autocast(self) -> AbstractContextManager[object]:
         if self.dtype == torch.float32:
@@ -71,11 +91,10 @@ class Step:
         # A cache of cast weights would outlive the capture of a graph.
         return torch.autocast(self.world.device.type, self.dtype, cache_enabled=False)
 
-    def logits(self, dense: Tensor, sparse: Tensor) -> Tensor:
-        """The float32 logits of all these rows, on every rank."""
-        found, _ = self.lookup.fetch(self.model.row_numbers(dense, sparse), torch.float32)
-        own = self.model.head(self.world.share(dense), self.world.share(sparse), found)
-        return self.world.join_shares(own, len(dense))
+    def score_arrays(self, arrays: Arrays) -> np.ndarray:
+        """The probabilities of all these rows, in float32, on every rank."""
+        with inference.evaluating(self.model):
+            return inference.probabilities(self.model, arrays, self._scoring_lookup)
 
     def dense_optimizer_state(self) -> dict[str, Tensor]:
         state = {
@@ -84,26 +103,3 @@ class Step:
             for parameter, view in self.flat.views(flat).items()
         }
         return state | ({"steps": self.optimizer.steps} if self.optimizer.kind == "adamw" else {})
-
-    @contextmanager
-    def trial(self, batch: Batch) -> Iterator[list[tuple[Tensor, Tensor | None]]]:
-        """Steps on `batch` within this block are undone. Yields what they change: tensors, with the rows if not all."""
-        numbers = self.world.padded(self.model.row_numbers(batch.dense, batch.sparse))
-        changed: list[tuple[Tensor, Tensor | None]] = [(self.flat.values, None)]
-        whole = [self.flat.values, *self.optimizer.state.values(), self.optimizer.steps, *self.model.buffers()]
-        for group, optimizer in self.tables.items():
-            tensors, rows = (optimizer.weight, *optimizer.state.values()), group.rows(numbers).unique()
-            changed += [(tensor, rows) for tensor in tensors]
-            whole += [optimizer.steps, *(tensors if self.recipe.table_optimizer == "adam" else ())]
-        watched = changed + [(tensor, None) for tensor in whole]
-        before = read(watched)
-        try:
-            with torch.random.fork_rng([self.world.device] if self.world.device.type == "cuda" else []):
-                yield changed
-        finally:
-            for (tensor, rows), values in zip(watched, before, strict=True):
-                tensor.copy_(values) if rows is None else tensor.index_copy_(0, rows, values)
-
-
-def read(tensors: list[tuple[Tensor, Tensor | None]]) -> list[Tensor]:
-    return [tensor.clone() if rows is None else tensor[rows] for tensor, rows in tensors]

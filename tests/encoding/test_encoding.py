@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.preprocessing import shuffle
+from dlrm_pipeline.preprocessing import array_writer, shuffle
+from dlrm_pipeline.storage import stored_split
 from tests.support import AS_READ, CRITEO, assert_same_arrays, criteo_frame, files_of, own_log
 
 MASK = 2**64 - 1
@@ -65,9 +66,11 @@ def test_arrays_equal_a_plain_encoding_fitted_on_training_rows(log, prepare):
     "options", [{}, {"randomize": "day", "split": "kaggle", "keep": "C1"}, {"split_by": "random", "hash_size": 99}]
 )
 def test_output_is_the_same_for_any_threads_chunks_and_buckets(log, prepare, monkeypatch, options):
+    monkeypatch.setattr(stored_split, "MAX_BLOCK_ROWS", 64)
     expected = files_of(prepare(log, threads=1, **options).path)
+    monkeypatch.setattr(array_writer, "PAGE_BYTES", 4096)
     monkeypatch.setattr(shuffle, "BUCKET_BYTES", 50_000)
-    monkeypatch.setattr(shuffle, "SMALLEST_READ", 1)
+    monkeypatch.setattr(shuffle, "MIN_READ_BYTES", 1)
     for threads, chunk_size in ((2, 30_011), (5, 400_000)):
         assert files_of(prepare(log, threads=threads, chunk_size=chunk_size, **options).path) == expected
 

@@ -21,7 +21,7 @@ def check_kernels(device):
         start = torch.randn(40, width, device=device)
         fast, plain = (TritonRowOptimizer(start.clone(), recipe(kind)), RowOptimizer(start.clone(), recipe(kind)))
         for count in (101, 32, 1):
-            rows = (torch.rand(count, device=device) ** 4 * 40).long()  # One row fills several stretches.
+            rows = (torch.rand(count, device=device) ** 4 * 40).long()  # One row fills several blocks.
             gradient = torch.randn(count, width, device=device).to(dtype)
             for optimizer in (fast, plain):
                 optimizer.rate.fill_(0.1)

@@ -1,6 +1,7 @@
 """Run by `make gpu-check`, and skipped where there is no CUDA device."""
 
 import itertools
+from contextlib import redirect_stdout
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ import torch
 import dlrm_pipeline as dp
 from dlrm_pipeline.loading import feed
 from tests.gpu.checks import check_kernels, recipe
-from tests.support import assert_same_weights
+from tests.released.write_folders import InterruptAfterOneEpoch
+from tests.support import SMALL, Interrupting, assert_same_weights, finished, torchrun
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
@@ -36,14 +38,12 @@ def test_a_row_past_element_2_to_the_31(kind):
 
 def test_every_feed_gives_the_same_batches(own_data):
     position, device = (own_data.train, 500, 3, 4), torch.device("cuda")
-    expected = [tuple(batch) for batch in itertools.islice(feed.host_feed(*position, workers=0), 20)]
+    expected = list(itertools.islice(feed.host_feed(*position, workers=0), 20))
     for other in (
         feed.resident_feed(*position, device),
         feed.pinned_feed(feed.host_feed(*position, workers=0), device),
     ):
-        torch.testing.assert_close(
-            [tuple(batch.to("cpu")) for batch in itertools.islice(other, 20)], expected, equal_nan=True
-        )
+        torch.testing.assert_close(list(itertools.islice(other, 20)), expected, check_device=False, equal_nan=True)
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"host_tables_above": 20}])
@@ -55,7 +55,7 @@ def test_the_fast_step_follows_the_cpu_through_a_short_last_batch(own_data, fit,
         "max_steps": 25,
         "validations_per_epoch": 1,
     }
-    assert_same_weights(dp.load(fit(own_data, gpu=True, **exact, **options).path), fit(own_data, **exact), 5e-3)
+    assert_same_weights(dp.load(fit(own_data, gpu=True, **exact, **options).path), fit(own_data, **exact), 1e-4)
 
 
 def test_auc_and_scores_agree_with_a_cpu_run(prepare, tmp_path):
@@ -64,3 +64,41 @@ def test_auc_and_scores_agree_with_a_cpu_run(prepare, tmp_path):
     on_gpu, on_cpu = (dp.train(data, tmp_path / str(gpu), gpu=gpu, quiet=True) for gpu in (True, False))
     assert on_gpu.metrics["test"]["auc"] == pytest.approx(on_cpu.metrics["test"]["auc"], abs=0.005)
     np.testing.assert_allclose(on_gpu.predict(log), dp.load(on_gpu.path).predict(log), atol=1e-5)
+
+
+def test_a_run_resumes_with_the_same_dropout(own_data, fit, tmp_path):
+    options = SMALL | {"gpu": True, "precision": "float32", "optimizer": "sgd"}
+    with pytest.raises(KeyboardInterrupt):
+        dp.train(own_data, tmp_path / "run", interaction=Interrupting(23), **options)
+    resumed = dp.train(own_data, tmp_path / "run", interaction=Interrupting(), resume=True, **options)
+    assert_same_weights(resumed, fit(own_data, interaction=Interrupting(), **options), 1e-4)
+
+
+def test_a_run_that_was_captured_in_a_graph_resumes(own_data, fit, tmp_path):
+    options = SMALL | {"gpu": True, "precision": "float32", "optimizer": "sgd"}
+    with redirect_stdout(InterruptAfterOneEpoch()), pytest.raises(KeyboardInterrupt):
+        dp.train(own_data, tmp_path / "run", **options | {"quiet": False})
+    assert_same_weights(dp.train(own_data, tmp_path / "run", resume=True, **options), fit(own_data, **options), 1e-4)
+
+
+class Annealed(torch.nn.Module):
+    """Its result depends on Python state, which a graph would freeze."""
+
+    steps = 0
+
+    def forward(self, vectors):
+        self.steps += self.training
+        return vectors.flatten(1) * min(self.steps / 20, 1)
+
+
+def test_a_custom_interaction_runs_its_python_on_every_step(own_data, fit):
+    with pytest.raises(KeyboardInterrupt):
+        fit(own_data, gpu=True, interaction=Interrupting(30))
+    assert fit(own_data, gpu=True, interaction=Annealed()).history.val_auc.max() > 0.65
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs two GPUs")
+def test_two_ranks_over_nccl_agree_with_one_gpu(own_data, fit, tmp_path):
+    options = SMALL | {"gpu": True, "precision": "float32", "optimizer": "sgd", "max_steps": 25}
+    finished(torchrun(2, data=own_data.path, out=tmp_path / "run", shard_above=10, **options))
+    assert_same_weights(dp.load(tmp_path / "run"), dp.load(fit(own_data, **options).path), 1e-4)

@@ -3,22 +3,30 @@
 import dataclasses
 import itertools
 import os
+import platform
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.loading import feed
+from dlrm_pipeline.loading.collate import to_device, to_tensors
+from dlrm_pipeline.model import devices
 from dlrm_pipeline.model.architecture import Architecture
-from dlrm_pipeline.model.embeddings import Placement
+from dlrm_pipeline.model.embeddings import Place, Placement
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.options import presets
+from dlrm_pipeline.options.recipe import MODELS, Recipe
 from dlrm_pipeline.training import acceleration
+from dlrm_pipeline.training.distributed import world
 from dlrm_pipeline.training.distributed.world import World
 from dlrm_pipeline.training.optim import rows_numba
 from dlrm_pipeline.training.step import Step
+from dlrm_pipeline.training.train import uses_bf16, uses_tf32
+from tests.gpu.checks import recipe
 from tests.support import ROOT
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -27,16 +35,53 @@ CPU, META = torch.device("cpu"), torch.device("meta")
 @pytest.mark.parametrize("fast", [False, True])
 @pytest.mark.parametrize(
     "choices",
-    [{}, {"preset": "mlperf"}, {"preset": "mlperf-dcnv2"}, {"preset": "bars"}, {"qr_above": 20, "max_ids": 30}],
+    [
+        {},
+        *({"preset": name} for name in ("mlperf", "mlperf-dcnv2", "bars")),
+        *({"model": name} for name in MODELS),
+        {"qr_above": 20, "max_ids": 30},
+    ],
+    ids=str,
 )
 def test_the_step_reads_nothing_back_and_has_no_stray_tensor(own_data, choices, fast):
-    """On the meta device `.item()`, shapes that depend on values and CPU tensors all raise."""
+    """On the meta device `.item()`, shapes that depend on values and CPU tensors all raise.
+
+    The fast paths here are those of the layers. The next test covers the tables' Triton optimizer.
+    """
     architecture = Architecture.of(presets.resolve(choices, 1000, 10), own_data.encoder)
-    step = Step(Network(architecture, Placement(META)), World(META), keep_negatives=0.5)
+    step = Step(Network(architecture, Placement(META)), World(META), own_data)
     step.use_fast_paths(fast)
     step.set_rates(0.5)
-    loss = step(dp.collate(own_data.train[:64]).to(META))
+    loss = step(to_device(to_tensors(own_data.train[:64].arrays), META))
     assert loss.is_meta and loss.shape == ()
+
+
+class Launches:
+    """Stands in for a Triton kernel, and keeps the arguments of each launch."""
+
+    def __init__(self):
+        self.arguments = []
+
+    def __getitem__(self, grid):
+        return lambda *arguments, **_: self.arguments.append(arguments)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "index_type"),
+    [("sgd", 2**31 - 1, torch.int32), ("sgd", 2**31, torch.int64), ("adagrad", 2**31, torch.int64)],
+)
+def test_the_triton_optimizer_reads_nothing_back_and_keeps_large_row_numbers(monkeypatch, kind, rows, index_type):
+    pytest.importorskip("triton")
+    from dlrm_pipeline.training.optim import rows_triton
+
+    add, apply = Launches(), Launches()
+    monkeypatch.setattr(rows_triton, "add_segments", add)
+    monkeypatch.setattr(rows_triton, "apply_adagrad", apply)
+    optimizer = rows_triton.TritonRowOptimizer(torch.empty(rows, 8, device=META), recipe(kind))
+    optimizer.update(torch.empty(40, dtype=torch.int64, device=META), torch.empty(40, 8, device=META))
+    tensors = [value for launch in add.arguments + apply.arguments for value in launch if torch.is_tensor(value)]
+    assert len(add.arguments) == 1 and all(tensor.is_meta for tensor in tensors)
+    assert (apply.arguments[0][3] if kind == "adagrad" else add.arguments[0][1]).dtype == index_type
 
 
 def test_the_kernels_match_plain_torch_in_the_interpreter():
@@ -59,9 +104,9 @@ def test_the_kernels_compile_with_64_bit_addresses(capability):
 
     from dlrm_pipeline.training.optim import rows_triton
 
-    constants = {"WIDTH": 128, "LANES": 128, "STRETCH": rows_triton.STRETCH}
+    constants = {"WIDTH": 128, "LANES": 128, "BLOCK_SIZE": rows_triton.BLOCK_SIZE}
     kernels = {
-        rows_triton.add_runs: ["*fp32", "*i32", "*i64", "*bf16", "*fp32", "i32"],
+        rows_triton.add_segments: ["*fp32", "*i32", "*i64", "*bf16", "*fp32", "i32"],
         rows_triton.apply_adagrad: [
             "*fp32",
             "*fp32",
@@ -87,11 +132,9 @@ def test_the_kernels_compile_with_64_bit_addresses(capability):
 
 def test_every_feed_gives_the_same_batches(own_data):
     position = (own_data.train, 500, 3, 4)
-    expected = [tuple(batch) for batch in itertools.islice(feed.host_feed(*position, workers=0), 9)]
+    expected = list(itertools.islice(feed.host_feed(*position, workers=0), 9))
     for other in (feed.resident_feed(*position, CPU), feed.pinned_feed(feed.host_feed(*position, workers=0), CPU)):
-        torch.testing.assert_close(
-            [tuple(batch) for batch in itertools.islice(other, 9)], expected, equal_nan=True, rtol=0, atol=0
-        )
+        torch.testing.assert_close(list(itertools.islice(other, 9)), expected, equal_nan=True, rtol=0, atol=0)
 
 
 def fails(*_):
@@ -110,13 +153,16 @@ def fails(*_):
 )
 def test_the_check_at_the_start_leaves_the_weights_and_falls_back(data, monkeypatch, recwarn, update, capture, message):
     if update:
-        monkeypatch.setattr(rows_numba.CompiledRowOptimizer, "update", update)
-    (step, untouched), batch = ((Step(dp.DLRM(data), World(CPU)) for _ in range(2)), dp.collate(data.train[:128]))
+        monkeypatch.setattr(rows_numba.NumbaRowOptimizer, "update", update)
+    (step, untouched), batch = (
+        (Step(dp.DLRM(data), World(CPU), data) for _ in range(2)),
+        to_tensors(data.train[:128].arrays),
+    )
     if message:
         with pytest.warns(dp.PipelineWarning, match=f"{message}.*plain torch"):
-            runner = acceleration.checked(step, batch, capture)
+            runner = acceleration.use_checked_fast_paths(step, batch, capture)
     else:
-        runner = acceleration.checked(step, batch, capture)
+        runner = acceleration.use_checked_fast_paths(step, batch, capture)
         assert not recwarn.list
     torch.testing.assert_close(step.model.state_dict(), untouched.model.state_dict(), rtol=0, atol=0)
     untouched.set_rates(1.0)
@@ -125,9 +171,62 @@ def test_the_check_at_the_start_leaves_the_weights_and_falls_back(data, monkeypa
     )
 
 
-def test_the_targets_tables_pass_32_bit_addresses(data):
-    from benchmarks.gpu import NVIDIA_TABLE_SIZES
+def test_rows_past_32_bits_are_addressed_exactly(own_data):
+    architecture = dp.DLRM(own_data, embedding_dim=1, numeric_buckets=0).architecture
+    architecture = dataclasses.replace(architecture, id_counts=(2**31 - 1,) * len(architecture.id_counts))
+    # This rank does not own the tables, so it has their offsets and allocates none of their rows.
+    model = Network(architecture, Placement(places=dict.fromkeys(architecture.tables, Place(owner=1))))
+    rows = model.embeddings.groups[0].rows(model.table_indices({"sparse": torch.full((1, 8), 2**31 - 2)}))
+    assert rows[0, [0, 1, 4]].tolist() == [2**31 - 2, 2**32 - 3, 5 * 2**31 - 6]
 
-    architecture = dataclasses.replace(dp.DLRM(data, preset="mlperf").architecture, id_counts=NVIDIA_TABLE_SIZES)
-    (group,) = Network(architecture, Placement(META)).embeddings.groups
-    assert group.weight.numel() > 4.1e9 and group.offsets.dtype == torch.int64
+
+def test_a_custom_interaction_is_never_captured(data):
+    assert acceleration.can_capture(Step(dp.DLRM(data), World(CPU), data))
+    assert not acceleration.can_capture(Step(dp.DLRM(data, interaction=torch.nn.Flatten(1)), World(CPU), data))
+
+
+@pytest.mark.parametrize(
+    ("options", "bf16", "tf32"),
+    [({}, True, True), ({"precision": "float32"}, False, False), ({"plain": True}, False, False)],
+)
+def test_float32_and_plain_are_exact_on_a_gpu(monkeypatch, options, bf16, tf32):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    settings = Recipe(**options), torch.device("cuda")
+    assert (uses_bf16(*settings), uses_tf32(*settings)) == (bf16, tf32)
+
+
+@pytest.mark.parametrize("allowed", [True, False])
+def test_both_of_torchs_tf32_settings_can_be_read_and_are_put_back(allowed):
+    def settings():
+        matmul = torch.backends.cuda.matmul
+        return matmul.allow_tf32, matmul.fp32_precision, torch.get_float32_matmul_precision()
+
+    before = settings()
+    with devices.tensor_float(allowed):
+        assert settings() == ((True, "tf32", "high") if allowed else (False, "ieee", "highest"))
+    assert settings() == before
+
+
+def test_apple_silicon_gets_mps_with_the_plain_step_and_arm_gets_bf16(data, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    device = devices.choose_device(gpu=True)
+    step = Step(dp.DLRM(data), World(device), data)
+    assert device.type == "mps" and acceleration.accelerate(step, {}) is step and not step.fast
+    assert not uses_bf16(step.recipe, device)
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True, raising=False)
+    assert devices.supports_bf16(CPU)
+
+
+@pytest.mark.parametrize(("on_every_rank", "destroyed"), [(False, 0), (True, 1)])
+def test_an_error_on_one_rank_does_not_wait_for_the_nccl_group(monkeypatch, on_every_rank, destroyed):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(world, "choose_device", lambda *_: CPU)
+    monkeypatch.setattr(world, "distributed", fake := mock.Mock(is_initialized=lambda: False))
+    error = dp.PipelineError("out of memory")
+    error.on_every_rank = on_every_rank
+    with pytest.raises(dp.PipelineError), world.join_world(gpu=True):
+        raise error
+    assert fake.destroy_process_group.call_count == destroyed

@@ -1,3 +1,4 @@
+import dataclasses
 import pickle
 import shutil
 from collections import namedtuple
@@ -8,11 +9,12 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.base.arrays import header
+from dlrm_pipeline.base import files
+from dlrm_pipeline.base.arrays import npy_header
 from dlrm_pipeline.base.console import Console
-from dlrm_pipeline.base.files import write_json
 from dlrm_pipeline.loading import staging
-from dlrm_pipeline.storage.dataset import array_layouts
+from dlrm_pipeline.storage import writing
+from dlrm_pipeline.storage.dataset import DATASET
 from tests.support import assert_same_arrays, start
 
 ROWS = [5, 0, 77, 5]
@@ -72,12 +74,14 @@ def test_a_stock_loader_gathers_once_per_batch_and_works_without_our_collate(dat
 def test_opening_and_pickling_touch_no_rows(data, tmp_path):
     """The arrays are holes in sparse files: 785 GB, were they read or copied."""
     copy, rows = shutil.copytree(data.path, tmp_path / "huge"), 5 * 10**9
-    for name, (dtype, shape) in array_layouts(data.schema, rows).items():
+    for name, spec in data.schema.arrays.items():
         with (copy / "train" / f"{name}.npy").open("wb") as file:
-            file.truncate(file.write(header(dtype, shape)) + np.dtype(dtype).itemsize * int(np.prod(shape)))
+            header = file.write(npy_header(spec.dtype, (rows, *spec.row_shape)))
+            file.truncate(header + np.dtype(spec.dtype).itemsize * spec.width * rows)
             file.seek(-1, 2)
-            file.write(b"\1")
-    write_json(copy / "manifest.json", data.manifest | {"rows": data.rows | {"train": rows}})
+            file.write(b"\1" if name == "labels" else b"\0")
+    record = dataclasses.replace(data.record, rows=data.rows | {"train": rows}, checksum_block_rows=None)
+    writing.write_marker(DATASET, copy, record, {})
     pickled = pickle.dumps(dp.open_data(copy).train)
     dataset = pickle.loads(pickled)
     assert len(pickled) < 2000 and dataset[[rows - 1, rows - 1 - 2**32]][2].tolist() == [1, 0]
@@ -110,7 +114,6 @@ def test_staging_checks_free_space(data, tmp_path, monkeypatch):
 
 
 def test_training_suggests_staging_on_a_network_file_system(data, fit, tmp_path, monkeypatch):
-    (tmp_path / "mounts").write_text(f"/dev/a / ext4 rw 0 0\nserver:/x {data.path.parent} lustre rw 0 0\n")
-    monkeypatch.setattr(staging, "MOUNTS", tmp_path / "mounts")
+    monkeypatch.setattr(files, "mounted_file_systems", lambda: {"/": "ext4", str(data.path.parent): "lustre"})
     with pytest.warns(dp.PipelineWarning, match=r"\(lustre\)\. --cache-dir"):
         fit(data, max_steps=1)

@@ -116,10 +116,24 @@ def test_accelerate_prepares_our_loaders(counted):
 
 def test_cycle_starts_fresh_passes_and_keeps_no_batch(counted):
     batches = dp.cycle(dp.make_loader(counted.train, 1009))
-    first = next(batches)
-    rows, alive = numbers([first]), weakref.ref(first.dense)
-    del first
-    assert numbers([next(batches)]) != rows and alive() is None
+    assert numbers([next(batches)]) != numbers([next(batches)])
+
+    class Watching:
+        """Checks, while it makes a batch, that the one before has been freed."""
+
+        last = None
+
+        def make(self):
+            assert self.last is None or self.last() is None
+            self.last = weakref.ref(batch := torch.zeros(1))
+            return batch
+
+        def __iter__(self):
+            return (self.make() for _ in range(2))
+
+    batches = dp.cycle(Watching())
+    for _ in range(5):
+        next(batches)
     for empty in (dp.make_loader(counted.val), iter([1])):
         with pytest.raises(dp.PipelineError, match="no batches"):
             list(itertools.islice(dp.cycle(empty), 2))

@@ -6,7 +6,7 @@ from sklearn import metrics as reference
 
 from dlrm_pipeline.metrics import metrics
 from dlrm_pipeline.metrics.intervals import margins
-from dlrm_pipeline.metrics.metrics import Meter, Scored, measure
+from dlrm_pipeline.metrics.metrics import MetricAccumulator, Predictions, measure
 
 
 def sample(rows, seed, decimals=7, rate=-1.0):
@@ -14,11 +14,11 @@ def sample(rows, seed, decimals=7, rate=-1.0):
     scores = 1 / (1 + np.exp(-random.normal(rate, 1, rows)))
     labels = random.random(rows) < scores
     labels[:2] = True, False
-    return Scored.of(scores.round(decimals).clip(1e-4, 1 - 1e-4), labels, random.integers(1, 4, rows))
+    return Predictions.of(scores.round(decimals).clip(1e-4, 1 - 1e-4), labels, random.integers(1, 4, rows))
 
 
 def in_batches(scored, size):
-    meter = Meter()
+    meter = MetricAccumulator()
     for start in range(0, len(scored.labels), size):
         meter.add(scored.take(slice(start, start + size)))
     return meter.result()
@@ -53,7 +53,7 @@ def test_binned_metrics_stay_within_their_bound(monkeypatch, rate):
 
 
 def test_one_class_is_undefined_with_the_reason():
-    found = measure(Scored.of([0.2, 0.4], [0, 0]))
+    found = measure(Predictions.of([0.2, 0.4], [0, 0]))
     assert found["auc"] is found["pr_auc"] is found["calibration"] is None and found["logloss"] > 0
     assert "one class only" in found["undefined"]
 

@@ -10,7 +10,7 @@ from dlrm_pipeline.model import mlp
 
 
 def table(model, name):
-    return next(group.weight[group.spans[name]] for group in model.embeddings.groups if name in group.spans)
+    return next(group.weight[group.spans[own]] for own, group in model.embeddings.local_tables() if own.name == name)
 
 
 def through(layers, values, relu_last):

@@ -47,10 +47,11 @@ def test_files_that_are_not_ours_are_never_replaced(log, tmp_path):
     assert files_of(tmp_path) == before
 
 
-def test_a_folder_that_cannot_be_renamed_is_refused_before_the_work(log, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(dp.PipelineError, match="new folder inside it"):
-        dp.preprocess(log, ".")
+def test_the_current_folder_can_be_written_and_replaced(log, tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    assert dp.preprocess(log, ".", quiet=True).rows["val"] == 500
+    assert dp.preprocess(numbered(50), ".", overwrite=True, quiet=True).rows["val"] == 5
 
 
 def test_a_second_job_on_one_folder_is_refused(log, data, tmp_path):
@@ -73,7 +74,9 @@ def killed_in(function, call, log, out):
     dp.preprocess(log, out, overwrite=True, chunk_size=100_000, threads=1, quiet=True)
 
 
-@pytest.mark.parametrize(("function", "call"), [("scan_piece", 6), ("fit_feature", 9), ("deal", 1), ("fill_bucket", 2)])
+@pytest.mark.parametrize(
+    ("function", "call"), [("scan_piece", 6), ("fit_feature", 9), ("partition_rows", 1), ("write_bucket", 2)]
+)
 def test_a_kill_harms_nothing_and_finished_work_is_not_redone(log, tmp_path, monkeypatch, function, call):
     out = dp.preprocess(numbered(50), tmp_path / "data", quiet=True).path
     before, process = files_of(out), start(killed_in, function, call, log, out)
@@ -88,14 +91,6 @@ def test_a_kill_harms_nothing_and_finished_work_is_not_redone(log, tmp_path, mon
     dp.preprocess(log, out, overwrite=True, chunk_size=100_000, quiet=True)
     assert files_of(out) == expected and len(scans) == (13 - 5 if function == "scan_piece" else 0)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data", "unbroken"]
-
-
-def test_a_kill_between_the_two_renames_is_undone(log, tmp_path):
-    before = files_of(dp.preprocess(log, tmp_path / "data", quiet=True).path)
-    (tmp_path / "data").rename(tmp_path / ".data.old")
-    with pytest.raises(dp.PipelineError, match="already holds"):
-        dp.preprocess(log, tmp_path / "data", seed=1)
-    assert files_of(tmp_path / "data") == before
 
 
 def with_small_disk(log, out):

@@ -1,9 +1,6 @@
 """The documented torchrun command, with gloo on loopback."""
 
-import os
 import signal
-import subprocess
-import sys
 
 import psutil
 import pytest
@@ -11,42 +8,16 @@ import torch
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.model.network import Network
-from dlrm_pipeline.model.placement import Planner
-from tests.support import ROOT, SMALL, assert_same_weights, flags, own_log, wait_until
-from tests.training.test_resume import checkpoint
+from dlrm_pipeline.model.placement import PlacementPlanner
+from dlrm_pipeline.options.recipe import MODELS
+from tests.support import SMALL, assert_same_weights, checkpoint, finished, own_log, torchrun, wait_until
 
 
-def torchrun(ranks, cwd=None, **options):
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-        "--nproc-per-node",
-        str(ranks),
-    ]
-    return subprocess.Popen(
-        [*launcher, ROOT / "scripts/train.py", *flags(options)],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        cwd=cwd,
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"},
-    )
-
-
-def finished(process):
-    printed = process.communicate(timeout=240)[0]
-    assert process.returncode == 0, printed
-    return printed
-
-
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_ranks_agree_after_20_sgd_steps_with_a_last_batch_of_one_row(prepare, fit, tmp_path, ranks):
+@pytest.mark.parametrize(("ranks", "model"), [(3, "dlrm"), *((2, model) for model in MODELS)])
+def test_ranks_agree_after_20_sgd_steps_with_a_last_batch_of_one_row(prepare, fit, tmp_path, ranks, model):
     data = prepare(own_log(701), weight="w", split="100/0/0")
     options = SMALL | {
+        "model": model,
         "batch_size": 100,
         "epochs": None,
         "max_steps": 20,
@@ -81,7 +52,7 @@ def test_a_killed_rank_ends_the_others_and_another_count_of_ranks_resumes(own_da
 def test_no_rank_holds_all_the_tables(data):
     architecture = dp.DLRM(data).architecture
     planner, total = (
-        Planner(architecture, torch.device("cpu"), training=True),
+        PlacementPlanner(architecture, torch.device("cpu"), training=True),
         sum(table.rows for table in architecture.tables),
     )
     held = [
@@ -92,7 +63,7 @@ def test_no_rank_holds_all_the_tables(data):
 
 
 def test_tables_that_do_not_fit_the_device_go_to_the_host_largest_first(data):
-    planner = Planner(dp.DLRM(data).architecture, torch.device("cpu"), training=True)
+    planner = PlacementPlanner(dp.DLRM(data).architecture, torch.device("cpu"), training=True)
     free = planner.size(*planner.tables) // 2
     placement = planner.plan(free=free)
     host, device = (

@@ -1,19 +1,16 @@
-import json
 import random
 import resource
 import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
 
 import psutil
 import pytest
-import torch
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.loading.dataset import ClickDataset
-from tests.support import ROOT, SMALL, assert_same_weights, files_of, flags, start, wait_until
+from tests.support import ROOT, SMALL, Interrupting, assert_same_weights, checkpoint, files_of, flags, start, wait_until
 
 LONG = SMALL | {"batch_size": 32, "epochs": 4}
 
@@ -21,11 +18,6 @@ LONG = SMALL | {"batch_size": 32, "epochs": 4}
 @pytest.fixture(scope="module")
 def unbroken(own_data, tmp_path_factory):
     return dp.train(own_data, tmp_path_factory.mktemp("unbroken") / "run", **LONG)
-
-
-def checkpoint(out):
-    with suppress(OSError):
-        return json.loads((out / "run.json").read_text())["checkpoint"]
 
 
 def assert_same_result(found, expected):
@@ -41,12 +33,13 @@ def test_kills_at_random_moments_change_no_bit(own_data, unbroken, tmp_path):
     out, chance, kills = tmp_path / "run", random.Random(0), 0
     while kills < 8:
         before = checkpoint(out)
-        options = LONG | {"num_workers": chance.choice([0, 2]), "checkpoint_every": chance.choice([1, 7, 30])}
+        options = LONG | {"num_workers": chance.choice([0, 2]), "checkpoint_every": chance.choice([1, 2, 7])}
         process = start(dp.train, own_data.path, out, resume=True, **options)
         wait_until(lambda before=before, process=process: checkpoint(out) != before or not process.is_alive())
-        time.sleep(chance.random() * 0.05)
+        time.sleep(chance.random() * 0.03)
         process.kill()
         process.join()
+        assert process.exitcode == -signal.SIGKILL and not dp.load(out).metrics
         kills += 1
     resumed = dp.train(own_data, out, resume=True, cache_dir=tmp_path / "cache", quiet=True)
     assert_same_result(resumed, unbroken)
@@ -91,20 +84,6 @@ def test_other_data_is_refused_and_a_finished_run_is_left_alone(data, own_data, 
         dp.train(data, unbroken.path, resume=True)
     dp.train(own_data, unbroken.path, resume=True, **LONG)
     assert files_of(unbroken.path) == before
-
-
-class Interrupting(torch.nn.Module):
-    """Dropout, and Ctrl-C on a chosen step."""
-
-    def __init__(self, at=None):
-        super().__init__()
-        self.at, self.steps = at, 0
-
-    def forward(self, vectors):
-        self.steps += self.training
-        if self.training and self.steps == self.at:
-            signal.raise_signal(signal.SIGINT)
-        return torch.nn.functional.dropout(vectors.flatten(1), 0.3, self.training)
 
 
 def resume_on_a_full_disk(out):

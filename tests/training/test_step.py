@@ -8,7 +8,7 @@ import torch
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.options.presets import PRESETS
-from dlrm_pipeline.training.optim.rows import row_optimizer
+from dlrm_pipeline.training.optim.choice import row_optimizer
 from tests.support import AS_READ, assert_same_weights, own_log
 
 SHAPE = {"embedding_dim": 8, "bottom_mlp": "16", "top_mlp": "32"}
@@ -61,18 +61,18 @@ def test_row_wise_adagrad_adds_repeated_ids_first_and_leaves_other_rows(fast, wi
     recipe = dataclasses.replace(PRESETS["dlrm-kaggle"], table_optimizer="adagrad", batch_size=3, table_l2=0.2)
     expected, squares, optimizer = weight.clone(), torch.ones(50), row_optimizer(weight, recipe, fast)
     optimizer.rate.fill_(0.1)
-    steps_owed = torch.full((50,), torch.nan)
+    idle_steps = torch.full((50,), torch.nan)
     for _ in range(6):
         rows, gradient = (
             torch.randint(10, 30, (25,), generator=generator),
             torch.randn(25, width, generator=generator),
         )
         optimizer.update(rows, gradient)
-        uses, steps_owed = torch.nn.functional.one_hot(rows, 50).float().T, steps_owed + 1
-        dense = 3 * (uses @ gradient + 0.2 * expected * (steps_owed.nan_to_num() * uses.any(1)).unsqueeze(1))
+        uses, idle_steps = torch.nn.functional.one_hot(rows, 50).float().T, idle_steps + 1
+        dense = 3 * (uses @ gradient + 0.2 * expected * (idle_steps.nan_to_num() * uses.any(1)).unsqueeze(1))
         squares += dense.square().mean(1)
         expected -= 0.1 * dense / squares.sqrt().unsqueeze(1)
-        steps_owed[rows] = 0
+        idle_steps[rows] = 0
     torch.testing.assert_close((weight, optimizer.state["squares"]), (expected, squares))
 
 
@@ -84,7 +84,7 @@ def test_weight_two_equals_the_row_twice(prepare, fit):
         prepare(rows, val=rows, **AS_READ | options | more) for rows, more in ((frame, {"weight": "w"}), (repeated, {}))
     )
     first, second = (
-        fit(data, batch_size=1000, epochs=5, init="reference", optimizer="sgd", warmup_steps=0, table_l2=0.01)
+        fit(data, batch_size=1000, epochs=5, init="reference", optimizer="sgd", warmup_steps=0, table_optimizer="sgd")
         for data in (weighted, twice)
     )
     assert_same_weights(first, second, 1e-5)
@@ -100,9 +100,9 @@ def test_tables_in_host_memory_train_to_the_same_weights(data, fit, capsys):
 
 
 def test_bf16_stays_close_to_float32(own_data, own_run, fit):
-    from dlrm_pipeline.training.train import cpu_has_bf16
+    from dlrm_pipeline.model.devices import CPU, supports_bf16
 
-    if not cpu_has_bf16():
+    if not supports_bf16(CPU):
         with pytest.raises(dp.PipelineError, match="no bf16"):
             fit(own_data, precision="bf16")
         return

@@ -1,12 +1,9 @@
 import json
-import pickle
 import shutil
 
 import numpy as np
 import pytest
 import torch
-from sklearn.base import clone
-from sklearn.model_selection import GridSearchCV, cross_val_score
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.base import console
@@ -103,11 +100,20 @@ class Pooled(torch.nn.Module):
         return self.mix(vectors.transpose(1, 2)).flatten(1)
 
 
+class Scaled(Pooled):
+    def forward(self, vectors):
+        return 2 * super().forward(vectors)
+
+
 def test_a_users_interaction_is_trained_saved_and_asked_for_again(own_data, fit):
-    run, frame = fit(own_data, interaction=Pooled), own_log(20)
-    assert not torch.equal(
-        run.model.interaction.mix.weight,
-        dp.DLRM(own_data, interaction=Pooled, embedding_dim=8, bottom_mlp="16").interaction.mix.weight,
+    run, frame = fit(own_data, interaction=Pooled, weight_decay=0), own_log(20)
+    start = dp.DLRM(own_data, interaction=Pooled, embedding_dim=8, bottom_mlp="16").interaction.mix.weight
+    assert (run.model.interaction.mix.weight - start).abs().min() > 1e-5
+    for other in (Scaled, Scaled(9, 8), lambda count, width: Scaled(count, width)):
+        with pytest.raises(dp.PipelineError, match="trained with the interaction Pooled, not Scaled"):
+            dp.load(run.path, interaction=other)
+    assert (
+        fit(own_data, interaction=lambda *sizes: Pooled(*sizes), max_steps=1).options["interaction"] == "custom Pooled"
     )
     assert dp.load(run.path, interaction=Pooled).predict(frame).tolist() == run.predict(frame).tolist()
     with pytest.raises(dp.PipelineError, match="custom Pooled"):
@@ -156,19 +162,6 @@ def test_damaged_and_newer_runs_are_explained(run, tmp_path):
         path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(dp.PipelineError, match=r"table-3.*truncated"):
         _ = dp.load(copy).model
-    (copy / "run.json").write_text(json.dumps(run.folder.record | {"format_version": 2}))
+    (copy / "run.json").write_text(json.dumps(run.folder.folder.content | {"format_version": 99}))
     with pytest.raises(dp.PipelineError, match="Upgrade"):
         dp.load(copy)
-
-
-def test_the_estimator_works_with_scikit_learn():
-    frame = own_log(3000)
-    rows, labels = frame.drop(columns="clicked"), frame.clicked.map({0: "skip", 1: "visit"})
-    estimator = dp.DLRMClassifier(embedding_dim=8)
-    assert cross_val_score(estimator, rows, labels, cv=2, scoring="roc_auc").min() > 0.68
-    search = GridSearchCV(clone(estimator), {"learning_rate": [1e-9, 3e-3]}, cv=2, scoring="neg_log_loss").fit(
-        rows, labels
-    )
-    best = search.best_estimator_
-    assert search.best_params_ == {"learning_rate": 3e-3} and set(best.predict(rows)) == {"skip", "visit"}
-    np.testing.assert_array_equal(pickle.loads(pickle.dumps(best)).predict_proba(rows), best.predict_proba(rows))

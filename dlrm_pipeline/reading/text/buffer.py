@@ -1,24 +1,21 @@
-"""One buffer of text through the compiled scanner, to cells whose problems can be put into words."""
+"""Running the compiled scanner over one buffer of text, and describing the bad rows that it finds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.reading.source import NOT_A_NUMBER, NUMBER_REMEDY, Cells, Piece, Problem, Request
+from dlrm_pipeline.reading.source import NOT_A_NUMBER, NUMBER_REMEDY, Cells, FieldRequest, RowProblem
 from dlrm_pipeline.reading.text import scanner
 from dlrm_pipeline.reading.text.layout import records
 from dlrm_pipeline.reading.text.scanner import MAX_LINE_BYTES, NEWLINE
 
-if TYPE_CHECKING:
-    from dlrm_pipeline.reading.text.delimited import TextSource
-
 
 @dataclass
-class Text:
+class TextBuffer:
     """Whole lines of a piece, in a padded buffer."""
 
     data: np.ndarray
@@ -27,18 +24,15 @@ class Text:
     unterminated: bool
 
 
-class Scanning:
-    """One buffer of text on its way through the scanner."""
-
-    def __init__(self, source: "TextSource", piece: Piece, lines_before: int, text: Text) -> None:
-        self.source, self.text, self.position = source, text, 0
+class BufferScanner:
+    def __init__(
+        self, name: str, columns: list[str], dialect: scanner.Dialect, text: TextBuffer, first_line: Callable[[], int]
+    ) -> None:
+        """`first_line` gives the number of the buffer's first line. It is slow, and called only for a message."""
+        self.name, self.columns, self.dialect, self.text, self.first_line = name, columns, dialect, text, first_line
         # The scanner unquotes in place, and messages show rows as they were written.
-        self.original = text.data.copy() if source.layout.quoting else text.data
-        self.piece, self.lines_before = piece, lines_before
-
-    @cached_property
-    def first_line(self) -> int:
-        return self.source.first_line(self.piece) + self.lines_before
+        self.original = text.data.copy() if dialect.quoting else text.data
+        self.position = 0
 
     @cached_property
     def newlines(self) -> np.ndarray:
@@ -47,13 +41,13 @@ class Scanning:
     def lines_between(self, start: int, stop: int) -> int:
         return int(np.count_nonzero(self.original[start:stop] == NEWLINE))
 
-    def blocks(self, request: Request) -> Iterator[Cells]:
-        text, dialect = self.text, self.source.dialect
+    def blocks(self, request: FieldRequest) -> Iterator[Cells]:
+        text, dialect = self.text, self.dialect
         numbers, keys, texts = (np.array(fields, np.int64) for fields in request[:3])
         bounds = np.empty(dialect.width + 1, np.int64)
         while self.position < text.stop:
             # An odd count keeps the rows of `keys` from falling on the same cache sets.
-            room = min(request.most_rows, (text.stop - self.position) // dialect.fewest + 1) | 9
+            room = min(request.max_rows, (text.stop - self.position) // dialect.min_width + 1) | 9
             out = scanner.Scanned(
                 np.empty((room, len(request.numbers)), np.float32),
                 np.empty((len(request.keys), room), np.uint64),
@@ -70,17 +64,15 @@ class Scanning:
             yield self._cells(out, rows, rounded)
 
     def _cells(self, out: scanner.Scanned, rows: int, rounded: int) -> Cells:
-        source = self.source
-
         def place(row: int) -> str:
-            return f"{source.name}, line {self.first_line + np.searchsorted(self.newlines, out.starts[row])}"
+            return f"{self.name}, line {self.first_line() + np.searchsorted(self.newlines, out.starts[row])}"
 
         def line(row: int) -> str:
             return self.original[out.starts[row] : out.starts[row + 1]].tobytes().decode()
 
         def values(row: int) -> list[str]:
-            quoting = source.layout.quoting and out.status[row] != scanner.BAD_QUOTE
-            return next((record.cells for record in records(line(row), source.delimiter, quoting)), [])
+            quoting = self.dialect.quoting and out.status[row] != scanner.BAD_QUOTE
+            return next((record.cells for record in records(line(row), chr(self.dialect.delimiter), quoting)), [])
 
         texts = [_strings(self.text.data, spans[:rows]) for spans in out.spans]
         cells = Cells(out.numbers[:rows], out.keys[:, :rows], texts, place, values, line)
@@ -89,26 +81,24 @@ class Scanning:
         cells.notes["short rows, whose trailing tabs were stripped, have their last ids read as missing"] = int(
             np.count_nonzero(status == scanner.SHORT)
         )
-        if source.layout.quoting:
+        if self.dialect.quoting:
             cells.notes[
                 "line breaks are inside quoted cells. If quotes are plain characters here, pass --quoting no"
             ] = self.lines_between(out.starts[0], out.starts[rows]) - rows
-        if source.criteo and self.text.unterminated and self.position == self.text.stop and values(rows - 1):
-            source.check_last_line(values(rows - 1), place(rows - 1))
         for row in np.flatnonzero((status >= 0) | (status < scanner.SHORT)).tolist():
             if status[row] == scanner.TOO_LONG:
                 raise too_long(place(row))
             cells.problems[row] = self._problem(int(status[row]), values(row))
         return cells
 
-    def _problem(self, status: int, values: list[str]) -> Problem:
+    def _problem(self, status: int, values: list[str]) -> RowProblem:
         if status >= 0:
-            return Problem(status, NOT_A_NUMBER, NUMBER_REMEDY)
+            return RowProblem(status, NOT_A_NUMBER, NUMBER_REMEDY)
         if status == scanner.BAD_QUOTE:
-            return Problem(None, "a quote is opened and not closed at the end of its field", "Correct the line")
-        columns = self.source.columns
+            return RowProblem(None, "a quote is opened and not closed at the end of its field", "Correct the line")
+        columns = self.columns
         where = "ends at" if len(values) < len(columns) else "goes on after"
-        return Problem(
+        return RowProblem(
             None,
             f"{len(values)} fields where {len(columns)} are expected: the row {where} column "
             + columns[min(len(values), len(columns)) - 1],

@@ -2,8 +2,8 @@
 
 import codecs
 import mmap
-from collections.abc import Collection, Iterator
-from functools import cached_property
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property, partial
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,9 @@ import numpy as np
 from dlrm_pipeline.base.compiled import PADDING
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.options.data import ReadOptions
-from dlrm_pipeline.reading.source import SAMPLE_ROWS, Cells, Piece, Request, Source, file_identity, is_criteo
+from dlrm_pipeline.reading.source import SAMPLE_ROWS, Cells, FieldRequest, Piece, Source, file_identity, is_criteo
 from dlrm_pipeline.reading.text import scanner, streams
-from dlrm_pipeline.reading.text.buffer import Scanning, Text, too_long
+from dlrm_pipeline.reading.text.buffer import BufferScanner, TextBuffer, too_long
 from dlrm_pipeline.reading.text.layout import detect_layout, records
 from dlrm_pipeline.reading.text.scanner import MAX_LINE_BYTES, NEWLINE
 
@@ -31,7 +31,7 @@ class TextSource(Source):
         head = self._head()
         self.layout = detect_layout(self.name, head, options, expected)
         self.columns, self.named, self.delimiter = (self.layout.columns, self.layout.named, self.layout.delimiter)
-        self._estimated_rows = int((head.count("\n") or 1) / self.file.share_read(_HEAD_BYTES))
+        self._estimated_rows = int((head.count("\n") or 1) / self.file.fraction_holding(_HEAD_BYTES))
         self.has_marks = "," in head or "." in head
         self.criteo = is_criteo(self.columns) and self.columns[-1].upper() == "C26"
         self.notes, self._lines_before = tuple(self.layout.notes), {0: 0}
@@ -50,17 +50,19 @@ class TextSource(Source):
     def dialect(self) -> scanner.Dialect:
         width = len(self.columns)
         # A stripped row must reach the ids: one that ends among the numbers is damaged.
-        fewest = width - 25 if self.criteo and self.delimiter == "\t" else width
+        min_width = width - 25 if self.criteo and self.delimiter == "\t" else width
         group_mark = ord(".,".replace(self.decimal, "")) if self.grouping else -1
-        return scanner.Dialect(ord(self.delimiter), self.layout.quoting, ord(self.decimal), group_mark, width, fewest)
+        return scanner.Dialect(
+            ord(self.delimiter), self.layout.quoting, ord(self.decimal), group_mark, width, min_width
+        )
 
-    def written_numbers(self, fields: list[int]) -> dict[str, list[str]]:
+    def sample_number_text(self, fields: Sequence[int]) -> dict[str, list[str]]:
         sample = self.sample() if self.has_marks else []
         return {self.columns[field]: sample[field] for field in fields} if sample else {}
 
-    def settle_decimal(self, number_fields: list[int], doubt_points: bool) -> None:
+    def choose_decimal_mark(self, number_fields: Sequence[int], dot_is_ambiguous: bool) -> None:
         # Semicolons are what spreadsheets separate by where the comma is the decimal mark.
-        super().settle_decimal(number_fields, doubt_points or self.delimiter == ";")
+        super().choose_decimal_mark(number_fields, dot_is_ambiguous or self.delimiter == ";")
 
     def identity(self) -> Any:
         return file_identity(self.file.path)
@@ -68,8 +70,8 @@ class TextSource(Source):
     def sample(self, rows: int = SAMPLE_ROWS) -> list[list[str]]:
         found = records(self._head(), self.delimiter, self.layout.quoting)
         body = (record.cells for record in found if record.last_line > self.layout.skipped_lines)
-        fewest, width = self.dialect.fewest, len(self.columns)
-        whole = [row + [""] * (width - len(row)) for row in islice(body, rows) if fewest <= len(row) <= width]
+        min_width, width = self.dialect.min_width, len(self.columns)
+        whole = [row + [""] * (width - len(row)) for row in islice(body, rows) if min_width <= len(row) <= width]
         return [[row[field] for row in whole] for field in range(width)]
 
     def estimated_rows(self) -> int:
@@ -101,10 +103,12 @@ class TextSource(Source):
         for _ in range(self.layout.skipped_lines):
             stream.readline()
 
-    def first_line(self, piece: Piece) -> int:
+    def _line_number(self, piece: Piece, lines_into_piece: int) -> int:
         """Counted only when a message needs it, and from the nearest place already counted."""
         if piece == _WHOLE_FILE:
-            return self.layout.skipped_lines + 1
+            return self.layout.skipped_lines + lines_into_piece + 1
+        if piece[0] in self._lines_before:
+            return self._lines_before[piece[0]] + lines_into_piece + 1
         position = max(offset for offset in list(self._lines_before) if offset <= piece[0])
         lines = self._lines_before[position]
         with self.file.open() as stream:
@@ -112,9 +116,9 @@ class TextSource(Source):
             for start in range(position, piece[0], 1 << 22):
                 lines += stream.read(min(1 << 22, piece[0] - start)).count(b"\n")
         self._lines_before[piece[0]] = lines
-        return lines + 1
+        return lines + lines_into_piece + 1
 
-    def cells(self, piece: Piece, request: Request) -> Iterator[Cells]:
+    def cells(self, piece: Piece, request: FieldRequest) -> Iterator[Cells]:
         lines, carry = 0, np.empty(0, np.uint8)
         with self.file.open() as stream:
             if piece == _WHOLE_FILE:
@@ -126,19 +130,23 @@ class TextSource(Source):
                     text, rest = self._read(stream, piece, carry)
                 except streams.READ_ERRORS as error:
                     raise PipelineError(
-                        f"{self.name}, at or after line {self.first_line(piece) + lines}: {error}. "
+                        f"{self.name}, at or after line {self._line_number(piece, lines)}: {error}. "
                         + streams.DAMAGE_REMEDY
                     ) from error
-                scanning = Scanning(self, piece, lines, text)
-                yield from scanning.blocks(request)
+                first_line = partial(self._line_number, piece, lines)
+                buffer = BufferScanner(self.name, self.columns, self.dialect, text, first_line)
+                for cells in buffer.blocks(request):
+                    if self.criteo and text.unterminated and buffer.position == text.stop:
+                        self._check_last_line(cells)
+                    yield cells
                 if text.final:
                     return
-                lines += scanning.lines_between(0, scanning.position)
+                lines += buffer.lines_between(0, buffer.position)
                 if len(rest) > MAX_LINE_BYTES:
-                    raise too_long(f"{self.name}, line {self.first_line(piece) + lines}")
-                carry = np.concatenate([scanning.original[scanning.position : text.stop], rest])
+                    raise too_long(f"{self.name}, line {self._line_number(piece, lines)}")
+                carry = np.concatenate([buffer.original[buffer.position : text.stop], rest])
 
-    def _read(self, stream: Any, piece: Piece, carry: np.ndarray) -> tuple[Text, np.ndarray]:
+    def _read(self, stream: Any, piece: Piece, carry: np.ndarray) -> tuple[TextBuffer, np.ndarray]:
         """The next whole lines, and the start of the line after them."""
         wanted = max(self.options.chunk_size, len(carry))
         if piece != _WHOLE_FILE:
@@ -157,10 +165,13 @@ class TextSource(Source):
         if lines_end and data[:lines_end].max() > 127:
             recoded = streams.decode(data[:lines_end].tobytes()).encode()
             data, lines_end = np.frombuffer(bytearray(recoded + bytes(PADDING)), np.uint8), len(recoded)
-        return Text(data, lines_end, final, bool(unterminated)), rest
+        return TextBuffer(data, lines_end, final, bool(unterminated)), rest
 
-    def check_last_line(self, cells: list[str], place: str) -> None:
-        """A Criteo line with no newline is whole only if its last id is, and no lone short line."""
+    def _check_last_line(self, block: Cells) -> None:
+        """A last Criteo line with no newline is truncated if its last id is partial, or it is the only short line."""
+        cells, place = block.values(len(block.numbers) - 1), block.place(len(block.numbers) - 1)
+        if not cells:
+            return
         ids = {len(cell) for column in self.sample(200)[-26:] for cell in column[:-1] if cell}
         column = self.columns[min(len(cells), len(self.columns)) - 1]
         if ids == {_CRITEO_ID_LENGTH} and 0 < len(cells[-1]) < _CRITEO_ID_LENGTH:

@@ -1,4 +1,4 @@
-"""How a text file is laid out, judged from its first lines."""
+"""How a text file is laid out, detected from its first lines."""
 
 import csv
 import io
@@ -12,12 +12,12 @@ from typing import NamedTuple
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.options.data import ReadOptions
 from dlrm_pipeline.reading import naming
-from dlrm_pipeline.reading.source import check_width, checked_names
+from dlrm_pipeline.reading.source import check_width, normalize_names
 from dlrm_pipeline.reading.text.scanner import MAX_LINE_BYTES
 
 DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|"}
-_ROWS_TO_JUDGE = 100
-_MOST_TITLE_ROWS = 20
+_SNIFF_ROWS = 100
+_MAX_TITLE_ROWS = 20
 csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_LINE_BYTES))
 
 
@@ -38,7 +38,7 @@ class Layout:
 
 
 def records(text: str, delimiter: str, quoting: bool) -> Iterator[Record]:
-    """The rows of some text that are not blank, split the plain way."""
+    """The rows of some text that are not blank, split by Python's csv module."""
     reader = csv.reader(
         io.StringIO(text.replace("\r", ""), newline="\n"),
         delimiter=delimiter,
@@ -54,7 +54,7 @@ def records(text: str, delimiter: str, quoting: bool) -> Iterator[Record]:
 def detect_layout(name: str, head: str, options: ReadOptions, expected: Collection[str]) -> Layout:
     delimiter = DELIMITERS[options.delimiter] if options.delimiter else _detect_delimiter(head)
     quoting = options.quoting == "yes" if options.quoting else delimiter != "\t" or _quotes_tab_cells(head)
-    found = list(islice(records(head, delimiter, quoting), _ROWS_TO_JUDGE))
+    found = list(islice(records(head, delimiter, quoting), _SNIFF_ROWS))
     if not found:
         raise PipelineError(f"{name}, line 1: the file is empty. Give a file with rows, or leave it out.")
     rows = [record.cells for record in found]
@@ -77,7 +77,7 @@ def detect_layout(name: str, head: str, options: ReadOptions, expected: Collecti
             f"{name}: the first line, {','.join(header)}, is taken as a header. If it is a row, pass --header no."
         )
     skipped_lines = 0 if position is None else found[position].last_line
-    return Layout(delimiter, quoting, checked_names(name, columns), named, notes, skipped_lines)
+    return Layout(delimiter, quoting, normalize_names(name, columns), named, notes, skipped_lines)
 
 
 _QUOTED_TAB_CELL = re.compile(r'(?:^|\t)"(?:[^"\n]|"")*"(?=\t|\r?$)', re.MULTILINE)
@@ -89,12 +89,12 @@ def _quotes_tab_cells(head: str) -> bool:
     return opened > 0 and len(_QUOTED_TAB_CELL.findall(head)) > 0.9 * opened
 
 
-def _usual_width(rows: naming.Rows) -> int:
+def _usual_width(rows: naming.TextRows) -> int:
     """The commonest field count; of equally common ones, the first."""
     return Counter(len(row) for row in rows).most_common(1)[0][0]
 
 
-def _with_row_names(header: list[str], body: naming.Rows) -> list[str]:
+def _with_row_names(header: list[str], body: naming.TextRows) -> list[str]:
     """R writes row names with no name above them."""
     has_row_names = len(body) > 2 and all(
         len(row) == len(header) + 1 and row[0] == str(number) for number, row in enumerate(body, 1)
@@ -103,8 +103,8 @@ def _with_row_names(header: list[str], body: naming.Rows) -> list[str]:
 
 
 def _detect_delimiter(head: str) -> str:
-    def merit(delimiter: str) -> tuple[float, bool]:
-        rows = [record.cells for record in islice(records(head, delimiter, True), _ROWS_TO_JUDGE)]
+    def fit(delimiter: str) -> tuple[float, bool]:
+        rows = [record.cells for record in islice(records(head, delimiter, True), _SNIFF_ROWS)]
         split = [row for row in rows if len(row) > 1]
         if not split:
             return 0.0, False
@@ -112,15 +112,15 @@ def _detect_delimiter(head: str) -> str:
         agreeing = [row for row in split if delimiter == "\t" or len(row) == _usual_width(split)]
         return len(agreeing) / len(rows), len(rows[0]) > 1
 
-    return max((delimiter for delimiter in DELIMITERS.values() if delimiter in head), key=merit, default=",")
+    return max((delimiter for delimiter in DELIMITERS.values() if delimiter in head), key=fit, default=",")
 
 
-def _header_position(rows: naming.Rows, choice: str | None, expected: Collection[str]) -> int | None:
+def _header_position(rows: naming.TextRows, choice: str | None, expected: Collection[str]) -> int | None:
     """Which row is the header. Rows above it are a title; with no header, no row is passed over."""
     if choice == "no":
         return None
     width = _usual_width(rows[-max(len(rows) // 2, 1) :])
-    for position, row in enumerate(rows[:_MOST_TITLE_ROWS]):
+    for position, row in enumerate(rows[:_MAX_TITLE_ROWS]):
         filled = sum(map(bool, row))
         if filled > width // 2 or len(row) > width or position == len(rows) - 1:
             if choice == "yes" or naming.is_header(row, rows[position + 1 :], expected):

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlrm_pipeline.base.compiled import helper, kernel, lowest_bit, match_bytes
-from dlrm_pipeline.reading.values.cells import LARGEST_FLOAT, SPACE, parse_key, parse_number, trim
+from dlrm_pipeline.base.compiled import inline, kernel, lowest_bit, match_bytes
+from dlrm_pipeline.reading.values.cells import MAX_FLOAT32, SPACE, parse_key, parse_number, trim
 
 NEWLINE, RETURN, QUOTE, BLANK = b'\n\r" '
 MAX_LINE_BYTES = 1 << 20
@@ -21,7 +21,7 @@ class Dialect(NamedTuple):
     decimal: int
     grouping: int
     width: int
-    fewest: int
+    min_width: int
     """The fewest fields that a row may have, if an editor stripped its trailing delimiters."""
 
 
@@ -35,7 +35,7 @@ class Scanned(NamedTuple):
     status: np.ndarray
 
 
-@helper
+@inline
 def _split_plain(data: np.ndarray, start: int, dialect: Dialect, bounds: np.ndarray) -> tuple[int, int, int]:
     """Find one line's delimiters, 64 bytes at a time. Returns its status, field count and end."""
     count, position = 1, start
@@ -54,7 +54,7 @@ def _split_plain(data: np.ndarray, start: int, dialect: Dialect, bounds: np.ndar
         position += 64
 
 
-@helper
+@inline
 def _split_quoted(
     data: np.ndarray, start: int, stop: int, dialect: Dialect, bounds: np.ndarray
 ) -> tuple[int, int, int]:
@@ -80,7 +80,7 @@ def _split_quoted(
         position += 1
 
 
-@helper
+@inline
 def _closing_quote(data: np.ndarray, position: int, stop: int) -> int:
     while position < stop:
         if data[position] == QUOTE and data[position + 1] != QUOTE:
@@ -89,7 +89,7 @@ def _closing_quote(data: np.ndarray, position: int, stop: int) -> int:
     return -1
 
 
-@helper
+@inline
 def _unquote(data: np.ndarray, start: int, end: int) -> None:
     """Rewrite a quoted cell in place as its content and spaces, which every parser trims."""
     while start < end and data[start] == BLANK:
@@ -105,7 +105,7 @@ def _unquote(data: np.ndarray, start: int, end: int) -> None:
         data[position] = BLANK
 
 
-@helper
+@inline
 def _split_row(
     data: np.ndarray, start: int, stop: int, final: bool, dialect: Dialect, bounds: np.ndarray
 ) -> tuple[int, int]:
@@ -123,7 +123,7 @@ def _split_row(
         return TOO_LONG, end
     if count != dialect.width:
         last = end - 1 - (data[end - 1] == RETURN)
-        if not dialect.fewest <= count < dialect.width or data[last] <= SPACE:
+        if not dialect.min_width <= count < dialect.width or data[last] <= SPACE:
             return WRONG_COUNT, end
         status = SHORT
     elif count == 1:
@@ -138,7 +138,7 @@ def _split_row(
     return status, end
 
 
-@helper
+@inline
 def _cell(bounds: np.ndarray, field: int) -> tuple[int, int]:
     end = bounds[np.uint64(field + 1)]
     return min(bounds[np.uint64(field)] + 1, end), end
@@ -174,7 +174,7 @@ def scan(
             first, last = _cell(bounds, number_fields[index])
             value = parse_number(data, first, last, dialect.decimal, dialect.grouping)
             out.numbers[row, index] = value
-            if abs(value) > LARGEST_FLOAT and status < 0:
+            if abs(value) > MAX_FLOAT32 and status < 0:
                 status = number_fields[index]
         for index in range(len(key_fields)):
             first, last = _cell(bounds, key_fields[index])

@@ -65,7 +65,7 @@ class TextFile:
     def seekable(self) -> bool:
         return self.compression is None and self.encoding is None
 
-    def share_read(self, text_bytes: int) -> float:
+    def fraction_holding(self, text_bytes: int) -> float:
         """The share of the file that holds its first `text_bytes` of text."""
         with self.path.open("rb") as raw:
             stream = self._text_of(raw)

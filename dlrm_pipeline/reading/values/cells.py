@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline.base.compiled import helper, kernel, load_word, mix
+from dlrm_pipeline.base.compiled import inline, kernel, load_word, mix
 
 SPACE, PLUS, COMMA, MINUS, POINT, ZERO, NINE = b" +,-.09"
 LOWER_E, UPPER_E = b"eE"
@@ -15,7 +15,7 @@ ZEROS = np.uint64(0x3030303030303030)
 HIGH_BITS = np.uint64(0x8080808080808080)
 LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 POWERS_OF_TEN = 10.0 ** np.arange(309)
-LARGEST_FLOAT = float(np.finfo(np.float32).max)
+MAX_FLOAT32 = float(np.finfo(np.float32).max)
 MISSING_SPELLINGS = ("na", "n/a", "nan", "null", "none", "\\n", "<na>", "#n/a")
 
 
@@ -29,7 +29,7 @@ TRUE, TITLE_TRUE, UPPER_TRUE = map(_word, ("true", "True", "TRUE"))
 FALSE, TITLE_FALSE, UPPER_FALSE = map(_word, ("false", "False", "FALSE"))
 
 
-@helper
+@inline
 def trim(data: np.ndarray, start: int, end: int) -> tuple[int, int]:
     while start < end and data[start] <= SPACE:
         start += 1
@@ -38,14 +38,14 @@ def trim(data: np.ndarray, start: int, end: int) -> tuple[int, int]:
     return start, end
 
 
-@helper
+@inline
 def _skip_digits(data: np.ndarray, position: int, end: int) -> int:
     while position < end and ZERO <= data[position] <= NINE:
         position += 1
     return position
 
 
-@helper
+@inline
 def parse_number(data: np.ndarray, start: int, end: int, decimal: int, grouping: int) -> float:
     """The cell's value: NaN where it is missing, and infinity where it is no number."""
     length = end - start
@@ -62,7 +62,7 @@ def parse_number(data: np.ndarray, start: int, end: int, decimal: int, grouping:
     return _parse_decimal(data, start, end, decimal, grouping) if start < end else np.nan
 
 
-@helper
+@inline
 def _parse_decimal(data: np.ndarray, start: int, end: int, decimal: int, grouping: int) -> float:
     position = start + (data[start] == MINUS or data[start] == PLUS)
     mantissa, exponent, digits, in_fraction = 0, 0, 0, False
@@ -90,7 +90,7 @@ def _parse_decimal(data: np.ndarray, start: int, end: int, decimal: int, groupin
     return -value if data[start] == MINUS and value else value
 
 
-@helper
+@inline
 def _parse_exponent(data: np.ndarray, position: int, end: int) -> tuple[bool, int]:
     marked = data[position] == LOWER_E or data[position] == UPPER_E
     sign = data[position + 1]
@@ -102,7 +102,7 @@ def _parse_exponent(data: np.ndarray, position: int, end: int) -> tuple[bool, in
     return valid, -exponent if sign == MINUS else exponent
 
 
-@helper
+@inline
 def _spells_missing(data: np.ndarray, start: int, end: int) -> bool:
     word = (load_word(data, start) & LOW_BYTES[min(end - start, 8)]) | CASE_BITS
     found = False
@@ -111,7 +111,7 @@ def _spells_missing(data: np.ndarray, start: int, end: int) -> bool:
     return found
 
 
-@helper
+@inline
 def parse_key(data: np.ndarray, start: int, end: int, decimal: int) -> tuple[Any, bool]:
     """The cell's key, and whether it looks like an id that a spreadsheet rounded (`8.92E+12`)."""
     length = end - start
@@ -125,13 +125,13 @@ def parse_key(data: np.ndarray, start: int, end: int, decimal: int) -> tuple[Any
     return _text_key(data, start, _integer_end(data, start, end, decimal)), _is_rounded(data, start, end)
 
 
-@helper
+@inline
 def _fold_booleans(word: Any) -> Any:
     word = TRUE if (word == TITLE_TRUE) | (word == UPPER_TRUE) else word
     return FALSE if (word == TITLE_FALSE) | (word == UPPER_FALSE) else word
 
 
-@helper
+@inline
 def _text_key(data: np.ndarray, start: int, end: int) -> Any:
     if end - start <= 8:
         return _fold_booleans(load_word(data, start) & LOW_BYTES[end - start])
@@ -141,7 +141,7 @@ def _text_key(data: np.ndarray, start: int, end: int) -> Any:
     return max(key, np.uint64(1))
 
 
-@helper
+@inline
 def _integer_end(data: np.ndarray, start: int, end: int, decimal: int) -> int:
     """Where the `7` of `7.0` ends. Any other text, `007.0` included, keeps its end."""
     first = start + (data[start] == MINUS)
@@ -156,7 +156,7 @@ def _integer_end(data: np.ndarray, start: int, end: int, decimal: int) -> int:
     return point
 
 
-@helper
+@inline
 def _is_rounded(data: np.ndarray, start: int, end: int) -> bool:
     if end - start < 5 or _skip_digits(data, start, end) != start + 1:
         return False

@@ -12,7 +12,7 @@ _GROUPED = {
 _PLAIN = {mark: re.compile(rf"[-+]?\d*\{mark}\d+([eE][-+]?\d+)?") for mark in ".,"}
 
 
-def detect_decimal(name: str, columns: dict[str, list[str]], doubt_points: bool) -> tuple[str, bool]:
+def detect_decimal(name: str, columns: dict[str, list[str]], dot_is_ambiguous: bool) -> tuple[str, bool]:
     """The decimal mark of these numeric columns, and whether the other mark groups thousands."""
     votes, grouped, doubtful = Counter[str](), set[str](), None
     for column, cells in columns.items():
@@ -22,7 +22,7 @@ def detect_decimal(name: str, columns: dict[str, list[str]], doubt_points: bool)
             marks = [mark for mark in ".," if _PLAIN[mark].fullmatch(cell) or _GROUPED[mark].fullmatch(cell)]
             votes.update(marks if len(marks) == 1 else ())
             grouped.update(mark for mark in marks if _GROUPED[mark].fullmatch(cell))
-            if len(marks) == 2 and ("," in cell or doubt_points or (has_integers and cell.endswith("0"))):
+            if len(marks) == 2 and ("," in cell or dot_is_ambiguous or (has_integers and cell.endswith("0"))):
                 doubtful = doubtful or (column, cell)
     if doubtful and not votes:
         raise PipelineError(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dlrm_pipeline.base.compiled import PADDING
-from dlrm_pipeline.reading.source import Problem, Request, Source
+from dlrm_pipeline.reading.source import FieldRequest, RowProblem, Source
 from dlrm_pipeline.reading.values import cells
 
 _SPELLINGS = (("1", ("1", "+1", "true", "yes", "Yes", "YES")), ("0", ("0", "false", "no", "No", "NO")), ("-1", ("-1",)))
@@ -24,11 +24,11 @@ def key_of(text: str, decimal: str = ".") -> int:
 class LabelRule:
     positives: tuple[int, ...]
     negatives: tuple[int, ...]
-    problem: Problem
+    problem: RowProblem
 
     @classmethod
     def find(cls, source: Source, field: int, positive: str | None) -> "LabelRule":
-        """A source has one way to say no: -1 among zeros, or a third value, is a mistake."""
+        """A source has one negative label: -1 among zeros, or a third value, is a bad row."""
         sample = source.sample(200)[field]
         seen = Counter(key_of(cell, source.decimal) for cell in sample if cell)
         if positive is None:
@@ -40,13 +40,15 @@ class LabelRule:
             if not zero_count and not minus_count:  # The sample holds clicks alone, so either may follow.
                 others = zeros | minus_ones
             positives, negatives = (tuple(map(key_of, sorted(texts))) for texts in (clicks, others))
-            complaint = "is not a label like the others: 0/1, -1/1, true/false or yes/no"
-            return cls(positives, negatives, Problem(field, complaint, "Correct it, or name the click with --positive"))
+            description = "is not a label like the others: 0/1, -1/1, true/false or yes/no"
+            return cls(
+                positives, negatives, RowProblem(field, description, "Correct it, or name the click with --positive")
+            )
         click = key_of(positive)
         other = next((key for key, _ in seen.most_common() if key != click), None)
         negative = other or _first_other(source, field, click)
-        complaint = f"is a third label value, or an empty one, beside {positive!r} and the one for no click"
-        return cls((click,), (negative,), Problem(field, complaint, "Correct it, or check --positive"))
+        description = f"is a third label value, or an empty one, beside {positive!r} and the one for no click"
+        return cls((click,), (negative,), RowProblem(field, description, "Correct it, or check --positive"))
 
     def apply(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The labels, and the rows whose label is neither."""
@@ -64,7 +66,7 @@ def _exponent_spellings(sample: list[str], value: str) -> set[str]:
 def _first_other(source: Source, field: int, click: int) -> int:
     """Read on in a file that begins with clicks alone, as one sorted by label does."""
     for piece in source.pieces(1 << 24):
-        for block in source.cells(piece, Request([], [field], [], len(source.columns))):
+        for block in source.cells(piece, FieldRequest([], [field], [], len(source.columns))):
             if len(others := block.keys[0][(block.keys[0] != click) & (block.keys[0] != 0)]):
                 return int(others[0])
     return click

@@ -31,7 +31,7 @@ def detect_form(name: str, cells: Sequence[str], digits_too: bool) -> str | None
     cells = naming.present(cells)
     patterns = {form: re.compile(pattern) for form, pattern in _PATTERNS.items()} | {"epoch": _EPOCH}
     shares = {
-        form: naming.share(pattern, cells)
+        form: naming.matching_fraction(pattern, cells)
         for form, pattern in patterns.items()
         if digits_too or form not in _DIGITS_ONLY
     }

@@ -1,74 +1,72 @@
-"""Table rows out to the ranks that need them, and their gradients back.
+"""Embedding lookups across ranks, and the way back for their gradients.
 
-Every rank reads the whole batch, so ids need not travel. The owner of a sharded table looks it up for all
-rows and sends each rank its share. Replicated tables are small, and their gradients are added densely.
+Every rank reads the whole batch, so ids need not be sent. The owner of a sharded table looks it up for all rows and
+sends each rank its slice. Replicated tables are small, and their gradients are summed as dense tensors.
 """
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from dlrm_pipeline.model.embeddings import TableGroup
 from dlrm_pipeline.training.distributed.world import World
+from dlrm_pipeline.training.lookup import RowGradients, SparseLookup
 
 
-class Lookup:
-    def __init__(self, groups: list[TableGroup], world: World) -> None:
-        self.groups, self.world = groups, world
+class ShardedLookup(SparseLookup):
+    def __init__(self, groups: Sequence[TableGroup], world: World, dtype: torch.dtype) -> None:
+        super().__init__(groups, world.device, dtype)
+        self.world = world
         self.sharded = [group for group in groups if group.place.owner is not None]
         self.sharded.sort(key=lambda group: group.place.owner or 0)
-        self.own = [group for group in self.sharded if group.is_here]
+        self.owned = [group for group in self.sharded if group.is_local]
 
-    def _gather(self, group: TableGroup, rows: Tensor, dtype: torch.dtype) -> Tensor:
-        found = group.weight.detach().index_select(0, rows.flatten())
-        return found.view(*rows.shape, -1).to(self.world.device, dtype)
+    def local_slice(self, tensor: Tensor) -> Tensor:
+        return self.world.local_slice(tensor)
 
-    def fetch(self, numbers: Tensor, dtype: torch.dtype) -> tuple[list[Tensor], dict[TableGroup, Tensor]]:
-        """For the whole batch's row numbers: each group's vectors for this rank's share, and the rows read here."""
-        share, whole = self.world.share(numbers), self.world.padded(numbers)
-        rows = {group: group.rows(whole if group in self.own else share) for group in self.groups if group.is_here}
-        found = {group: self._gather(group, own, dtype) for group, own in rows.items()}
+    def all_gather_rows(self, tensor: Tensor) -> Tensor:
+        return self.world.all_gather_rows(tensor)
+
+    def fetch(self, indices: Tensor) -> list[Tensor]:
+        local, whole = self.world.local_slice(indices), self.world.padded(indices)
+        self.rows = {
+            group: group.rows(whole if group in self.owned else local) for group in self.groups if group.is_local
+        }
+        embeddings = {group: self.gather(group) for group in self.rows}
         if self.sharded:
-            # Flattened by rank, each rank's rows lie together: first those of one own group, then of the other.
-            parts = [found[group].view(self.world.size, -1) for group in self.own]
-            sent = torch.cat(parts, 1).flatten() if parts else share.new_empty(0, dtype=dtype)
-            received = self.world.all_to_all(sent, *self._sizes(len(share)))
-            pieces = received.split([self._size(group, len(share)) for group in self.sharded])
-            found |= {
-                group: piece.view(len(share), len(group.slot_list), -1)
-                for group, piece in zip(self.sharded, pieces, strict=True)
-            }
-        return [found[group] for group in self.groups], rows
+            # Each rank's part is contiguous: first its rows of one owned group, then those of the next.
+            parts = [embeddings[group].view(self.world.size, -1) for group in self.owned]
+            sent = torch.cat(parts, 1).flatten() if parts else local.new_empty(0, dtype=self.dtype)
+            received = self.world.all_to_all(sent, *self._exchange_sizes(len(local)))
+            pieces = received.split([self._size(group, len(local)) for group in self.sharded])
+            for group, piece in zip(self.sharded, pieces, strict=True):
+                embeddings[group] = piece.view(len(local), len(group.slot_list), -1)
+        return [embeddings[group] for group in self.groups]
+
+    def route_gradients(self, gradients: Sequence[Tensor]) -> RowGradients:
+        by_group = dict(zip(self.groups, gradients, strict=True))
+        if self.sharded:
+            rows = len(gradients[0])
+            sent = torch.cat([by_group[group].flatten() for group in self.sharded])
+            received = self.world.all_to_all(sent, *reversed(self._exchange_sizes(rows)))
+            if sizes := [self._size(group, rows) for group in self.owned]:
+                by_group |= zip(self.owned, received.view(self.world.size, -1).split(sizes, 1), strict=True)
+        routed = self.by_row(by_group)
+        for group, (used, gradient) in routed.items():
+            if group.place.owner is None:
+                dense = torch.zeros_like(group.weight).index_add_(0, used, gradient.float())
+                summed = self.world.all_reduce(dense.to(self.device)).to(dense.device)
+                routed[group] = torch.arange(len(dense), device=dense.device), summed
+        return routed
 
     def _size(self, group: TableGroup, rows: int) -> int:
         return rows * len(group.slot_list) * group.weight.shape[1]
 
-    def _sizes(self, rows: int) -> tuple[list[int], list[int]]:
-        """The numbers that this rank's tables give each rank, and that each rank's tables give this one."""
+    def _exchange_sizes(self, rows: int) -> tuple[list[int], list[int]]:
+        """How many numbers this rank's tables send to each rank, and each rank's tables send to this one."""
         by_owner = [
             sum(self._size(group, rows) for group in self.sharded if group.place.owner == rank)
             for rank in range(self.world.size)
         ]
         return [by_owner[self.world.rank]] * self.world.size, by_owner
-
-    def deliver(
-        self, gradients: list[Tensor], rows: dict[TableGroup, Tensor]
-    ) -> dict[TableGroup, tuple[Tensor, Tensor]]:
-        """For each group here: rows [M], and their gradients [M, D] over the whole batch."""
-        by_group = dict(zip(self.groups, gradients, strict=True))
-        if self.sharded:
-            share = len(gradients[0])
-            sent = torch.cat([by_group[group].flatten() for group in self.sharded])
-            received = self.world.all_to_all(sent, *reversed(self._sizes(share)))
-            sizes = [self._size(group, share) for group in self.own]
-            by_group |= zip(
-                self.own, received.view(self.world.size, sum(sizes)).split(sizes, 1) if sizes else (), strict=True
-            )
-        delivered = {}
-        for group, own in rows.items():
-            gradient = by_group[group].reshape(own.numel(), -1).to(group.weight.device)
-            delivered[group] = own.flatten(), gradient
-            if self.world.size > 1 and group.place.owner is None:
-                dense = torch.zeros_like(group.weight).index_add_(0, own.flatten(), gradient.float())
-                summed = self.world.add_up(dense.to(self.world.device)).to(dense.device)
-                delivered[group] = torch.arange(len(dense), device=dense.device), summed
-        return delivered

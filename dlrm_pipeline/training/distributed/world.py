@@ -4,14 +4,14 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as distributed
 from torch import Tensor
 
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.model.placement import choose_device
+from dlrm_pipeline.model.devices import choose_device
 
 Result = TypeVar("Result")
 
@@ -25,39 +25,37 @@ class World:
     """A gloo group for small messages between hosts, which then never wait for a GPU."""
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         return self.rank == 0
 
     @property
-    def ranks_here(self) -> range:
+    def local_ranks(self) -> range:
         first = self.rank - int(os.environ.get("LOCAL_RANK", 0)) if self.size > 1 else 0
         return range(first, first + (int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if self.size > 1 else 1))
 
-    def share_rows(self, rows: int) -> int:
-        """Every rank takes as many of a batch's rows. The last ones' may run past its end."""
+    def local_rows(self, rows: int) -> int:
+        """How many of a batch's rows each rank takes. The last ranks' slices may be padded."""
         return -(-rows // self.size)
 
     def padded(self, tensor: Tensor) -> Tensor:
         """A batch's tensor with rows of zeros added, to a multiple of the ranks."""
-        extra = self.share_rows(len(tensor)) * self.size - len(tensor)
+        extra = self.local_rows(len(tensor)) * self.size - len(tensor)
         return torch.cat([tensor, tensor.new_zeros(extra, *tensor.shape[1:])]) if extra else tensor
 
-    def share(self, tensor: Tensor) -> Tensor:
+    def local_slice(self, tensor: Tensor) -> Tensor:
         return tensor if self.size == 1 else self.padded(tensor).chunk(self.size)[self.rank]
 
-    def add_up(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             with _exchange():
                 distributed.all_reduce(tensor)
         return tensor
 
-    def join_shares(self, share: Tensor, rows: int) -> Tensor:
-        if self.size == 1:
-            return share
-        parts = [torch.empty_like(share) for _ in range(self.size)]
+    def all_gather_rows(self, local: Tensor) -> Tensor:
+        parts = [torch.empty_like(local) for _ in range(self.size)]
         with _exchange():
-            distributed.all_gather(parts, share.contiguous())
-        return torch.cat(parts)[:rows]
+            distributed.all_gather(parts, local.contiguous())
+        return torch.cat(parts)
 
     def all_to_all(self, sent: Tensor, sent_sizes: list[int], received_sizes: list[int]) -> Tensor:
         received = sent.new_empty(sum(received_sizes))
@@ -65,30 +63,43 @@ class World:
             distributed.all_to_all_single(received, sent, received_sizes, sent_sizes)
         return received
 
-    def gather(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         values = [value] * self.size
         if self.size > 1:
             with _exchange():
                 distributed.all_gather_object(values, value, group=self.control)
         return values
 
-    def together(self, action: Callable[[], Result]) -> Result:
+    def run_on_all_ranks(self, action: Callable[[], Result]) -> Result:
         """Run an action on every rank. If it fails on one it fails on all, so none is left waiting."""
         if self.size == 1:
             return action()
-        result: Any = None
-        try:
-            result, failure = action(), None
-        except (PipelineError, OSError) as error:
-            failure = error
-        if failures := [error for error in self.gather(failure) if error]:
-            failures[0].on_every_rank = True
-            raise failures[0]
-        return result
+        result, failure = _attempt(action)
+        _raise_everywhere(next((error for error in self.all_gather_object(failure) if error), None))
+        return cast(Result, result)
 
-    def by_leader(self, action: Callable[[], Result]) -> Result:
-        """Run an action on the first rank alone, and give all its result."""
-        return self.gather(self.together(action if self.leads else lambda: None))[0]
+    def run_on_leader(self, action: Callable[[], Result]) -> Result:
+        """Run an action on the first rank alone, and give every rank its result or its error."""
+        if self.size == 1:
+            return action()
+        outcome: list[Any] = list(_attempt(action)) if self.is_leader else [None, None]
+        with _exchange():
+            distributed.broadcast_object_list(outcome, src=0, group=self.control)
+        _raise_everywhere(outcome[1])
+        return cast(Result, outcome[0])
+
+
+def _attempt(action: Callable[[], Result]) -> tuple[Result | None, Exception | None]:
+    try:
+        return action(), None
+    except (PipelineError, OSError) as error:
+        return None, error
+
+
+def _raise_everywhere(failure: Any) -> None:
+    if failure:
+        failure.on_every_rank = True
+        raise failure
 
 
 @contextmanager
@@ -113,6 +124,11 @@ def join_world(gpu: bool) -> Iterator[World]:
     try:
         control = distributed.new_group(backend="gloo") if gpu else None
         yield World(device, distributed.get_rank(), distributed.get_world_size(), control)
-    finally:
-        if is_ours:
+    except BaseException as error:
+        # Destroying an NCCL group waits for the other ranks. After an error of this rank alone they never come, so the
+        # process exits without it, and torchrun then ends the others.
+        if is_ours and (not gpu or getattr(error, "on_every_rank", False)):
             distributed.destroy_process_group()
+        raise
+    if is_ours:
+        distributed.destroy_process_group()

@@ -13,17 +13,20 @@ _BETAS, _ADAM_EPSILON, ADAGRAD_EPSILON = (0.9, 0.999), 1e-8, 1e-10
 _ALIGNMENT = 16
 
 
-class Elementwise:
+class DenseOptimizer:
     """SGD, Adagrad or AdamW, with the defaults of torch.optim."""
 
     def __init__(self, kind: str, values: Tensor, decay: float = 0.0) -> None:
         self.kind, self.values, self.decay = kind, values, decay
-        self.rate, self.steps = values.new_zeros(()), values.new_zeros((), dtype=torch.float64)
+        self.rate = values.new_zeros(())
+        self.steps = values.new_zeros(
+            (), dtype=torch.float32 if values.is_mps else torch.float64
+        )  # MPS has no float64.
         names = {"sgd": (), "adagrad": ("squares",), "adamw": ("mean", "variance")}[kind]
         self.state = {name: torch.zeros_like(values) for name in names}
 
     def update(self, gradient: Tensor) -> None:
-        """`gradient` is used up."""
+        """`gradient` is overwritten."""
         if self.kind == "adamw":
             self._adamw(gradient)
             return
@@ -39,8 +42,10 @@ class Elementwise:
             self.values.mul_(1 - self.rate * self.decay)
         mean = self.state["mean"].lerp_(gradient, 1 - _BETAS[0])
         variance = self.state["variance"].mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
-        spread = torch.div(variance, 1 - _BETAS[1] ** self.steps, out=gradient).sqrt_().add_(_ADAM_EPSILON)
-        self.values.addcmul_(torch.div(mean, spread, out=spread), self.rate / (1 - _BETAS[0] ** self.steps), value=-1)
+        denominator = torch.div(variance, 1 - _BETAS[1] ** self.steps, out=gradient).sqrt_().add_(_ADAM_EPSILON)
+        self.values.addcmul_(
+            torch.div(mean, denominator, out=denominator), self.rate / (1 - _BETAS[0] ** self.steps), value=-1
+        )
 
 
 class FlatParameters:

@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
-from dlrm_pipeline.options.presets import Recipe
-from dlrm_pipeline.training.optim.dense import Elementwise
+from dlrm_pipeline.options.recipe import Recipe
+from dlrm_pipeline.training.optim.dense import DenseOptimizer
 
 
 class RowOptimizer:
     """SGD or row-wise Adagrad on the rows used, in plain torch, with fixed shapes and no reads to the host.
 
-    Adagrad works on the gradient of the batch's summed loss, with accumulators that start at 1. A value seen
-    once then moves by its own small gradient, and not by the full rate that would let it be memorised.
+    Adagrad works on the gradient of the batch's summed loss, with accumulators that start at 1. A value seen once
+    then moves by its own small gradient. With accumulators from 0 it would move by the full rate, and be memorised.
 
-    Its L2 penalty falls due on every row at every step, and a row pays when it is next used. Rare values
-    thus pay the most for each use, and no counts are needed.
+    Lazy L2: when a row is used, add `l2 * steps_since_last_use * weight` to its gradient. Rare values thus get the
+    largest penalty for each use, and no counts are needed.
     """
 
     def __init__(self, weight: Tensor, recipe: Recipe) -> None:
@@ -38,15 +38,15 @@ class RowOptimizer:
         # Spare segments add zeros. They are spread over the table so that their writes do not contend.
         distinct = (torch.arange(len(rows), device=rows.device) % len(self.weight)).scatter_(0, segments, ordered)
         last = self.state["last_used"][distinct]
-        waited = (self.steps - last) * summed.any(1)
-        self.state["last_used"].index_add_(0, distinct, waited)
-        summed.addcmul_(self.weight[distinct], (waited * (last > 0)).unsqueeze(1) * self.penalty).mul_(self.scale)
+        idle_steps = (self.steps - last) * summed.any(1)
+        self.state["last_used"].index_add_(0, distinct, idle_steps)
+        summed.addcmul_(self.weight[distinct], (idle_steps * (last > 0)).unsqueeze(1) * self.penalty).mul_(self.scale)
         squares = self.state["squares"].index_add_(0, distinct, summed.square().mean(1))
         self.weight.index_add_(0, distinct, summed.mul_((-self.rate * squares[distinct].rsqrt()).unsqueeze(1)))
 
 
 def segment(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The rows sorted, where each came from, and the number of its run of equal rows."""
+    """The rows sorted, where each came from, and the number of its segment of equal rows."""
     ordered, order = rows.sort(stable=True)
     return ordered, order, torch.nn.functional.pad(ordered[1:] != ordered[:-1], (1, 0)).cumsum(0)
 
@@ -56,22 +56,8 @@ class DenseAdam(RowOptimizer):
 
     def __init__(self, weight: Tensor, recipe: Recipe) -> None:
         super().__init__(weight, recipe)
-        self.adam = Elementwise("adamw", weight)
+        self.adam = DenseOptimizer("adamw", weight)
         self.rate, self.steps, self.state = self.adam.rate, self.adam.steps, self.adam.state
 
     def update(self, rows: Tensor, gradient: Tensor) -> None:
         self.adam.update((self.weight * self.penalty).index_add_(0, rows, gradient.float()))
-
-
-def row_optimizer(weight: Tensor, recipe: Recipe, fast: bool) -> RowOptimizer:
-    if recipe.table_optimizer == "adam":
-        return DenseAdam(weight, recipe)
-    if fast and weight.is_cpu:
-        from dlrm_pipeline.training.optim.rows_numba import CompiledRowOptimizer
-
-        return CompiledRowOptimizer(weight, recipe)
-    if fast and weight.is_cuda:
-        from dlrm_pipeline.training.optim.rows_triton import TritonRowOptimizer
-
-        return TritonRowOptimizer(weight, recipe)
-    return RowOptimizer(weight, recipe)

@@ -1,26 +1,26 @@
-"""The tables' update on a CPU, as compiled loops that fetch rows ahead of their use."""
+"""The tables' update on a CPU, as compiled loops that prefetch rows."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dlrm_pipeline.base.compiled import helper, kernel, prefetch
-from dlrm_pipeline.options.presets import Recipe
+from dlrm_pipeline.base.compiled import inline, kernel, prefetch
+from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.training.optim.rows import RowOptimizer
 
 _LOOKAHEAD = 16
 _FLOATS_PER_LINE = 16
 
 
-@helper
-def _fetch_ahead(weight: np.ndarray, rows: np.ndarray, index: int, count: int) -> int:
+@inline
+def _prefetch_row(weight: np.ndarray, rows: np.ndarray, index: int, count: int) -> int:
     row, width = rows[min(index + _LOOKAHEAD, count - 1)], weight.shape[1]
     for column in range(0, width, _FLOATS_PER_LINE):
         prefetch(weight, row * width + column)
     return int(row)
 
 
-@helper
+@inline
 def _add_scaled(target: np.ndarray, source: np.ndarray, factor: np.float32) -> None:
     for column in range(len(target)):
         target[column] += factor * source[column]
@@ -29,12 +29,12 @@ def _add_scaled(target: np.ndarray, source: np.ndarray, factor: np.float32) -> N
 @kernel
 def _sgd(weight: np.ndarray, rows: np.ndarray, gradient: np.ndarray, rate: float) -> None:
     for index in range(len(rows)):
-        _fetch_ahead(weight, rows, index, len(rows))
+        _prefetch_row(weight, rows, index, len(rows))
         _add_scaled(weight[rows[index]], gradient[index], np.float32(-rate))
 
 
 @kernel
-def _add_repeats(
+def _sum_duplicates(
     rows: np.ndarray, gradient: np.ndarray, slots: np.ndarray, distinct: np.ndarray, summed: np.ndarray
 ) -> int:
     """Leave each row once in `distinct`, with its gradients added up in `summed`. Returns their count."""
@@ -67,7 +67,7 @@ def _adagrad(
     rate: float,
 ) -> None:
     for index in range(len(rows)):
-        ahead = _fetch_ahead(weight, rows, index, len(rows))
+        ahead = _prefetch_row(weight, rows, index, len(rows))
         prefetch(squares, ahead)
         prefetch(last_used, ahead)
         row, gradient, used = rows[index], summed[index], False
@@ -84,7 +84,7 @@ def _adagrad(
         _add_scaled(weight[row], gradient, np.float32(-rate * scale / np.sqrt(squares[row])))
 
 
-class CompiledRowOptimizer(RowOptimizer):
+class NumbaRowOptimizer(RowOptimizer):
     def __init__(self, weight: Tensor, recipe: Recipe) -> None:
         super().__init__(weight, recipe)
         self._weight = weight.numpy()
@@ -101,7 +101,7 @@ class CompiledRowOptimizer(RowOptimizer):
             np.empty_like(numbers),
             np.empty_like(values),
         )
-        count = _add_repeats(numbers, values, slots, distinct, summed)
+        count = _sum_duplicates(numbers, values, slots, distinct, summed)
         self.steps += 1
         squares, last_used = self.state["squares"].numpy(), self.state["last_used"].numpy()
         settings = int(self.steps), self.penalty, self.scale, float(self.rate)

@@ -1,7 +1,7 @@
 """The tables' update on a GPU, as Triton kernels.
 
-Rows are sorted, and each program adds up a stretch of them in registers. A hot row therefore costs one
-atomic add for each stretch that it fills, and not one for each use. Addresses are int64 throughout,
+Rows are sorted, and each program adds up a block of them in registers. A frequent row therefore costs one
+atomic add for each block that it fills, and not one for each use. Addresses are int64 throughout,
 since a table may hold more than 2**31 elements.
 """
 
@@ -15,19 +15,19 @@ from torch import Tensor
 
 from dlrm_pipeline.training.optim.rows import RowOptimizer, segment
 
-STRETCH = 16
+BLOCK_SIZE = 16
 
 
 @triton.jit(do_not_specialize=["count"])
-def add_runs(
-    out, targets, order, gradient, factor, count, WIDTH: tl.constexpr, LANES: tl.constexpr, STRETCH: tl.constexpr
+def add_segments(
+    out, targets, order, gradient, factor, count, WIDTH: tl.constexpr, LANES: tl.constexpr, BLOCK_SIZE: tl.constexpr
 ):
     """out[targets[i]] += factor * gradient[order[i]], where equal targets are adjacent."""
-    first = tl.program_id(0).to(tl.int64) * STRETCH
+    first = tl.program_id(0).to(tl.int64) * BLOCK_SIZE
     columns = tl.arange(0, LANES)
-    end, scale = tl.minimum(first + STRETCH, count), tl.load(factor)
+    end, scale = tl.minimum(first + BLOCK_SIZE, count), tl.load(factor)
     total = tl.zeros([LANES], tl.float32)
-    for step in tl.static_range(STRETCH):
+    for step in tl.static_range(BLOCK_SIZE):
         index = first + step
         live = columns < tl.where(index < count, WIDTH, 0)
         target = tl.load(targets + index, mask=index < count, other=-1).to(tl.int64)
@@ -54,21 +54,21 @@ def apply_adagrad(
     count,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
-    STRETCH: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
 ):
-    """The first place of each run of sorted `rows` updates that row, so no two programs write the same one."""
-    index = tl.program_id(0).to(tl.int64) * STRETCH + tl.arange(0, STRETCH)
+    """The first entry of each segment of sorted `rows` updates that row, so no two programs write the same one."""
+    index = tl.program_id(0).to(tl.int64) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
     columns = tl.arange(0, LANES)[None, :]
     row = tl.load(rows + index, mask=index < count, other=-1).to(tl.int64)
-    leads = (index < count) & (row != tl.load(rows + index - 1, mask=(index > 0) & (index < count), other=-1))
-    own = tl.load(segments + index, mask=leads, other=0).to(tl.int64)
-    gradient = tl.load(summed + own[:, None] * WIDTH + columns, mask=leads[:, None] & (columns < WIDTH), other=0.0)
+    is_first = (index < count) & (row != tl.load(rows + index - 1, mask=(index > 0) & (index < count), other=-1))
+    own = tl.load(segments + index, mask=is_first, other=0).to(tl.int64)
+    gradient = tl.load(summed + own[:, None] * WIDTH + columns, mask=is_first[:, None] & (columns < WIDTH), other=0.0)
     used = tl.sum((gradient != 0).to(tl.int32), axis=1) > 0
     places, live = weight + row[:, None] * WIDTH + columns, used[:, None] & (columns < WIDTH)
     values = tl.load(places, mask=live, other=0.0)
     step, last = tl.load(steps), tl.load(last_used + row, mask=used, other=0)
-    owed = tl.where(last > 0, step - last, 0).to(tl.float32) * penalty
-    gradient = (gradient + values * owed[:, None]) * scale
+    lazy_l2 = tl.where(last > 0, step - last, 0).to(tl.float32) * penalty
+    gradient = (gradient + values * lazy_l2[:, None]) * scale
     square = tl.load(squares + row, mask=used, other=1.0) + tl.sum(gradient * gradient, axis=1) / WIDTH
     tl.debug_barrier()  # Several warps may read one row's state, and all must do so before it is written.
     tl.store(places, values - (tl.load(rate) / tl.sqrt(square))[:, None] * gradient, mask=live)
@@ -79,17 +79,17 @@ def apply_adagrad(
 class TritonRowOptimizer(RowOptimizer):
     def update(self, rows: Tensor, gradient: Tensor) -> None:
         count, width = gradient.shape
-        grid, gradient = (triton.cdiv(count, STRETCH),), gradient.contiguous()
-        shape = {"WIDTH": width, "LANES": triton.next_power_of_2(width), "STRETCH": STRETCH}
+        grid, gradient = (triton.cdiv(count, BLOCK_SIZE),), gradient.contiguous()
+        shape = {"WIDTH": width, "LANES": triton.next_power_of_2(width), "BLOCK_SIZE": BLOCK_SIZE}
         keys = rows.int() if len(self.weight) < 2**31 else rows  # A radix sort of half the bits is faster.
         if not self.adagrad:
             ordered, order = keys.sort()
-            add_runs[grid](self.weight, ordered, order, gradient, -self.rate, count, **shape, num_warps=1)
+            add_segments[grid](self.weight, ordered, order, gradient, -self.rate, count, **shape, num_warps=1)
             return
         self.steps += 1
         ordered, order, segments = segment(keys)
         summed = torch.zeros_like(gradient, dtype=torch.float32)
-        add_runs[grid](summed, segments, order, gradient, torch.ones_like(self.rate), count, **shape, num_warps=1)
+        add_segments[grid](summed, segments, order, gradient, torch.ones_like(self.rate), count, **shape, num_warps=1)
         state = self.weight, self.state["squares"], self.state["last_used"]
         apply_adagrad[grid](
             *state, ordered, segments, summed, self.steps, self.rate, self.penalty, self.scale, count, **shape

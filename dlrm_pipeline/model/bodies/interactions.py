@@ -1,15 +1,16 @@
-"""Interactions: modules from vectors [B, F, D] to features [B, K]. The bottom MLP's output is vector 0."""
+"""The DLRM's interactions: modules from vectors [B, F, D] to features [B, K]. The bottom MLP's output is vector 0."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dlrm_pipeline.model.architecture import Architecture
+from dlrm_pipeline.model.mlp import HasFastPath
+from dlrm_pipeline.options.recipe import Recipe
 
 
 class _PairProducts(torch.autograd.Function):
-    """Autograd would scatter into zeros and multiply twice. By symmetry one gather and one product do."""
+    """The dot products of all pairs. They are symmetric, so the backward pass needs one gather and one product."""
 
     @staticmethod
     def forward(context: Any, vectors: Tensor, pairs: Tensor, mirror: Tensor) -> Tensor:
@@ -30,7 +31,7 @@ def _pair_products(vectors: Tensor, pairs: Tensor) -> Tensor:
     return products.gather(1, pairs.expand(products.shape[0], -1))
 
 
-class Dot(nn.Module):
+class Dot(HasFastPath):
     """The first `passed` vectors, then the product of each pair: (1,0), (2,0), (2,1), ..."""
 
     pairs: Tensor
@@ -38,7 +39,7 @@ class Dot(nn.Module):
 
     def __init__(self, count: int, passed: int) -> None:
         super().__init__()
-        self.passed, self.fast = passed, False
+        self.passed = passed
         rows, columns = torch.tril_indices(count, count, -1)
         mirror = torch.zeros(count, count, dtype=torch.int64)
         mirror[rows, columns] = mirror[columns, rows] = torch.arange(len(rows))
@@ -69,8 +70,7 @@ class Cross(nn.Module):
         return crossed
 
 
-def built_in(architecture: Architecture) -> nn.Module:
-    recipe, count = architecture.recipe, architecture.vectors
+def built_in_interaction(count: int, recipe: Recipe) -> nn.Module:
     if recipe.interaction == "cross":
         return Cross(count * recipe.embedding_dim, recipe.cross_layers, recipe.cross_rank)
     if recipe.interaction == "concat":

@@ -1,0 +1,44 @@
+"""Raw rows to the arrays that a model takes. Scoring, evaluation and streaming all read through this."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from dlrm_pipeline.base.arrays import Arrays
+from dlrm_pipeline.encoding.encoder import Encoder
+from dlrm_pipeline.options.data import ReadOptions
+from dlrm_pipeline.reading.binding import Wanted
+from dlrm_pipeline.reading.inputs import open_inputs
+from dlrm_pipeline.reading.reader import Reader, report_notes
+from dlrm_pipeline.reading.source import Piece
+
+
+class EncodedBlock(NamedTuple):
+    arrays: Arrays
+    kept: list[Any]
+    """An Arrow array for each column that is passed through."""
+
+
+class RowEncoder:
+    """An encoder bound to the columns that are wanted. It holds no state of a call, so threads can share it."""
+
+    def __init__(self, encoder: Encoder, labelled: bool, keep: Sequence[str] = ()) -> None:
+        self.encoder = encoder
+        self.wanted = Wanted(encoder.schema, labelled, tuple(keep), encoder.record.decimal_comma)
+        self._names = [column.name for column in encoder.schema.columns]
+
+    def open(self, inputs: Any, options: ReadOptions) -> list[tuple[Reader, Piece]]:
+        """Check the columns of every input, and cut the inputs into pieces. No file is left open."""
+        groups = open_inputs(inputs, options, self._names)
+        readers = [Reader(source, self.wanted) for group in groups for source in group]
+        for reader in readers:
+            reader.report_layout()
+        return [(reader, piece) for reader in readers for piece in reader.source.pieces(options.chunk_size)]
+
+    def encode(self, pieces: Iterable[tuple[Reader, Piece]]) -> Iterator[EncodedBlock]:
+        notes = Counter[str]()
+        for reader, piece in pieces:
+            for block in reader.read(piece):
+                notes.update(block.notes)
+                yield EncodedBlock(block.arrays | {"sparse": self.encoder.ids(block.keys)}, block.kept)
+        report_notes(notes)

@@ -1,0 +1,33 @@
+"""What every model's body provides."""
+
+from importlib import import_module
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from dlrm_pipeline.options.recipe import MODELS, Recipe
+
+
+class Body(nn.Module):
+    """Maps vectors [B, F, D] to logits [B]. With numeric columns, vector 0 is the bottom MLP's output.
+
+    To run on a GPU and to export, `forward` must not read values back to the host or branch on them.
+    """
+
+    options: ClassVar[tuple[str, ...]] = ()
+    """The options tagged BODY that this body reads. Giving any other is an error."""
+
+    def __init__(self, count: int, recipe: Recipe) -> None:
+        """`count` is F, and `recipe.embedding_dim` is D."""
+        super().__init__()
+
+    @property
+    def output_bias(self) -> Tensor:
+        """The parameter that is added to the logit last. Training starts it at the log odds of a click."""
+        raise NotImplementedError
+
+
+def body_class(model: str) -> type[Body]:
+    module, _, name = MODELS[model].partition(".")
+    body: type[Body] = getattr(import_module(f"{__package__}.{module}"), name)
+    return body

@@ -1,0 +1,159 @@
+"""The recipe: every option that decides the result of a run."""
+
+from dataclasses import dataclass
+
+from dlrm_pipeline.options.base import option
+
+Sizes = tuple[int, ...]
+PRESET_NAMES = ("auto", "dlrm-kaggle", "dlrm-terabyte", "mlperf", "mlperf-dcnv2", "bars")
+# Each model's module and class in model/bodies/. They are text so that --help need not import torch.
+MODELS = {
+    "dlrm": "dlrm.DLRMBody",
+    "deepfm": "deepfm.DeepFM",
+}  # fmt: skip
+
+CUSTOM = "custom "
+"""Begins the `interaction` of a recipe whose module the user gave. The module's class name follows."""
+
+# The tags of the options below.
+MODEL = "model"
+"""`DLRM(...)` takes it too."""
+FIXED = "fixed"
+"""The weights depend on it, so --init-from keeps it and refuses another value."""
+INHERITED = "inherited"
+"""--init-from keeps it unless another value is given."""
+BODY = "body"
+"""Only the bodies that list it in their `options` read it."""
+
+_SHAPE = (MODEL, FIXED)
+_MAX_WIDTH = 1 << 20
+_NEEDS_CROSS = ("--interaction cross", lambda recipe: recipe.interaction == "cross")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The defaults here are those of facebookresearch/dlrm on Kaggle's data. A preset replaces some of them.
+
+    Runs that were saved before an option existed get its default, so that must be the value that turns it off.
+    """
+
+    preset: str = option(
+        "dlrm-kaggle", "the recipe that fills in other options (default: auto)", choices=PRESET_NAMES, tags=_SHAPE
+    )
+    model: str = option("dlrm", "the architecture (default: dlrm)", choices=tuple(MODELS), tags=_SHAPE)
+    seed: int = option(0, "seeds the weights and the order of rows (default: 0)", least=0, tags=(MODEL,))
+    epochs: int | None = option(1, "passes over the training rows", least=1)
+    max_steps: int | None = option(None, "steps to train, across epochs; with --epochs, the fewer", least=1)
+    batch_size: int = option(128, "rows per step, over all ranks", least=1)
+
+    embedding_dim: int = option(16, "width of each embedding", "model", least=1, most=_MAX_WIDTH, tags=_SHAPE)
+    bottom_mlp: Sizes = option(
+        (512, 256, 64),
+        "hidden layers over the numbers; a last one of --embedding-dim follows",
+        "model",
+        metavar="512-256",
+        least=1,
+        most=_MAX_WIDTH,
+        tags=_SHAPE,
+    )
+    top_mlp: Sizes = option(
+        (512, 256),
+        "hidden layers after the interaction; the logit follows",
+        "model",
+        metavar="512-256",
+        least=1,
+        most=_MAX_WIDTH,
+        tags=(*_SHAPE, BODY),
+    )
+    interaction: str = option(
+        "dot",
+        "how the DLRM combines the embeddings; cross is DCNv2",
+        "model",
+        choices=("dot", "concat", "dot+concat", "cross"),
+        tags=(*_SHAPE, BODY),
+    )
+    cross_layers: int = option(
+        3, "layers of the cross network", "model", least=1, most=1000, tags=(*_SHAPE, BODY), needs=_NEEDS_CROSS
+    )
+    cross_rank: int = option(
+        64, "rank of each cross layer", "model", least=1, most=_MAX_WIDTH, tags=(*_SHAPE, BODY), needs=_NEEDS_CROSS
+    )
+    numeric: str = option(
+        "log",
+        "log: log(1 + x), missing and negative as 0; standard: asinh, standardised",
+        "model",
+        choices=("log", "standard"),
+        tags=_SHAPE,
+    )
+    numeric_buckets: int = option(
+        0, "also embed each number by this many quantile buckets; 0 for none", "model", least=0, most=1024, tags=_SHAPE
+    )
+    init: str = option("reference", "how weights are initialised", "model", choices=("small", "reference"), tags=_SHAPE)
+
+    max_ids: int | None = option(
+        None, "cap on rows per table; rarer values share the rare id", "large tables", least=3, tags=(MODEL, INHERITED)
+    )
+    qr_above: int | None = option(
+        None,
+        "store tables of more rows than this as quotient and remainder tables",
+        "large tables",
+        metavar="ROWS",
+        least=1,
+        tags=_SHAPE,
+    )
+    qr_collisions: int = option(
+        4,
+        "ids that share a quotient row (default: 4)",
+        "large tables",
+        least=2,
+        most=2**31,
+        tags=_SHAPE,
+        needs=("--qr-above", lambda recipe: recipe.qr_above is not None),
+    )
+
+    optimizer: str = option(
+        "sgd", "for the MLPs", "optimization", choices=("sgd", "adamw", "adagrad"), tags=(INHERITED,)
+    )
+    learning_rate: float = option(0.1, "for the MLPs", "optimization", above=0, tags=(INHERITED,))
+    weight_decay: float = option(0.0, "for the MLPs", "optimization", least=0)
+    table_optimizer: str = option(
+        "sgd",
+        "sgd and row-wise adagrad update the rows in the batch; adam updates all",
+        "optimization",
+        choices=("sgd", "adagrad", "adam"),
+        tags=(INHERITED,),
+    )
+    table_learning_rate: float = option(0.1, "for the tables", "optimization", above=0, tags=(INHERITED,))
+    table_l2: float = option(
+        0.0,
+        "L2 penalty on every table row; adagrad applies it lazily, when a row is next used",
+        "optimization",
+        least=0,
+        needs=(
+            "--table-optimizer adagrad or adam",
+            lambda recipe: recipe.table_optimizer != "sgd" or not recipe.table_l2,
+        ),
+    )
+    schedule: str = option(
+        "constant",
+        "linear: down to 0; plateau: a tenth after each validation with no gain",
+        "optimization",
+        choices=("constant", "linear", "plateau"),
+    )
+    warmup_steps: int = option(0, "steps over which the rates rise from 0", "optimization", least=0)
+    validations_per_epoch: int = option(4, "how often to validate", "optimization", least=1)
+    patience: int = option(
+        0, "stop after this many validations with no gain; 0 never stops early", "optimization", least=0
+    )
+    precision: str | None = option(
+        None,
+        "of the MLPs while training (default: bf16 on a GPU that has it, else float32)",
+        "optimization",
+        choices=("float32", "bf16"),
+    )
+    plain: bool = option(False, "use plain float32 torch operations in place of the fast paths", "resources")
+
+    def total_steps(self, rows: int) -> int:
+        """The length of a run on this many training rows, unless it stops early."""
+        limits = (self.epochs and self.epochs * -(-rows // self.batch_size), self.max_steps)
+        return min(limit for limit in limits if limit)

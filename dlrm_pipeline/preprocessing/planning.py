@@ -1,0 +1,161 @@
+"""Planning a preprocessing job: its inputs, schema and split are all settled before the first row is read."""
+
+import dataclasses
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from dlrm_pipeline.base.files import as_path
+from dlrm_pipeline.encoding.encoder import Encoder
+from dlrm_pipeline.errors import PipelineError, listing, warn
+from dlrm_pipeline.options.base import options_of
+from dlrm_pipeline.options.data import DEFAULT_MIN_COUNT, RECORDED, ROLE, PreprocessOptions
+from dlrm_pipeline.preprocessing.roles import Roles, named_columns, named_times
+from dlrm_pipeline.preprocessing.splits import SplitRule
+from dlrm_pipeline.reading.binding import Wanted
+from dlrm_pipeline.reading.inputs import open_inputs
+from dlrm_pipeline.reading.reader import Reader
+from dlrm_pipeline.reading.source import Source
+from dlrm_pipeline.schema import Schema
+from dlrm_pipeline.storage.dataset import DATASET
+from dlrm_pipeline.storage.encoder_files import open_encoder
+from dlrm_pipeline.storage.folder import Folder
+from dlrm_pipeline.storage.run import RUN
+
+
+@dataclass(frozen=True)
+class Job:
+    inputs: list[list[Reader]]
+    """For each input, the readers of its parts."""
+    val: list[Reader]
+    test: list[Reader]
+    schema: Schema
+    rule: SplitRule
+    earlier: Encoder | None
+    """The encoder that --extend names."""
+    options: PreprocessOptions
+    roles_table: str
+
+    @property
+    def groups(self) -> list[list[Reader]]:
+        return [*self.inputs, self.val, self.test]
+
+    @property
+    def readers(self) -> list[Reader]:
+        return [reader for group in self.groups for reader in group]
+
+    @property
+    def recorded_options(self) -> dict[str, Any]:
+        """The text options come last, as they did in the digests of earlier releases."""
+        declared = sorted(options_of(self.options, RECORDED).values(), key=lambda option: option.group == "text files")
+        return {option.name: getattr(self.options, option.name) for option in declared}
+
+    @cached_property
+    def identities(self) -> list[list[Any]]:
+        return [[reader.source.identity() for reader in group] for group in self.groups]
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all that decides the output."""
+        split_times = [reader.split_time for reader in self.readers]
+        earlier = self.earlier.digest() if self.earlier else None
+        decisive = [self.identities, self.schema.to_json(), self.recorded_options, split_times, earlier]
+        return hashlib.sha256(json.dumps(decisive).encode()).hexdigest()[:32]
+
+
+def plan_job(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> Job:
+    earlier = _earlier_encoder(options.extend) if options.extend else None
+    options = _complete_options(options, earlier)
+    expected = named_columns(options) + [column.name for column in (earlier.schema.columns if earlier else ())]
+    groups, val_groups, test_groups = (
+        [] if given is None else open_inputs(given, options, expected, options.max_ind_range, sort_days=True)
+        for given in (inputs, val, test)
+    )
+    rule = SplitRule.parse(options, len(groups), bool(val_groups), bool(test_groups))
+    if earlier:
+        schema, table = earlier.schema, f"The columns and ids are those of {options.extend}, extended."
+    else:
+        roles = Roles([source for group in groups for source in group], options)
+        schema, table = roles.schema, roles.table()
+    split_time = _split_time(schema, options)
+    wanted = Wanted(schema, keep=options.keep, had_decimal_comma=bool(earlier and earlier.record.decimal_comma))
+
+    def readers(sources: list[Source], split_time: str | None = None) -> list[Reader]:
+        return [Reader(source, wanted, split_time, options.skip_bad_rows) for source in sources]
+
+    job = Job(
+        [readers(group, split_time) for group in groups],
+        [reader for group in val_groups for reader in readers(group)],
+        [reader for group in test_groups for reader in readers(group)],
+        schema,
+        rule,
+        earlier,
+        options,
+        table,
+    )
+    _check_splits_differ(job)
+    _warn_about_inputs(job)
+    return job
+
+
+def _check_splits_differ(job: Job) -> None:
+    *inputs, val, test = job.identities
+    training = [identity for group in inputs for identity in group]
+    for name, readers, identities in (("val", job.val, val), ("test", job.test, test)):
+        for reader, identity in zip(readers, identities, strict=True):
+            if identity in training:
+                problem = f"--{name} names {reader.source.name}, which is also a training input"
+                if reader.source.size:
+                    raise PipelineError(f"{problem}. Give other rows, or leave it out to hold out a part of the input.")
+                warn(f"{problem}, so its metrics will be too good.")
+            elif name == "test" and identity in val:
+                warn(f"--val and --test both name {reader.source.name}, so the test metrics are not independent.")
+
+
+def _warn_about_inputs(job: Job) -> None:
+    if not job.schema.reads_raw_rows:
+        warn(
+            "These are a peer's prepared arrays: runs on them score arrays prepared alike, and cannot score raw "
+            "rows. For the reference's files, --max-ind-range lifts that."
+        )
+    for reader in job.readers:
+        reader.report_layout()
+        if unused := reader.binding.unused:
+            warn(f"{reader.source.name} also has {listing(unused)}, which the schema lacks and the model leaves out.")
+
+
+def _earlier_encoder(given: str) -> Encoder:
+    """A run holds its dataset's encoder, so it can be extended too. An imported run has no dataset."""
+    path = as_path(given, "--extend")
+    return open_encoder(Folder(RUN, path) if RUN.holds(path) else Folder(DATASET, path))
+
+
+def _complete_options(options: PreprocessOptions, earlier: Encoder | None) -> PreprocessOptions:
+    if options.hash_size and options.min_count:
+        raise PipelineError("--hash-size keeps no vocabulary, so --min-count would do nothing. Keep one of the two.")
+    if options.cluster and options.threads:
+        raise PipelineError("A cluster's workers set their own threads. Leave out --threads.")
+    if earlier is None:
+        return dataclasses.replace(
+            options, min_count=options.min_count or (None if options.hash_size else DEFAULT_MIN_COUNT)
+        )
+    clashing = options.changed_flags(*options_of(options, ROLE))
+    if options.hash_size not in (None, earlier.hash_size) or (earlier.hash_size and options.min_count):
+        clashing += options.changed_flags("hash_size", "min_count")
+    if clashing:
+        raise PipelineError(f"--extend keeps the columns and ids of {options.extend}. Leave out {listing(clashing)}.")
+    min_count = None if earlier.hash_size else options.min_count or earlier.min_count or DEFAULT_MIN_COUNT
+    return dataclasses.replace(options, hash_size=earlier.hash_size, min_count=min_count)
+
+
+def _split_time(schema: Schema, options: PreprocessOptions) -> str | None:
+    names = [column.name for column in schema.having("time")]
+    if first := named_times(options)[:1]:
+        names = [name for name in names if name.lower() == first[0].lower()]
+    if (options.time or options.split_by == "time") and len(names) != 1:
+        raise PipelineError(
+            f"One time column is needed, and the schema has {listing(names) or 'none such'}. Name it with --time COL."
+        )
+    return names[0] if options.split_by == "time" else None

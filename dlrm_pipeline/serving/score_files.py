@@ -1,0 +1,104 @@
+"""Files of scores, as CSV or Parquet: writing them, and recognising one that `predict` wrote."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from dlrm_pipeline.errors import PipelineError, warn
+from dlrm_pipeline.options.serving import PredictOptions
+from dlrm_pipeline.reading.values.arrow import TEXT, kept_text
+
+COLUMN = "probability"
+_FORMULA, _NUMBER = r"^(?:[\t\r]|\s*[-+=@])", r"^[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?$"
+_QUOTED_CELL, _SCORE_CELL = rb'"(?:[^"]|"")*+",', rb"([01]|[\d.]+(?:e-\d+)?)\n"
+_BYTES_TO_RECOGNISE = 4 << 20
+
+
+def written_by_predict(path: Path) -> bool:
+    """Whether a file is exactly in the form that the functions below write. Other tools' files differ in it."""
+    try:
+        if not path.stat().st_size:
+            return True
+        if path.suffix == ".csv":
+            return _is_our_csv(path)
+        schema = pyarrow.parquet.read_schema(path)
+        return not schema.metadata and schema.names[-1:] == [COLUMN] and schema.types[-1] == pa.float32()
+    except (OSError, ValueError, csv.Error, pa.ArrowException):
+        return False
+
+
+def _is_our_csv(path: Path) -> bool:
+    """The header is bare, every kept cell is quoted, and each score has the shortest digits of a float32."""
+    with path.open("rb") as file:
+        header, text = file.readline(_BYTES_TO_RECOGNISE), file.read(_BYTES_TO_RECOGNISE)
+    *kept, last = next(csv.reader([header.decode()])) or [""]
+    if last != COLUMN or header != _header(kept):
+        return False
+    row, position, scores = re.compile(_QUOTED_CELL * len(kept) + _SCORE_CELL), 0, []
+    while found := row.match(text, position):
+        position = found.end()
+        scores.append(found[1].decode())
+    if position < len(text) and (len(text) < _BYTES_TO_RECOGNISE or position < len(text) // 2):
+        return False
+    # Numbers that a person typed or rounded are the shortest digits of a float32 too, but are much shorter.
+    is_precise = bool(kept) or not scores or max(map(len, scores)) >= len("0.1234567")
+    return is_precise and all(float(str(np.float32(score))) == float(score) for score in scores[:1000])
+
+
+def _header(kept: list[str]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerow([*kept, COLUMN])
+    return text.getvalue().encode()
+
+
+def write_parquet(tables: Iterator[Any], path: Path, options: PredictOptions) -> None:
+    first = next(tables, None)
+    schema = (
+        first.schema
+        if first is not None
+        else pa.schema([*((name, TEXT) for name in options.keep), (COLUMN, pa.float32())])
+    )
+    with pyarrow.parquet.ParquetWriter(path, schema) as writer:
+        for table in itertools.chain([] if first is None else [first], tables):
+            try:
+                writer.write_table(table.cast(schema))
+            except pa.ArrowException as error:
+                raise PipelineError(f"A kept column's type differs between inputs ({error}). Write a .csv.") from error
+
+
+def escape_formula(text: str) -> str:
+    """A leading apostrophe makes a spreadsheet show text that it would otherwise run."""
+    return f"'{text}" if re.search(_FORMULA, text) and not re.search(_NUMBER, text) else text
+
+
+def write_csv(tables: Iterable[Any], path: Path, options: PredictOptions) -> None:
+    names = [name if options.allow_formulas else escape_formula(name) for name in options.keep]
+    changed = sum(new != old for new, old in zip(names, options.keep, strict=True))
+    with path.open("wb") as file:
+        file.write(_header(names))
+        for table in tables:
+            for index in range(len(names)):
+                text = kept_text(table.column(index).combine_chunks(), names[index])
+                if not options.allow_formulas:
+                    risky = pc.and_not(
+                        pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _NUMBER)
+                    )
+                    changed += pc.sum(risky).as_py() or 0
+                    text = pc.if_else(risky, pc.utf8_replace_slice(text, 0, 0, "'"), text)
+                table = table.set_column(index, names[index], text)
+            pyarrow.csv.write_csv(table, file, pyarrow.csv.WriteOptions(include_header=False))
+    if changed:
+        warn(
+            f"{changed:,} kept values begin like a spreadsheet formula, and were given a leading apostrophe. To keep "
+            "them as they are, pass --allow-formulas or write .parquet."
+        )

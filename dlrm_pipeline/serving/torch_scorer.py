@@ -1,0 +1,36 @@
+"""Scoring with a torch model."""
+
+from abc import abstractmethod
+
+import numpy as np
+
+from dlrm_pipeline.base.arrays import Arrays
+from dlrm_pipeline.model import inference
+from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.serving.scorer import Scorer
+from dlrm_pipeline.storage.dataset import Data
+
+
+class TorchScorer(Scorer):
+    @property
+    @abstractmethod
+    def model(self) -> Network: ...
+
+    def score_arrays(self, arrays: Arrays) -> np.ndarray:
+        with inference.evaluating(self.model):
+            return inference.probabilities(self.model, arrays)
+
+
+class InMemoryModel(TorchScorer):
+    """A `DLRM` that the user trained in a loop of their own. It is scored with its weights of the moment."""
+
+    def __init__(self, model: Network) -> None:
+        super().__init__(model.architecture.encoder)
+        self._model = model
+
+    @property
+    def model(self) -> Network:
+        return self._model
+
+    def training_data(self) -> Data:
+        return self._model.data_reference.open() if self._model.data_reference else super().training_data()

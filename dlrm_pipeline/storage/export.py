@@ -1,0 +1,40 @@
+"""The export folder."""
+
+import re
+from dataclasses import dataclass, field
+
+from dlrm_pipeline.storage.encoder_files import ENCODER_FILES
+from dlrm_pipeline.storage.folder import FolderFormat
+
+MODEL_FILE, TABLES_FILE, SAMPLE_ROWS_FILE, SAMPLE_ARRAYS_FILE = "model.onnx", "tables.bin", "sample.csv", "sample.npz"
+
+
+@dataclass(frozen=True)
+class QuantizationEffect:
+    """The AUC on a split, before and after the tables were rounded."""
+
+    split: str
+    float32: float
+    int8: float
+
+
+@dataclass(frozen=True)
+class ExportRecord:
+    tables: str
+    """float32 or int8."""
+    table_bytes: int
+    float32_table_bytes: int
+    release: str = field(metadata={"key": "dlrm-pipeline"})
+    largest_difference: float = 0.0
+    """Between ONNX Runtime and torch, on the sample rows."""
+    auc: QuantizationEffect | None = None
+
+
+EXPORT = FolderFormat(
+    "export",
+    "export.json",
+    version=1,
+    record_type=ExportRecord,
+    file_names=re.compile(rf"{ENCODER_FILES}|model\.onnx|tables\.bin|sample\.(csv|npz)"),
+    remedy="Name a folder that export wrote.",
+)

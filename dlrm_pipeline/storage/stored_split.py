@@ -1,0 +1,99 @@
+"""The arrays of one split, mapped into memory. Each block of rows is checked when it is first read."""
+
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from dlrm_pipeline.base.arrays import Arrays, as_bytes, count_rows, take_rows
+from dlrm_pipeline.encoding.encoder import Encoder
+from dlrm_pipeline.schema import Schema
+from dlrm_pipeline.storage.folder import Folder
+
+CHECKSUMS_FILE = "checksums.npy"
+# An epoch reads stretches of this many rows, so checking a block reads no row that was not about to be used.
+MAX_BLOCK_ROWS = 1 << 13
+_MAX_BLOCK_BYTES = 2 << 20
+
+
+def checksum_block_rows(schema: Schema) -> int:
+    return min(MAX_BLOCK_ROWS, 1 << (_MAX_BLOCK_BYTES // row_bytes(schema)).bit_length() - 1)
+
+
+def row_bytes(schema: Schema) -> int:
+    return sum(np.dtype(spec.dtype).itemsize * spec.width for spec in schema.arrays.values())
+
+
+def block_checksums(arrays: Arrays, block_rows: int) -> list[list[int]]:
+    """For each block of rows, the CRC-32 of its part of each array."""
+    return [
+        [zlib.crc32(as_bytes(array[start : start + block_rows]).data) for array in arrays.values()]
+        for start in range(0, count_rows(arrays), block_rows)
+    ]
+
+
+class StoredSplit:
+    def __init__(self, folder: Folder[Any], name: str, rows: int, encoder: Encoder, block_rows: int | None) -> None:
+        """`block_rows` is None for a dataset of the first release, which has no checksums."""
+        self.name, self.rows, self._folder, self._encoder = name, rows, folder, encoder
+        self.arrays = {
+            array: folder.map_array(f"{name}/{array}.npy", spec.dtype, (rows, *spec.row_shape))
+            for array, spec in encoder.schema.arrays.items()
+        }
+        """The mapped files. Reading them directly checks nothing."""
+        self._block_rows = block_rows or MAX_BLOCK_ROWS
+        self._unchecked = np.ones(-(-rows // self._block_rows), bool)
+        self._all_checked = not rows
+        shape = len(self._unchecked), len(self.arrays)
+        self._checksums = folder.map_array(f"{name}/{CHECKSUMS_FILE}", np.uint32, shape) if block_rows else None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
+
+    def take(self, rows: np.ndarray) -> Arrays:
+        """A copy of some rows, with one gather for each array."""
+        arrays = {name: array.take(rows, axis=0) for name, array in self.arrays.items()}
+        if not self._all_checked:
+            self._check_blocks(np.atleast_1d(rows).astype(np.int64, copy=False) % self.rows // self._block_rows)
+        return arrays
+
+    def blocks(self, size: int) -> Iterator[Arrays]:
+        """Read-only views of all rows in order, `size` at a time."""
+        for start in range(0, self.rows, size):
+            last = min(start + size, self.rows) - 1
+            self._check_blocks(np.arange(start // self._block_rows, last // self._block_rows + 1))
+            yield take_rows(self.arrays, slice(start, start + size))
+
+    def sample(self, most: int) -> Arrays:
+        """At most so many rows, evenly spaced."""
+        return self.take(np.arange(0, self.rows, max(-(-self.rows // most), 1)))
+
+    def verify(self) -> None:
+        self._check_blocks(np.arange(len(self._unchecked)))
+
+    def _check_blocks(self, blocks: np.ndarray) -> None:
+        if not len(blocks := blocks[self._unchecked[blocks]]):
+            return
+        for block in np.unique(blocks).tolist():
+            start = block * self._block_rows
+            arrays = take_rows(self.arrays, slice(start, start + self._block_rows))
+            for name in self._damaged_arrays(block, arrays):
+                where = f"rows {start + 1:,} to {start + count_rows(arrays):,} are not as they were written"
+                raise self._folder.damaged(f"{self.name}/{name}.npy", where)
+            self._unchecked[block] = False
+        self._all_checked = not self._unchecked.any()
+
+    def _damaged_arrays(self, block: int, arrays: Arrays) -> list[str]:
+        if self._checksums is not None:
+            matches = self._checksums[block] == block_checksums(arrays, self._block_rows)[0]
+            return [name for name, match in zip(arrays, matches, strict=True) if not match]
+        # With no checksums, only values that preprocessing never writes can be found.
+        is_valid = {
+            "dense": lambda numbers: ~np.isinf(numbers),
+            "sparse": lambda ids: (ids >= 0) & (ids < self._encoder.schema.per_slot(self._encoder.table_sizes)),
+            "labels": lambda labels: labels <= 1,
+            "weights": lambda weights: np.isfinite(weights) & (weights >= 0),
+        }
+        return [name for name, array in arrays.items() if not is_valid[name](array).all()]

@@ -1,0 +1,11 @@
+"""Estimators that the first release pickled name this module. The class is in `interop/estimator.py`."""
+
+from typing import Any
+
+import dlrm_pipeline
+
+
+def __getattr__(name: str) -> Any:
+    if name != "DLRMClassifier":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return dlrm_pipeline.DLRMClassifier
