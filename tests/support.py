@@ -156,12 +156,12 @@ def checkpoint(out):
 class Interrupting(torch.nn.Module):
     """Dropout, and Ctrl-C on a chosen step."""
 
-    def __init__(self, at=None):
+    def __init__(self, at=None, number=signal.SIGINT):
         super().__init__()
-        self.at, self.steps = at, 0
+        self.at, self.number, self.steps = at, number, 0
 
     def forward(self, vectors):
         self.steps += self.training
         if self.training and self.steps == self.at:
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(self.number)
         return torch.nn.functional.dropout(vectors.flatten(1), 0.3, self.training)

@@ -117,7 +117,7 @@ class DLRMClassifier(ClassifierMixin, BaseEstimator):
     def _as_frame(self, X: Any, fitting: bool) -> Any:
         """Named columns are matched by name, in any order. Any other input is matched by position."""
         is_frame = isinstance(X, pd.DataFrame)
-        if isinstance(X, Mapping) or (isinstance(X, list) and X and isinstance(X[0], Mapping)):
+        if type(X) is dict or (isinstance(X, list) and X and isinstance(X[0], Mapping)):
             X, is_frame = pd.DataFrame(X), True
         with _as_invalid_input():
             if not is_frame:

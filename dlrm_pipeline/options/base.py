@@ -131,7 +131,7 @@ def _convert(kind: Any, value: Any) -> Any:
     if kind is str:
         if not isinstance(value, str | os.PathLike | numbers.Real):
             raise TypeError(value)
-        os.fsencode(str(value))  # A lone surrogate raises here, and not when a file is written.
+        os.fsencode(str(value))  # Text that no file name could hold raises here.
         return str(value)
     if (kind is bool) != isinstance(value, bool):
         raise TypeError(value)

@@ -12,7 +12,7 @@ from dlrm_pipeline.errors import PipelineError, listing, suggestion, warn
 from dlrm_pipeline.options.data import PreprocessOptions
 from dlrm_pipeline.reading import naming
 from dlrm_pipeline.reading.binding import find_column
-from dlrm_pipeline.reading.source import SAMPLE_ROWS, FieldRequest, Source, is_criteo
+from dlrm_pipeline.reading.source import SAMPLE_ROWS, FieldRequest, Source, is_criteo, is_valid_unicode
 from dlrm_pipeline.reading.values import lists, times
 from dlrm_pipeline.schema import FORMS, MAX_LIST_LENGTH, Column, Schema, criteo_columns, read_columns
 
@@ -178,6 +178,8 @@ class Roles:
             label, reason = self._find_label()
             self._assign(label, reason)
         if self.options.positive is not None:
+            if not is_valid_unicode(self.options.positive):
+                raise PipelineError(f"--positive {self.options.positive!r} is not valid Unicode. Type it again.")
             self.columns[label.name] = dataclasses.replace(label, positive=self.options.positive)
 
     def _find_label(self) -> tuple[Column, str]:

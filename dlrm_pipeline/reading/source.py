@@ -137,6 +137,11 @@ def is_criteo(names: list[str]) -> bool:
     return {name.upper() for name in names} >= {*CRITEO_DENSE, *CRITEO_CATEGORICAL}
 
 
+def is_valid_unicode(text: str) -> bool:
+    """False for text with a lone surrogate, as bytes that were decoded with the wrong encoding leave."""
+    return text.encode(errors="replace").decode() == text
+
+
 def check_width(name: str, width: int) -> None:
     if width > MAX_COLUMNS:
         raise PipelineError(
@@ -149,7 +154,7 @@ def normalize_names(source_name: str, names: list[str]) -> list[str]:
     check_width(source_name, len(names))
     # pandas gives an unnamed column this name, so a file agrees with the DataFrame read from it.
     names = [name.strip() or f"Unnamed: {index}" for index, name in enumerate(names)]
-    if invalid := [name for name in names if name.encode(errors="replace").decode() != name]:
+    if invalid := [name for name in names if not is_valid_unicode(name)]:
         raise PipelineError(f"{source_name} has a column named {invalid[0]!r}, which is not valid Unicode. Rename it.")
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise PipelineError(f"{source_name} has more than one column named {listing(repeated)}. Rename one.")

@@ -22,7 +22,7 @@ from dlrm_pipeline.options.base import with_options
 from dlrm_pipeline.options.serving import ExportOptions
 from dlrm_pipeline.serving import samples
 from dlrm_pipeline.serving.load import load
-from dlrm_pipeline.serving.onnx_scorer import Export
+from dlrm_pipeline.serving.onnx_scorer import Export, import_onnx_runtime
 from dlrm_pipeline.serving.run import Run
 from dlrm_pipeline.serving.scorer import Scorer
 from dlrm_pipeline.serving.torch_scorer import TorchScorer
@@ -44,7 +44,8 @@ TOLERANCE = 1e-5
 def export(run: Any, out: files.PathLike, **keywords: Any) -> Export:
     """Write a run, its folder or a `DLRM` as ONNX, with its encoder and sample rows, and open the result."""
     options, out = ExportOptions.parse(keywords), files.as_path(out, "--out")
-    for module in ("onnx", "onnxscript", "onnxruntime"):
+    import_onnx_runtime()
+    for module in ("onnx", "onnxscript"):
         import_extra(module, "onnx")
     source, console = load(run), Console(options.quiet)
     if not isinstance(source, TorchScorer):

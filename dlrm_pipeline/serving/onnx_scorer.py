@@ -1,5 +1,6 @@
 """An export folder, scored with ONNX Runtime. Nothing here imports torch."""
 
+import ctypes
 import os
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,12 @@ from dlrm_pipeline.storage.export import EXPORT, MODEL_FILE, TABLES_FILE
 from dlrm_pipeline.storage.folder import Folder
 
 _SLICE_ROWS = 1024
+
+
+def import_onnx_runtime() -> Any:
+    # With its telemetry thread running, any forked child of this process would hang when it exits.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    return import_extra("onnxruntime", "onnx")
 
 
 class Export(Scorer):
@@ -33,7 +40,9 @@ class Export(Scorer):
     def session(self) -> Any:
         """Made on first use. A session's threads do not survive a fork, so each process has its own."""
         if os.getpid() not in self._sessions:
-            runtime = import_extra("onnxruntime", "onnx")
+            for inherited in self._sessions.values():  # Freeing one would wait for its threads for ever.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+            runtime = import_onnx_runtime()
             if (size := self._table_bytes()) != self.folder.record.table_bytes:
                 raise self.folder.damaged(TABLES_FILE, f"it has {size:,} of {self.folder.record.table_bytes:,} bytes")
             # ONNX Runtime's errors share no narrower base class.

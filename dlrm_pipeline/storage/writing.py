@@ -36,8 +36,8 @@ def _own_files(form: FolderFormat[Any], target: Path) -> list[str]:
     if not form.holds(target):
         if target.exists() and (not target.is_dir() or files_below(target)):
             raise PipelineError(
-                f"{target} exists and is not a {form.kind} that dlrm-pipeline wrote, so it is never "
-                "replaced. Choose another --out."
+                f"{target} exists and is not a {form.kind} that dlrm-pipeline wrote, or its {form.marker} is missing "
+                "or damaged, so it is never replaced. Choose another --out."
             )
         return []
     with suppress(DamagedFile):

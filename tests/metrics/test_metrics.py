@@ -58,8 +58,8 @@ def test_one_class_is_undefined_with_the_reason():
     assert "one class only" in found["undefined"]
 
 
-def test_intervals_agree_with_a_bootstrap():
-    scored, random = sample(3000, 0)._replace(weights=np.ones(3000, np.float32)), np.random.default_rng(1)
+def test_intervals_agree_with_a_bootstrap_of_weighted_rows():
+    scored, random = sample(3000, 0), np.random.default_rng(1)
     other = scored._replace(probabilities=(scored.probabilities * random.uniform(0.7, 1, 3000)).astype(np.float32))
     draws = [random.integers(0, 3000, 3000) for _ in range(300)]
     ours, theirs = ([measure(side.take(rows)) for rows in draws] for side in (scored, other))
@@ -67,3 +67,9 @@ def test_intervals_agree_with_a_bootstrap():
         own, base = (np.array([found[name] for found in side]) for side in (ours, theirs))
         assert margins(scored, 3000)[name] == pytest.approx(1.96 * own.std(), rel=0.15)
         assert margins(scored, 3000, other)[name] == pytest.approx(1.96 * (own - base).std(), rel=0.15)
+
+
+@pytest.mark.parametrize("factor", [1e-3, 100, 1e37])
+def test_the_scale_of_the_weights_changes_no_interval(factor):
+    scored = sample(500, 0)
+    assert margins(scored._replace(weights=scored.weights * factor), 500) == pytest.approx(margins(scored, 500))

@@ -1,10 +1,10 @@
 import numpy as np
 import onnx
-import onnxruntime
 import pandas as pd
 import pytest
 
 import dlrm_pipeline as dp
+from dlrm_pipeline.serving.onnx_scorer import import_onnx_runtime
 from tests.support import own_log, python
 
 WITHOUT_TORCH = """
@@ -30,7 +30,7 @@ def test_an_export_scores_raw_rows_without_torch(prepare, fit, tmp_path):
     np.testing.assert_allclose(
         run.predict(out / "sample.csv"), pd.read_csv(out / "sample.csv").expected_probability, atol=1e-5
     )
-    sample, session = np.load(out / "sample.npz"), onnxruntime.InferenceSession(out / "model.onnx")
+    sample, session = np.load(out / "sample.npz"), import_onnx_runtime().InferenceSession(out / "model.onnx")
     np.testing.assert_allclose(
         session.run(None, {name: sample[name] for name in ("dense", "sparse")})[0], sample["probability"], atol=1e-5
     )

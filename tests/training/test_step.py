@@ -4,6 +4,7 @@ import dataclasses
 
 import pandas as pd
 import pytest
+import safetensors.torch
 import torch
 
 import dlrm_pipeline as dp
@@ -109,3 +110,23 @@ def test_bf16_stays_close_to_float32(own_data, own_run, fit):
     assert (
         0 < abs(fit(own_data, precision="bf16").metrics["val"]["logloss"] - own_run.metrics["val"]["logloss"]) < 0.003
     )
+
+
+def test_a_short_last_batch_counts_for_its_own_rows_in_adagrad(prepare, fit):
+    def largest_accumulator(rows, batch_size):
+        run = fit(
+            prepare(own_log(401)[:rows], **AS_READ), batch_size=batch_size, epochs=1, init="reference", table_l2=0
+        )
+        tables = map(safetensors.torch.load_file, run.path.glob("*/table-*"))
+        return max(value.max() for table in tables for name, value in table.items() if name.endswith("/squares")) - 1
+
+    whole = largest_accumulator(400, 400)
+    assert largest_accumulator(401, 400) < 1.5 * whole and largest_accumulator(400, 4000) == whole
+
+
+def test_batch_norm_takes_a_last_batch_of_one_row(prepare, fit):
+    def normalized(count, width):
+        return torch.nn.Sequential(torch.nn.Flatten(1), torch.nn.BatchNorm1d(count * width))
+
+    run = fit(prepare(own_log(257), split="100/0/0"), interaction=normalized)
+    assert run.metrics["train"]["steps"] == 6 and run.model.interaction[1].num_batches_tracked == 4

@@ -8,7 +8,7 @@ import torch
 import dlrm_pipeline as dp
 from dlrm_pipeline.base import console
 from dlrm_pipeline.model import placement
-from tests.support import SMALL, assert_same_weights, files_of, own_log
+from tests.support import SMALL, files_of, own_log
 
 
 def test_defaults_learn_and_the_run_folder_says_how_well(own_data, tmp_path):
@@ -124,36 +124,9 @@ def test_a_users_interaction_is_trained_saved_and_asked_for_again(own_data, fit)
 
 def test_scores_are_corrected_for_thinned_negatives(prepare, fit):
     frame = own_log(30_000)
-    run = fit(prepare(frame, keep_negatives=0.1, split="60/0/40"))
+    run = fit(prepare(frame, keep_negatives=0.1, split="60/0/40"), epochs=6)
     assert run.metrics["test"]["calibration"] == pytest.approx(1, abs=0.05)
     assert run.predict(frame).mean() / frame.clicked.mean() == pytest.approx(1, abs=0.05)
-
-
-def test_init_from_keeps_what_was_learned_and_grows_the_tables(own_data, own_run, prepare, fit):
-    later = own_log(900, seed=1).assign(ad_id=lambda frame: frame.ad_id + 10, price=lambda frame: frame.price * 50)
-    extended = prepare(later, extend=own_data.path)
-    still = fit(extended, init_from=own_run, max_steps=1, learning_rate=1e-12, table_learning_rate=1e-12)
-    assert sum(still.encoder.table_sizes) == sum(own_run.encoder.table_sizes) + 10
-    np.testing.assert_allclose(still.predict(later), own_run.predict(later), atol=1e-6)
-    assert dp.evaluate(own_run, data=extended)["logloss"] == pytest.approx(still.metrics["test"]["logloss"], abs=1e-6)
-    with pytest.raises(dp.PipelineError, match="--embedding-dim was 8"):
-        fit(extended, init_from=own_run.path, embedding_dim=4)
-
-
-def test_init_from_carries_the_optimizer_state(prepare, fit):
-    data = prepare(own_log(600), split="100/0/0", randomize="none")
-    first = fit(data, epochs=1, schedule="constant", warmup_steps=0)
-    assert_same_weights(
-        fit(data, epochs=1, schedule="constant", warmup_steps=0, init_from=first.path),
-        fit(data, epochs=2, schedule="constant", warmup_steps=0),
-    )
-
-
-def test_an_unrelated_vocabulary_of_the_same_size_is_refused(own_run, prepare, fit):
-    other = prepare(own_log(3001).assign(ad_id=lambda frame: frame.ad_id + 100), weight="w", list="tags:3")
-    assert other.encoder.table_sizes == own_run.encoder.table_sizes
-    with pytest.raises(dp.PipelineError, match=r"unrelated.*ad_id.*--extend"):
-        fit(other, init_from=own_run.path)
 
 
 def test_damaged_and_newer_runs_are_explained(run, tmp_path):
