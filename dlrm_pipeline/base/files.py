@@ -1,5 +1,6 @@
 """Safe writes: atomic replacement of a file, locks between jobs, and clear errors when the disk refuses."""
 
+import ctypes
 import fcntl
 import json
 import os
@@ -17,6 +18,7 @@ from dlrm_pipeline.errors import PipelineError
 
 PathLike = str | os.PathLike[str]
 _READ_BYTES = 1 << 20
+_sync_file_range, _SYNC_FILE_RANGE_WRITE = getattr(ctypes.CDLL(None), "sync_file_range", None), 2
 
 
 def as_path(path: Any, what: str) -> Path:
@@ -75,6 +77,13 @@ def fsync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def start_writeback(path: Path) -> None:
+    """Have Linux begin to write a file to the disk, without waiting. A later `fsync` then has little left to do."""
+    if _sync_file_range:
+        with path.open("rb") as file:
+            _sync_file_range(file.fileno(), ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays, as_bytes, npy_header, save_array, write_at
+from dlrm_pipeline.base.files import start_writeback
 from dlrm_pipeline.schema import Schema
 from dlrm_pipeline.storage.stored_split import CHECKSUMS_FILE
 
@@ -33,6 +34,7 @@ class ArrayWriter:
             tail = head + (len(data) - head) // PAGE_BYTES * PAGE_BYTES
             if head < tail:
                 write_at(self.folder / f"{name}.npy", offset + head, [data[head:tail]])
+                start_writeback(self.folder / f"{name}.npy")
             for start, stop in ((0, head), (tail, len(data))):
                 if start < stop:
                     write_at(self._ends / f"{name}-{offset + start}", 0, [data[start:stop]])

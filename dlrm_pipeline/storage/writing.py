@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dlrm_pipeline.base import records
-from dlrm_pipeline.base.files import crc32_of, files_below, fsync, hidden_sibling, write_json
+from dlrm_pipeline.base.files import crc32_of, files_below, fsync, hidden_sibling, start_writeback, write_json
 from dlrm_pipeline.base.swap import swap_in, sync_folders
 from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.storage.folder import DamagedFile, FileEntry, Folder, FolderFormat, marker_checksum
@@ -68,8 +68,10 @@ def building(form: FolderFormat[Any], target: Path) -> Iterator[Path]:
 
 def record_files(folder: Path, names: Iterable[str] | None = None, checksums: bool = True) -> Files:
     """Flush some files of a folder to the disk, or all of them, and describe them for the marker."""
-    files = {}
-    for name in files_below(folder) if names is None else names:
+    files, names = {}, files_below(folder) if names is None else list(names)
+    for name in names:
+        start_writeback(folder / name)
+    for name in names:
         fsync(folder / name)
         files[name] = FileEntry((folder / name).stat().st_size, crc32_of(folder / name) if checksums else None)
     sync_folders(folder, files)
