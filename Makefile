@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/python scripts/generate.py data/demo.txt --overwrite
 	$(BIN)/python scripts/preprocess.py data/demo.txt --out data/demo --overwrite
-	$(BIN)/python scripts/train.py --data data/demo
+	$(BIN)/python scripts/train.py --data data/demo --trials 1
 
 test: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -51,14 +51,14 @@ def main() -> None:
     options = arguments.parse_args()
     with workspace(options.work) as scratch:
         log = options.log or generated(scratch, 1_000_000)
-        defaults = ours(log, scratch)
+        defaults = ours(log, scratch, "--trials", 1)
         their_seconds, target = reference(options.reference, log, scratch / "data", scratch / "reference")
 
         def report(name: str, seconds: float, auc: float) -> None:
             print(f"{name}: AUC {auc:.4f} in {seconds:.1f} s, {their_seconds / seconds:.1f}x", flush=True)
 
         report("reference", their_seconds, target)
-        report("ours, default options", *defaults)
+        report("ours, --trials 1", *defaults)
         for steps in (round(8 * 1.5**power) for power in range(16)):
             flags = ("--max-steps", steps, "--no-report")
             if (auc := ours(log, scratch, *flags)[1]) >= target:

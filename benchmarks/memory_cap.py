@@ -53,7 +53,9 @@ def main() -> None:
             preprocessing[name].append(options.rows / usage.seconds)
             arrays = list(data.glob("*/*.npy"))
             peak = run_cold(
-                script("train", "--data", data, "--out", run, "--overwrite", "--epochs", 1, *fastest), arrays, cap
+                script("train", "--data", data, "--out", run, "--overwrite", "--epochs", 1, "--trials", 1, *fastest),
+                arrays,
+                cap,
             ).peak_bytes
             metrics = dp.load(run).metrics
             training[name].append(metrics["train"]["rows_per_second"])

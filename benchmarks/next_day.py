@@ -21,7 +21,7 @@ def main() -> None:
         thinned = dp.preprocess(logs[1], scratch / "thinned", keep_negatives=0.1, quiet=True)
         results = defaultdict(list)
         for seed in range(options.repeats):
-            common = {"seed": seed, "overwrite": True, "quiet": True, "no_report": True}
+            common = {"seed": seed, "trials": 1, "overwrite": True, "quiet": True, "no_report": True}
             yesterday = dp.train(first, scratch / "yesterday", **common)
             results["yesterday's model"].append(dp.evaluate(yesterday, data=extended, quiet=True).metrics)
             for name, data, start in (

@@ -8,7 +8,7 @@ __version__ = "0.1.0"
 # Each name's module. Names load on first use: torch and scikit-learn each take over a second to import.
 _MODULES = {
     "Batch": "loading.collate",
-    "DLRM": "model.network",
+    "DLRM": "model.dlrm",
     "DLRMClassifier": "interop.estimator",
     "PipelineError": "errors",
     "PipelineWarning": "errors",

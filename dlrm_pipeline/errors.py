@@ -14,6 +14,10 @@ class PipelineError(Exception):
     """Set where all the ranks of a job raise it, so that only one need print it."""
 
 
+class NotEnoughRoom(PipelineError):
+    """A job will not fit in memory or on the disk."""
+
+
 class PipelineWarning(UserWarning):
     """Something that the user should know of, and that does not stop the work."""
 

@@ -14,6 +14,8 @@ import numpy as np
 import pandas as pd
 import torch
 
+from dlrm_pipeline.model.bodies.base import body_class
+
 ROOT = Path(__file__).resolve().parents[1]
 SMALL = {
     "embedding_dim": 8,
@@ -21,6 +23,7 @@ SMALL = {
     "top_mlp": "32",
     "batch_size": 128,
     "epochs": 2,
+    "trials": 1,
     "quiet": True,
     "no_report": True,
 }
@@ -47,6 +50,14 @@ def own_log(rows, seed=0):
             "clicked": (random.random(rows) < 1 / (1 + np.exp(-logits))).astype(int),
         }
     )
+
+
+def paired_log(rows, seed=0):
+    """Clicks depend on the pair of user and ad, and on neither alone."""
+    random, likes = np.random.default_rng(seed), np.random.default_rng(99).random((30, 30)) < 0.5
+    frame = pd.DataFrame({f"{name}_id": random.integers(0, 30, rows) for name in ("site", "user", "ad")})
+    clicks = random.random(rows) < np.where(likes[frame.user_id, frame.ad_id], 0.9, 0.1)
+    return frame.assign(price=random.lognormal(0, 1, rows).round(3), label=clicks.astype(int))
 
 
 def numbered(rows):
@@ -165,3 +176,8 @@ class Interrupting(torch.nn.Module):
         if self.training and self.steps == self.at:
             signal.raise_signal(self.number)
         return torch.nn.functional.dropout(vectors.flatten(1), 0.3, self.training)
+
+
+def small_options(model):
+    """SMALL, less what this model has no use for."""
+    return SMALL | {"model": model} | ({} if "top_mlp" in body_class(model).options else {"top_mlp": None})

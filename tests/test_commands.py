@@ -71,10 +71,20 @@ def test_the_docs_name_only_flags_and_pages_that_exist():
     known = {
         flag for name in COMMANDS for action in build_parser(name, name)._actions for flag in action.option_strings
     }
-    of_other_programs = {"--nproc-per-node", "--nnodes", "--node-rank", "--master-addr", "--standalone"}
-    for page in [ROOT / "README.md", ROOT / "data/README.md", *(ROOT / "docs").glob("*.md")]:
+    of_other_programs = {
+        "--nproc-per-node",
+        "--nnodes",
+        "--node-rank",
+        "--master-addr",
+        "--standalone",
+        "--shutdown-timeout",
+    }
+    for page in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "data/README.md", *(ROOT / "docs").glob("*.md")]:
         text = page.read_text()
         assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text)), page
+        for target, anchor in re.findall(r"\]\(([^)#]*)#([^)]+)\)", text):
+            headings = re.findall(r"^#+ (.+)", (page.parent / target if target else page).read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)
         if page.stem not in (
             "moving-in",
             "speed",

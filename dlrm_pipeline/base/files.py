@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from dlrm_pipeline.base.console import format_bytes
-from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.errors import NotEnoughRoom, PipelineError
 
 PathLike = str | os.PathLike[str]
 _READ_BYTES = 1 << 20
@@ -165,7 +165,7 @@ def writing_to(path: Path) -> Iterator[None]:
 def require_space(folder: Path, needed: int, purpose: str, remedy: str) -> None:
     free = shutil.disk_usage(folder).free
     if needed > free:
-        raise PipelineError(
+        raise NotEnoughRoom(
             f"{purpose} needs about {format_bytes(needed)} of disk space, and {folder} has "
             f"{format_bytes(free)} free. {remedy}"
         )

@@ -8,6 +8,7 @@ interrupts that, whoever opens the folder next completes it.
 import fcntl
 import json
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -24,8 +25,8 @@ def swap_in(built: Path, folder: Path, marker: str, old_files: list[str]) -> Non
         fsync(folder.parent)
         return
     write_json(built / _JOURNAL, {"marker": marker, "remove": sorted({*old_files} - {*files_below(built)})})
-    _remove_empty_folders(folder / _INCOMING)
-    with _holding(built / _JOURNAL):
+    shutil.rmtree(folder / _INCOMING, ignore_errors=True)  # With no journal, it is what a finished swap left.
+    with _locked_journal(built / _JOURNAL):
         built.rename(folder / _INCOMING)
         fsync(folder)
         _move_up(folder)
@@ -35,15 +36,17 @@ def complete_swap(folder: Path) -> None:
     """Wait for a swap that is under way, or complete one that was interrupted."""
     journal = folder / _INCOMING / _JOURNAL
     if os.path.exists(journal):
-        with writing_to(folder), suppress(FileNotFoundError), _holding(journal):
+        with writing_to(folder), suppress(FileNotFoundError), _locked_journal(journal):
             _move_up(folder)
 
 
 @contextmanager
-def _holding(journal: Path) -> Iterator[None]:
+def _locked_journal(journal: Path) -> Iterator[None]:
     writable = os.access(journal, os.W_OK)  # Over NFS, an exclusive lock needs a file that is open for writing.
     with journal.open("r+b" if writable else "rb") as file:
         fcntl.flock(file, fcntl.LOCK_EX if writable else fcntl.LOCK_SH)
+        if not os.path.samestat(os.fstat(file.fileno()), journal.stat()):
+            raise FileNotFoundError(journal)  # That swap ended while this process waited, and another has begun.
         yield
 
 
@@ -58,8 +61,12 @@ def _move_up(folder: Path) -> None:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (incoming / name).rename(folder / name)
     sync_folders(folder, new_files)
+    for entry in incoming.iterdir():  # Empty folders, and any temporary files of a writer that was killed.
+        if entry.name != _JOURNAL:
+            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
     (incoming / _JOURNAL).unlink()
-    _remove_empty_folders(incoming)
+    with suppress(OSError):
+        incoming.rmdir()
 
 
 def remove_files(folder: Path, names: list[str]) -> None:
@@ -75,9 +82,3 @@ def sync_folders(folder: Path, names: Iterable[str]) -> None:
     """Flush the folder and the subfolders that hold these files, so that their names survive a power cut."""
     for parent in (*{(folder / name).parent for name in names} - {folder}, folder):
         fsync(parent)
-
-
-def _remove_empty_folders(root: Path) -> None:
-    for path, _, _ in os.walk(root, topdown=False):
-        with suppress(OSError):
-            os.rmdir(path)

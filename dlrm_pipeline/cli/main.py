@@ -117,13 +117,13 @@ def _skip_final_collection() -> None:
 
 def _call(name: str, command: Command, keywords: dict[str, Any]) -> None:
     by_position = [keywords.pop(argument, None) or None for argument in command.arguments if argument[0] != "-"]
-    own = {
+    named = {
         argument[2:]: keywords.pop(argument[2:])
         for argument in command.arguments
         if argument[2:] in keywords and argument[0] == "-"
     }
     command.options.parse(keywords)  # A wrong value is reported before the slow imports.
-    result = getattr(dlrm_pipeline, name)(*by_position, **own, **keywords)
+    result = getattr(dlrm_pipeline, name)(*by_position, **named, **keywords)
     if command.prints_result:
         print(printable(repr(result)))
 

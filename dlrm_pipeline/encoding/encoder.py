@@ -73,6 +73,10 @@ class Encoder:
             for feature in self.schema.features
         ]
 
+    def load(self) -> None:
+        """Read the vocabularies now, so that the folder is no longer needed."""
+        _ = self._lookups
+
     def ids(self, keys: np.ndarray) -> np.ndarray:
         """uint64 keys [S, rows] to int32 ids [rows, S]."""
         ids = np.empty(keys.shape, np.int32)

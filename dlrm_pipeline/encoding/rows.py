@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.options.data import ReadOptions
-from dlrm_pipeline.reading.binding import Wanted
+from dlrm_pipeline.reading.binding import ColumnRequest
 from dlrm_pipeline.reading.inputs import open_inputs
 from dlrm_pipeline.reading.reader import Reader, report_notes
 from dlrm_pipeline.reading.source import Piece
@@ -24,7 +24,7 @@ class RowEncoder:
 
     def __init__(self, encoder: Encoder, labelled: bool, keep: Sequence[str] = ()) -> None:
         self.encoder = encoder
-        self.wanted = Wanted(encoder.schema, labelled, tuple(keep), encoder.record.decimal_comma)
+        self.wanted = ColumnRequest(encoder.schema, labelled, tuple(keep), encoder.record.decimal_comma)
         self._names = [column.name for column in encoder.schema.columns]
 
     def open(self, inputs: Any, options: ReadOptions) -> list[tuple[Reader, Piece]]:

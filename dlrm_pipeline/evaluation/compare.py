@@ -111,6 +111,6 @@ def _options(names: list[str], folders: list[RunFolder]) -> DisplayTable:
         }
         for folder in folders
     ]
-    rows = [[name, *(own.get(name) for own in settings)] for name in settings[0]]
+    rows = [[name, *(of_run.get(name) for of_run in settings)] for name in settings[0]]
     differing = [row for row in rows if len({json.dumps(value) for value in row[1:]}) > 1]
     return DisplayTable({"options that differ": str} | dict.fromkeys(names, str), differing)

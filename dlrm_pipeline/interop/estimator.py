@@ -21,7 +21,7 @@ from dlrm_pipeline.base.files import files_below
 from dlrm_pipeline.errors import PipelineError, listing, warn
 from dlrm_pipeline.preprocessing.pipeline import preprocess
 from dlrm_pipeline.serving.run import Run
-from dlrm_pipeline.storage.run import RUN
+from dlrm_pipeline.storage.run_records import RUN
 from dlrm_pipeline.training.train import train
 
 _LABEL, _WEIGHT = "(label)", "(weight)"
@@ -34,6 +34,8 @@ _TRAINING = (
     "interaction",
     "learning_rate",
     "table_learning_rate",
+    "trials",
+    "members",
     "seed",
     "gpu",
 )
@@ -64,6 +66,8 @@ class DLRMClassifier(ClassifierMixin, BaseEstimator):
         interaction: Any = None,
         learning_rate: float | None = None,
         table_learning_rate: float | None = None,
+        trials: int | None = None,
+        members: int | None = None,
         validation_fraction: float = 0.1,
         seed: int = 0,
         gpu: bool = False,
@@ -78,6 +82,7 @@ class DLRMClassifier(ClassifierMixin, BaseEstimator):
             table_learning_rate,
         )
         self.validation_fraction, self.seed, self.gpu = validation_fraction, seed, gpu
+        self.trials, self.members = trials, members
         self.preprocess_options, self.train_options = preprocess_options, train_options
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -110,34 +115,39 @@ class DLRMClassifier(ClassifierMixin, BaseEstimator):
         return {name: getattr(self, name) for name in names} | {"quiet": True} | (others or {})
 
     def _own(self, run: Run, folder: Path) -> None:
-        _ = run.model  # Loaded now, so that a forked child can score after its parent has removed the folder.
+        # Loaded now, so that a forked child can score after its parent has removed the folder.
+        _ = run.model
+        run.encoder.load()
         self.run_ = run
         weakref.finalize(run, _remove_folder, folder, os.getpid())
 
     def _as_frame(self, X: Any, fitting: bool) -> Any:
         """Named columns are matched by name, in any order. Any other input is matched by position."""
-        is_frame = isinstance(X, pd.DataFrame)
-        if type(X) is dict or (isinstance(X, list) and X and isinstance(X[0], Mapping)):
-            X, is_frame = pd.DataFrame(X), True
-        with _as_invalid_input():
-            if not is_frame:
-                X = check_array(X, dtype=None, ensure_all_finite=False, estimator=self)
-            elif not fitting and any(isinstance(name, str) for name in X.columns):
-                return _named_frame(X)
-            if fitting:
+        has_names = isinstance(X, pd.Series) or getattr(getattr(X, "dtype", None), "names", None)
+        if has_names or type(X) is dict or (isinstance(X, list) and X and isinstance(X[0], Mapping)):
+            X = pd.DataFrame(X)
+        if not isinstance(X, pd.DataFrame):
+            with _as_invalid_input():
+                array = check_array(X, dtype=None, ensure_all_finite=False, estimator=self)
+            X = pd.DataFrame(X if isinstance(X, list) else array)  # As one array, large ids beside floats are rounded.
+        is_named = any(isinstance(name, str) for name in X.columns)
+        frame = X.rename(columns=lambda name: name if isinstance(name, str) else f"x{name}")
+        if fitting:
+            with _as_invalid_input():
                 check_array(np.empty(X.shape, bool), ensure_min_samples=2, estimator=self)
-                self.n_features_in_ = X.shape[1]
-                self.__dict__.pop("feature_names_in_", None)
-                if is_frame and any(isinstance(name, str) for name in X.columns):
-                    self.feature_names_in_ = np.asarray(_named_frame(X[:0]).columns, dtype=object)
-                return _named_frame(X)
+            self.n_features_in_ = X.shape[1]
+            self.__dict__.pop("feature_names_in_", None)
+            if is_named:
+                self.feature_names_in_ = np.asarray(frame.columns, dtype=object)
+        if fitting or is_named:
+            return frame
         if X.shape[1] != self.n_features_in_:
             raise InvalidInput(
                 f"X has {X.shape[1]} features, but DLRMClassifier is expecting {self.n_features_in_} features as input."
             )
         names = [column.name for column in self.run_.encoder.schema.columns if column.name not in (_LABEL, _WEIGHT)]
-        frame = _named_frame(X)
-        return frame if set(frame.columns) == set(names) else frame.set_axis(names, axis=1)
+        is_renumbered = not isinstance(X.columns, pd.RangeIndex) and set(frame.columns) == set(names)
+        return frame if is_renumbered else frame.set_axis(names, axis=1)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         check_is_fitted(self, "run_")
@@ -173,7 +183,7 @@ class DLRMClassifier(ClassifierMixin, BaseEstimator):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(dict(state))
+        super().__setstate__({"trials": None, "members": None} | state)  # The first release had neither.
         if "run_" in state:
             folder = _temporary_folder()
             _extract_run(state["run_"], folder / "run")
@@ -191,11 +201,6 @@ def _as_invalid_input() -> Iterator[None]:
         yield
     except ValueError as error:
         raise InvalidInput(str(error)) from error
-
-
-def _named_frame(rows: Any) -> Any:
-    frame = rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(rows)
-    return frame.rename(columns=lambda name: name if isinstance(name, str) else f"x{name}")
 
 
 def _two_classes(y: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:

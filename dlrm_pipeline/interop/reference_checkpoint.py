@@ -27,7 +27,8 @@ from dlrm_pipeline.schema import CRITEO_CATEGORICAL, CRITEO_DENSE, FIRST_ID, Sch
 from dlrm_pipeline.serving.run import Run
 from dlrm_pipeline.storage import writing
 from dlrm_pipeline.storage.encoder_files import complete_encoder, save_vocabulary
-from dlrm_pipeline.storage.run import METRICS_FILE, RUN, RunRecord, snapshot_name
+from dlrm_pipeline.storage.run import snapshot_name
+from dlrm_pipeline.storage.run_records import METRICS_FILE, RUN, RunRecord
 
 _KNOWN = re.compile(r"emb_l\.\d+\.weight|(bot|top)_l\.\d+\.(weight|bias)")
 StateDict = dict[str, Tensor]
@@ -46,7 +47,7 @@ def import_checkpoint(checkpoint: files.PathLike, out: files.PathLike, **keyword
             architecture = Architecture.of(_recipe(state), _write_encoder(state, options, built))
             snapshot = built / snapshot_name(0)
             snapshot.mkdir()
-            model = _filled(Network(architecture, Placement()), state)
+            model = _load_reference_weights(Network(architecture, Placement()), state)
             weights.save_dense(snapshot, model)
             weights.save_tables(snapshot, model)
             files.write_json(built / METRICS_FILE, {})
@@ -128,7 +129,7 @@ def _write_encoder(state: StateDict, options: ImportOptions, folder: Path) -> En
 
 
 @torch.no_grad()
-def _filled(model: Network, state: StateDict) -> Network:
+def _load_reference_weights(model: Network, state: StateDict) -> Network:
     assert model.bottom is not None
     for mlp, name in ((model.bottom, "bot"), (model.top, "top")):
         for layer, (weight, bias) in zip(mlp.layers, _layers(state, name), strict=True):

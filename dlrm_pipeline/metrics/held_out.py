@@ -8,7 +8,8 @@ import numpy as np
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.metrics.metrics import MetricAccumulator, Predictions
 from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.storage.run import HeldOut, scores_stride
+from dlrm_pipeline.storage.run import scores_stride
+from dlrm_pipeline.storage.run_records import HeldOut
 
 ScoreFunction = Callable[[Arrays], np.ndarray]
 """Stored arrays to probabilities."""
@@ -29,6 +30,6 @@ def score_split(score: ScoreFunction, data: Data, split: str) -> tuple[dict[str,
     return accumulator.result(), Predictions.join(sample)
 
 
-def identify(data: Data, split: str) -> HeldOut:
+def describe_held_out(data: Data, split: str) -> HeldOut:
     columns = data.record.columns.items()
     return HeldOut(split, {f"{column.kind} {name}": column.checksums[split] for name, column in columns})

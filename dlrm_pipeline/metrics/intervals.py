@@ -44,10 +44,10 @@ def margins(predictions: Predictions, rows: int, baseline: Predictions | None = 
 
     `predictions` may be an even sample of the `rows` that the metrics came from.
     """
-    own, other = _influences(predictions), _influences(baseline) if baseline else {}
+    ours, other = _influences(predictions), _influences(baseline) if baseline else {}
     share = len(predictions.labels) / max(rows, 1)
     return {
         name: _NORMAL_QUANTILE
         * float(np.sqrt(share * ((predictions.weights * (influence - other.get(name, 0))) ** 2).sum()))
-        for name, influence in own.items()
+        for name, influence in ours.items()
     }

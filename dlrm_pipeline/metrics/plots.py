@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from dlrm_pipeline.metrics.metrics import Predictions, Ranking
-from dlrm_pipeline.storage.run import Validation
+from dlrm_pipeline.storage.run_records import Validation
 
 _BLUE, _ORANGE, _GREY = "#2563eb", "#ea580c", "#9ca3af"
 

@@ -13,7 +13,8 @@ from dlrm_pipeline.metrics.metrics import METRICS, Predictions, format_metric
 from dlrm_pipeline.options.base import flag
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.storage.dataset import DataReference
-from dlrm_pipeline.storage.run import RunFolder, Validation
+from dlrm_pipeline.storage.run import RunFolder
+from dlrm_pipeline.storage.run_records import Validation
 
 _MAX_COLUMNS_SHOWN = 40
 _STYLE = """
@@ -76,7 +77,7 @@ def render(name: str, recipe: Recipe, data: DataReference, results: Results, imp
 <p>± is a 95% interval. Normalised entropy below 1 beats a constant guess. {escape(" ".join(reasons))}</p>
 <h2>Learning curves, ROC and calibration</h2>{_charts(results)}
 <h2>Which columns matter</h2>{_importance(importance)}
-<h2>Speed</h2>{_speed(results.metrics["train"]).html()}
+{_search(results.metrics["train"].get("search"))}<h2>Speed</h2>{_speed(results.metrics["train"]).html()}
 <h2>Options</h2>{DisplayTable({"option": str, "value": str}, options, text_columns=2).html()}
 </body></html>
 """
@@ -101,6 +102,29 @@ def _importance(importance: dict[str, float]) -> str:
     return (
         f"<p>The rise in log loss on a sample of validation rows when one column is shuffled ({len(shown)} of "
         f"{len(importance)} columns). Columns that say the same thing share their credit.</p><table>{rows}</table>"
+    )
+
+
+def _search(search: dict[str, Any] | None) -> str:
+    if not search:
+        return ""
+    first = search["trials"][0]["options"]
+    rows = [
+        [
+            f"trial {number}",
+            " ".join(f"{flag(name)} {value}" for name, value in trial["options"].items() if value != first[name]),
+            trial["status"],
+            trial["auc"],
+            trial["logloss"],
+        ]
+        for number, trial in enumerate(search["trials"], 1)
+    ]
+    formats: dict[str, Any] = {"": str, "changes": str, "status": str, "AUC": format_metric, "log loss": format_metric}
+    judges = f"{search['folds']} folds of the training rows" if search["folds"] else "the validation rows"
+    return (
+        f"<h2>Trials</h2><p>Judged on {judges}. The model is the mean of {len(search['members'])} of them, and the "
+        f"learning curves, speed and options are those of the first. To train that one alone: "
+        f"<code>{escape(search['flags'])}</code></p>{DisplayTable(formats, rows, text_columns=3).html()}"
     )
 
 

@@ -1,20 +1,14 @@
 """The shape of a model: its recipe applied to a dataset's columns."""
 
 import dataclasses
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+
+import numpy as np
 
 from dlrm_pipeline.encoding.encoder import Encoder
-from dlrm_pipeline.errors import PipelineError, listing
-from dlrm_pipeline.model.bodies.base import body_class
-from dlrm_pipeline.model.custom import CustomInteraction, recorded_name
-from dlrm_pipeline.options import presets
-from dlrm_pipeline.options.base import flag, options_of
-from dlrm_pipeline.options.recipe import BODY, CUSTOM, Recipe
-from dlrm_pipeline.schema import Schema
-from dlrm_pipeline.storage.dataset import Data
+from dlrm_pipeline.options.recipe import Recipe
+from dlrm_pipeline.schema import FIRST_ID, Schema
 
 
 @dataclass(frozen=True)
@@ -41,18 +35,38 @@ class Architecture:
     @classmethod
     def of(cls, recipe: Recipe, encoder: Encoder, factored: tuple[str, ...] | None = None) -> "Architecture":
         """`factored` is given for saved weights: a table that has grown past `qr_above` keeps its form."""
-        if factored is None:
-            sizes, limit = zip(encoder.schema.features, encoder.table_sizes, strict=True), recipe.qr_above
-            factored = tuple(own.name for own, size in sizes if limit and min(size, recipe.max_ids or size) > limit)
-        return cls(recipe, encoder, tuple(encoder.table_sizes), factored)
+        architecture = cls(recipe, encoder, tuple(encoder.table_sizes), factored or ())
+        if factored is not None or not recipe.qr_above:
+            return architecture
+        sizes = zip(encoder.schema.features, architecture.kept_ids, strict=True)
+        return dataclasses.replace(
+            architecture, factored=tuple(feature.name for feature, ids in sizes if ids > recipe.qr_above)
+        )
 
     @property
     def schema(self) -> Schema:
         return self.encoder.schema
 
+    @cached_property
+    def frequent_ids(self) -> list[np.ndarray] | None:
+        """For each feature, whether each id reaches `min_count`, up to the last that does. None if all must."""
+        if self.recipe.min_count == 1:
+            return None
+        masks = [self.encoder.counts(feature.name) >= self.recipe.min_count for feature in self.schema.features]
+        for mask in masks:
+            mask[:FIRST_ID] = True
+        return [mask[: min(np.flatnonzero(mask)[-1] + 1, self.recipe.max_ids or len(mask))] for mask in masks]
+
     @property
     def kept_ids(self) -> list[int]:
+        """For each feature, how many of its ids have a row."""
+        if self.frequent_ids is not None:
+            return [len(mask) for mask in self.frequent_ids]
         return [min(count, self.recipe.max_ids or count) for count in self.id_counts]
+
+    @property
+    def bottom_inputs(self) -> int:
+        return len(self.schema.dense) + 2 * self.recipe.click_statistics
 
     @property
     def bucketed(self) -> int:
@@ -62,7 +76,7 @@ class Architecture:
     @property
     def vectors(self) -> int:
         """F: the bottom MLP's output, then a vector for each feature, then one for each bucketed number."""
-        return bool(self.schema.dense) + len(self.schema.features) + self.bucketed
+        return bool(self.bottom_inputs) + len(self.schema.features) + self.bucketed
 
     @cached_property
     def tables(self) -> list[Table]:
@@ -81,22 +95,6 @@ class Architecture:
                 tables.append(Table(feature.name, ids, slots))
         if self.bucketed:
             slots = range(self.schema.slot_count, self.schema.slot_count + self.bucketed)
-            rows = self.bucketed * (self.recipe.numeric_buckets + 1)
+            rows = self.bucketed * (self.recipe.numeric_buckets + 1) + self.recipe.numeric_values
             tables.append(Table("(numeric buckets)", rows, slots, "buckets"))
         return tables + remainders
-
-
-def choose_recipe(
-    data: Data, choices: Mapping[str, Any], custom: CustomInteraction | None, inherited: Mapping[str, Any] | None = None
-) -> Recipe:
-    """The recipe for a dataset, from the user's choices, those inherited from an earlier run, and the preset."""
-    given = {**choices, "interaction": CUSTOM} if custom is not None else choices
-    max_vectors = 1 + len(data.schema.features) + len(data.schema.dense)
-    recipe = presets.resolve(given, data.rows["train"], max_vectors, inherited)
-    read = body_class(recipe.model).options
-    if unread := [flag(name) for name in options_of(Recipe, BODY) if name in given and name not in read]:
-        raise PipelineError(f"--model {recipe.model} has no use for {listing(unread)}. Leave that out.")
-    if custom is not None:
-        name = recorded_name(custom, Architecture.of(recipe, data.encoder).vectors, recipe.embedding_dim)
-        return dataclasses.replace(recipe, interaction=name)
-    return recipe

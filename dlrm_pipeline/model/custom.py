@@ -37,7 +37,8 @@ def build_custom_interaction(custom: CustomInteraction | None, count: int, recip
         )
     module, recorded = _instantiate(custom, count, recipe.embedding_dim), recipe.interaction.removeprefix(CUSTOM)
     # For a function that makes the module, the first release recorded the function's name, which tells nothing.
-    if recorded.lstrip("_")[:1].isupper() and recorded not in (type(module).__name__, getattr(custom, "__name__", "")):
+    names = type(module).__name__, getattr(custom, "__name__", type(custom).__name__)
+    if recorded.lstrip("_")[:1].isupper() and recorded not in names:
         raise PipelineError(
             f"This model was trained with the interaction {recorded}, not {type(module).__name__}. Pass the same one."
         )

@@ -67,7 +67,9 @@ def tensor_float(allowed: bool) -> Iterator[None]:
         old = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high" if allowed else "highest")
     try:
-        yield
+        cudnn = torch.backends.cudnn
+        with cudnn.flags(cudnn.enabled, cudnn.benchmark, deterministic=cudnn.deterministic, allow_tf32=allowed):
+            yield
     finally:
         torch.set_float32_matmul_precision(old)
         for backend, precision in zip(backends, new, strict=True):

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -54,8 +55,8 @@ class TableGroup(nn.Module):
 
     def rows(self, indices: Tensor) -> Tensor:
         """The model's table indices [B, slots] to rows of `weight` [B, own slots], on its device."""
-        own = indices if len(self.slot_list) == indices.shape[1] else indices.index_select(1, self.slots)
-        return (own + self.offsets).to(self.weight.device)
+        in_group = indices if len(self.slot_list) == indices.shape[1] else indices.index_select(1, self.slots)
+        return (in_group + self.offsets).to(self.weight.device)
 
     def forward(self, indices: Tensor) -> Tensor:
         return nn.functional.embedding(self.rows(indices), self.weight).to(indices.device)
@@ -95,6 +96,8 @@ class Lookup:
 class Embeddings(nn.Module):
     id_counts: Tensor
     caps: Tensor
+    first_ids: Tensor
+    has_row: Tensor | None
     divisors: Tensor
     factored_slots: Tensor
     partners: Tensor
@@ -102,7 +105,7 @@ class Embeddings(nn.Module):
 
     def __init__(self, architecture: Architecture, placement: Placement) -> None:
         super().__init__()
-        self.architecture, tables = architecture, architecture.tables
+        self.architecture, self.placement, tables = architecture, placement, architecture.tables
         places = sorted(
             {placement.of(table) for table in tables},
             key=lambda place: (place.on_host, place.owner is not None, place.owner),
@@ -118,6 +121,10 @@ class Embeddings(nn.Module):
             self.register_buffer(
                 name, torch.tensor(values, dtype=torch.int64, device=placement.device), persistent=False
             )
+        # Only a vocabulary that was extended has rare ids among its frequent ones.
+        masks = architecture.frequent_ids or []
+        has_row = None if all(mask.all() for mask in masks) else torch.from_numpy(np.concatenate(masks))
+        self.register_buffer("has_row", None if has_row is None else has_row.to(placement.device), persistent=False)
 
     def _index_buffers(self) -> dict[str, list[int]]:
         architecture = self.architecture
@@ -127,6 +134,7 @@ class Embeddings(nn.Module):
         return {
             "id_counts": architecture.schema.per_slot(architecture.id_counts),
             "caps": architecture.schema.per_slot(architecture.kept_ids),
+            "first_ids": architecture.schema.per_slot([0, *accumulate(architecture.kept_ids)][:-1]),
             "divisors": [
                 architecture.recipe.qr_collisions if slot in partner_of else 1
                 for slot in range(architecture.schema.slot_count)
@@ -144,7 +152,7 @@ class Embeddings(nn.Module):
         """Each table has a random stream of its own on the CPU, so its values do not depend on its place."""
         recipe = self.architecture.recipe
         for table, group in self.local_tables():
-            seed = hashlib.sha256(f"{recipe.seed}/{self.architecture.tables.index(table)}".encode()).digest()
+            seed = hashlib.sha256(f"{recipe.stream_seed}/{self.architecture.tables.index(table)}".encode()).digest()
             generator = torch.Generator().manual_seed(int.from_bytes(seed[:7], "little"))
             bound = table.rows**-0.5 if recipe.init == "reference" else _SMALL_BOUND
             # A remainder multiplies its quotient, so it starts near 1, and far enough from it to tell ids apart.
@@ -163,6 +171,8 @@ class Embeddings(nn.Module):
             hashed = self.architecture.encoder.hash_size
             beyond = FIRST_ID + (sparse - FIRST_ID) % (self.caps - FIRST_ID) if hashed else RARE_ID
             sparse = torch.where(sparse < self.caps, sparse, beyond)
+        if self.has_row is not None:
+            sparse = torch.where(self.has_row[sparse + self.first_ids], sparse, RARE_ID)
         parts = [sparse] if buckets is None else [sparse, buckets]
         if self.architecture.factored:
             parts[0] = sparse // self.divisors

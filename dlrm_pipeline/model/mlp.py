@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dlrm_pipeline.options.recipe import Recipe
+
 # Below this many weights, calling oneDNN costs more than it saves.
 _MIN_ONEDNN_WEIGHTS = 4096
 _TENSOR_CORE_MULTIPLE = 8
@@ -65,10 +67,13 @@ class HasFastPath(nn.Module):
 
 
 class MLP(HasFastPath):
-    def __init__(self, widths: Sequence[int], relu_last: bool = False) -> None:
+    def __init__(self, widths: Sequence[int], relu_last: bool = False, recipe: Recipe | None = None) -> None:
+        """With a `recipe`, each layer that has a ReLU gets its batch norm before that and its dropout after."""
         super().__init__()
         self.layers: Sequence[nn.Linear] = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))  # type: ignore[assignment]
-        self.relu_last = relu_last
+        self.relu_last, self.dropout = relu_last, recipe.dropout if recipe else 0.0
+        hidden = widths[1:] if relu_last else widths[1:-1]
+        self.norms = nn.ModuleList(map(nn.BatchNorm1d, hidden if recipe and recipe.batch_norm else ()))
 
     def initialize_as_reference(self) -> None:
         for layer in self.layers:
@@ -79,5 +84,6 @@ class MLP(HasFastPath):
         for number, layer in enumerate(self.layers, 1):
             values = _fast_linear(layer, values) if self.fast else layer(values)
             if self.relu_last or number < len(self.layers):
-                values = values.relu_()
+                values = (self.norms[number - 1](values) if self.norms else values).relu_()
+                values = nn.functional.dropout(values, self.dropout, self.training) if self.dropout else values
         return values

@@ -2,40 +2,83 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.loading.collate import Tensors
-from dlrm_pipeline.model.architecture import Architecture, choose_recipe
+from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.bodies.base import Body, body_class
 from dlrm_pipeline.model.bodies.dlrm import DLRMBody
-from dlrm_pipeline.model.custom import CustomInteraction, build_custom_interaction, pop_custom_interaction
+from dlrm_pipeline.model.custom import CustomInteraction, build_custom_interaction
 from dlrm_pipeline.model.devices import note_threads_in_use
 from dlrm_pipeline.model.embeddings import Embeddings, Lookup, Placement
 from dlrm_pipeline.model.mlp import MLP, HasFastPath
 from dlrm_pipeline.model.numeric import NumericInput
-from dlrm_pipeline.options.base import with_options
-from dlrm_pipeline.options.training import ModelOptions
+from dlrm_pipeline.model.statistics.tables import ClickStatistics
 from dlrm_pipeline.storage.dataset import Data, DataReference
 
+# A DLRM's body parts can be reached, and replaced, on the model itself.
+_BODY_PARTS = ("interaction", "top")
+_STORED_APART = ("embeddings.", "statistics.")
 
-class Network(nn.Module):
-    """The layers of an architecture. Its tables hold nothing until they are initialized or loaded."""
+
+class ClickModel(nn.Module):
+    """What users score with: one `Network`, or an ensemble of them."""
 
     data_reference: DataReference | None = None
 
+    @property
+    def networks(self) -> list["Network"]:
+        raise NotImplementedError
+
+    def logits_with(self, inputs: Tensors, lookups: Sequence[Lookup]) -> Tensor:
+        """`lookups` has one for each network."""
+        raise NotImplementedError
+
+    def forward(self, dense: Tensor, sparse: Tensor | None = None) -> Tensor:
+        """Logits [B] from `dense` [B, N] and `sparse` [B, S] as a `Batch` holds them, or from a `Batch`."""
+        if sparse is None:
+            dense, sparse = dense[0], dense[1]
+        return self.logits_with({"dense": dense, "sparse": sparse}, self.plain_lookups())
+
+    def plain_lookups(self) -> list[Lookup]:
+        return [Lookup(network.embeddings.groups) for network in self.networks]
+
+    @property
+    def encoder(self) -> Encoder:
+        return self.networks[0].architecture.encoder
+
+    @property
+    def device(self) -> torch.device:
+        return self.networks[0].numeric.mean.device
+
+    def use_fast_paths(self, fast: bool) -> None:
+        """They give the same results up to rounding, and cannot be traced or differentiated twice."""
+        for module in self.modules():
+            if isinstance(module, HasFastPath):
+                module.fast = fast
+
+
+class Network(ClickModel):
+    """The layers of an architecture. Its tables hold nothing until they are initialized or loaded."""
+
     def __init__(
-        self, architecture: Architecture, placement: Placement, custom: CustomInteraction | None = None
+        self,
+        architecture: Architecture,
+        placement: Placement,
+        custom: CustomInteraction | None = None,
+        statistics: ClickStatistics | None = None,
     ) -> None:
         super().__init__()
         note_threads_in_use()
         self.architecture, recipe = architecture, architecture.recipe
-        numbers, count = len(architecture.schema.dense), architecture.vectors
+        numbers, count = architecture.bottom_inputs, architecture.vectors
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(recipe.seed)
+            torch.default_generator.manual_seed(recipe.stream_seed)
             self.numeric = NumericInput(architecture)
             self.bottom = MLP([numbers, *recipe.bottom_mlp, recipe.embedding_dim], relu_last=True) if numbers else None
             interaction = build_custom_interaction(custom, count, recipe)
@@ -45,26 +88,36 @@ class Network(nn.Module):
             for module in self.modules() if recipe.init == "reference" else ():
                 if isinstance(module, MLP):
                     module.initialize_as_reference()
+        self.statistics = statistics if recipe.click_statistics else None
         self.to(placement.device)
         self.embeddings = Embeddings(architecture, placement)
         self.register_load_state_dict_pre_hook(_rename_released_keys)
 
-    def forward(self, dense: Tensor, sparse: Tensor | None = None) -> Tensor:
-        """Logits [B] from `dense` [B, N] and `sparse` [B, S] as a `Batch` holds them, or from a `Batch`."""
-        if sparse is None:
-            dense, sparse = dense[0], dense[1]
-        return self.logits({"dense": dense, "sparse": sparse})
+    @property
+    def networks(self) -> list["Network"]:
+        return [self]
 
-    def logits(self, inputs: Tensors, lookup: Lookup | None = None) -> Tensor:
+    def logits_with(self, inputs: Tensors, lookups: Sequence[Lookup]) -> Tensor:
+        return self.logits(inputs, lookups[0])
+
+    def logits(self, inputs: Tensors, lookup: Lookup) -> Tensor:
         """The one path from inputs to logits. Training and export each bring a `lookup` of their own."""
-        lookup = lookup or Lookup(self.embeddings.groups)
-        if not lookup.trusts_ids:
-            inputs = inputs | {"sparse": self.embeddings.unknown_as_rare(inputs["sparse"])}
+        inputs = inputs if lookup.trusts_ids else self.with_known_ids(inputs)
         embeddings = lookup(self.table_indices(inputs))
-        dense, sparse = lookup.local_slice(inputs["dense"]), lookup.local_slice(inputs["sparse"])
-        vectors = [self.bottom(self.numeric(dense)).unsqueeze(1)] if self.bottom else []
-        vectors += [self.embeddings.combine(embeddings, sparse)] if embeddings else []
+        inputs = {name: lookup.local_slice(tensor) for name, tensor in inputs.items()}
+        numbers = [self.numeric(inputs["dense"])] if self.architecture.schema.dense else []
+        numbers += [] if self.statistics is None else [self.statistics_of(inputs)]
+        vectors = [self.bottom(torch.cat(numbers, 1)).unsqueeze(1)] if self.bottom else []
+        vectors += [self.embeddings.combine(embeddings, inputs["sparse"])] if embeddings else []
         return self.body(torch.cat(vectors, 1))
+
+    def with_known_ids(self, inputs: Tensors) -> Tensors:
+        return inputs | {"sparse": self.embeddings.unknown_as_rare(inputs["sparse"])}
+
+    def statistics_of(self, inputs: Tensors) -> Tensor:
+        """An ensemble computes them once, and passes them to its members among the inputs."""
+        assert self.statistics is not None
+        return inputs["statistics"] if "statistics" in inputs else self.statistics(inputs)
 
     def table_indices(self, inputs: Tensors) -> Tensor:
         buckets = self.numeric.buckets(inputs["dense"]) if self.architecture.bucketed else None
@@ -79,40 +132,15 @@ class Network(nn.Module):
             clicks, rows = data.record.clicks["train"], data.rows["train"] + data.record.downsampled_rows
             self.body.output_bias.fill_(math.log((clicks + 0.5) / (rows - clicks + 0.5)))
 
-    def use_fast_paths(self, fast: bool) -> None:
-        """They give the same results up to rounding, and cannot be traced or differentiated twice."""
-        for module in self.modules():
-            if isinstance(module, HasFastPath):
-                module.fast = fast
-
     def dense_state(self) -> dict[str, Tensor]:
-        """The state of all but the tables."""
-        return {name: value for name, value in self.state_dict().items() if not name.startswith("embeddings.")}
+        """The state of all but the tables and the click statistics, which have files of their own."""
+        return {name: value for name, value in self.state_dict().items() if not name.startswith(_STORED_APART)}
 
-    @property
-    def interaction(self) -> Any:
-        """A DLRM's interaction."""
-        return self.body.interaction
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.body, name) if name in _BODY_PARTS else super().__getattr__(name)
 
-    @property
-    def top(self) -> Any:
-        """A DLRM's top MLP."""
-        return self.body.top
-
-
-class DLRM(Network):
-    """An ordinary `nn.Module` that gives logits, sized for a dataset."""
-
-    @with_options(ModelOptions)
-    def __init__(self, data: Data, **keywords: Any) -> None:
-        """`interaction` may also be a module from [B, F, D] to [B, K], or a class that makes one from F and D."""
-        if not isinstance(data, Data):
-            raise PipelineError(f"DLRM takes the dataset that open_data gives, not a {type(data).__name__}.")
-        custom = pop_custom_interaction(keywords)
-        recipe = choose_recipe(data, ModelOptions.parse(keywords).choices, custom)
-        super().__init__(Architecture.of(recipe, data.encoder), Placement(), custom)
-        self.data_reference = data.reference
-        self.initialize(data)
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.body, name, value) if name in _BODY_PARTS else super().__setattr__(name, value)
 
 
 def current_name(saved: str, prefix: str = "") -> str:

@@ -5,10 +5,12 @@ import torch
 from torch import Tensor, nn
 
 from dlrm_pipeline.model.architecture import Architecture
-from dlrm_pipeline.storage.stored_split import StoredSplit
+from dlrm_pipeline.model.key_table import CODE_BITS, KeyTable, value_codes
+from dlrm_pipeline.storage.stored_split import Split
 
 _CLIP_DEVIATIONS = 5.0
 _SAMPLE_ROWS = 100_000
+_MIN_VALUE_COUNT = 5
 
 
 class NumericInput(nn.Module):
@@ -17,6 +19,7 @@ class NumericInput(nn.Module):
     scale: Tensor
     edges: Tensor
     first_bucket: Tensor
+    key_prefixes: Tensor
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
@@ -31,14 +34,18 @@ class NumericInput(nn.Module):
         # NaN is at or above no edge, and any number is above the first: bucket 0 is for missing values.
         self.register_buffer("edges", torch.full((len(columns), buckets), torch.inf))
         self.edges[:, :1] = -torch.inf
+        capacity = architecture.recipe.numeric_values if columns else 0
+        self.frequent_values = KeyTable(capacity) if capacity else None
+        self.register_buffer("key_prefixes", torch.arange(len(columns)) << CODE_BITS, persistent=False)
 
-    def fit(self, training_rows: StoredSplit) -> None:
+    def fit(self, training_rows: Split) -> None:
         """Take scales and quantiles from a sample of the training rows."""
         if not self.standard and not self.edges.numel():
             return
-        sample = _even_sample(training_rows)
+        sample = even_sample(training_rows)
         logs = self._log(torch.from_numpy(sample).to(self.mean.device)).cpu().numpy().astype(np.float64)
-        levels = np.linspace(0, 1, self.edges.shape[1] + 1)[1:-1]
+        if self.frequent_values:
+            self.frequent_values.fill(frequent_value_keys(sample)[: len(self.frequent_values.keys) - 1])
         for index, column in enumerate(sample.T):
             present = ~np.isnan(column)
             if not present.any():
@@ -48,7 +55,7 @@ class NumericInput(nn.Module):
                 logs[present, index].mean(),
                 1 / deviation if deviation > 1e-30 else 1,
             )
-            edges = _edges(column[present], levels)
+            edges = _edges(column[present], self.edges.shape[1])
             self.edges[index, 1 : 1 + len(edges)] = torch.from_numpy(edges)
 
     def _log(self, dense: Tensor) -> Tensor:
@@ -65,19 +72,36 @@ class NumericInput(nn.Module):
 
     def buckets(self, dense: Tensor) -> Tensor:
         """[B, N] to rows of the buckets' table. Raw values are compared, so every runtime agrees exactly."""
-        return (dense.unsqueeze(2) >= self.edges).sum(2, dtype=torch.int32) + self.first_bucket
+        rows = (dense.unsqueeze(2) >= self.edges).sum(2, dtype=torch.int32) + self.first_bucket
+        if self.frequent_values is None:
+            return rows
+        entries = self.frequent_values(value_codes(dense) + self.key_prefixes)
+        return torch.where(entries > 0, entries + (self.edges.numel() + len(self.edges) - 1), rows)
 
 
-def _even_sample(split: StoredSplit) -> np.ndarray:
-    """Runs of 1,000 rows from all over the split, so that rows in time order are covered with few reads."""
-    if split.rows <= _SAMPLE_ROWS:
-        return split.sample(_SAMPLE_ROWS)["dense"]
-    starts = np.linspace(0, split.rows - 1000, _SAMPLE_ROWS // 1000).astype(np.int64)
-    return split.take((starts[:, None] + np.arange(1000)).ravel())["dense"]
+def frequent_value_keys(sample: np.ndarray) -> np.ndarray:
+    """The keys of the values that come often enough to learn a row for, the most frequent first."""
+    keys = value_codes(torch.from_numpy(sample)).numpy() + (np.arange(sample.shape[1]) << CODE_BITS)
+    keys, counts = np.unique(keys[~np.isnan(sample)], return_counts=True)
+    return keys[np.argsort(-counts, kind="stable")][: np.count_nonzero(counts >= _MIN_VALUE_COUNT)]
 
 
-def _edges(values: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """A bucket ends just above each quantile, so a value that fills several quantiles gets one to itself."""
-    values = np.sort(values)
-    after = np.searchsorted(values, values[(levels * len(values)).astype(np.int64)], side="right")
-    return np.unique(values[after[after < len(values)]])
+def even_sample(split: Split) -> np.ndarray:
+    return split.sample(_SAMPLE_ROWS, in_runs=True)["dense"]
+
+
+def _edges(values: np.ndarray, buckets: int) -> np.ndarray:
+    """Where each bucket but the first begins. Buckets hold equal shares of the rows, as far as repeats allow.
+
+    A value counts for no more than one bucket's share. In a column that is 96% zeros, the other 4% thus get all the
+    buckets but one.
+    """
+    distinct, counts = np.unique(values, return_counts=True)
+    if len(distinct) <= buckets or buckets < 2:
+        return distinct[1 : max(buckets, 1)]
+    ranked = np.sort(counts)[::-1]
+    shares = (counts.sum() - np.cumsum(ranked[:buckets]) + ranked[:buckets]) / np.arange(buckets, 0, -1)
+    share = shares[np.argmax(ranked[:buckets] <= shares)]
+    capped = np.minimum(counts, share)
+    bucket_of = ((np.cumsum(capped) - capped / 2) / share).astype(np.int64).clip(max=buckets - 1)
+    return distinct[1:][np.diff(bucket_of) > 0]

@@ -8,7 +8,7 @@ import torch
 
 from dlrm_pipeline.base.console import format_bytes
 from dlrm_pipeline.base.memory import free_host_memory
-from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.errors import NotEnoughRoom
 from dlrm_pipeline.model.architecture import Architecture, Table
 from dlrm_pipeline.model.embeddings import Place, Placement
 
@@ -77,8 +77,8 @@ class PlacementPlanner:
         if needed > (free := free_host_memory()):
             raise self._too_large("host", needed, free)
 
-    def _too_large(self, where: str, needed: int, free: int, more: str = "") -> PipelineError:
-        return PipelineError(
+    def _too_large(self, where: str, needed: int, free: int, more: str = "") -> NotEnoughRoom:
+        return NotEnoughRoom(
             f"The tables need {format_bytes(needed)} of {where} memory, and {format_bytes(free)} is free. Pass {more}"
             "--max-ids, --qr-above or a smaller --embedding-dim, use more machines, or preprocess with a higher "
             "--min-count or a smaller --hash-size."

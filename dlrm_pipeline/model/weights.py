@@ -15,7 +15,7 @@ from dlrm_pipeline.model.architecture import Table
 from dlrm_pipeline.model.embeddings import TableGroup
 from dlrm_pipeline.model.network import Network, current_name
 from dlrm_pipeline.options.recipe import CUSTOM
-from dlrm_pipeline.schema import RARE_ID
+from dlrm_pipeline.schema import FIRST_ID, RARE_ID
 from dlrm_pipeline.storage.run import Snapshot
 
 TableState = Callable[[TableGroup], Mapping[str, Tensor]]
@@ -88,9 +88,14 @@ def load_weights(snapshot: Snapshot, model: Network, state: TableState = _no_sta
                 if f"{table.name}/{name}" in file.keys():  # noqa: SIM118
                     _copy_rows(value[group.spans[table]], file.get_slice(f"{table.name}/{name}"))
     for table, group in model.embeddings.local_tables():
+        weight = group.weight[group.spans[table]]
         if saved_rows[table] < table.rows:
-            weight = group.weight[group.spans[table]]
             weight[saved_rows[table] :] = _rare_row(snapshot, model, table, weight)
+        if table.kind == "ids" and snapshot.recipe.min_count > 1:
+            # An extended vocabulary has rows for ids that were too rare to use them, and now may not be.
+            was_rare = torch.from_numpy(snapshot.encoder.counts(table.name)[: table.rows] < snapshot.recipe.min_count)
+            was_rare[:FIRST_ID] = False
+            weight[: len(was_rare)][was_rare.to(weight.device)] = weight[RARE_ID].clone()
 
 
 def _load_dense(snapshot: Snapshot, model: Network) -> None:
@@ -119,7 +124,7 @@ def _rare_row(snapshot: Snapshot, model: Network, table: Table, weight: Tensor) 
         return weight[RARE_ID].clone()
     # The ids of one quotient row have different remainders, so they cannot all get that vector. This row is the
     # least-squares fit. The remainders are read from their file, since another rank may hold them.
-    quotients, remainders = ([own for own in model.architecture.tables if own.kind == kind] for kind in _FACTORS)
+    quotients, remainders = ([other for other in model.architecture.tables if other.kind == kind] for kind in _FACTORS)
     partner = remainders[quotients.index(table)]
     with _opened(snapshot, _table_file(model, partner)) as file:
         factors = file.get_tensor(f"{partner.name}/weight").to(weight.device)

@@ -114,10 +114,10 @@ def with_options(options: type[Options]) -> Callable[[Function], Function]:
 
     def describe(function: Any) -> Any:
         signature = inspect.signature(function)
-        own = [entry for entry in signature.parameters.values() if entry.kind is not entry.VAR_KEYWORD]
+        explicit = [entry for entry in signature.parameters.values() if entry.kind is not entry.VAR_KEYWORD]
         added = [entry for name, entry in options.declared().items() if name not in signature.parameters]
         keywords = [inspect.Parameter(one.name, inspect.Parameter.KEYWORD_ONLY, default=one.default) for one in added]
-        function.__signature__ = signature.replace(parameters=own + keywords)
+        function.__signature__ = signature.replace(parameters=explicit + keywords)
         lines = [f"    {entry.name}: {entry.help}" for entry in added]
         function.__doc__ = "\n".join([inspect.cleandoc(function.__doc__ or ""), "", "Options:", *lines])
         return function

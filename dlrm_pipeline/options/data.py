@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from dlrm_pipeline.options.base import Options, option
 
 DEFAULT_DATA = "data/processed"
-DEFAULT_MIN_COUNT = 5
+# By default a column keeps rarer values than this too, as far as it stays within SMALL_VOCABULARY ids.
+USUAL_MIN_COUNT = 5
+SMALL_VOCABULARY = 100_000
 MAX_THREADS = 1024
 Names = tuple[str, ...]
 
@@ -58,7 +60,7 @@ class PreprocessOptions(ReadOptions):
     label: str | None = option(None, "the column to predict (default: found by its name)", metavar="COL", tags=(ROLE,))
     min_count: int | None = option(
         None,
-        f"training rows that a value needs to get its own id (default: {DEFAULT_MIN_COUNT})",
+        f"training rows that a value needs to get its own id (default: from 1 to {USUAL_MIN_COUNT}, by the column)",
         least=1,
         tags=(RECORDED,),
     )

@@ -10,6 +10,10 @@ PRESET_NAMES = ("auto", "dlrm-kaggle", "dlrm-terabyte", "mlperf", "mlperf-dcnv2"
 MODELS = {
     "dlrm": "dlrm.DLRMBody",
     "deepfm": "deepfm.DeepFM",
+    "dcnv3": "dcnv3.DCNv3",
+    "finalmlp": "finalmlp.FinalMLP",
+    "autoint": "autoint.AutoInt",
+    "masknet": "masknet.MaskNet",
 }  # fmt: skip
 
 CUSTOM = "custom "
@@ -27,7 +31,7 @@ BODY = "body"
 
 _SHAPE = (MODEL, FIXED)
 _MAX_WIDTH = 1 << 20
-_NEEDS_CROSS = ("--interaction cross", lambda recipe: recipe.interaction == "cross")
+_NEEDS_CROSS = ("--interaction cross", lambda recipe: recipe.interaction == "cross" or recipe.model != "dlrm")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +77,13 @@ class Recipe:
         tags=(*_SHAPE, BODY),
     )
     cross_layers: int = option(
-        3, "layers of the cross network", "model", least=1, most=1000, tags=(*_SHAPE, BODY), needs=_NEEDS_CROSS
+        3,
+        "layers of the cross network, or of attention",
+        "model",
+        least=1,
+        most=1000,
+        tags=(*_SHAPE, BODY),
+        needs=_NEEDS_CROSS,
     )
     cross_rank: int = option(
         64, "rank of each cross layer", "model", least=1, most=_MAX_WIDTH, tags=(*_SHAPE, BODY), needs=_NEEDS_CROSS
@@ -88,6 +98,34 @@ class Recipe:
     numeric_buckets: int = option(
         0, "also embed each number by this many quantile buckets; 0 for none", "model", least=0, most=1024, tags=_SHAPE
     )
+    numeric_values: int = option(
+        0,
+        "give this many of the most frequent numbers a row of their own, in place of their bucket's",
+        "model",
+        least=0,
+        most=1 << 24,
+        tags=_SHAPE,
+        needs=("--numeric-buckets", lambda recipe: recipe.numeric_buckets or not recipe.numeric_values),
+    )
+    click_statistics: int = option(
+        0,
+        "add the count and click rate of this many columns and pairs of columns as inputs; 0 for none",
+        "model",
+        least=0,
+        tags=_SHAPE,
+    )
+    min_count: int = option(
+        1, "training rows that an id needs to get an embedding; rarer ids share one", "model", least=1, tags=_SHAPE
+    )
+    dropout: float = option(
+        0.0,
+        "share of the body's hidden units to drop in training",
+        "model",
+        least=0,
+        most=0.99,
+        tags=(MODEL, INHERITED, BODY),
+    )
+    batch_norm: bool = option(False, "normalise the body's hidden layers by batch", "model", tags=(*_SHAPE, BODY))
     init: str = option("reference", "how weights are initialised", "model", choices=("small", "reference"), tags=_SHAPE)
 
     max_ids: int | None = option(
@@ -111,6 +149,9 @@ class Recipe:
         needs=("--qr-above", lambda recipe: recipe.qr_above is not None),
     )
 
+    replica: int = option(
+        0, "another random draw under the same --seed; trials and members each have one", "optimization", least=0
+    )
     optimizer: str = option(
         "sgd", "for the MLPs", "optimization", choices=("sgd", "adamw", "adagrad"), tags=(INHERITED,)
     )
@@ -152,6 +193,11 @@ class Recipe:
         choices=("float32", "bf16"),
     )
     plain: bool = option(False, "use plain float32 torch operations in place of the fast paths", "resources")
+
+    @property
+    def stream_seed(self) -> int:
+        """What seeds the weights, the order of rows and dropout."""
+        return (self.seed + self.replica * 0x9E3779B97F4A7C15) % 2**63
 
     def total_steps(self, rows: int) -> int:
         """The length of a run on this many training rows, unless it stops early."""

@@ -27,9 +27,9 @@ class ModelOptions(Options):
 
     @classmethod
     def parse(cls, keywords: Mapping[str, Any]) -> Self:
-        values, own = cls._convert(keywords), options_of(cls)
-        choices = {name: value for name, value in values.items() if name not in own and value is not False}
-        return cls(choices=choices, **{name: value for name, value in values.items() if name in own})
+        values, fields = cls._convert(keywords), options_of(cls)
+        choices = {name: value for name, value in values.items() if name not in fields and value is not False}
+        return cls(choices=choices, **{name: value for name, value in values.items() if name in fields})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +37,15 @@ class TrainOptions(ModelOptions):
     recipe_tag = None
 
     gpu: bool = option(False, "train on a GPU: CUDA, or MPS on Apple silicon")
+    trials: int | None = option(
+        None,
+        "recipes to try; 1 trains the first guess alone (default: as many as about 2 minutes allow)",
+        least=1,
+        most=10_000,
+    )
+    members: int | None = option(
+        None, "models whose mean is the result (default: those of the trials that help, up to 5)", least=1, most=1000
+    )
     resume: bool = option(False, "go on from the last checkpoint in --out, or start if there is none")
     overwrite: bool = option(False, "replace the run in --out")
     init_from: str | None = option(None, "start from this run's weights and optimizer state", metavar="RUN")

@@ -137,10 +137,10 @@ def count_times(chunk: Chunk) -> list[list[int]]:
 @kernel
 def _count_codes(codes: np.ndarray, starts: np.ndarray, splits: np.ndarray, counts: np.ndarray) -> None:
     for slot in range(len(codes)):
-        own, column = counts[starts[slot] :], codes[slot]
+        slot_counts, column = counts[starts[slot] :], codes[slot]
         for row in range(len(splits)):
             if splits[row] <= VAL:
-                own[np.uint32(column[row]), splits[row]] += 1
+                slot_counts[np.uint32(column[row]), splits[row]] += 1
 
 
 @kernel

@@ -77,7 +77,7 @@ def _draw_numbers(random: np.random.Generator, rows: int, column: int) -> np.nda
     return np.where(random.random(rows) < _MISSING_NUMBERS[column], np.nan, numbers)
 
 
-def _effect(values: np.ndarray, column: int, part: int) -> np.ndarray:
+def _loss_and_updates(values: np.ndarray, column: int, part: int) -> np.ndarray:
     """A fixed number for each value, with mean 0 and variance 1."""
     return ((mix_array((values * 32 + column) * 64 + part + 1) >> np.uint64(40)) / 2.0**24 - 0.5) * 12**0.5
 
@@ -85,10 +85,12 @@ def _effect(values: np.ndarray, column: int, part: int) -> np.ndarray:
 def _logits(values: list[np.ndarray], numbers: list[np.ndarray], day: int) -> np.ndarray:
     logits, turn = np.full(len(values[0]), -1.45), 0.25 * day
     for column, value in enumerate(values):
-        logits += 0.16 * (np.cos(turn) * _effect(value, column, 0) + np.sin(turn) * _effect(value, column, 1))
+        logits += 0.16 * (
+            np.cos(turn) * _loss_and_updates(value, column, 0) + np.sin(turn) * _loss_and_updates(value, column, 1)
+        )
     for left, right in _INTERACTING:
         for part in range(2, 2 + _RANK):
-            logits += 0.17 * _effect(values[left], left, part) * _effect(values[right], right, part)
+            logits += 0.17 * _loss_and_updates(values[left], left, part) * _loss_and_updates(values[right], right, part)
     for column, number in enumerate(numbers):
         standard = (np.log(number + 1.5) - _LOG_MEANS[column]) / _LOG_SPREADS[column]
         logits += 0.25 * np.sin(np.nan_to_num(standard, nan=1.0) + 2 * column)

@@ -25,7 +25,7 @@ from dlrm_pipeline.storage.stored_split import row_bytes
 
 RAW_FOLDER = Path("data/raw")
 _GENERATED = Path("data/generated.txt")
-# Raised when the working files change, so that a job never goes on from those of an earlier layout.
+# Increment this when the working files change, so that a job never goes on from those of an earlier layout.
 _WORK_LAYOUT = 2
 
 
@@ -45,8 +45,8 @@ def preprocess(
     inputs = _default_inputs(console) if inputs is None else inputs
     job = plan_job(inputs, val, test, options)
     with files.locked(out):
-        if not options.overwrite and DATASET.holds(out) and (data := open_data(out)).record.job_digest == job.digest:
-            shutil.rmtree(writing.build_folder(out), ignore_errors=True)
+        if not options.overwrite and DATASET.holds(out) and job.made((data := open_data(out)).record):
+            shutil.rmtree(writing.build_path(out), ignore_errors=True)
             console.say(f"{out} is up to date.")
             return data
         writing.check_target(DATASET, out, options.overwrite, hint="as its inputs or options differ, ")
@@ -110,7 +110,7 @@ def _boot_id() -> str:
 @contextmanager
 def _working_folder(out: Path, signature: str, console: Console) -> Iterator[Path]:
     """A hidden folder that outlives a kill or an interrupt, so that the same job can resume from it."""
-    work, resumed = writing.build_folder(out), False
+    work, resumed = writing.build_path(out), False
     with suppress(OSError):
         resumed = (work / "signature").read_text() == signature
     if resumed:

@@ -11,18 +11,18 @@ from dlrm_pipeline.base.files import as_path
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.errors import PipelineError, listing, warn
 from dlrm_pipeline.options.base import options_of
-from dlrm_pipeline.options.data import DEFAULT_MIN_COUNT, RECORDED, ROLE, PreprocessOptions
+from dlrm_pipeline.options.data import RECORDED, ROLE, USUAL_MIN_COUNT, PreprocessOptions
 from dlrm_pipeline.preprocessing.roles import Roles, named_columns, named_times
 from dlrm_pipeline.preprocessing.splits import SplitRule
-from dlrm_pipeline.reading.binding import Wanted
+from dlrm_pipeline.reading.binding import ColumnRequest
 from dlrm_pipeline.reading.inputs import open_inputs
 from dlrm_pipeline.reading.reader import Reader
 from dlrm_pipeline.reading.source import Source
 from dlrm_pipeline.schema import Schema
-from dlrm_pipeline.storage.dataset import DATASET
+from dlrm_pipeline.storage.dataset import DATASET, Manifest
 from dlrm_pipeline.storage.encoder_files import open_encoder
 from dlrm_pipeline.storage.folder import Folder
-from dlrm_pipeline.storage.run import RUN
+from dlrm_pipeline.storage.run_records import RUN
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,19 @@ class Job:
     @cached_property
     def digest(self) -> str:
         """Of all that decides the output."""
+        return self._digest(self.recorded_options)
+
+    def made(self, manifest: Manifest) -> bool:
+        """Whether a dataset is this job's result. In the first release, the default minimum count was a fixed one."""
+        released = self.recorded_options | {"min_count": self.options.min_count or USUAL_MIN_COUNT}
+        return manifest.job_digest == self.digest or (
+            manifest.checksum_block_rows is None and manifest.job_digest == self._digest(released)
+        )
+
+    def _digest(self, options: dict[str, Any]) -> str:
         split_times = [reader.split_time for reader in self.readers]
         earlier = self.earlier.digest() if self.earlier else None
-        decisive = [self.identities, self.schema.to_json(), self.recorded_options, split_times, earlier]
+        decisive = [self.identities, self.schema.to_json(), options, split_times, earlier]
         return hashlib.sha256(json.dumps(decisive).encode()).hexdigest()[:32]
 
 
@@ -80,7 +90,7 @@ def plan_job(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> Jo
         roles = Roles([source for group in groups for source in group], options)
         schema, table = roles.schema, roles.table()
     split_time = _split_time(schema, options)
-    wanted = Wanted(schema, keep=options.keep, had_decimal_comma=bool(earlier and earlier.record.decimal_comma))
+    wanted = ColumnRequest(schema, keep=options.keep, had_decimal_comma=bool(earlier and earlier.record.decimal_comma))
 
     def readers(sources: list[Source], split_time: str | None = None) -> list[Reader]:
         return [Reader(source, wanted, split_time, options.skip_bad_rows) for source in sources]
@@ -138,15 +148,13 @@ def _complete_options(options: PreprocessOptions, earlier: Encoder | None) -> Pr
     if options.cluster and options.threads:
         raise PipelineError("A cluster's workers set their own threads. Leave out --threads.")
     if earlier is None:
-        return dataclasses.replace(
-            options, min_count=options.min_count or (None if options.hash_size else DEFAULT_MIN_COUNT)
-        )
+        return options
     clashing = options.changed_flags(*options_of(options, ROLE))
     if options.hash_size not in (None, earlier.hash_size) or (earlier.hash_size and options.min_count):
         clashing += options.changed_flags("hash_size", "min_count")
     if clashing:
         raise PipelineError(f"--extend keeps the columns and ids of {options.extend}. Leave out {listing(clashing)}.")
-    min_count = None if earlier.hash_size else options.min_count or earlier.min_count or DEFAULT_MIN_COUNT
+    min_count = None if earlier.hash_size else options.min_count or earlier.min_count
     return dataclasses.replace(options, hash_size=earlier.hash_size, min_count=min_count)
 
 

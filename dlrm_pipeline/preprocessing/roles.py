@@ -112,7 +112,7 @@ class Roles:
             request = FieldRequest([], [], [source.columns.index(name) for name in names], len(source.columns))
             for block in (block for piece in source.pieces(1 << 24) for block in source.cells(piece, request)):
                 for name, array in zip(names, block.texts, strict=True):
-                    if name not in found and (values := _filled(array, name)):
+                    if name not in found and (values := _non_empty_values(array, name)):
                         found[name] = values
                 rows += len(block.numbers)
                 if len(found) == len(names) or rows >= _MAX_ROWS_TO_SEARCH:
@@ -235,7 +235,7 @@ class Roles:
         )
 
 
-def _filled(array: Any, name: str) -> list[str]:
+def _non_empty_values(array: Any, name: str) -> list[str]:
     import pyarrow.compute
 
     from dlrm_pipeline.reading.values.arrow import kept_text

@@ -106,9 +106,9 @@ def _partition_rows(
     for first in range(0, len(tags), _TILE):  # Codes are stored by column; a tile is transposed within the cache.
         count = min(_TILE, len(tags) - first)
         for slot in range(slots):
-            own, column = ids[starts[slot] :], codes[slot, first:]
+            slot_ids, column = ids[starts[slot] :], codes[slot, first:]
             for row in range(count):
-                tile[row, slot] = own[np.uint32(column[row])]
+                tile[row, slot] = slot_ids[np.uint32(column[row])]
         for row in range(count):
             bucket = buckets[first + row]
             record = spill[cursors[bucket]]

@@ -40,10 +40,10 @@ class Stages:
         splitter = self._plan_splits(groups)
         counts = self.executor.run("count", [partial(count_chunk, chunk, splitter) for chunk in chunks])
         rows, clicks, missing = (
-            np.sum([own[name] for own in counts], axis=0) for name in ("rows", "clicks", "missing")
+            np.sum([counted[name] for counted in counts], axis=0) for name in ("rows", "clicks", "missing")
         )
         self._check_rows(rows, clicks)
-        self._check_weights(rows, np.max([own["largest_weights"] for own in counts], axis=0))
+        self._check_weights(rows, np.max([counted["largest_weights"] for counted in counts], axis=0))
         encoder, features = self._fit(chunks, missing[len(self.schema.dense) :].tolist())
         self._write_kept(chunks, splitter, counts)
         digest = self._shuffle(chunks, splitter, counts, rows[:DOWNSAMPLED].tolist())
@@ -148,7 +148,7 @@ class Stages:
 
     def _fit(self, chunks: list[Chunk], missing: list[int]) -> tuple[Encoder, list[dict[str, Any]]]:
         options = self.options
-        job = VocabularyJob(chunks, options.min_count or 1, options.hash_size, self.job.earlier, self.out)
+        job = VocabularyJob(chunks, options.min_count, options.hash_size, self.job.earlier, self.out)
         tasks = [partial(fit_feature, job, feature, rows, self.work) for feature, rows in enumerate(missing)]
         features = self.executor.run("vocabulary", tasks)
         sizes = [feature["size"] for feature in features]
@@ -160,7 +160,7 @@ class Stages:
         tasks = []
         for split in (VAL, TEST) if self.options.keep else ():
             (self.out / SPLITS[split]).mkdir(exist_ok=True)
-            holding = [chunk for chunk, own in zip(chunks, counts, strict=True) if own["rows"][split]]
+            holding = [chunk for chunk, counted in zip(chunks, counts, strict=True) if counted["rows"][split]]
             path = self.out / SPLITS[split] / KEPT_FILE
             tasks.append(partial(write_kept, holding, splitter, split, self.options.keep, path))
         if tasks:
@@ -169,7 +169,7 @@ class Stages:
     def _shuffle(self, chunks: list[Chunk], splitter: Splitter, counts: list[dict[str, Any]], sizes: list[int]) -> int:
         """Returns a digest of all rows and their positions."""
         day_rows = [0] * len(splitter.day_ends)
-        for day, count in (pair for own in counts for pair in own["days"]):
+        for day, count in (pair for counted in counts for pair in counted["days"]):
             day_rows[day] += count
         shuffle = Shuffle(self.schema, splitter, Destinations.plan(sizes, day_rows, self.options), self.work, self.out)
         groups = _grouped(chunks, counts, shuffle.bucket_rows)
@@ -189,9 +189,9 @@ class Stages:
         writers = [shuffle.writer(split) for split in (TRAIN, VAL, TEST)]
         for writer in writers:
             writer.prepare()
-        light = dataclasses.replace(shuffle)  # Without its cached list of buckets, which a task does not need.
+        without_cache = dataclasses.replace(shuffle)  # Without its cached list of buckets, which a task does not need.
         tasks = [
-            partial(write_bucket, light, bucket, bucket_starts[:, number : number + 2])
+            partial(write_bucket, without_cache, bucket, bucket_starts[:, number : number + 2])
             for number, bucket in enumerate(shuffle.buckets)
         ]
         results = self.executor.run("write", tasks)
@@ -199,7 +199,7 @@ class Stages:
         for bucket, result in zip(shuffle.buckets, results, strict=True):
             checksums[bucket.split] += result["checksums"]
         self.executor.run(
-            "finish", [partial(writer.finish, own) for writer, own in zip(writers, checksums, strict=True)]
+            "finish", [partial(writer.finish, counted) for writer, counted in zip(writers, checksums, strict=True)]
         )
         return int(sum(result["digest"] for result in results) % 2**64)
 
@@ -207,20 +207,22 @@ class Stages:
         self, missing: np.ndarray, features: list[dict[str, Any]], counts: list[dict[str, Any]]
     ) -> dict[str, ColumnStatistics]:
         names = [*self.schema.dense, *(feature.name for feature in self.schema.features)]
-        checksums: Any = np.sum([np.array(own["checksums"], np.uint64) for own in counts], axis=0, dtype=np.uint64)
+        checksums: Any = np.sum(
+            [np.array(counted["checksums"], np.uint64) for counted in counts], axis=0, dtype=np.uint64
+        )
         details: list[dict[str, Any]] = [{"kind": "numeric"}] * len(self.schema.dense)
         details += [
             {
                 "kind": "categorical",
-                "distinct": own["distinct"],
-                "kept": own["size"] - FIRST_ID,
-                "unseen": own["unseen"],
+                "distinct": counted["distinct"],
+                "kept": counted["size"] - FIRST_ID,
+                "unseen": counted["unseen"],
             }
-            for own in features
+            for counted in features
         ]
         return {
-            name: ColumnStatistics(missing=float(rate), checksums={"val": f"{val:x}", "test": f"{test:x}"}, **own)
-            for name, own, rate, (val, test) in zip(names, details, missing, checksums.T.tolist(), strict=True)
+            name: ColumnStatistics(missing=float(rate), checksums={"val": f"{val:x}", "test": f"{test:x}"}, **counted)
+            for name, counted, rate, (val, test) in zip(names, details, missing, checksums.T.tolist(), strict=True)
         }
 
 
@@ -228,10 +230,10 @@ def _grouped(chunks: list[Chunk], counts: list[dict[str, Any]], max_rows: int) -
     """Consecutive chunks in groups of about `max_rows` rows."""
     groups: list[list[ChunkPosition]] = []
     rows_before, keys_before = np.zeros(DOWNSAMPLED + 1, np.int64), np.zeros(len(chunks[0].key_starts) - 1, np.int64)
-    for chunk, own in zip(chunks, counts, strict=True):
+    for chunk, counted in zip(chunks, counts, strict=True):
         if not groups or chunk.first_row - groups[-1][0].chunk.first_row + chunk.rows > max_rows:
             groups.append([])
         groups[-1].append(ChunkPosition(chunk, rows_before.tolist(), keys_before.tolist()))
-        rows_before += own["rows"]
+        rows_before += counted["rows"]
         keys_before += np.diff(chunk.key_starts)
     return groups

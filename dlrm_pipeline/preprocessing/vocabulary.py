@@ -12,6 +12,7 @@ from dlrm_pipeline.base.compiled import kernel
 from dlrm_pipeline.encoding.dictionary import Dictionary
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.encoding.lookups import Hashing, Vocabulary
+from dlrm_pipeline.options.data import SMALL_VOCABULARY, USUAL_MIN_COUNT
 from dlrm_pipeline.preprocessing.chunks import Chunk
 from dlrm_pipeline.preprocessing.splits import TRAIN, VAL
 from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID
@@ -23,7 +24,8 @@ _BATCH_KEYS = 1 << 17
 @dataclass(frozen=True)
 class VocabularyJob:
     chunks: list[Chunk]
-    min_count: int
+    min_count: int | None
+    """None lets each column have its own."""
     hash_size: int | None
     earlier: Encoder | None
     folder: Path
@@ -66,7 +68,8 @@ def _choose_keys(job: VocabularyJob, feature: int) -> tuple[np.ndarray, np.ndarr
         dictionary.add(old_keys)
     counts = _count_keys(job.chunks, feature, dictionary)
     first_new, distinct, total = 1 + len(old_keys), int(np.count_nonzero(counts[1:])), counts[1:].sum()
-    codes = first_new + np.flatnonzero(counts[first_new:] >= job.min_count)
+    min_count = job.min_count or _lowest_affordable_count(counts[first_new:], SMALL_VOCABULARY - len(old_keys))
+    codes = first_new + np.flatnonzero(counts[first_new:] >= min_count)
     keys = dictionary.keys_of(codes)
     del dictionary  # Sorting needs room of its own.
     counts_of_old, counts = counts[1:first_new].copy(), counts[codes]
@@ -76,6 +79,11 @@ def _choose_keys(job: VocabularyJob, feature: int) -> tuple[np.ndarray, np.ndarr
     counts[RARE_ID] = total - counts.sum()
     counts[: len(old_counts)] += old_counts
     return keys, counts, distinct
+
+
+def _lowest_affordable_count(counts: np.ndarray, room: int) -> int:
+    """Even a value that was seen once has a useful click rate, so rare values are kept where they cost little."""
+    return next((low for low in range(1, USUAL_MIN_COUNT) if np.count_nonzero(counts >= low) <= room), USUAL_MIN_COUNT)
 
 
 def _count_keys(chunks: list[Chunk], feature: int, dictionary: Dictionary) -> np.ndarray:
@@ -102,6 +110,6 @@ def _batches(chunks: list[Chunk], feature: int, split: int) -> Iterator[tuple[np
         batch.append(chunk)
         size += chunk.key_count(feature)
         if size >= _BATCH_KEYS or chunk is chunks[-1]:
-            keys = np.concatenate([own.keys(feature) for own in batch])
-            yield keys, np.concatenate([own.counts(feature)[:, split] for own in batch])
+            keys = np.concatenate([part.keys(feature) for part in batch])
+            yield keys, np.concatenate([part.counts(feature)[:, split] for part in batch])
             batch, size = [], 0

@@ -10,7 +10,7 @@ from dlrm_pipeline.schema import Column, Schema
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ColumnRequest:
     """What to read from each input."""
 
     schema: Schema
@@ -45,7 +45,7 @@ def find_column(name: str, columns: Sequence[str]) -> int | None:
 
 
 @lru_cache(maxsize=256)
-def bind_columns(wanted: Wanted, columns: tuple[str, ...], named: bool) -> Binding:
+def bind_columns(wanted: ColumnRequest, columns: tuple[str, ...], named: bool) -> Binding:
     """The message of an error follows the input's name."""
     schema = wanted.schema
     names = columns if named else _names_by_position(schema, columns)

@@ -79,7 +79,7 @@ def criteo_names(rows: TextRows) -> list[str] | None:
         index_only = not labelled and len(set(_column(rows, 0))) == len(rows) > 2
         leading = [[], ["Id" if index_only else "label"], ["Id", "label"]][first_id - len(CRITEO_DENSE)]
         full = len(leading) + _CRITEO_FIELDS
-        # TextRows of uneven width may have lost their trailing tabs; rows all of another width are not Criteo's.
+        # Rows of uneven width may have lost their trailing tabs; rows all of another width are not Criteo's.
         if usual > full or (max(widths) < full - 1 and len(widths) == 1):
             return None
     return None if leading is None else [*leading, *CRITEO_DENSE, *CRITEO_CATEGORICAL]

@@ -143,9 +143,9 @@ class PeerSource(Source):
             yield [_ArrayStream(stream, width) for stream, width in zip(streams, _WIDTHS, strict=True)]
 
     def check_forms(self, columns: list[Column]) -> None:
-        own = {column.name: column for column in self.declared}
+        declared = {column.name: column for column in self.declared}
         for column in columns:
-            forms = ("ids", "hex") if self.zipped and column.role == "categorical" else (own[column.name].form,)
+            forms = ("ids", "hex") if self.zipped and column.role == "categorical" else (declared[column.name].form,)
             if column.form not in forms:
                 raise PipelineError(
                     f"{self.name} holds a peer's arrays, where column {column.name} is {forms[0]}, and here it "

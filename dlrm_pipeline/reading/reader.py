@@ -10,7 +10,7 @@ import numpy as np
 from dlrm_pipeline.base.arrays import Arrays, take_rows
 from dlrm_pipeline.errors import PipelineError, warn
 from dlrm_pipeline.reading import peers
-from dlrm_pipeline.reading.binding import Wanted, bind_columns
+from dlrm_pipeline.reading.binding import ColumnRequest, bind_columns
 from dlrm_pipeline.reading.source import Cells, Piece, RowProblem, Source
 from dlrm_pipeline.reading.values import lists, times
 from dlrm_pipeline.reading.values.labels import LabelRule
@@ -53,7 +53,7 @@ class Reader:
     """One source, with its columns bound and its own ways of writing numbers and labels detected."""
 
     def __init__(
-        self, source: Source, wanted: Wanted, split_time: str | None = None, skip_bad_rows: bool | None = None
+        self, source: Source, wanted: ColumnRequest, split_time: str | None = None, skip_bad_rows: bool | None = None
     ) -> None:
         """`skip_bad_rows` is None where the caller has no such option to suggest."""
         self.source, self.schema, self.split_time, self.skip_bad_rows = source, wanted.schema, split_time, skip_bad_rows

@@ -17,7 +17,7 @@ from dlrm_pipeline.errors import PipelineError, import_extra
 from dlrm_pipeline.metrics.held_out import score_split
 from dlrm_pipeline.model import inference
 from dlrm_pipeline.model.mlp import HasFastPath
-from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.model.network import ClickModel
 from dlrm_pipeline.options.base import with_options
 from dlrm_pipeline.options.serving import ExportOptions
 from dlrm_pipeline.serving import samples
@@ -64,9 +64,9 @@ def export(run: Any, out: files.PathLike, **keywords: Any) -> Export:
 
 
 @contextmanager
-def _traceable(model: Network) -> Iterator[Network]:
+def _traceable(model: ClickModel) -> Iterator[ClickModel]:
     """The model on the CPU, in evaluation mode and with no fast path. The caller's model is left as it was."""
-    model = model if model.numeric.mean.is_cpu else copy.deepcopy(model).cpu()
+    model = model if model.device.type == "cpu" else copy.deepcopy(model).cpu()
     was_fast = any(module.fast for module in model.modules() if isinstance(module, HasFastPath))
     model.use_fast_paths(False)
     try:
@@ -76,16 +76,16 @@ def _traceable(model: Network) -> Iterator[Network]:
         model.use_fast_paths(was_fast)
 
 
-def _write(source: Scorer, model: Network, folder: Path, int8: bool) -> ExportRecord:
+def _write(source: Scorer, model: ClickModel, folder: Path, int8: bool) -> ExportRecord:
     from dlrm_pipeline.serving.onnx_graph import ExportModule, write_model
 
-    module, sample = ExportModule(model, int8), samples.sample_arrays(model)
+    module, sample = ExportModule(model, int8), samples.sample_arrays(model.networks[0])
     write_model(module, sample, folder)
     save_encoder(source.encoder, folder)
     record = ExportRecord(
         tables="int8" if int8 else "float32",
         table_bytes=(folder / TABLES_FILE).stat().st_size,
-        float32_table_bytes=sum(4 * group.weight.numel() for group in model.embeddings.groups),
+        float32_table_bytes=sum(4 * group.weight.numel() for one in model.networks for group in one.embeddings.groups),
         release=__version__,
     )
     contents = writing.record_files(folder)

@@ -9,7 +9,10 @@ from dlrm_pipeline.serving.onnx_scorer import Export
 from dlrm_pipeline.serving.scorer import Scorer
 from dlrm_pipeline.storage.export import EXPORT, MODEL_FILE
 from dlrm_pipeline.storage.folder import Folder, retry_if_replaced
-from dlrm_pipeline.storage.run import RUN
+from dlrm_pipeline.storage.run_records import RUN
+
+# What torch.compile and data-parallel training put around a model.
+_WRAPPERS = ("OptimizedModule", "DistributedDataParallel")
 
 
 def load(path: Any, *, gpu: bool = False, interaction: Any = None) -> Any:
@@ -35,21 +38,15 @@ def load(path: Any, *, gpu: bool = False, interaction: Any = None) -> Any:
 
 
 def _in_memory(model: Any, gpu: bool) -> Scorer:
-    from dlrm_pipeline.model.network import Network
+    from dlrm_pipeline.model.network import ClickModel
     from dlrm_pipeline.serving.torch_scorer import InMemoryModel
 
-    # torch.compile and DistributedDataParallel wrap a model.
-    model = (
-        next((module for module in model.modules() if isinstance(module, Network)), model) if _wraps(model) else model
-    )
-    if not isinstance(model, Network):
+    if type(model).__name__ in _WRAPPERS:
+        model = next((module for module in model.modules() if isinstance(module, ClickModel)), model)
+    if not isinstance(model, ClickModel):
         raise PipelineError(f"This takes a DLRM, a run or an export, not a {type(model).__name__}.")
-    if gpu and model.numeric.mean.is_cpu:
+    if gpu and model.device.type == "cpu":
         raise PipelineError(
             "A model in memory is scored where it is. Move it with model.cuda(), or leave out gpu=True."
         )
     return InMemoryModel(model)
-
-
-def _wraps(model: Any) -> bool:
-    return type(model).__name__ in ("OptimizedModule", "DistributedDataParallel")

@@ -16,7 +16,7 @@ from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.loading.collate import Tensors, to_tensors
 from dlrm_pipeline.model import inference
 from dlrm_pipeline.model.embeddings import Lookup, TableGroup
-from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.model.network import ClickModel
 from dlrm_pipeline.storage.export import MODEL_FILE, TABLES_FILE
 
 _OPSET = 18
@@ -32,7 +32,7 @@ class _GivenTables(Lookup):
         self.tables = tables
 
     def __call__(self, indices: Tensor) -> list[Tensor]:
-        return [self._gather(group.rows(indices)) for group in self.groups]  # On one CPU there is at most one group.
+        return [self._gather(group.rows(indices)) for group in self.groups]
 
     def _gather(self, rows: Tensor) -> Tensor:
         values, *scales = (nn.functional.embedding(rows, table).float() for table in self.tables)
@@ -42,38 +42,50 @@ class _GivenTables(Lookup):
 class ExportModule(nn.Module):
     """A model whose tables are arguments, so that the exporter never sees or copies them."""
 
-    def __init__(self, model: Network, int8: bool) -> None:
+    def __init__(self, model: ClickModel, int8: bool) -> None:
         super().__init__()
         self.unregistered = (model,)  # In a tuple it is no submodule, so its tables are not parameters of this one.
-        self.layers = nn.ModuleList(child for child in model.children() if child is not model.embeddings)
-        weights = [group.weight.detach() for group in model.embeddings.groups]
-        self.tables = [part for weight in weights for part in (_quantized(weight) if int8 else (weight,))]
+        layers = (child for one in model.networks for child in one.children() if child is not one.embeddings)
+        self.layers = nn.ModuleList(dict.fromkeys(layers))
+        self.tables: dict[str, Tensor] = {}
+        for number, network in enumerate(model.networks):
+            for group in network.embeddings.groups:  # On one CPU there is at most one.
+                parts = _quantized(group.weight.detach()) if int8 else (group.weight.detach(),)
+                self.tables |= zip(_table_names(number), parts, strict=False)
 
-    def forward(self, inputs: Tensors, tables: list[Tensor]) -> Tensor:
-        (model,) = self.unregistered
-        return model.logits(inputs, _GivenTables(model.embeddings.groups, tables)).sigmoid()
+    def forward(self, inputs: Tensors, tables: Tensors) -> Tensor:
+        return self.unregistered[0].logits_with(inputs, self._lookups(tables)).sigmoid()
 
     def score_arrays(self, arrays: Arrays) -> np.ndarray:
-        (model,) = self.unregistered
-        return inference.probabilities(model, arrays, _GivenTables(model.embeddings.groups, self.tables))
+        return inference.probabilities(self.unregistered[0], arrays, self._lookups(self.tables))
+
+    def _lookups(self, tables: Tensors) -> list[Lookup]:
+        return [
+            _GivenTables(network.embeddings.groups, [tables[name] for name in _table_names(number) if name in tables])
+            for number, network in enumerate(self.unregistered[0].networks)
+        ]
+
+
+def _table_names(member: int) -> tuple[str, str]:
+    name = f"table_{member + 1}" if member else "table"
+    return name, f"{name}_scales"
 
 
 def _quantized(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Each row as 8-bit integers, and its scale."""
     integers, scales = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight), 1)
-    for rows, own, scale in zip(*(tensor.split(_CHUNK_ROWS) for tensor in (weight, integers, scales)), strict=True):
+    for rows, rounded, scale in zip(*(tensor.split(_CHUNK_ROWS) for tensor in (weight, integers, scales)), strict=True):
         scale.copy_(rows.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127)
-        own.copy_((rows / scale).round())
+        rounded.copy_((rows / scale).round())
     return integers, scales
 
 
 def write_model(module: ExportModule, example: Arrays, folder: Path) -> None:
     """`example` holds some rows of the model's input arrays."""
-    names = ["table", "table_scales"][: len(module.tables)]
-    model, offset = _traced(module, to_tensors(take_rows(example, slice(3))), names), 0
+    model, offset = _traced(module, to_tensors(take_rows(example, slice(3)))), 0
     (folder / TABLES_FILE).touch()
     del model.graph.input[len(example) :]
-    for name, table in zip(names, module.tables, strict=True):
+    for name, table in module.tables.items():
         array = table.numpy()
         write_at(folder / TABLES_FILE, offset, [array])
         tensor = model.graph.initializer.add(
@@ -90,7 +102,7 @@ def write_model(module: ExportModule, example: Arrays, folder: Path) -> None:
     (folder / MODEL_FILE).write_bytes(model.SerializeToString())
 
 
-def _traced(module: ExportModule, example: Tensors, table_names: list[str]) -> Any:
+def _traced(module: ExportModule, example: Tensors) -> Any:
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     try:
@@ -98,13 +110,16 @@ def _traced(module: ExportModule, example: Tensors, table_names: list[str]) -> A
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
                 module.eval(),
-                (example, module.tables),
-                input_names=[*example, *table_names],
+                kwargs={"inputs": example, "tables": module.tables},
+                input_names=[*example, *module.tables],
                 output_names=["probability"],
                 opset_version=_OPSET,
                 dynamo=True,
                 verbose=False,
-                dynamic_shapes=({name: {0: "batch"} for name in example}, [None] * len(table_names)),
+                dynamic_shapes={
+                    "inputs": {name: {0: "batch"} for name in example},
+                    "tables": dict.fromkeys(module.tables),
+                },
             )
     except torch.onnx.OnnxExporterError as error:
         raise PipelineError(

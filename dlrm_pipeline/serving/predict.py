@@ -18,7 +18,7 @@ from dlrm_pipeline.options.serving import PredictOptions
 from dlrm_pipeline.reading.inputs import named_files
 from dlrm_pipeline.schema import MISSING_ID, RARE_ID
 from dlrm_pipeline.serving.load import load
-from dlrm_pipeline.serving.score_files import COLUMN, write_csv, write_parquet, written_by_predict
+from dlrm_pipeline.serving.score_files import COLUMN, mark_as_ours, write_csv, write_parquet, written_by_predict
 from dlrm_pipeline.serving.scorer import Scorer
 
 
@@ -44,6 +44,7 @@ def predict(run: Any, inputs: Any, out: files.PathLike | None = None, **keywords
             write_csv(tables, partial, options)
         else:
             write_parquet(tables, partial, options)
+        mark_as_ours(partial)
     console.say(f"{unseen.describe()}Wrote {unseen.rows:,} probabilities to {out}.")
     return out
 
@@ -57,7 +58,7 @@ def _check_output(out: Path, inputs: Any, options: PredictOptions) -> None:
         )
     if out.exists() and any(map(out.samefile, named_files(inputs))):
         raise PipelineError(f"{out} is one of the inputs. Choose another --out.")
-    if out.exists() and not options.overwrite and not written_by_predict(out):
+    if out.exists() and not options.overwrite and not written_by_predict(out, options.keep):
         raise PipelineError(
             f"{out} exists and does not hold scores as predict writes them. Pass --overwrite, or choose another --out."
         )

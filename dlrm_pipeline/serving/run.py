@@ -14,12 +14,14 @@ from dlrm_pipeline.metrics.report import Results
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.custom import CustomInteraction, build_custom_interaction
 from dlrm_pipeline.model.devices import choose_device
-from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.model.ensemble import combine
+from dlrm_pipeline.model.network import ClickModel, Network
 from dlrm_pipeline.model.placement import PlacementPlanner, free_device_memory
+from dlrm_pipeline.model.statistics.saving import load_statistics
 from dlrm_pipeline.model.weights import load_weights
 from dlrm_pipeline.serving.torch_scorer import TorchScorer
 from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.storage.run import open_run_folder
+from dlrm_pipeline.storage.run import Snapshot, open_run_folder
 
 
 class Run(TorchScorer):
@@ -27,10 +29,11 @@ class Run(TorchScorer):
         self.path, self.folder, self.interaction = path, open_run_folder(path), interaction
         super().__init__(self.folder.encoder)
         self.device, record = choose_device(gpu), self.folder.record
-        self._architecture = Architecture.of(record.recipe, self.encoder, record.factored)
         if interaction is not None:
             with torch.random.fork_rng(devices=[]):  # A wrong module is reported now, and not on first use.
-                build_custom_interaction(interaction, self._architecture.vectors, record.recipe)
+                build_custom_interaction(
+                    interaction, Architecture.of(record.recipe, self.encoder).vectors, record.recipe
+                )
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -39,7 +42,7 @@ class Run(TorchScorer):
 
     @property
     def options(self) -> dict[str, Any]:
-        """Every option that decided the result, with the preset's values filled in."""
+        """Every option that decided the result, with the preset's filled in. For an ensemble, its best member's."""
         return dict(to_json(self.folder.record.recipe))
 
     @property
@@ -54,16 +57,24 @@ class Run(TorchScorer):
         return Results.of(self.folder).figure()
 
     @cached_property
-    def model(self) -> Network:
-        """The best weights as an `nn.Module`, loaded on first use."""
-        planner = PlacementPlanner(self._architecture, self.device, training=False)
-        placement = planner.plan(free=free_device_memory(self.device))
-        planner.require_host_memory(placement, range(1))
-        model = Network(self._architecture, placement, self.interaction)
+    def model(self) -> ClickModel:
+        """The best weights as an `nn.Module`, loaded on first use. An ensemble has its models in `members`."""
+        model = self.folder.read_best(self._load_members)
         model.data_reference = self.folder.record.data
-        self.folder.read_best(lambda snapshot: load_weights(snapshot, model))
         model.use_fast_paths(self.device.type != "mps")
         return model.eval()
+
+    def _load_members(self, snapshots: list[Snapshot]) -> ClickModel:
+        networks, needs_statistics = [], any(snapshot.recipe.click_statistics for snapshot in snapshots)
+        statistics = load_statistics(self.folder) if needs_statistics else None
+        for snapshot in snapshots:
+            architecture = Architecture.of(snapshot.recipe, self.encoder, snapshot.factored)
+            planner = PlacementPlanner(architecture, self.device, training=False)
+            placement = planner.plan(free=free_device_memory(self.device))
+            planner.require_host_memory(placement, range(1))
+            networks.append(Network(architecture, placement, self.interaction, statistics))
+            load_weights(snapshot, networks[-1])
+        return combine(networks)
 
     def current_path(self) -> Path:
         """The folder's absolute path. Raises if it no longer holds this run."""

@@ -3,8 +3,10 @@
 import csv
 import io
 import itertools
+import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,17 +24,29 @@ COLUMN = "probability"
 _FORMULA, _NUMBER = r"^(?:[\t\r]|\s*[-+=@])", r"^[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?$"
 _QUOTED_CELL, _SCORE_CELL = rb'"(?:[^"]|"")*+",', rb"([01]|[\d.]+(?:e-\d+)?)\n"
 _BYTES_TO_RECOGNISE = 4 << 20
+_MARK, _PARQUET_MARK = "user.dlrm-pipeline.scores", {b"written by": b"dlrm-pipeline predict"}
 
 
-def written_by_predict(path: Path) -> bool:
-    """Whether a file is exactly in the form that the functions below write. Other tools' files differ in it."""
+def mark_as_ours(path: Path) -> None:
+    """Note the file's size in an extended attribute, where the file system has those."""
+    with suppress(AttributeError, OSError):
+        os.setxattr(path, _MARK, str(path.stat().st_size).encode())
+
+
+def written_by_predict(path: Path, keep: Sequence[str]) -> bool:
+    """Whether a file has our mark, or else is exactly in the form that the functions below write."""
+    with suppress(AttributeError, OSError):
+        if os.getxattr(path, _MARK) == str(path.stat().st_size).encode():
+            return True
     try:
         if not path.stat().st_size:
             return True
         if path.suffix == ".csv":
             return _is_our_csv(path)
         schema = pyarrow.parquet.read_schema(path)
-        return not schema.metadata and schema.names[-1:] == [COLUMN] and schema.types[-1] == pa.float32()
+        if schema.metadata:
+            return schema.metadata == _PARQUET_MARK
+        return schema.names == [*keep, COLUMN] and schema.types[-1] == pa.float32()  # As the first release wrote it.
     except (OSError, ValueError, csv.Error, pa.ArrowException):
         return False
 
@@ -68,7 +82,7 @@ def write_parquet(tables: Iterator[Any], path: Path, options: PredictOptions) ->
         if first is not None
         else pa.schema([*((name, TEXT) for name in options.keep), (COLUMN, pa.float32())])
     )
-    with pyarrow.parquet.ParquetWriter(path, schema) as writer:
+    with pyarrow.parquet.ParquetWriter(path, schema.with_metadata(_PARQUET_MARK)) as writer:
         for table in itertools.chain([] if first is None else [first], tables):
             try:
                 writer.write_table(table.cast(schema))

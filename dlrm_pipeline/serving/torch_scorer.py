@@ -6,7 +6,7 @@ import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.model import inference
-from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.model.network import ClickModel
 from dlrm_pipeline.serving.scorer import Scorer
 from dlrm_pipeline.storage.dataset import Data
 
@@ -14,7 +14,7 @@ from dlrm_pipeline.storage.dataset import Data
 class TorchScorer(Scorer):
     @property
     @abstractmethod
-    def model(self) -> Network: ...
+    def model(self) -> ClickModel: ...
 
     def score_arrays(self, arrays: Arrays) -> np.ndarray:
         with inference.evaluating(self.model):
@@ -24,12 +24,12 @@ class TorchScorer(Scorer):
 class InMemoryModel(TorchScorer):
     """A `DLRM` that the user trained in a loop of their own. It is scored with its weights of the moment."""
 
-    def __init__(self, model: Network) -> None:
-        super().__init__(model.architecture.encoder)
+    def __init__(self, model: ClickModel) -> None:
+        super().__init__(model.encoder)
         self._model = model
 
     @property
-    def model(self) -> Network:
+    def model(self) -> ClickModel:
         return self._model
 
     def training_data(self) -> Data:

@@ -1,11 +1,12 @@
 """The dataset folder: its manifest, and `Data`, the open dataset."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.base.display import DisplayTable, Summary, percent
 from dlrm_pipeline.base.files import PathLike, as_path
 from dlrm_pipeline.errors import PipelineError
@@ -13,7 +14,7 @@ from dlrm_pipeline.options.data import DEFAULT_DATA, PreprocessOptions
 from dlrm_pipeline.schema import Schema
 from dlrm_pipeline.storage.encoder_files import ENCODER_FILES, open_encoder
 from dlrm_pipeline.storage.folder import Folder, FolderFormat, FolderReplaced, retry_if_replaced
-from dlrm_pipeline.storage.stored_split import StoredSplit
+from dlrm_pipeline.storage.stored_split import Split, StoredSplit
 
 if TYPE_CHECKING:
     from dlrm_pipeline.loading.dataset import ClickDataset
@@ -100,7 +101,7 @@ class Data:
         except PipelineError as error:
             raise self.folder.damaged(DATASET.marker, error) from error
         self.encoder = open_encoder(self.folder)
-        self.splits = {
+        self.splits: dict[str, Split] = {
             name: StoredSplit(self.folder, name, rows, self.encoder, record.checksum_block_rows)
             for name, rows in self.rows.items()
         }
@@ -126,6 +127,17 @@ class Data:
     def current_path(self) -> Path:
         """The folder's absolute path. Raises if it no longer holds this dataset."""
         return self.folder.current().path
+
+    def with_splits(self, splits: dict[str, Arrays]) -> "Data":
+        """This dataset with other rows, held in memory, in some of its splits."""
+        other = object.__new__(Data)
+        other.__dict__ |= {name: value for name, value in vars(self).items() if name not in SPLITS}
+        other.splits = self.splits | {name: Split(arrays) for name, arrays in splits.items()}
+        other.rows = {name: split.rows for name, split in other.splits.items()}
+        clicks = self.record.clicks | {name: int(arrays["labels"].sum()) for name, arrays in splits.items()}
+        dropped = self.record.downsampled_rows * other.rows["train"] // self.rows["train"]
+        other.record = replace(self.record, rows=other.rows, clicks=clicks, downsampled_rows=dropped)
+        return other
 
     def has_both_classes(self, split: str) -> bool:
         return 0 < self.record.clicks[split] < self.rows[split]

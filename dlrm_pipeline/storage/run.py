@@ -1,12 +1,11 @@
-"""The run folder: what it records, and which of its snapshots are the best and the last."""
+"""An open run folder: reading its best weights, and committing checkpoints."""
 
 import dataclasses
-import platform
 import re
-import sys
-import uuid
+import shutil
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,133 +13,52 @@ import numpy as np
 
 from dlrm_pipeline.base.files import files_below
 from dlrm_pipeline.base.swap import remove_files
+from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.options.base import options_of
-from dlrm_pipeline.options.recipe import CUSTOM, Recipe
-from dlrm_pipeline.storage.dataset import Data, DataReference
-from dlrm_pipeline.storage.encoder_files import ENCODER_FILES, open_encoder
-from dlrm_pipeline.storage.folder import DamagedFile, Folder, FolderFormat, Json, retry_if_replaced
+from dlrm_pipeline.options.recipe import Recipe
+from dlrm_pipeline.storage.dataset import Data
+from dlrm_pipeline.storage.encoder_files import open_encoder, save_encoder
+from dlrm_pipeline.storage.folder import DamagedFile, Folder, retry_if_replaced
+from dlrm_pipeline.storage.run_records import (
+    HISTORY_FILE,
+    METRICS_FILE,
+    RUN,
+    SCORES_FILE,
+    SEARCH_FOLDER,
+    SNAPSHOT,
+    SNAPSHOT_FILES,
+    HeldOut,
+    Member,
+    MetricsFile,
+    RunRecord,
+    Validation,
+)
 from dlrm_pipeline.storage.writing import Files, record_files, write_marker
 
 Result = TypeVar("Result")
-METRICS_FILE, HISTORY_FILE, SCORES_FILE, REPORT_FILE = "metrics.json", "history.json", "scores.npy", "report.html"
-TENSORBOARD_FOLDER = "tensorboard"
-_SNAPSHOT_FILES = re.compile(r"step-\d{9,}(-unvalidated)?/((dense|optimizer|table-\d+)\.safetensors|state\.json)")
-# fmt: off
-_VERSION_1_OPTIONS = (
-    "preset", "embedding_dim", "bottom_mlp", "top_mlp", "batch_size", "seed", "interaction", "cross_layers",
-    "cross_rank", "numeric", "numeric_buckets", "init", "max_ids", "qr_above", "qr_collisions", "epochs", "max_steps",
-    "optimizer", "learning_rate", "weight_decay", "table_optimizer", "table_learning_rate", "table_l2", "schedule",
-    "warmup_steps", "validations_per_epoch", "patience", "precision", "plain",
-)
-# fmt: on
-
-
-@dataclass(frozen=True)
-class Origin:
-    """The snapshot that a run started from."""
-
-    path: str
-    snapshot: str
-    id: str | None = None
-
-
-@dataclass(frozen=True)
-class HeldOut:
-    """The rows that scores.npy covers, identified whatever vocabulary they were encoded with."""
-
-    split: str
-    checksums: dict[str, str]
-
-
-def _versions() -> dict[str, str]:
-    packages = {name: str(sys.modules[name].__version__) for name in ("dlrm_pipeline", "torch", "numpy")}
-    return packages | {"python": platform.python_version()}
-
-
-@dataclass(frozen=True)
-class RunRecord:
-    id: str
-    recipe: Recipe
-    factored: tuple[str, ...]
-    """The features that have quotient and remainder tables."""
-    versions: dict[str, str]
-    init_from: Origin | None
-    data: DataReference | None
-    held_out: HeldOut | None
-    best: str | None
-    checkpoint: str | None
-    finished: bool
-
-    @classmethod
-    def new(
-        cls, recipe: Recipe, factored: tuple[str, ...], data: DataReference | None, init_from: Origin | None = None
-    ) -> "RunRecord":
-        return cls(uuid.uuid4().hex, recipe, factored, _versions(), init_from, data, None, None, None, False)
-
-
-def _migrate(content: Json) -> Json:
-    """Options that came after version 1 take their defaults. It had no checksum, so its own options are checked."""
-    if content["format_version"] == 1:
-        declared = options_of(Recipe)
-        for name in _VERSION_1_OPTIONS:
-            value, choices = content["recipe"][name], declared[name].choices
-            if choices and value not in (*choices, None) and not str(value).startswith(CUSTOM):
-                raise ValueError(f"{name} cannot be {value!r}")
-    return content
-
-
-RUN = FolderFormat(
-    "run",
-    "run.json",
-    version=2,
-    record_type=RunRecord,
-    file_names=re.compile(
-        rf"{ENCODER_FILES}|{_SNAPSHOT_FILES.pattern}|(metrics|history)\.json|scores\.npy|report\.html"
-        r"|tensorboard/events\.out\.tfevents\.[^/]+"
-    ),
-    remedy="Name a folder that train wrote.",
-    migrate=_migrate,
-)
-
-
-@dataclass(frozen=True)
-class _SplitMetrics:
-    rows: int
-    auc: float | None
-    logloss: float | None
-    normalized_entropy: float | None
-    pr_auc: float | None
-    calibration: float | None
-
-
-@dataclass(frozen=True)
-class _Metrics:
-    """What metrics.json must hold. Users get the whole of it, as a dict."""
-
-    val: _SplitMetrics
-    test: _SplitMetrics
-    train: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Validation:
-    """An entry of history.json."""
-
-    step: int
-    epoch: float
-    seconds: float
-    train_loss: float
-    val_auc: float | None
-    val_logloss: float | None
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A `step-N` folder of a run."""
+    """A `step-N` or `member-N` folder of a run, and the model that it holds."""
 
     folder: Folder[RunRecord]
     name: str
+    recipe: Recipe
+    factored: tuple[str, ...]
+
+    @classmethod
+    def last_checkpoint(cls, folder: Folder[RunRecord]) -> "Snapshot":
+        assert folder.record.checkpoint is not None
+        return cls(folder, folder.record.checkpoint, folder.record.recipe, folder.record.factored)
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return open_encoder(self.folder)
+
+
+def as_member(snapshot: Snapshot, number: int) -> Member:
+    return Member(snapshot.recipe, snapshot.factored, f"member-{number + 1}")
 
 
 def snapshot_name(step: int, validation_pending: bool = False) -> str:
@@ -156,32 +74,37 @@ class RunFolder:
         self.encoder = open_encoder(self.folder)
         self.metrics: dict[str, Any] = {}
         if self.record.finished and self.record.data:
-            self.folder.read_json(METRICS_FILE, _Metrics)
+            self.folder.read_json(METRICS_FILE, MetricsFile)
             self.metrics = self.folder.read_json(METRICS_FILE, dict[str, Any])
 
     @property
     def record(self) -> RunRecord:
         return self.folder.record
 
-    def read_best(self, read: Callable[[Snapshot], Result]) -> Result:
-        """Call `read` with the snapshot to score with: the best on validation rows, or else the last.
+    @property
+    def has_weights(self) -> bool:
+        return bool(_best_members(self.record))
 
-        A run that is still training may remove that snapshot meanwhile. `read` is then called with the next one.
+    def read_best(self, read: Callable[[list[Snapshot]], Result]) -> Result:
+        """Call `read` with the snapshots to score with: an ensemble's members, or else the best, or else the last.
+
+        A run that is still training may remove a snapshot meanwhile. `read` is then called with the next one.
         """
         folder = self.folder.current()
-        while name := _best_snapshot(folder.record):
+        while members := _best_members(folder.record):
             try:
-                return read(Snapshot(folder, name))
+                return read([Snapshot(folder, one.snapshot, one.recipe, one.factored) for one in members])
             except DamagedFile:
                 folder = folder.current()
-                if _best_snapshot(folder.record) == name:
+                if _best_members(folder.record) == members:
                     raise
         raise PipelineError(f"{self.path} has no weights yet. Finish it: train --out {self.path} --resume")
 
     @property
     def history(self) -> list[Validation]:
         folder = self.folder.current()
-        return folder.read_json(HISTORY_FILE, list[Validation]) if folder.record.checkpoint else []
+        is_written = folder.record.checkpoint or folder.record.members
+        return folder.read_json(HISTORY_FILE, list[Validation]) if is_written else []
 
     def held_out(self) -> HeldOut:
         if not self.record.finished:
@@ -219,12 +142,37 @@ class RunFolder:
         self.folder = self.folder.current()
 
     def remove_stale_snapshots(self) -> None:
-        remove_files(self.path, _stale_snapshot_files(self.record, files_below(self.path)))
+        # safetensors and write_json each write to a hidden file first, which a kill leaves behind.
+        hidden = [path.relative_to(self.path).as_posix() for path in self.path.glob("*/.*")]
+        left = [name for name in hidden if re.fullmatch(rf"{SNAPSHOT}/\.(tmp\w{{6}}|state\.json\.partial)", name)]
+        remove_files(self.path, left + _stale_snapshot_files(self.record, files_below(self.path)))
+
+    def copy_member(self, snapshot: Snapshot, number: int) -> list[str]:
+        """Copy a snapshot, of this run or another, to a member's folder. Returns the names of the new files."""
+        target, names = as_member(snapshot, number).snapshot, []
+        (self.path / target).mkdir(exist_ok=True)
+        for name in (name for name in snapshot.folder.files if name.startswith(f"{snapshot.name}/")):
+            names.append(target + name.removeprefix(snapshot.name))
+            snapshot.folder.check(name)
+            shutil.copyfile(snapshot.folder.path / name, self.path / names[-1])
+        return names
 
     def _record_version_1_files(self) -> Files:
         """history.json is left out: until the run is finished, it is rewritten before each commit."""
         names = filter(RUN.file_names.fullmatch, files_below(self.path))
         return record_files(self.path, [name for name in names if name.startswith(("encoder/", "step-"))])
+
+
+def create_run(path: Path, record: RunRecord, encoder: Encoder) -> None:
+    """Make a folder a run with no weights yet. Any files that are in it become part of the run."""
+    path.mkdir(parents=True, exist_ok=True)
+    save_encoder(encoder, path)
+    write_marker(RUN, path, record, record_files(path))
+
+
+def remove_search_folders(path: Path) -> None:
+    for folder in path.glob(SEARCH_FOLDER + "[0-9a-f]" * 32):
+        shutil.rmtree(folder)
 
 
 def open_run_folder(path: Path) -> RunFolder:
@@ -236,13 +184,11 @@ def scores_stride(rows: int) -> int:
     return max(-(-rows // (1 << 20)), 1)
 
 
-def _best_snapshot(record: RunRecord) -> str | None:
-    return record.best or record.checkpoint
+def _best_members(record: RunRecord) -> tuple[Member, ...]:
+    name = record.best or record.checkpoint
+    return (Member(record.recipe, record.factored, name),) if name else record.members
 
 
 def _stale_snapshot_files(record: RunRecord, names: Iterable[str]) -> list[str]:
-    return [
-        name
-        for name in names
-        if _SNAPSHOT_FILES.fullmatch(name) and name.partition("/")[0] not in (record.best, record.checkpoint)
-    ]
+    named = record.best, record.checkpoint, *(member.snapshot for member in record.members)
+    return [name for name in names if SNAPSHOT_FILES.fullmatch(name) and name.partition("/")[0] not in named]

@@ -33,20 +33,11 @@ def block_checksums(arrays: Arrays, block_rows: int) -> list[list[int]]:
     ]
 
 
-class StoredSplit:
-    def __init__(self, folder: Folder[Any], name: str, rows: int, encoder: Encoder, block_rows: int | None) -> None:
-        """`block_rows` is None for a dataset of the first release, which has no checksums."""
-        self.name, self.rows, self._folder, self._encoder = name, rows, folder, encoder
-        self.arrays = {
-            array: folder.map_array(f"{name}/{array}.npy", spec.dtype, (rows, *spec.row_shape))
-            for array, spec in encoder.schema.arrays.items()
-        }
-        """The mapped files. Reading them directly checks nothing."""
-        self._block_rows = block_rows or MAX_BLOCK_ROWS
-        self._unchecked = np.ones(-(-rows // self._block_rows), bool)
-        self._all_checked = not rows
-        shape = len(self._unchecked), len(self.arrays)
-        self._checksums = folder.map_array(f"{name}/{CHECKSUMS_FILE}", np.uint32, shape) if block_rows else None
+class Split:
+    """Rows in arrays."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self.arrays, self.rows = arrays, count_rows(arrays)
 
     @property
     def nbytes(self) -> int:
@@ -54,21 +45,53 @@ class StoredSplit:
 
     def take(self, rows: np.ndarray) -> Arrays:
         """A copy of some rows, with one gather for each array."""
-        arrays = {name: array.take(rows, axis=0) for name, array in self.arrays.items()}
+        return {name: array.take(rows, axis=0) for name, array in self.arrays.items()}
+
+    def view(self, start: int, stop: int) -> Arrays:
+        return take_rows(self.arrays, slice(start, stop))
+
+    def blocks(self, size: int) -> Iterator[Arrays]:
+        """Read-only views of all rows in order, `size` at a time."""
+        return (self.view(start, min(start + size, self.rows)) for start in range(0, self.rows, size))
+
+    def sample(self, most: int, in_runs: bool = False) -> Arrays:
+        """At most so many rows, evenly spaced: one by one, or in 100 runs, which takes few reads of a large file."""
+        if in_runs and self.rows > most:
+            starts = np.linspace(0, self.rows - most // 100, 100).astype(np.int64)
+            return self.take((starts[:, None] + np.arange(most // 100)).ravel())
+        return self.take(np.arange(0, self.rows, max(-(-self.rows // most), 1)))
+
+    def verify(self) -> None:
+        """Rows in memory have nothing to be checked against."""
+
+
+class StoredSplit(Split):
+    """`arrays` are the mapped files. Reading them directly checks nothing."""
+
+    def __init__(self, folder: Folder[Any], name: str, rows: int, encoder: Encoder, block_rows: int | None) -> None:
+        """`block_rows` is None for a dataset of the first release, which has no checksums."""
+        super().__init__(
+            {
+                array: folder.map_array(f"{name}/{array}.npy", spec.dtype, (rows, *spec.row_shape))
+                for array, spec in encoder.schema.arrays.items()
+            }
+        )
+        self.name, self._folder, self._encoder = name, folder, encoder
+        self._block_rows = block_rows or MAX_BLOCK_ROWS
+        self._unchecked = np.ones(-(-rows // self._block_rows), bool)
+        self._all_checked = not rows
+        shape = len(self._unchecked), len(self.arrays)
+        self._checksums = folder.map_array(f"{name}/{CHECKSUMS_FILE}", np.uint32, shape) if block_rows else None
+
+    def take(self, rows: np.ndarray) -> Arrays:
+        arrays = super().take(rows)
         if not self._all_checked:
             self._check_blocks(np.atleast_1d(rows).astype(np.int64, copy=False) % self.rows // self._block_rows)
         return arrays
 
-    def blocks(self, size: int) -> Iterator[Arrays]:
-        """Read-only views of all rows in order, `size` at a time."""
-        for start in range(0, self.rows, size):
-            last = min(start + size, self.rows) - 1
-            self._check_blocks(np.arange(start // self._block_rows, last // self._block_rows + 1))
-            yield take_rows(self.arrays, slice(start, start + size))
-
-    def sample(self, most: int) -> Arrays:
-        """At most so many rows, evenly spaced."""
-        return self.take(np.arange(0, self.rows, max(-(-self.rows // most), 1)))
+    def view(self, start: int, stop: int) -> Arrays:
+        self._check_blocks(np.arange(start // self._block_rows, (stop - 1) // self._block_rows + 1))
+        return super().view(start, stop)
 
     def verify(self) -> None:
         self._check_blocks(np.arange(len(self._unchecked)))

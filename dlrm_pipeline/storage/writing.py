@@ -20,12 +20,12 @@ Files = dict[str, FileEntry]
 
 def check_target(form: FolderFormat[Any], target: Path, overwrite: bool, hint: str = "") -> None:
     """Refuse a target unless it is absent, empty, or wholly ours and to be overwritten."""
-    own = _own_files(form, target)
-    if own and not overwrite:
+    ours = _own_files(form, target)
+    if ours and not overwrite:
         raise PipelineError(
             f"{target} already holds a {form.kind}. Pass --overwrite to replace it, {hint}or choose another --out."
         )
-    if own and (foreign := sorted({*files_below(target)} - {*own})):
+    if ours and (foreign := sorted({*files_below(target)} - {*ours})):
         raise PipelineError(
             f"{target} also holds {listing(foreign)}, which dlrm-pipeline did not write. Move that away, "
             "or choose another --out."
@@ -48,7 +48,7 @@ def _own_files(form: FolderFormat[Any], target: Path) -> list[str]:
     return [form.marker, *filter(form.file_names.fullmatch, files_below(target))]
 
 
-def build_folder(target: Path) -> Path:
+def build_path(target: Path) -> Path:
     """Where the next generation of `target` is built."""
     return hidden_sibling(target, "partial")
 
@@ -56,7 +56,7 @@ def build_folder(target: Path) -> Path:
 @contextmanager
 def building(form: FolderFormat[Any], target: Path) -> Iterator[Path]:
     """Yield an empty folder that replaces `target` if the block succeeds. The block must write the marker."""
-    built = build_folder(target)
+    built = build_path(target)
     shutil.rmtree(built, ignore_errors=True)
     built.mkdir()
     try:

@@ -44,17 +44,17 @@ def use_checked_fast_paths(
     step: Step, batch: Tensors, capture: Callable[[Step, Tensors], StepFunction] | None
 ) -> StepFunction:
     step.set_rates(1.0)
-    expected = _effect(step, step, batch)
+    expected = _loss_and_updates(step, step, batch)
 
     def attempt(name: str, prepare: Callable[[], StepFunction]) -> StepFunction | None:
         function, reason = None, None
         try:
             function = prepare()
-            if not _agree(_effect(step, function, batch), expected):
+            if not _agree(_loss_and_updates(step, function, batch), expected):
                 reason = "its update differs from the plain step's"
         except Exception as error:  # Drivers and compilers fail in many ways, and plain torch works in all of them.
             reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        if reasons := [own for own in step.world.all_gather_object(reason) if own]:
+        if reasons := list(filter(None, step.world.all_gather_object(reason))):
             warn(f"{name} cannot be used here ({reasons[0]}). Training goes on in plain torch, more slowly.")
             return None
         return function
@@ -68,19 +68,19 @@ def use_checked_fast_paths(
     return (capture and attempt("A CUDA graph", lambda: capture(step, batch))) or step
 
 
-def _effect(step: Step, function: StepFunction, batch: Tensors) -> list[Tensor]:
+def _loss_and_updates(step: Step, function: StepFunction, batch: Tensors) -> list[Tensor]:
     """The loss of one step, and its change to each tensor."""
     with _rolled_back(step, batch) as changed:
         before, loss = _read(changed), function(batch)
         return [loss.clone(), *(after - old for after, old in zip(_read(changed), before, strict=True))]
 
 
-def _agree(found: list[Tensor], expected: list[Tensor]) -> bool:
+def _agree(actual: list[Tensor], expected: list[Tensor]) -> bool:
     # Adam's first update is the sign of the gradient, which rounding flips where that is near zero.
     # The sum of differences, unlike their norm, is not dominated by those few.
     return all(
         bool((ours - theirs).abs().sum() <= _TOLERANCE * theirs.abs().sum() + 1e-12 * theirs.numel())
-        for ours, theirs in zip(found, expected, strict=True)
+        for ours, theirs in zip(actual, expected, strict=True)
     )
 
 

@@ -6,7 +6,8 @@ import torch
 
 from dlrm_pipeline.base import files, records
 from dlrm_pipeline.model import weights
-from dlrm_pipeline.storage.run import HISTORY_FILE, RunFolder, Snapshot, snapshot_name
+from dlrm_pipeline.storage.run import RunFolder, Snapshot, snapshot_name
+from dlrm_pipeline.storage.run_records import HISTORY_FILE
 from dlrm_pipeline.storage.writing import Files, record_files
 from dlrm_pipeline.training.state import TrainingState
 from dlrm_pipeline.training.step import Step
@@ -30,7 +31,7 @@ def save(run: RunFolder, step: Step, state: TrainingState, validation_pending: b
     def commit() -> None:
         files.write_json(run.path / HISTORY_FILE, records.to_json(state.history))
         best = None if state.best_step is None else snapshot_name(state.best_step)
-        run.commit({file: entry for own in written for file, entry in own.items()}, checkpoint=name, best=best)
+        run.commit({file: entry for part in written for file, entry in part.items()}, checkpoint=name, best=best)
 
     world.run_on_leader(commit)
     if not world.is_leader:
@@ -51,16 +52,19 @@ def _write(path: Path, step: Step, state: TrainingState) -> Files:
     return record_files(path.parent, [f"{path.name}/{name}" for name in names])
 
 
+def read_state(snapshot: Snapshot) -> TrainingState:
+    return snapshot.folder.read_json(f"{snapshot.name}/{_STATE_FILE}", TrainingState)
+
+
 def restore(snapshot: Snapshot, step: Step) -> TrainingState:
     """Load the weights, and the state of each optimizer that is of the same kind as the saved one."""
     weights.load_weights(snapshot, step.model, lambda group: step.tables[group].state)
-    record = snapshot.folder.record
-    if record.data is None:  # An imported run has weights alone.
+    if snapshot.folder.record.data is None:  # An imported run has weights alone.
         return TrainingState()
     saved = weights.read_tensors(snapshot, _OPTIMIZER_FILE)
     try:
         for name, value in (
-            step.dense_optimizer_state().items() if record.recipe.optimizer == step.recipe.optimizer else ()
+            step.dense_optimizer_state().items() if snapshot.recipe.optimizer == step.recipe.optimizer else ()
         ):
             value.copy_(saved[name])
         torch.set_rng_state(saved["generator"])
@@ -68,8 +72,8 @@ def restore(snapshot: Snapshot, step: Step) -> TrainingState:
         raise snapshot.folder.damaged(f"{snapshot.name}/{_OPTIMIZER_FILE}", error) from error
     if step.world.device.type == "cuda" and "cuda_generator" in saved:
         torch.cuda.set_rng_state(saved["cuda_generator"], step.world.device)
-    state = snapshot.folder.read_json(f"{snapshot.name}/{_STATE_FILE}", TrainingState)
-    if record.recipe.table_optimizer != step.recipe.table_optimizer:
+    state = read_state(snapshot)
+    if snapshot.recipe.table_optimizer != step.recipe.table_optimizer:
         state.table_steps = 0
     for optimizer in step.tables.values():
         optimizer.steps.fill_(state.table_steps)

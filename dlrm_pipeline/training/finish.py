@@ -1,58 +1,118 @@
-"""The end of a run: score the best weights on the held-out rows, once, and write the results."""
+"""The end of a run: score its model on the held-out rows, once, and write the results."""
 
-from pathlib import Path
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline.base import files
-from dlrm_pipeline.metrics.held_out import identify, score_split
+from dlrm_pipeline.base import files, records
+from dlrm_pipeline.metrics.held_out import ScoreFunction, describe_held_out, score_split
 from dlrm_pipeline.metrics.importance import column_importance
+from dlrm_pipeline.metrics.metrics import Predictions
 from dlrm_pipeline.metrics.report import Results, render
+from dlrm_pipeline.model import inference
+from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.devices import describe_device
+from dlrm_pipeline.model.ensemble import combine
+from dlrm_pipeline.model.statistics.saving import save_statistics
 from dlrm_pipeline.model.weights import load_weights
-from dlrm_pipeline.storage.run import HISTORY_FILE, METRICS_FILE, REPORT_FILE, RUN, SCORES_FILE, TENSORBOARD_FOLDER
+from dlrm_pipeline.options.recipe import Recipe
+from dlrm_pipeline.storage import run_records
+from dlrm_pipeline.storage.run import RunFolder, Snapshot, as_member
+from dlrm_pipeline.storage.run_records import RUN
 from dlrm_pipeline.storage.writing import record_files
+from dlrm_pipeline.training import checkpoints
 from dlrm_pipeline.training.loop import Loop
+from dlrm_pipeline.training.state import Schedule, TrainingState
+from dlrm_pipeline.training.step import make_lookup
+from dlrm_pipeline.training.trainer import Trainer
 
 
-def finish(loop: Loop, out: Path, report: bool) -> dict[str, Any]:
-    """Returns the content of metrics.json. `out` is the folder that the user named."""
-    run, data, validation = loop.run, loop.data, loop.last_validation
-    if loop.state.best_step not in (None, loop.state.step):
-        loop.world.run_on_all_ranks(lambda: run.read_best(lambda snapshot: load_weights(snapshot, loop.step.model)))
-        validation = None
-    scored = {"val": validation or score_split(loop.score_arrays, data, "val")}
-    scored["test"] = score_split(loop.score_arrays, data, "test")
-    metrics = {split: own for split, (own, _) in scored.items()} | {"train": _training_metrics(loop)}
+def finish_single(trainer: Trainer, loop: Loop) -> dict[str, Any]:
+    """Returns the content of metrics.json."""
+    assert loop.run is not None
+    validation, speed = loop.restore_best(), _training_metrics(trainer, loop.step.recipe, loop.state)
+    results, page = _evaluate(trainer, loop.score_arrays, validation, loop.step.recipe, loop.state, speed)
+    trainer.world.run_on_leader(partial(_commit, trainer, loop.run, results, page, list))
+    return results.metrics
+
+
+def finish_ensemble(
+    trainer: Trainer, run: RunFolder, members: list[Snapshot], summary: dict[str, Any]
+) -> dict[str, Any]:
+    """The run's options, history and speed become those of its first member."""
+    data, world, recipe = trainer.data, trainer.world, members[0].recipe
+    networks = [trainer.build(Architecture.of(one.recipe, data.encoder, one.factored), data, False) for one in members]
+    world.run_on_all_ranks(lambda: [load_weights(*pair) for pair in zip(members, networks, strict=True)])
+    model = combine(networks).eval()
+    score = partial(inference.probabilities, model, lookups=[make_lookup(network, world) for network in networks])
+    state = checkpoints.read_state(Snapshot.last_checkpoint(members[0].folder))
+    speed = _training_metrics(trainer, recipe, state) | {"search": summary}
+    results, page = _evaluate(trainer, score, score_split(score, data, "val"), recipe, state, speed)
+
+    def write_members() -> list[str]:
+        names = [name for number, member in enumerate(members) for name in run.copy_member(member, number)]
+        statistics = next((network.statistics for network in networks if network.statistics is not None), None)
+        if statistics is not None and run_records.STATISTICS_FILE not in run.folder.files:
+            save_statistics(statistics, run.path)
+            names.append(run_records.STATISTICS_FILE)
+        return names
+
+    listed = tuple(as_member(member, number) for number, member in enumerate(members))
+    changes = {"members": listed, "recipe": recipe, "factored": members[0].factored, "best": None, "checkpoint": None}
+    world.run_on_leader(partial(_commit, trainer, run, results, page, write_members, **changes))
+    return results.metrics
+
+
+def _evaluate(
+    trainer: Trainer,
+    score: ScoreFunction,
+    validation: tuple[dict[str, Any], Predictions],
+    recipe: Recipe,
+    state: TrainingState,
+    speed: dict[str, Any],
+) -> tuple[Results, str | None]:
+    """The results, and on the first rank the report's page."""
+    data, wants_report = trainer.data, not trainer.options.no_report
+    scored = {"val": validation, "test": score_split(score, data, "test")}
+    metrics = {split: split_metrics for split, (split_metrics, _) in scored.items()} | {"train": speed}
     split = next((split for split in ("test", "val") if data.rows[split]), None)
-    results = Results(metrics, loop.state.history, split, scored[split][1] if split else None)
-    importance = column_importance(loop.score_arrays, data, "val") if report and data.rows["val"] else {}
-
-    def write() -> None:
-        files.write_json(run.path / METRICS_FILE, metrics)
-        names = [METRICS_FILE, HISTORY_FILE]
-        if results.predictions:
-            with files.replacing(run.path / SCORES_FILE) as partial, partial.open("wb") as file:
-                np.save(file, np.stack(results.predictions))
-            names.append(SCORES_FILE)
-        if report and run.record.data:
-            page = render(out.resolve().name, run.record.recipe, run.record.data, results, importance)
-            with files.replacing(run.path / REPORT_FILE) as partial:
-                partial.write_text(page, encoding="utf-8", errors="replace")
-            names.append(REPORT_FILE)
-        ours = filter(RUN.file_names.fullmatch, files.files_below(run.path))
-        names += [name for name in ours if name.startswith(TENSORBOARD_FOLDER)]
-        run.remove_stale_snapshots()
-        run.commit(record_files(run.path, names), held_out=identify(data, split) if split else None, finished=True)
-
-    loop.world.run_on_leader(write)
-    return metrics
+    results = Results(metrics, state.history, split, scored[split][1] if split else None)
+    importance = column_importance(score, data, "val") if wants_report and data.rows["val"] else {}
+    if not wants_report or not trainer.world.is_leader:
+        return results, None
+    return results, render(trainer.plan.out.resolve().name, recipe, trainer.plan.data.reference, results, importance)
 
 
-def _training_metrics(loop: Loop) -> dict[str, Any]:
-    state, world = loop.state, loop.world
-    rows = loop.schedule.rows_after(state.step)
+def _commit(
+    trainer: Trainer,
+    run: RunFolder,
+    results: Results,
+    page: str | None,
+    write_more: Callable[[], list[str]],
+    **changes: Any,
+) -> None:
+    run.remove_stale_snapshots()
+    files.write_json(run.path / run_records.METRICS_FILE, results.metrics)
+    files.write_json(run.path / run_records.HISTORY_FILE, records.to_json(results.history))
+    names = [run_records.METRICS_FILE, run_records.HISTORY_FILE, *write_more()]
+    if results.predictions:
+        with files.replacing(run.path / run_records.SCORES_FILE) as path, path.open("wb") as file:
+            np.save(file, np.stack(results.predictions))
+        names.append(run_records.SCORES_FILE)
+    if page:
+        with files.replacing(run.path / run_records.REPORT_FILE) as path:
+            path.write_text(page, encoding="utf-8", errors="replace")
+        names.append(run_records.REPORT_FILE)
+    ours = filter(RUN.file_names.fullmatch, files.files_below(run.path))
+    names += [name for name in ours if name.startswith(run_records.TENSORBOARD_FOLDER)]
+    held_out = describe_held_out(trainer.data, results.split) if results.split else None
+    run.commit(record_files(run.path, names), held_out=held_out, finished=True, **changes)
+
+
+def _training_metrics(trainer: Trainer, recipe: Recipe, state: TrainingState) -> dict[str, Any]:
+    world, rows = trainer.world, Schedule(recipe, trainer.data.rows["train"]).rows_after(state.step)
     return {
         "rows": rows,
         "steps": state.step,

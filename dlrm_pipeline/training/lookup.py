@@ -23,7 +23,7 @@ class SparseLookup(Lookup):
         """What the last call returned: the tensors to take gradients with respect to."""
 
     def __call__(self, indices: Tensor) -> list[Tensor]:
-        self.embeddings = [own.requires_grad_(torch.is_grad_enabled()) for own in self.fetch(indices)]
+        self.embeddings = [embedding.requires_grad_(torch.is_grad_enabled()) for embedding in self.fetch(indices)]
         return self.embeddings
 
     def fetch(self, indices: Tensor) -> list[Tensor]:

@@ -4,7 +4,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,10 @@ from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.metrics.held_out import score_split
 from dlrm_pipeline.metrics.metrics import Predictions, describe_metrics
+from dlrm_pipeline.model.weights import load_weights
 from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.storage.run import RunFolder, Validation
+from dlrm_pipeline.storage.run import RunFolder
+from dlrm_pipeline.storage.run_records import Validation
 from dlrm_pipeline.training import checkpoints
 from dlrm_pipeline.training.acceleration import StepFunction
 from dlrm_pipeline.training.state import Schedule, TrainingState
@@ -37,30 +39,40 @@ class _ValidationAbandoned(Exception):
     pass
 
 
+class Diverged(PipelineError):
+    on_every_rank = True
+
+
 class Loop:
     def __init__(
         self,
         step: Step,
         data: Data,
-        run: RunFolder,
+        run: RunFolder | None,
         state: TrainingState,
         checkpoint_every: int | None,
         console: Console,
+        out: Path,
+        title: str | None = None,
     ) -> None:
+        """With no `run`, nothing is saved. With a `title`, validations are not printed. `out` is for messages."""
         self.step, self.data, self.run, self.state, self.world = step, data, run, state, step.world
-        self.checkpoint_every, self.console = checkpoint_every, console
+        self.checkpoint_every, self.console, self.out, self.title = checkpoint_every, console, out, title
         self.schedule = Schedule(step.recipe, data.rows["train"])
         self.tensorboard: Any = None
-        self.last_validation: tuple[dict[str, Any], Predictions] | None = None
+        self.before_steps: Callable[[Loop], None] | None = None
+        """Called between groups of steps, and after each validation. It may raise to end the training."""
+        self._best_validation: tuple[dict[str, Any], Predictions] | None = None
         self._saved_at, self._steps_between_reads = time.monotonic(), 1
         self._signals: list[int] = []
 
-    def train(self, take_step: StepFunction, batches: Iterator[Tensors], out: Path) -> None:
-        """`out` is the folder that the user named, for messages."""
+    def train(self, take_step: StepFunction, batches: Iterator[Tensors]) -> None:
         state, schedule = self.state, self.schedule
         rows = schedule.rows_after(schedule.steps), "rows", schedule.rows_after(state.step)
-        with self.console.progress("train", *rows) as progress, _deferring_signals(self._signals):
+        with self.console.progress(self.title or "train", *rows) as progress, _deferring_signals(self._signals):
             while not schedule.is_over(state):
+                if self.before_steps:
+                    self.before_steps(self)
                 if not schedule.validation_pending(state):
                     loss = self._take_steps(take_step, batches)
                     progress.advance(schedule.rows_after(state.step) - progress.done, f"loss {loss:.4f}")
@@ -72,7 +84,8 @@ class Loop:
                 if improved or checkpoint_due or stop_signal or schedule.is_over(state):
                     self._save()
                 if stop_signal:
-                    progress.say(f"Stopped and saved at step {state.step:,}. To go on: --out {out} --resume")
+                    saved = f" and saved at step {state.step:,}" if self.run else ""
+                    progress.say(f"Stopped{saved}. To go on: --out {self.out} --resume")
                     raise KeyboardInterrupt if stop_signal == signal.SIGINT else SystemExit(128 + stop_signal)
 
     def _take_steps(self, take_step: StepFunction, batches: Iterator[Tensors]) -> float:
@@ -108,15 +121,15 @@ class Loop:
     def _synchronize(self) -> tuple[bool, int]:
         """Whether a checkpoint is due, and any signal. Clocks and signals differ between ranks, so they agree here."""
         overdue = self.checkpoint_every is None and time.monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS
-        own = overdue or self._at_checkpoint(), max(self._signals, default=0), self.state.seconds / self.state.step
-        due, stop_signal, step_seconds = map(max, zip(*self.world.all_gather_object(own), strict=True))
+        local = overdue or self._at_checkpoint(), max(self._signals, default=0), self.state.seconds / self.state.step
+        due, stop_signal, step_seconds = map(max, zip(*self.world.all_gather_object(local), strict=True))
         self._steps_between_reads = min(int(SECONDS_TO_REACT / step_seconds), _MAX_STEPS_BETWEEN_READS)
         return due, stop_signal
 
     def score_arrays(self, arrays: Arrays) -> np.ndarray:
         scores = self.step.score_arrays(arrays)
         if not np.isfinite(scores).all():
-            raise self._diverged(f"The validation loss is not finite after step {self.state.step:,}")
+            raise self._diverged(f"The model's scores are not finite after step {self.state.step:,}")
         return scores
 
     def _validate(self, progress: Progress) -> bool:
@@ -128,8 +141,8 @@ class Loop:
                 raise _ValidationAbandoned
             return self.score_arrays(arrays)
 
-        self.last_validation = score_split(score_unless_stopped, self.data, "val")
-        state, metrics = self.state, self.last_validation[0]
+        self.step.average_batch_norms()
+        state, (metrics, predictions) = self.state, score_split(score_unless_stopped, self.data, "val")
         epoch, train_loss = self.schedule.rows_after(state.step) / self.schedule.rows, state.loss_sum / state.loss_steps
         state.history.append(
             Validation(state.step, epoch, state.seconds, train_loss, metrics["auc"], metrics["logloss"])
@@ -137,6 +150,10 @@ class Loop:
         state.loss_sum, state.loss_steps = 0.0, 0
         # With one class only, the log loss would favour whichever weights are most biased towards it.
         improved = metrics["auc"] is not None and state.record_validation(metrics["logloss"])
+        if improved or state.best_step is None:
+            self._best_validation = metrics, predictions
+        if self.title:
+            return improved
         validation = f"; validation {describe_metrics(metrics)}" if metrics["rows"] else ""
         best = " (best)" if improved else ""
         progress.say(f"epoch {epoch:.2f}, step {state.step:,}: training loss {train_loss:.4f}{validation}{best}")
@@ -146,19 +163,26 @@ class Loop:
                 self.tensorboard.add_scalar(name, value, state.step)
         return improved
 
+    def restore_best(self) -> tuple[dict[str, Any], Predictions]:
+        """Once training is over: load the best weights, and give their validation metrics and predictions."""
+        if (run := self.run) and self.state.best_step not in (None, self.state.step):
+            self.world.run_on_all_ranks(lambda: run.read_best(lambda best: load_weights(best[0], self.step.model)))
+        if not self.data.rows["val"]:  # Nothing has shown yet that the last step left a usable model.
+            self.score_arrays(self.data.splits["train"].view(0, min(self.data.rows["train"], 1024)))
+        return self._best_validation or score_split(self.score_arrays, self.data, "val")
+
     def _save(self) -> None:
         # A finite loss shows that the weights were finite before its step, and not that they still are.
         if not self.step.flat.values.isfinite().all():
             raise self._diverged(f"The weights are not finite after step {self.state.step:,}")
-        checkpoints.save(self.run, self.step, self.state, self.schedule.validation_pending(self.state))
+        if self.run:
+            checkpoints.save(self.run, self.step, self.state, self.schedule.validation_pending(self.state))
         self._saved_at = time.monotonic()
 
-    def _diverged(self, what: str) -> PipelineError:
-        last = self.run.record.checkpoint
-        kept = f"The last good checkpoint is kept: {self.run.path / last}." if last else "No checkpoint was saved."
-        error = PipelineError(f"{what}. {kept} Train again with a lower --learning-rate and --table-learning-rate.")
-        error.on_every_rank = True
-        return error
+    def _diverged(self, what: str) -> Diverged:
+        last = self.run.path / self.run.record.checkpoint if self.run and self.run.record.checkpoint else None
+        kept = f"The last checkpoint is kept: {last}." if last else "No checkpoint was saved."
+        return Diverged(f"{what}. {kept} Train again with a lower --learning-rate and --table-learning-rate.")
 
 
 @contextmanager

@@ -8,8 +8,9 @@ from typing import Any
 
 from dlrm_pipeline.base import files
 from dlrm_pipeline.errors import PipelineError, listing, warn
-from dlrm_pipeline.model.architecture import Architecture, choose_recipe
+from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.custom import CustomInteraction
+from dlrm_pipeline.model.profile import choose_recipe
 from dlrm_pipeline.options.base import flag, options_of
 from dlrm_pipeline.options.data import DEFAULT_DATA
 from dlrm_pipeline.options.presets import OPTIMIZER_OPTIONS
@@ -17,22 +18,43 @@ from dlrm_pipeline.options.recipe import FIXED, INHERITED, Recipe
 from dlrm_pipeline.options.training import TrainOptions
 from dlrm_pipeline.storage import writing
 from dlrm_pipeline.storage.dataset import Data, as_data
-from dlrm_pipeline.storage.run import RUN, Origin, RunFolder, RunRecord, Snapshot, open_run_folder
+from dlrm_pipeline.storage.folder import DamagedFile, Folder
+from dlrm_pipeline.storage.run import RunFolder, Snapshot, open_run_folder
+from dlrm_pipeline.storage.run_records import RUN, Member, Origin, RunRecord
+from dlrm_pipeline.training.search.settings import plan_search
 
 
 @dataclass(frozen=True)
 class Plan:
     data: Data
-    architecture: Architecture
+    out: Path
+    record: RunRecord
     resumed: RunFolder | None = None
-    """The run that --resume goes on with."""
-    init_from: Snapshot | None = None
-    """The snapshot of another run that this one starts from."""
+    """The folder of the run that --resume goes on with."""
 
-    def new_record(self) -> RunRecord:
-        start = self.init_from
-        origin = None if start is None else Origin(str(start.folder.path), start.name, start.folder.record.id)
-        return RunRecord.new(self.architecture.recipe, self.architecture.factored, self.data.reference, origin)
+    def open_origin(self) -> RunFolder | None:
+        """The run that --init-from names."""
+        if (origin := self.record.init_from) is None:
+            return None
+        earlier = open_run_folder(Path(origin.path))
+        if origin.id not in (None, earlier.record.id):
+            raise PipelineError(
+                f"{origin.path}, which {self.out} starts from, was replaced. Start anew with --overwrite."
+            )
+        return earlier
+
+
+def pending_replacement(out: Path) -> Path | None:
+    """The hidden folder of a run that --overwrite began, if the run that it was to replace is still in `out`."""
+    built = writing.build_path(out)
+    return built if RUN.holds(built) and RUN.holds(out) and RunFolder(built).record.replaces == _id_of(out) else None
+
+
+def _id_of(run: Path) -> str:
+    try:
+        return Folder(RUN, run).record.id
+    except DamagedFile:
+        return "damaged"
 
 
 def default_run_path() -> Path:
@@ -45,20 +67,30 @@ def make_plan(given_data: Any, out: Path, options: TrainOptions, custom: CustomI
     if options.resume and options.overwrite:
         raise PipelineError("--resume keeps the run and --overwrite replaces it. Pass one of the two.")
     if options.resume and RUN.holds(out):
-        # An interrupted --overwrite has left the old run in place, and the new one in the build folder.
-        replacement = writing.build_folder(out)
-        plan = _plan_resumed(open_run_folder(replacement if RUN.holds(replacement) else out), given_data, options)
+        plan = _plan_resumed(open_run_folder(pending_replacement(out) or out), given_data, out, options)
     else:
         writing.check_target(RUN, out, options.overwrite, hint="--resume to go on with it, ")
-        data = as_data(DEFAULT_DATA if given_data is None else given_data)
-        if options.init_from is None:
-            recipe = _suit_validation(choose_recipe(data, options.choices, custom), data, options.choices)
-            plan = Plan(data, Architecture.of(recipe, data.encoder))
-        else:
-            plan = _plan_continued(open_run_folder(files.as_path(options.init_from, "--init-from")), data, out, options)
-        _check_training_rows(data)
+        plan = _plan_new(as_data(DEFAULT_DATA if given_data is None else given_data), out, options, custom)
     _check_cache_dir(options, out, plan.data)
     return plan
+
+
+def _plan_new(data: Data, out: Path, options: TrainOptions, custom: CustomInteraction | None) -> Plan:
+    _check_training_rows(data)
+    if options.init_from is None:
+        recipe, origin = choose_recipe(data, options.choices, custom), None
+        starts = [Member(recipe, Architecture.of(recipe, data.encoder).factored, "")]
+    else:
+        earlier = open_run_folder(files.as_path(options.init_from, "--init-from"))
+        _check_origin(earlier, data, out)
+        starts = earlier.read_best(lambda snapshots: [_continued(one, data, options.choices) for one in snapshots])
+        origin = Origin(str(earlier.folder.path), starts[0].snapshot, earlier.record.id)
+    starts = [
+        dataclasses.replace(one, recipe=_adapt_to_validation_rows(one.recipe, data, options.choices)) for one in starts
+    ]
+    record = RunRecord.new(starts[0].recipe, starts[0].factored, data.reference, origin)
+    replaces = _id_of(out) if RUN.holds(out) else None
+    return Plan(data, out, dataclasses.replace(record, search=plan_search(options, data, starts), replaces=replaces))
 
 
 def _check_training_rows(data: Data) -> None:
@@ -69,7 +101,7 @@ def _check_training_rows(data: Data) -> None:
         raise PipelineError(f"Every training row of {data.path} has the weight 0. Preprocess with another --weight.")
 
 
-def _suit_validation(recipe: Recipe, data: Data, choices: dict[str, Any]) -> Recipe:
+def _adapt_to_validation_rows(recipe: Recipe, data: Data, choices: dict[str, Any]) -> Recipe:
     """Check that there are validation rows for whatever depends on them."""
     if data.has_both_classes("val"):
         return recipe
@@ -95,7 +127,7 @@ def _check_cache_dir(options: TrainOptions, out: Path, data: Data) -> None:
             raise PipelineError(f"--cache-dir {options.cache_dir} is within {name}. Choose a folder of its own.")
 
 
-def _plan_resumed(run: RunFolder, given_data: Any, options: TrainOptions) -> Plan:
+def _plan_resumed(run: RunFolder, given_data: Any, out: Path, options: TrainOptions) -> Plan:
     """Options that are left out keep the values that the run has."""
     record = run.record
     if not record.data:
@@ -106,6 +138,10 @@ def _plan_resumed(run: RunFolder, given_data: Any, options: TrainOptions) -> Pla
     )
     if data.fingerprint != record.data.fingerprint:
         changes.append(f"--data: {data.path} holds other data than the run was trained on")
+    for name in ("trials", "members"):
+        saved = getattr(record.search, name) if record.search else 1
+        if getattr(options, name) not in (None, saved):
+            changes.append(f"{flag(name)} was {saved or 'left out'}")
     started_from = record.init_from.path if record.init_from else None
     if options.init_from and str(files.as_path(options.init_from, "--init-from").resolve()) != started_from:
         changes.append(f"--init-from was {started_from}")
@@ -114,14 +150,7 @@ def _plan_resumed(run: RunFolder, given_data: Any, options: TrainOptions) -> Pla
             f"Cannot resume {run.path} with changes that alter its result: {'; '.join(changes)}. Leave them out, or "
             "start a new run with --init-from."
         )
-    start = None
-    if (origin := record.init_from) and not record.checkpoint:
-        start = Snapshot(open_run_folder(Path(origin.path)).folder, origin.snapshot)
-        if origin.id not in (None, start.folder.record.id):
-            raise PipelineError(
-                f"{origin.path}, which {run.path} starts from, was replaced. Start anew with --overwrite."
-            )
-    return Plan(data, Architecture.of(record.recipe, data.encoder, record.factored), run, start)
+    return Plan(data, out, record, run)
 
 
 def _changes(recipe: Recipe, choices: dict[str, Any]) -> list[str]:
@@ -132,8 +161,7 @@ def _changes(recipe: Recipe, choices: dict[str, Any]) -> list[str]:
     ]
 
 
-def _plan_continued(earlier: RunFolder, data: Data, out: Path, options: TrainOptions) -> Plan:
-    """The new run keeps the earlier one's shape and rates. Its length and batch size follow its own data."""
+def _check_origin(earlier: RunFolder, data: Data, out: Path) -> None:
     if earlier.path.resolve() == out.resolve():
         raise PipelineError("--init-from and --out are the same folder. Choose another --out.")
     if difference := data.encoder.difference_from(earlier.encoder):
@@ -141,18 +169,24 @@ def _plan_continued(earlier: RunFolder, data: Data, out: Path, options: TrainOpt
             f"The ids of {data.path} are unrelated to those of {earlier.path}: {difference}. Preprocess with --extend "
             "and the dataset that the run was trained on."
         )
-    old, choices, fixed = earlier.record.recipe, options.choices, options_of(Recipe, FIXED)
+
+
+def _continued(snapshot: Snapshot, data: Data, choices: dict[str, Any]) -> Member:
+    """The new model keeps the earlier one's shape and rates. Its length and batch size follow its own data."""
+    old, fixed = snapshot.recipe, options_of(Recipe, FIXED)
     if changes := _changes(old, {name: value for name, value in choices.items() if name in fixed}):
         raise PipelineError(f"--init-from keeps the model's shape, but {listing(changes)}. Leave that out.")
     inherited = {name: getattr(old, name) for name in fixed | options_of(Recipe, INHERITED)}
     for kind, rate, _ in OPTIMIZER_OPTIONS:
         if choices.get(kind, inherited[kind]) != inherited[kind]:
             del inherited[rate]
-    recipe = _suit_validation(choose_recipe(data, choices, None, inherited), data, choices)
-    architecture = Architecture.of(recipe, data.encoder, earlier.record.factored)
-    if data.encoder.hash_size and architecture.kept_ids != Architecture.of(old, data.encoder).kept_ids:
+    recipe = choose_recipe(data, choices, None, inherited)
+    if (
+        data.encoder.hash_size
+        and len({tuple(Architecture.of(one, data.encoder).kept_ids) for one in (old, recipe)}) > 1
+    ):
         raise PipelineError(
-            f"--max-ids was {old.max_ids} in {earlier.path}. The columns are hashed, so another cap would give their "
-            "values other rows. Leave it out."
+            f"--max-ids was {old.max_ids} in {snapshot.folder.path}. The columns are hashed, so another cap would give "
+            "their values other rows. Leave it out."
         )
-    return Plan(data, architecture, init_from=earlier.read_best(lambda snapshot: snapshot))
+    return Member(recipe, snapshot.factored, snapshot.name)

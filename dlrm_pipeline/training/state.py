@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from dlrm_pipeline.options.recipe import Recipe
-from dlrm_pipeline.storage.run import Validation
+from dlrm_pipeline.storage.run_records import Validation
 
 _PLATEAU_FACTOR = 0.1
 

@@ -22,6 +22,11 @@ from dlrm_pipeline.training.optim.dense import DenseOptimizer, FlatParameters
 from dlrm_pipeline.training.optim.rows import RowOptimizer
 
 
+def make_lookup(model: Network, world: World, dtype: torch.dtype = torch.float32) -> SparseLookup:
+    groups = model.embeddings.groups
+    return SparseLookup(groups, world.device, dtype) if world.size == 1 else ShardedLookup(groups, world, dtype)
+
+
 class Step:
     def __init__(self, model: Network, world: World, data: Data, bf16: bool = False) -> None:
         self.model, self.world, self.recipe = model, world, model.architecture.recipe
@@ -33,15 +38,11 @@ class Step:
         dense = ((name, value) for name, value in model.named_parameters() if not name.startswith("embeddings."))
         self.flat = FlatParameters((name, value) for name, value in dense if value.requires_grad)
         self.optimizer = DenseOptimizer(self.recipe.optimizer, self.flat.values, self.recipe.weight_decay)
-        self.lookup, self._scoring_lookup = self._make_lookup(self.dtype), self._make_lookup(torch.float32)
+        self.lookup, self._scoring_lookup = make_lookup(model, world, self.dtype), make_lookup(model, world)
         norms = (module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm))
         self._batch_norms = nn.ModuleList(norms)
         self.tables: dict[TableGroup, RowOptimizer] = {}
         self.use_fast_paths(False)
-
-    def _make_lookup(self, dtype: torch.dtype) -> SparseLookup:
-        groups, world = self.model.embeddings.groups, self.world
-        return SparseLookup(groups, world.device, dtype) if world.size == 1 else ShardedLookup(groups, world, dtype)
 
     def use_fast_paths(self, fast: bool) -> None:
         """Optimizer state and rates carry over."""
@@ -94,7 +95,13 @@ class Step:
     def score_arrays(self, arrays: Arrays) -> np.ndarray:
         """The probabilities of all these rows, in float32, on every rank."""
         with inference.evaluating(self.model):
-            return inference.probabilities(self.model, arrays, self._scoring_lookup)
+            return inference.probabilities(self.model, arrays, [self._scoring_lookup])
+
+    def average_batch_norms(self) -> None:
+        """Each rank normalises by its own slice of a batch. Averaging the running statistics gives all one model."""
+        for buffer in self._batch_norms.buffers() if self.world.size > 1 else ():
+            if buffer.is_floating_point():
+                self.world.all_reduce(buffer).div_(self.world.size)
 
     def dense_optimizer_state(self) -> dict[str, Tensor]:
         state = {

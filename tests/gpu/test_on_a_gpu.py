@@ -46,7 +46,7 @@ def test_every_feed_gives_the_same_batches(own_data):
         torch.testing.assert_close(list(itertools.islice(other, 20)), expected, check_device=False, equal_nan=True)
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"host_tables_above": 20}])
+@pytest.mark.parametrize("options", [{}, {"click_statistics": 5}, {"num_workers": 2}, {"host_tables_above": 20}])
 def test_the_fast_step_follows_the_cpu_through_a_short_last_batch(own_data, fit, options):
     exact = {
         "optimizer": "sgd",
@@ -61,7 +61,7 @@ def test_the_fast_step_follows_the_cpu_through_a_short_last_batch(own_data, fit,
 def test_auc_and_scores_agree_with_a_cpu_run(prepare, tmp_path):
     log = dp.generate(tmp_path / "log.txt", rows=200_000, quiet=True)
     data = prepare(log)
-    on_gpu, on_cpu = (dp.train(data, tmp_path / str(gpu), gpu=gpu, quiet=True) for gpu in (True, False))
+    on_gpu, on_cpu = (dp.train(data, tmp_path / str(gpu), gpu=gpu, trials=1, quiet=True) for gpu in (True, False))
     assert on_gpu.metrics["test"]["auc"] == pytest.approx(on_cpu.metrics["test"]["auc"], abs=0.005)
     np.testing.assert_allclose(on_gpu.predict(log), dp.load(on_gpu.path).predict(log), atol=1e-5)
 
@@ -102,3 +102,8 @@ def test_two_ranks_over_nccl_agree_with_one_gpu(own_data, fit, tmp_path):
     options = SMALL | {"gpu": True, "precision": "float32", "optimizer": "sgd", "max_steps": 25}
     finished(torchrun(2, data=own_data.path, out=tmp_path / "run", shard_above=10, **options))
     assert_same_weights(dp.load(tmp_path / "run"), dp.load(fit(own_data, **options).path), 1e-4)
+
+
+def test_a_search_gives_an_ensemble_that_scores_alike_on_the_cpu(own_data, fit):
+    run = fit(own_data, gpu=True, trials=3, members=2)
+    assert dp.evaluate(run.path)["logloss"] == pytest.approx(run.metrics["test"]["logloss"], abs=1e-5)

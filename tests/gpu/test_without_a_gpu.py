@@ -18,14 +18,15 @@ from dlrm_pipeline.model import devices
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.embeddings import Place, Placement
 from dlrm_pipeline.model.network import Network
-from dlrm_pipeline.options import presets
+from dlrm_pipeline.model.profile import choose_recipe
+from dlrm_pipeline.model.statistics.fitting import fit_statistics
 from dlrm_pipeline.options.recipe import MODELS, Recipe
 from dlrm_pipeline.training import acceleration
 from dlrm_pipeline.training.distributed import world
 from dlrm_pipeline.training.distributed.world import World
 from dlrm_pipeline.training.optim import rows_numba
 from dlrm_pipeline.training.step import Step
-from dlrm_pipeline.training.train import uses_bf16, uses_tf32
+from dlrm_pipeline.training.trainer import uses_bf16, uses_tf32
 from tests.gpu.checks import recipe
 from tests.support import ROOT
 
@@ -40,6 +41,7 @@ CPU, META = torch.device("cpu"), torch.device("meta")
         *({"preset": name} for name in ("mlperf", "mlperf-dcnv2", "bars")),
         *({"model": name} for name in MODELS),
         {"qr_above": 20, "max_ids": 30},
+        {"click_statistics": 5, "min_count": 50, "dropout": 0.1, "batch_norm": True},
     ],
     ids=str,
 )
@@ -48,8 +50,8 @@ def test_the_step_reads_nothing_back_and_has_no_stray_tensor(own_data, choices, 
 
     The fast paths here are those of the layers. The next test covers the tables' Triton optimizer.
     """
-    architecture = Architecture.of(presets.resolve(choices, 1000, 10), own_data.encoder)
-    step = Step(Network(architecture, Placement(META)), World(META), own_data)
+    architecture = Architecture.of(choose_recipe(own_data, choices, None), own_data.encoder)
+    step = Step(Network(architecture, Placement(META), None, fit_statistics(own_data, 5)), World(META), own_data)
     step.use_fast_paths(fast)
     step.set_rates(0.5)
     loss = step(to_device(to_tensors(own_data.train[:64].arrays), META))

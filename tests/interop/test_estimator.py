@@ -1,5 +1,6 @@
 import io
 import pickle
+import shutil
 import tarfile
 
 import numpy as np
@@ -27,7 +28,7 @@ def test_scikit_learns_own_checks(estimator, check):
 def test_it_works_in_cross_validation_searches_and_pickles():
     frame = own_log(3000)
     rows, labels = frame.drop(columns="clicked"), frame.clicked.map({0: "skip", 1: "visit"})
-    estimator = dp.DLRMClassifier(embedding_dim=8)
+    estimator = dp.DLRMClassifier(embedding_dim=8, trials=1)
     assert cross_val_score(estimator, rows, labels, cv=2, scoring="roc_auc").min() > 0.68
     search = GridSearchCV(clone(estimator), {"learning_rate": [1e-9, 3e-3]}, cv=2, scoring="neg_log_loss")
     best = search.fit(rows, labels).best_estimator_
@@ -68,3 +69,18 @@ def test_unpickling_writes_nothing_outside_its_folder_and_needs_no_tar_filter(fi
     copy = dp.DLRMClassifier()
     copy.__setstate__(state | {"run_": archive.getvalue()})
     assert copy.predict(rows).tolist() == estimator.predict(rows).tolist() and not list(tmp_path.iterdir())
+
+
+def test_large_ids_beside_floats_in_a_list_stay_apart():
+    rows = [[0.3, 2**60 + row % 8] for row in range(80)]
+    estimator = dp.DLRMClassifier(categorical=["x1"], epochs=1).fit(rows, [0, 1, 1, 0, 1] * 16)
+    assert estimator.run_.encoder.table_sizes == [10]
+
+
+def test_an_array_is_matched_by_position_whatever_the_fitted_names_and_needs_no_folder():
+    frame = own_log(300)
+    rows = frame[["price", "ad_id"]].set_axis(["x1", "x0"], axis=1)
+    estimator = dp.DLRMClassifier(epochs=1).fit(rows, frame.clicked)
+    shutil.rmtree(estimator.run_.path)
+    np.testing.assert_array_equal(estimator.predict_proba(rows.to_numpy()), estimator.predict_proba(rows))
+    assert dp.DLRMClassifier(epochs=1).fit(rows.to_records(index=False), frame.clicked).n_features_in_ == 2

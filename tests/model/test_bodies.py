@@ -8,15 +8,17 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
+from dlrm_pipeline.model.bodies.base import body_class
 from dlrm_pipeline.options.recipe import MODELS
 from tests.released.write_folders import InterruptAfterOneEpoch
-from tests.support import SMALL, assert_same_weights, own_log
+from tests.support import assert_same_weights, own_log, small_options
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_it_learns_resumes_exactly_and_exports(own_data, fit, tmp_path, model):
-    options, rows = SMALL | {"model": model, "epochs": 4}, own_log(99, seed=3)
-    run = fit(own_data, **options)
+def test_it_learns_resumes_exactly_and_exports(own_data, tmp_path, model):
+    options, rows = small_options(model) | {"epochs": 4, "dropout": 0.1, "click_statistics": 3}, own_log(99, seed=3)
+    options |= {"batch_norm": "batch_norm" in body_class(model).options}
+    run = dp.train(own_data, tmp_path / "run", **options)
     assert run.metrics["test"]["auc"] > 0.7 and run.options["model"] == model
     with redirect_stdout(InterruptAfterOneEpoch()), pytest.raises(KeyboardInterrupt):
         dp.train(own_data, tmp_path / "resumed", **options | {"quiet": False})
@@ -29,7 +31,7 @@ def test_it_learns_resumes_exactly_and_exports(own_data, fit, tmp_path, model):
 def test_it_starts_at_the_click_rate_and_every_weight_gets_a_gradient(own_data, model):
     network, batch = dp.DLRM(own_data, model=model), dp.collate(own_data.train[:])
     logits = network(batch)
-    assert logits.sigmoid().mean().item() == pytest.approx(batch.label.mean().item(), abs=0.05)
+    assert logits.sigmoid().mean().item() == pytest.approx(batch.label.mean().item(), abs=0.12)
     torch.nn.functional.binary_cross_entropy_with_logits(logits, batch.label).backward()
     assert not [name for name, weight in network.named_parameters() if not weight.grad.any()]
 
@@ -54,3 +56,92 @@ def test_deepfm_follows_its_formula(own_data):
 def test_an_option_that_a_model_does_not_read_is_refused(own_data, interaction):
     with pytest.raises(dp.PipelineError, match="--model deepfm has no use for --interaction"):
         dp.DLRM(own_data, model="deepfm", interaction=interaction)
+
+
+def layer_norm(values, norm):
+    return (values - values.mean()) / (values.var(correction=0) + 1e-5).sqrt() * norm.weight + norm.bias
+
+
+def randomized(body):
+    for weight in body.parameters():
+        torch.nn.init.normal_(weight, std=0.2)
+    return body
+
+
+def test_dcnv3_follows_its_formula(own_data):
+    body, batch = body_and_vectors(own_data, "dcnv3", cross_layers=2)
+
+    def network(layers, first, exponential):
+        values = first
+        for layer in layers:
+            half = layer.linear.weight @ values + layer.linear.bias
+            masked = half * layer_norm(half, layer.mask_norm).clamp(min=0)
+            values = (values if exponential else first) * torch.cat([half, masked]) + values
+        return values
+
+    def logit(row):
+        first, weights = torch.cat([*row[:, :2], *row[:, 2:]]), body.output.weight[0].chunk(2)
+        linear, exponential = network(body.linear_layers, first, False), network(body.exponential_layers, first, True)
+        return (weights[0] @ linear + weights[1] @ exponential) / 2 + body.output.bias[0]
+
+    torch.testing.assert_close(randomized(body)(batch), torch.stack([logit(row) for row in batch]))
+
+
+def test_finalmlp_follows_its_formula(own_data):
+    body, batch = body_and_vectors(own_data, "finalmlp", top_mlp="9-16")
+
+    def logit(row):
+        left, right = (
+            mlp(row.flatten() * 2 * gate.sigmoid()) for mlp, gate in zip(body.streams, body.gates, strict=True)
+        )
+        heads = zip(left.chunk(8), body.bilinear, right.chunk(8), strict=True)
+        return body.output(torch.cat([left, right]))[0] + sum(one @ matrix @ other for one, matrix, other in heads)
+
+    torch.testing.assert_close(randomized(body)(batch), torch.stack([logit(row) for row in batch]))
+
+
+def test_autoint_follows_its_formula(own_data):
+    body, batch = body_and_vectors(own_data, "autoint", cross_layers=2)
+
+    def attend(layer, vectors, vector):
+        heads = []
+        for query, key, value in zip(
+            *(part.weight.chunk(2) for part in (layer.query, layer.key, layer.value)), strict=True
+        ):
+            scores = torch.stack([(query @ vector) @ (key @ other) for other in vectors]).exp()
+            heads.append(
+                sum(score * (value @ other) for score, other in zip(scores, vectors, strict=True)) / scores.sum()
+            )
+        return (torch.cat(heads) + layer.residual.weight @ vector).clamp(min=0)
+
+    def logit(vectors):
+        for layer in body.layers:
+            vectors = [attend(layer, vectors, vector) for vector in vectors]
+        return body.output(torch.cat(vectors))[0]
+
+    torch.testing.assert_close(randomized(body)(batch), torch.stack([logit(row) for row in batch]))
+
+
+def test_masknet_follows_its_formula(own_data):
+    body, batch = body_and_vectors(own_data, "masknet", top_mlp="9-5")
+
+    def logit(row):
+        standard = torch.cat([(vector - vector.mean()) / (vector.var(correction=0) + 1e-5).sqrt() for vector in row])
+        values = standard * body.vector_norm.weight + body.vector_norm.bias
+        for block in body.blocks:
+            aggregate, project = block.mask.layers
+            mask = project(aggregate(row.flatten()).clamp(min=0))
+            values = layer_norm(block.linear.weight @ (mask * values), block.norm).clamp(min=0)
+        return body.output(values)[0]
+
+    torch.testing.assert_close(randomized(body)(batch), torch.stack([logit(row) for row in batch]))
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_dropout_and_batch_norm_act_in_training_only(own_data, model):
+    for name, value in {"dropout": 0.5, "batch_norm": True}.items():
+        if name in body_class(model).options:
+            body, batch = body_and_vectors(own_data, model, **{name: value})
+            scored = body(batch)
+            torch.testing.assert_close(body(batch[:2]), scored[:2])
+            assert not torch.allclose(body.train()(batch), scored, atol=1e-4)

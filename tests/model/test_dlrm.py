@@ -46,7 +46,7 @@ def cross(model, vectors):
     ],
 )
 def test_logits_follow_the_formula(data, interaction, formula):
-    model, batch = dp.DLRM(data, preset="dlrm-kaggle", interaction=interaction), dp.collate(data.train[:6])
+    model, batch = dp.DLRM(data, preset="dlrm-kaggle", interaction=interaction, min_count=1), dp.collate(data.train[:6])
     rows = zip(batch.dense, batch.sparse, strict=True)
     expected = torch.cat([through(model.top.layers, formula(model, naive_vectors(model, *row)), False) for row in rows])
     torch.testing.assert_close(model(batch.dense, batch.sparse), expected, atol=1e-5, rtol=0)
@@ -94,7 +94,7 @@ def test_fast_paths_give_the_plain_gradients(data, monkeypatch, onednn):
 
 
 def vectors_of(data, batch, **options):
-    model, seen = dp.DLRM(data, **options), []
+    model, seen = dp.DLRM(data, min_count=1, **options), []
     model.interaction.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     model(batch)
     return model, seen[0]
@@ -127,8 +127,15 @@ def test_quotient_and_remainder_rows_multiply(data):
 
 
 def test_buckets_keep_missing_apart_and_follow_the_order_of_values(data):
-    numeric = dp.DLRM(data).numeric
+    numeric = dp.DLRM(data, numeric_values=0).numeric
     values = torch.tensor([np.nan, -1e30, 0, 1, 5, 1e30]).unsqueeze(1).expand(-1, 13)
     buckets = numeric.buckets(values)[:, 0].tolist()
     assert buckets[:3] == [0, 1, 1] and buckets[2] < buckets[3] < buckets[4] < buckets[5] <= 32
     assert numeric(values).abs().max() <= 5 and not numeric(values)[0].any()
+
+
+def test_the_top_mlp_can_be_replaced_on_the_model(own_data):
+    model = dp.DLRM(own_data)
+    model.top = nn.Linear(model.top.layers[0].in_features, 1, bias=False).requires_grad_(False)
+    model.top.weight.zero_()
+    assert not model(dp.collate(own_data.train[:5])).any()

@@ -22,7 +22,17 @@ def test_every_number_has_bounds(command):
 
 @pytest.mark.filterwarnings("ignore::dlrm_pipeline.PipelineWarning")
 def test_the_largest_value_of_each_training_option_trains_or_is_explained(own_data, fit):
-    endless = ("epochs", "max_steps", "num_workers", "threads", "embedding_dim", "top_mlp", "bottom_mlp")
+    endless = (
+        "epochs",
+        "max_steps",
+        "trials",
+        "members",
+        "num_workers",
+        "threads",
+        "embedding_dim",
+        "top_mlp",
+        "bottom_mlp",
+    )
     finished = 0
     for name, option in COMMANDS["train"].options.declared().items():
         if option.kind in (int, float) and name not in endless:

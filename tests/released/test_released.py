@@ -1,5 +1,6 @@
 """What a release wrote, and a program written against it, keep working."""
 
+import hashlib
 import json
 import os
 import pickle
@@ -77,8 +78,18 @@ def test_a_run_exports_over_its_old_export_and_both_can_be_replaced():
     assert [path.name for path in Path("run-default").glob("step-*")] == ["step-000000001"]
 
 
+def test_a_dataset_is_up_to_date_for_the_command_that_made_it():
+    """Its digest covers the input's path and time, so it is recomputed here as the release did."""
+    log, manifest = Path("log.csv").resolve(), json.loads(Path("dataset-vocabulary/manifest.json").read_text())
+    inputs = [[[str(log), log.stat().st_size, log.stat().st_mtime_ns]], [], []]
+    decisive = json.dumps([inputs, manifest["schema"], manifest["options"], [None], None])
+    manifest["recipe"] = hashlib.sha256(decisive.encode()).hexdigest()[:32]
+    Path("dataset-vocabulary/manifest.json").write_text(json.dumps(manifest))
+    assert dp.preprocess("log.csv", "dataset-vocabulary", weight="w", list="tags:3", keep="site").manifest == manifest
+
+
 def test_a_saved_state_dict_loads():
-    model = dp.DLRM(data := dp.open_data("dataset-vocabulary"), **SHAPE)
+    model = dp.DLRM(data := dp.open_data("dataset-vocabulary"), numeric_values=0, min_count=1, **SHAPE)
     model.load_state_dict(safetensors.torch.load_file("state_dict.safetensors"))
     scores = model(dp.collate(data.test[:])).sigmoid().detach()
     np.testing.assert_allclose(scores, np.load("run-default/scores.npy")[0], atol=1e-6)

@@ -22,7 +22,7 @@ from tests.support import own_log
 torch.set_num_threads(2)
 frame = own_log(3000)
 rows = frame.drop(columns="clicked")
-estimator = dp.DLRMClassifier(epochs=1).fit(rows, frame.clicked)
+estimator = dp.DLRMClassifier(epochs=1, trials=1).fit(rows, frame.clicked)
 scorers = [dp.load(sys.argv[1]).predict, dp.load(sys.argv[2]).predict, estimator.predict_proba]
 before = [score(rows) for score in scorers]
 if not (child := os.fork()):

@@ -52,7 +52,11 @@ def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("intact")
     frame = own_log(400)[["ad_id", "site", "price", "w", "clicked"]]
     data = dp.preprocess(frame, root / "dataset", weight="w", keep="site", quiet=True)
-    dp.export(dp.train(data, root / "run", **SMALL | {"no_report": False}), root / "export", quiet=True)
+    dp.export(
+        dp.train(data, root / "run", click_statistics=2, members=2, **SMALL | {"no_report": False}),
+        root / "export",
+        quiet=True,
+    )
     with pytest.raises(KeyboardInterrupt):
         dp.train(data, root / "interrupted", interaction=Interrupting(4), **SMALL)
     return root

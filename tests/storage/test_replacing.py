@@ -112,8 +112,11 @@ def test_checkpoints_leave_a_users_files_beside_and_inside_the_snapshots(own_dat
     assert all(path.exists() for path in mine) and list(mine[1].parent.iterdir()) == mine[1:]
 
 
+@pytest.mark.parametrize("has_attributes", [True, False])
 @pytest.mark.parametrize("suffix", [".csv", ".parquet"])
-def test_predict_replaces_its_own_scores_and_no_other_file(own_run, tmp_path, suffix):
+def test_predict_replaces_its_own_scores_and_no_other_file(own_run, tmp_path, monkeypatch, suffix, has_attributes):
+    if not has_attributes:
+        monkeypatch.delattr(os, "setxattr", raising=False)
     out, frame = tmp_path / f"scores{suffix}", own_log(20).assign(site='two\n"lines"')
     for keep in (None, "site,price", "user_id", None):
         assert dp.predict(own_run, frame, out, keep=keep, quiet=True) == out
@@ -258,3 +261,29 @@ def test_no_two_tasks_write_in_one_page_of_an_array(log, prepare, monkeypatch):
     prepare(log).verify()
     concurrent = [write[1:] for write in writes[: writes.index(None)] if write[0] == ".npy"]
     assert len(concurrent) >= 3 and not np.any(np.array(concurrent) % 65536)
+
+
+def test_a_left_over_replacement_never_takes_the_place_of_another_run(own_data, fit):
+    run, good = fit(own_data), fit(own_data, seed=3)
+    with pytest.raises(KeyboardInterrupt):
+        dp.train(own_data, run.path, overwrite=True, interaction=Interrupting(5), **SMALL)
+    shutil.rmtree(run.path)
+    before = files_of(good.path.rename(run.path))
+    assert files_of(dp.train(None, run.path, resume=True, quiet=True).path) == before
+
+
+def test_the_temporary_file_of_a_killed_checkpoint_is_removed(own_data, fit, tmp_path):
+    run = fit(own_data)
+    with pytest.raises(KeyboardInterrupt):
+        dp.train(own_data, run.path, overwrite=True, interaction=Interrupting(5), **SMALL)
+    (next(tmp_path.glob(".*.partial/step-*")) / ".tmpAb12Cd").write_text("half a table")
+    dp.train(None, run.path, resume=True, interaction=Interrupting(), quiet=True, no_report=True)
+    assert not list(tmp_path.rglob(".*"))
+
+
+def test_a_run_that_diverges_in_its_last_step_replaces_nothing(prepare, fit):
+    run = fit(data := prepare(FIRST, split="100/0/0"))
+    before = files_of(run.path)
+    with pytest.raises(dp.PipelineError, match="not finite"):
+        dp.train(data, run.path, overwrite=True, max_steps=1, table_learning_rate=1e30, **SMALL)
+    assert files_of(run.path) == before

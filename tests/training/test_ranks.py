@@ -10,14 +10,14 @@ import dlrm_pipeline as dp
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.placement import PlacementPlanner
 from dlrm_pipeline.options.recipe import MODELS
-from tests.support import SMALL, assert_same_weights, checkpoint, finished, own_log, torchrun, wait_until
+from tests.support import assert_same_weights, checkpoint, finished, own_log, small_options, torchrun, wait_until
 
 
 @pytest.mark.parametrize(("ranks", "model"), [(3, "dlrm"), *((2, model) for model in MODELS)])
 def test_ranks_agree_after_20_sgd_steps_with_a_last_batch_of_one_row(prepare, fit, tmp_path, ranks, model):
     data = prepare(own_log(701), weight="w", split="100/0/0")
-    options = SMALL | {
-        "model": model,
+    options = small_options(model) | {
+        "click_statistics": 4,
         "batch_size": 100,
         "epochs": None,
         "max_steps": 20,
@@ -36,14 +36,14 @@ def test_ranks_agree_after_20_sgd_steps_with_a_last_batch_of_one_row(prepare, fi
 
 def test_a_killed_rank_ends_the_others_and_another_count_of_ranks_resumes(own_data, tmp_path):
     out = tmp_path / "run"
-    process = torchrun(3, data=own_data.path, out=out, shard_above=30, checkpoint_every=3)
+    process = torchrun(3, data=own_data.path, out=out, shard_above=30, checkpoint_every=3, trials=1)
     wait_until(lambda: checkpoint(out), lambda: process.poll() is None)
     ranks = psutil.Process(process.pid).children()
     ranks[-1].send_signal(signal.SIGKILL)
     process.communicate(timeout=120)
     assert process.returncode != 0 and not psutil.wait_procs(ranks, timeout=10)[1] and not dp.load(out).metrics
     assert "Resuming from step" in finished(torchrun(2, out=out, resume=True, shard_above=10))
-    alone, together = dp.train(own_data, tmp_path / "alone", quiet=True), dp.load(out)
+    alone, together = dp.train(own_data, tmp_path / "alone", quiet=True, trials=1), dp.load(out)
     for name in ("auc", "logloss", "rows"):
         assert together.metrics["test"][name] == pytest.approx(alone.metrics["test"][name], abs=1e-3)
     assert dp.evaluate(out)["logloss"] == pytest.approx(together.metrics["test"]["logloss"], abs=1e-6)

@@ -12,7 +12,7 @@ from tests.support import SMALL, files_of, own_log
 
 
 def test_defaults_learn_and_the_run_folder_says_how_well(own_data, tmp_path):
-    run = dp.train(own_data, tmp_path / "run", quiet=True, tensorboard=True)
+    run = dp.train(own_data, tmp_path / "run", quiet=True, tensorboard=True, trials=1)
     metrics = json.loads((run.path / "metrics.json").read_text())
     assert metrics == run.metrics and metrics["test"]["auc"] > 0.72 and metrics["test"]["rows"] == len(own_data.test)
     assert metrics["train"]["rows_per_second"] == pytest.approx(metrics["train"]["rows"] / metrics["train"]["seconds"])

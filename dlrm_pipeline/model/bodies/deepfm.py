@@ -8,13 +8,13 @@ from dlrm_pipeline.options.recipe import Recipe
 
 
 class DeepFM(Body):
-    options = ("top_mlp",)
+    options = ("top_mlp", "dropout", "batch_norm")
 
     def __init__(self, count: int, recipe: Recipe) -> None:
         super().__init__(count, recipe)
         # The paper's weight for each id is here a linear function of the id's vector, so no second table is needed.
         self.first_order = nn.Linear(count * recipe.embedding_dim, 1, bias=False)
-        self.deep = MLP([count * recipe.embedding_dim, *recipe.top_mlp, 1])
+        self.deep = MLP([count * recipe.embedding_dim, *recipe.top_mlp, 1], recipe=recipe)
 
     @property
     def output_bias(self) -> Tensor:

@@ -61,8 +61,10 @@ def apply_adagrad(
     columns = tl.arange(0, LANES)[None, :]
     row = tl.load(rows + index, mask=index < count, other=-1).to(tl.int64)
     is_first = (index < count) & (row != tl.load(rows + index - 1, mask=(index > 0) & (index < count), other=-1))
-    own = tl.load(segments + index, mask=is_first, other=0).to(tl.int64)
-    gradient = tl.load(summed + own[:, None] * WIDTH + columns, mask=is_first[:, None] & (columns < WIDTH), other=0.0)
+    segment_of = tl.load(segments + index, mask=is_first, other=0).to(tl.int64)
+    gradient = tl.load(
+        summed + segment_of[:, None] * WIDTH + columns, mask=is_first[:, None] & (columns < WIDTH), other=0.0
+    )
     used = tl.sum((gradient != 0).to(tl.int32), axis=1) > 0
     places, live = weight + row[:, None] * WIDTH + columns, used[:, None] & (columns < WIDTH)
     values = tl.load(places, mask=live, other=0.0)

@@ -1,0 +1,30 @@
+"""`DLRM`: the model for a training loop of the user's own."""
+
+from typing import Any
+
+from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.model.architecture import Architecture
+from dlrm_pipeline.model.custom import pop_custom_interaction
+from dlrm_pipeline.model.embeddings import Placement
+from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.model.profile import choose_recipe
+from dlrm_pipeline.model.statistics.fitting import fit_statistics
+from dlrm_pipeline.options.base import with_options
+from dlrm_pipeline.options.training import ModelOptions
+from dlrm_pipeline.storage.dataset import Data
+
+
+class DLRM(Network):
+    """An ordinary `nn.Module` that gives logits, sized for a dataset."""
+
+    @with_options(ModelOptions)
+    def __init__(self, data: Data, **keywords: Any) -> None:
+        """`interaction` may also be a module from [B, F, D] to [B, K], or a class that makes one from F and D."""
+        if not isinstance(data, Data):
+            raise PipelineError(f"DLRM takes the dataset that open_data gives, not a {type(data).__name__}.")
+        custom = pop_custom_interaction(keywords)
+        recipe = choose_recipe(data, ModelOptions.parse(keywords).choices, custom)
+        statistics = fit_statistics(data, recipe.click_statistics) if recipe.click_statistics else None
+        super().__init__(Architecture.of(recipe, data.encoder), Placement(), custom, statistics)
+        self.data_reference = data.reference
+        self.initialize(data)

@@ -1,0 +1,1 @@
+"""Counts and click rates of values and of pairs of values, as inputs of a model."""

@@ -1,0 +1,136 @@
+"""Choosing the columns and pairs of columns that get statistics, from training rows alone.
+
+A logistic regression is fitted on the out-of-fold statistics of single columns. Pairs are then added one at a time,
+each time the one whose statistics would lower that regression's loss the most, by a score test.
+"""
+
+import itertools
+import weakref
+from dataclasses import dataclass
+
+import numpy as np
+
+from dlrm_pipeline.base.arrays import Arrays
+from dlrm_pipeline.encoding.dictionary import Dictionary
+from dlrm_pipeline.loading.collate import to_tensors
+from dlrm_pipeline.model.key_table import CODE_BITS
+from dlrm_pipeline.model.statistics.tables import FOLDS, MAX_STATISTICS, RowCodes, column_names, log_odds
+from dlrm_pipeline.schema import Schema
+from dlrm_pipeline.storage.dataset import Data
+
+_SAMPLE_ROWS = 200_000
+# The regression needs fewer rows than the counts do.
+_REGRESSION_ROWS = 50_000
+_MAX_PAIRED_COLUMNS = 14
+# A pair that tells nothing gains about 1 nat over all rows, and more than this once in 400 times.
+_SIGNIFICANT_GAIN = 6.0
+
+
+@dataclass(frozen=True)
+class Selection:
+    candidates: list[tuple[int, int]]
+    """Positions in the row codes, best first: the columns that were paired, then the pairs."""
+    useful: int
+    """How many of them are those columns, or pairs with a significant gain."""
+    single_gain: float
+    pair_gain: float
+    """The shares of the log loss that single columns remove, and that the useful pairs then remove."""
+
+
+def candidate_count(schema: Schema) -> int:
+    paired = min(len(column_names(schema)), _MAX_PAIRED_COLUMNS)
+    return min(paired * (paired + 1) // 2, MAX_STATISTICS)
+
+
+class _Sample:
+    def __init__(self, schema: Schema, arrays: Arrays) -> None:
+        row_codes = RowCodes(schema)
+        codes = row_codes(to_tensors(arrays))
+        self.codes, self.folds = np.ascontiguousarray(codes.numpy().T), row_codes.folds(codes).numpy()
+        self.labels = arrays["labels"].astype(np.float64)
+        self.prior = (self.labels.sum() + 0.5) / (len(self.labels) + 1)
+        self.used = slice(None, None, -(-len(self.labels) // _REGRESSION_ROWS))
+        self._dictionary = Dictionary()
+
+    def features(self, pair: tuple[int, int]) -> np.ndarray:
+        """[2, regression rows]: the out-of-fold log odds and log count, centred."""
+        self._dictionary.clear()
+        entries = self._dictionary.add(((self.codes[pair[0]] << CODE_BITS) + self.codes[pair[1]]).view(np.uint64))
+        cells = entries * FOLDS + self.folds
+        rows, clicks = (
+            np.bincount(entries, values)[entries[self.used]] - np.bincount(cells, values)[cells[self.used]]
+            for values in (None, self.labels)
+        )
+        features = np.stack([log_odds(rows, clicks, self.prior), np.log1p(rows)], dtype=np.float32)
+        return features - features.mean(1, keepdims=True)
+
+
+_selections: weakref.WeakKeyDictionary[Data, Selection] = weakref.WeakKeyDictionary()
+
+
+def select_statistics(data: Data) -> Selection:
+    """Computed once for an open dataset, since both the choice of a recipe and the counting need it."""
+    if data not in _selections:
+        _selections[data] = _select(_Sample(data.schema, data.splits["train"].sample(_SAMPLE_ROWS, in_runs=True)))
+    return _selections[data]
+
+
+def _select(sample: _Sample) -> Selection:
+    labels, none = sample.labels[sample.used], len(sample.codes) - 1
+    singles = {column: sample.features((column, none)) for column in range(none)}
+    # Only a rate that goes with the label counts. A column with no signal has a slightly negative correlation.
+    strength = {
+        column: float(features[0] @ labels / (np.linalg.norm(features[0]) + 1e-9))
+        for column, features in singles.items()
+    }
+    paired = sorted(singles, key=lambda column: -strength[column])[:_MAX_PAIRED_COLUMNS]
+    base = np.concatenate([np.ones((1, len(labels)), np.float32), *(singles[column] for column in paired)])
+    predicted, pairs = _logistic_regression(base, labels), list(itertools.combinations(paired, 2))
+    design = np.concatenate([base, *map(sample.features, pairs)])
+    ranked = _forward_selection(design, len(base), predicted, labels)
+    gains = list(itertools.takewhile(lambda gain: gain > _SIGNIFICANT_GAIN, ranked.values()))
+    constant, fitted = (_log_loss(guess, labels) for guess in (sample.prior, predicted))
+    candidates = [*((column, none) for column in paired), *(pairs[index] for index in ranked)]
+    return Selection(candidates, len(paired) + len(gains), 1 - fitted / constant, sum(gains) / fitted)
+
+
+def _log_loss(predicted: np.ndarray | float, labels: np.ndarray) -> float:
+    return float(-np.log(np.where(labels > 0, predicted, 1 - predicted)).sum())
+
+
+def _logistic_regression(design: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The fitted probabilities, by a few damped Newton steps with a small ridge penalty."""
+    rate = (labels.sum() + 0.5) / (len(labels) + 1)
+    logits = np.full(len(labels), np.log(rate / (1 - rate)))
+    for damping in (0.5, 0.7, 1, 1, 1):
+        predicted = np.clip(1 / (1 + np.exp(-logits)), 1e-4, 1 - 1e-4)
+        hessian = (design * (predicted * (1 - predicted)).astype(np.float32)) @ design.T + np.eye(len(design))
+        step = np.linalg.solve(hessian, design @ (labels - predicted).astype(np.float32))
+        logits = np.clip(logits + damping * (step.astype(np.float32) @ design), -30, 30)
+    return np.clip(1 / (1 + np.exp(-logits)), 1e-4, 1 - 1e-4)
+
+
+def _forward_selection(design: np.ndarray, fixed: int, predicted: np.ndarray, labels: np.ndarray) -> dict[int, float]:
+    """Each candidate, in the order chosen, with its gain in nats. A candidate is two rows after the `fixed` ones."""
+    gradient = (design @ (labels - predicted).astype(np.float32)).astype(np.float64)
+    design *= np.sqrt(predicted * (1 - predicted)).astype(np.float32)
+    hessian = (design @ design.T).astype(np.float64) + np.eye(len(design))
+
+    def gain(rows: slice) -> float:
+        return float(gradient[rows] @ np.linalg.solve(hessian[rows, rows], gradient[rows]) / 2)
+
+    def include(rows: slice) -> None:
+        """Leave in the gradient and the Hessian only what these rows cannot explain."""
+        projection = np.linalg.solve(hessian[rows, rows], hessian[rows]).T
+        gradient[:] -= projection @ gradient[rows]
+        hessian[:] -= projection @ hessian[rows]
+
+    include(slice(fixed))
+    waiting = {index: slice(start, start + 2) for index, start in enumerate(range(fixed, len(design), 2))}
+    ranked = {}
+    while waiting:
+        gains = {index: gain(rows) for index, rows in waiting.items()}
+        best = max(gains, key=gains.__getitem__)
+        ranked[best] = gains[best]
+        include(waiting.pop(best))
+    return ranked

@@ -1,0 +1,123 @@
+"""The tables of counts and clicks, and the inputs that a model reads from them.
+
+A training row must never see its own label. Each row therefore belongs to one of `FOLDS` folds, by a hash of its
+values, and in training mode it reads the counts of the other folds only. This needs no row numbers, so
+it holds in a user's own loop too, and equal rows cannot reveal their labels to each other.
+"""
+
+import textwrap
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dlrm_pipeline.loading.collate import Tensors
+from dlrm_pipeline.model.key_table import CODE_BITS, KeyTable, id_codes, value_codes
+from dlrm_pipeline.schema import Schema
+
+FOLDS = 8
+MAX_STATISTICS = 127
+"""The number of a statistic and the two codes of a pair share 63 bits."""
+# A rate is pulled towards the overall one as if by so many more rows at that rate.
+PRIOR_ROWS = 4.0
+_HASH_PRIME = 2**31 - 1
+
+
+def column_names(schema: Schema) -> list[str]:
+    """The columns that can have statistics: all but the lists."""
+    return [*schema.dense, *(feature.name for feature in schema.features if feature.length == 1)]
+
+
+class RowCodes(nn.Module):
+    """Each row as a code for each column of `column_names`, then a 0 that stands for no second column."""
+
+    slots: Tensor
+    multipliers: Tensor
+
+    def __init__(self, schema: Schema) -> None:
+        super().__init__()
+        slots = [feature.start for feature in schema.features if feature.length == 1]
+        multipliers = [pow(48_271, power + 2, 2**20 + 7) for power in range(len(column_names(schema)) + 1)]
+        self.register_buffer("slots", torch.tensor(slots, dtype=torch.int64), persistent=False)
+        self.register_buffer("multipliers", torch.tensor(multipliers), persistent=False)
+
+    def forward(self, inputs: Tensors) -> Tensor:
+        parts = [value_codes(inputs["dense"])] if inputs["dense"].shape[1] else []
+        parts += [id_codes(inputs["sparse"].index_select(1, self.slots))] if len(self.slots) else []
+        return nn.functional.pad(torch.cat(parts, 1) if parts else inputs["sparse"][:, :0], (0, 1))
+
+    def folds(self, codes: Tensor) -> Tensor:
+        mixed = (codes * self.multipliers).sum(1) % _HASH_PRIME
+        return (mixed * (mixed + 1_234_567_891)) % _HASH_PRIME % FOLDS
+
+
+@dataclass(frozen=True)
+class Counts:
+    columns: np.ndarray
+    """int64 [P, 2]: each statistic's positions in the row codes."""
+    count_center: np.ndarray
+    """float32 [P]: the mean log count of a training row's value."""
+    keys: np.ndarray
+    """int64 [entries], the most frequent first."""
+    by_fold: np.ndarray
+    """float32 [entries + 1, FOLDS, 2]: rows and clicks. The last entry is for all rows together."""
+
+
+class ClickStatistics(nn.Module):
+    """For each of P columns or pairs of columns: the log odds of its value's click rate, and its log count."""
+
+    columns: Tensor
+    totals: Tensor
+    count_center: Tensor
+    key_prefixes: Tensor
+    other_folds: Tensor | None
+
+    def __init__(self, schema: Schema, counts: Counts) -> None:
+        super().__init__()
+        self.schema, self.counts, self.codes, self.table = schema, counts, RowCodes(schema), KeyTable(len(counts.keys))
+        self.table.fill(counts.keys)
+        self.register_buffer("columns", torch.from_numpy(counts.columns.T.copy()))
+        self.register_buffer("count_center", torch.from_numpy(counts.count_center.copy()))
+        self.register_buffer("totals", self._by_fold().sum(1))
+        self.register_buffer("key_prefixes", torch.arange(len(counts.columns)) << 2 * CODE_BITS, persistent=False)
+        self.register_buffer("other_folds", None, persistent=False)
+
+    def _by_fold(self) -> Tensor:
+        """With a first entry of zeros, for absent keys."""
+        return nn.functional.pad(torch.from_numpy(self.counts.by_fold), (0, 0, 0, 0, 1, 0))
+
+    def describe(self) -> str:
+        names = column_names(self.schema)
+        pairs = [
+            "*".join(names[index] for index in pair if index < len(names)) for pair in self.counts.columns.tolist()
+        ]
+        lines = textwrap.wrap(", ".join(pairs), 100, initial_indent="  ", subsequent_indent="  ", max_lines=4)
+        return "\n".join([f"Counts and click rates of {len(self.counts.keys):,} values and pairs:", *lines])
+
+    def _totals_for(self, codes: Tensor, entries: Tensor) -> Tensor:
+        if not self.training:
+            return nn.functional.embedding(entries, self.totals)
+        if self.other_folds is None:  # Built on first use: a model that only scores never needs it.
+            # The other folds are added up, since subtracting a row's own would leave a rounded trace of its label.
+            with torch.autocast("cpu", enabled=False):
+                others = torch.einsum("efc,fg->egc", self._by_fold(), 1 - torch.eye(FOLDS))
+            self.other_folds = others.reshape(-1, 2).to(self.totals.device)
+        return nn.functional.embedding(entries * FOLDS + self.codes.folds(codes).unsqueeze(1), self.other_folds)
+
+    def forward(self, inputs: Tensors) -> Tensor:
+        """[B, 2P]"""
+        codes = self.codes(inputs)
+        first, second = codes.index_select(1, self.columns[0]), codes.index_select(1, self.columns[1])
+        entries = self.table(self.key_prefixes + first * (1 << CODE_BITS) + second)
+        totals = self._totals_for(codes, nn.functional.pad(entries, (0, 1), value=len(self.totals) - 1))
+        rows, clicks = totals.unbind(2)
+        prior = (clicks[:, -1:] + 0.5) / (rows[:, -1:] + 1)
+        rows, clicks = rows[:, :-1], clicks[:, :-1]
+        odds = (clicks / prior + PRIOR_ROWS) / ((rows - clicks) / (1 - prior) + PRIOR_ROWS)
+        return torch.cat([odds.log(), ((rows + 1).log() - self.count_center) / 2], 1)
+
+
+def log_odds(rows: np.ndarray, clicks: np.ndarray, prior: float) -> np.ndarray:
+    """The first input of `ClickStatistics`, in NumPy."""
+    return np.log((clicks / prior + PRIOR_ROWS) / ((rows - clicks) / (1 - prior) + PRIOR_ROWS))

@@ -1,0 +1,91 @@
+"""The `auto` preset's first guess at a recipe. docs/accuracy.md has the evidence for each choice."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from dlrm_pipeline.options.data import USUAL_MIN_COUNT
+from dlrm_pipeline.options.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class DataProfile:
+    """What the first guess knows of a dataset."""
+
+    rows: int
+    validation_rows: int
+    vectors: int
+    frequent_values: int = 0
+    """Numbers that repeat often enough to learn a row for."""
+    rare_share: float = 0.0
+    """In the column where it is largest, the share of rows whose id is rare."""
+    single_gain: float = 0.0
+    """The share of the log loss that the click rates of single columns remove."""
+    pair_gain: float = 0.0
+    """The share of the rest that those of pairs of columns remove."""
+    useful_statistics: int = 0
+
+
+# Below so many rows: epochs, the tables' rate, their L2 times the rows, and the top MLP. Few rows need more
+# passes to take enough steps, and so a lower rate and a higher penalty.
+_BY_SIZE = (
+    (30_000, 6, 0.05, 200, (64,)),
+    (300_000, 3, 0.05, 100, (64,)),
+    (20_000_000, 2, 0.1, 40, (256,)),
+    (math.inf, 1, 0.1, 40, (512, 256)),
+)
+_MAX_VECTORS_FOR_DOT = 128
+_FEW_VECTORS = 16
+_MAX_FREQUENT_VALUES = 4096
+_STRONG_SIGNAL, _USEFUL_PAIR_GAIN, _MANY_RARE_IDS = 0.2, 0.02, 0.01
+_MAX_ROWS_FOR_STATISTICS = 5_000_000
+
+
+def automatic(data: DataProfile) -> Recipe:
+    rows = data.rows
+    _, epochs, table_rate, table_penalty, top_mlp = next(stage for stage in _BY_SIZE if rows < stage[0])
+    batch_size = 2 ** min(max(round(math.log2(1.3 * math.sqrt(rows))), 5), 16)
+    uses_statistics = data.pair_gain > _USEFUL_PAIR_GAIN and rows <= _MAX_ROWS_FOR_STATISTICS
+    recipe = Recipe(
+        preset="auto",
+        bottom_mlp=(64,),
+        top_mlp=top_mlp,
+        batch_size=batch_size,
+        interaction="dot+concat" if data.vectors <= _MAX_VECTORS_FOR_DOT else "concat",
+        numeric="standard",
+        numeric_buckets=32,
+        numeric_values=min(data.frequent_values, _MAX_FREQUENT_VALUES),
+        click_statistics=data.useful_statistics if uses_statistics else 0,
+        min_count=USUAL_MIN_COUNT if data.rare_share > _MANY_RARE_IDS else 1,
+        init="small",
+        epochs=epochs,
+        optimizer="adamw",
+        learning_rate=4e-3,
+        table_optimizer="adagrad",
+        table_learning_rate=table_rate,
+        schedule="linear",
+        # Validating takes no more than about a sixth of the time.
+        validations_per_epoch=min(max(round(rows / max(2 * data.validation_rows, 1)), 1), 4),
+        # Both penalties are fixed amounts for a whole run, so that they fade as the data grows.
+        weight_decay=two_digits(min(700 / (epochs * math.ceil(rows / batch_size)), 2)),
+        table_l2=two_digits(table_penalty / rows),
+    )
+    return _for_strong_signal(recipe, data) if data.single_gain > _STRONG_SIGNAL else recipe
+
+
+def _for_strong_signal(recipe: Recipe, data: DataProfile) -> Recipe:
+    """Where labels are predictable there is less noise to guard against, and more detail to fit."""
+    return dataclasses.replace(
+        recipe,
+        embedding_dim=32 if data.vectors <= _FEW_VECTORS and not recipe.click_statistics else 16,
+        top_mlp=(64,) if data.rows < _MAX_ROWS_FOR_STATISTICS else recipe.top_mlp,
+        epochs=min(recipe.epochs or 1, 4 if data.rows < 100_000 else 2),
+        batch_size=min(2 * recipe.batch_size, 1 << 16),
+        learning_rate=8e-3,
+        table_learning_rate=0.2 if data.rows >= 300_000 else 0.1,
+        weight_decay=two_digits(recipe.weight_decay / 20),
+    )
+
+
+def two_digits(value: float) -> float:
+    return float(f"{value:.2g}")

@@ -1,0 +1,159 @@
+"""What a run folder holds: the names of its files, and the records in run.json, metrics.json and history.json."""
+
+import platform
+import re
+import sys
+import uuid
+from dataclasses import dataclass, field
+from typing import Any
+
+from dlrm_pipeline.options.base import options_of
+from dlrm_pipeline.options.recipe import CUSTOM, Recipe
+from dlrm_pipeline.storage.dataset import DataReference
+from dlrm_pipeline.storage.encoder_files import ENCODER_FILES
+from dlrm_pipeline.storage.folder import FolderFormat, Json
+
+METRICS_FILE, HISTORY_FILE, SCORES_FILE, REPORT_FILE = "metrics.json", "history.json", "scores.npy", "report.html"
+TENSORBOARD_FOLDER = "tensorboard"
+STATISTICS_FILE, SEARCH_FOLDER = "statistics.safetensors", ".search-"
+SNAPSHOT = r"(step-\d{9,}(-unvalidated)?|member-\d+)"
+SNAPSHOT_FILES = re.compile(rf"{SNAPSHOT}/((dense|optimizer|table-\d+)\.safetensors|state\.json)")
+# fmt: off
+_VERSION_1_OPTIONS = (
+    "preset", "embedding_dim", "bottom_mlp", "top_mlp", "batch_size", "seed", "interaction", "cross_layers",
+    "cross_rank", "numeric", "numeric_buckets", "init", "max_ids", "qr_above", "qr_collisions", "epochs", "max_steps",
+    "optimizer", "learning_rate", "weight_decay", "table_optimizer", "table_learning_rate", "table_l2", "schedule",
+    "warmup_steps", "validations_per_epoch", "patience", "precision", "plain",
+)
+# fmt: on
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The snapshot that a run started from."""
+
+    path: str
+    snapshot: str
+    id: str | None = None
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The rows that scores.npy covers, identified whatever vocabulary they were encoded with."""
+
+    split: str
+    checksums: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Member:
+    """One model of a run."""
+
+    recipe: Recipe
+    factored: tuple[str, ...]
+    snapshot: str
+    """The folder of its weights. For a model yet to be trained, the one in the earlier run that it starts from."""
+
+
+@dataclass(frozen=True)
+class SearchSettings:
+    """What a run does after it has trained its first model."""
+
+    trials: int | None
+    """None for as many as the default budget allows."""
+    members: int | None
+    """None for those of the trials that help."""
+    fixed: tuple[str, ...]
+    """The options that the search must leave as they are."""
+    statistics: int = 0
+    """How many click statistics a trial has, if it has any."""
+    uses_folds: bool = False
+    queued: tuple[Member, ...] = ()
+    """With no search, the further members to train."""
+
+
+def _versions() -> dict[str, str]:
+    packages = {name: str(sys.modules[name].__version__) for name in ("dlrm_pipeline", "torch", "numpy")}
+    return packages | {"python": platform.python_version()}
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    id: str
+    recipe: Recipe
+    factored: tuple[str, ...]
+    """The features that have quotient and remainder tables."""
+    versions: dict[str, str]
+    init_from: Origin | None
+    data: DataReference | None
+    held_out: HeldOut | None
+    best: str | None
+    checkpoint: str | None
+    finished: bool
+    search: SearchSettings | None = None
+    members: tuple[Member, ...] = ()
+    """Set when a run with `search` is finished. They take the place of `best` and `checkpoint`."""
+    replaces: str | None = None
+    """The id of the run that --overwrite is to replace with this one."""
+
+    @classmethod
+    def new(
+        cls, recipe: Recipe, factored: tuple[str, ...], data: DataReference | None, init_from: Origin | None = None
+    ) -> "RunRecord":
+        return cls(uuid.uuid4().hex, recipe, factored, _versions(), init_from, data, None, None, None, False)
+
+
+def _migrate(content: Json) -> Json:
+    """Options that came after version 1 take their defaults. It had no checksum, so its own options are checked."""
+    if content["format_version"] == 1:
+        declared = options_of(Recipe)
+        for name in _VERSION_1_OPTIONS:
+            value, choices = content["recipe"][name], declared[name].choices
+            if choices and value not in (*choices, None) and not str(value).startswith(CUSTOM):
+                raise ValueError(f"{name} cannot be {value!r}")
+    return content
+
+
+RUN = FolderFormat(
+    "run",
+    "run.json",
+    version=2,
+    record_type=RunRecord,
+    file_names=re.compile(
+        rf"{ENCODER_FILES}|{SNAPSHOT_FILES.pattern}|(metrics|history)\.json|scores\.npy|report\.html"
+        r"|statistics\.safetensors|tensorboard/events\.out\.tfevents\.[^/]+"
+    ),
+    remedy="Name a folder that train wrote.",
+    migrate=_migrate,
+)
+
+
+@dataclass(frozen=True)
+class _SplitMetrics:
+    rows: int
+    auc: float | None
+    logloss: float | None
+    normalized_entropy: float | None
+    pr_auc: float | None
+    calibration: float | None
+
+
+@dataclass(frozen=True)
+class MetricsFile:
+    """What metrics.json must hold. Users get the whole of it, as a dict."""
+
+    val: _SplitMetrics
+    test: _SplitMetrics
+    train: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Validation:
+    """An entry of history.json."""
+
+    step: int
+    epoch: float
+    seconds: float
+    train_loss: float
+    val_auc: float | None
+    val_logloss: float | None

@@ -1,0 +1,37 @@
+"""How much to search by default. Costs are estimated and never timed, so that a search repeats on any machine."""
+
+from itertools import pairwise
+
+from dlrm_pipeline.model.architecture import Architecture
+from dlrm_pipeline.storage.dataset import Data
+
+# What a default search may cost: in estimated seconds of one processor core, and in runs of the first recipe.
+_MAX_SECONDS, _MAX_RUNS = 125.0, 10
+MIN_TRIALS, MAX_TRIALS = 3, 10
+# With fewer rows or clicks, the differences between recipes are lost in the noise. With more rows, each trial is
+# expensive and the first guess is rarely far off.
+_MIN_ROWS, _MIN_OF_EACH_CLASS, _MAX_ROWS = 1_000, 50, 5_000_000
+
+
+def is_worth_searching(data: Data) -> bool:
+    rows, clicks = data.rows["train"], data.record.clicks["train"]
+    return _MIN_ROWS <= rows <= _MAX_ROWS and min(clicks, rows - clicks) >= _MIN_OF_EACH_CLASS
+
+
+def allowed_seconds(first_recipe_seconds: float) -> float:
+    return min(_MAX_SECONDS, _MAX_RUNS * first_recipe_seconds)
+
+
+def estimated_seconds(architecture: Architecture, data: Data) -> float:
+    """Of training and validating one model. The constants were fitted to runs of the DLRM on one x86 core."""
+    recipe, count, width = architecture.recipe, architecture.vectors, architecture.recipe.embedding_dim
+    slots = sum(len(table.slots) for table in architecture.tables)
+    pairs = count * (count - 1) // 2 if "dot" in recipe.interaction else 0
+    weights = sum(left * right for left, right in pairwise([count * width + pairs, *recipe.top_mlp]))
+    if recipe.model != "dlrm" or recipe.interaction == "cross":
+        weights += count * width * recipe.cross_layers * (2 * recipe.cross_rank if recipe.model == "dlrm" else 256)
+    nanoseconds = slots * (80 + 8 * width) + 13 * pairs + 0.13 * weights + 180 * recipe.click_statistics
+    steps = recipe.total_steps(data.rows["train"])
+    rows = steps * min(recipe.batch_size, data.rows["train"])
+    validated = rows / data.rows["train"] * recipe.validations_per_epoch * data.rows["val"]
+    return 0.5 + 2.5e-3 * steps + 1e-9 * nanoseconds * (rows + validated / 3)

@@ -1,0 +1,51 @@
+"""Cross-validation, for data whose validation rows are too few to tell recipes apart."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dlrm_pipeline.base.arrays import concatenate_rows, count_rows, take_rows
+from dlrm_pipeline.metrics.metrics import Predictions
+from dlrm_pipeline.storage.dataset import Data
+
+FOLDS = 3
+_MAX_ROWS, _ENOUGH_OF_EACH_CLASS = 100_000, 500
+
+
+def needs_folds(data: Data) -> bool:
+    clicks = data.record.clicks["val"]
+    return data.rows["train"] <= _MAX_ROWS and min(clicks, data.rows["val"] - clicks) < _ENOUGH_OF_EACH_CLASS
+
+
+@dataclass(frozen=True)
+class Fold:
+    data: Data
+    """Its validation rows are the held-out training rows, then the dataset's own validation rows."""
+    held_out_rows: int
+
+
+def make_folds(data: Data) -> list[Fold]:
+    """Each fold holds out a consecutive part of the training rows, which keeps rows in time order apart."""
+    train, val = (data.splits[name].sample(max(data.rows[name], 1)) for name in ("train", "val"))
+    if not data.has_both_classes("val"):
+        val = take_rows(val, slice(0))
+    parts = np.arange(count_rows(train)) * FOLDS // count_rows(train)
+    folds = []
+    for number in range(FOLDS):
+        held_out = take_rows(train, parts == number)
+        if (kept := data.options.keep_negatives) < 1:  # The model's probabilities are for all the negatives.
+            weights = held_out.get("weights", np.float32(1)) * np.where(held_out["labels"], 1, 1 / kept)
+            held_out["weights"] = weights.astype(np.float32)
+            val.setdefault("weights", np.ones(count_rows(val), np.float32))
+        splits = {"train": take_rows(train, parts != number), "val": concatenate_rows([held_out, val])}
+        folds.append(Fold(data.with_splits(splits), count_rows(held_out)))
+    return folds
+
+
+def pool(folds: list[Fold], predictions: list[Predictions]) -> Predictions:
+    """Every training row once, and each model's predictions of the validation rows at a share of their weight."""
+    parts = []
+    for fold, part in zip(folds, predictions, strict=False):
+        is_held_out = np.arange(len(part.labels)) < fold.held_out_rows
+        parts.append(part._replace(weights=np.where(is_held_out, part.weights, part.weights / len(folds))))
+    return Predictions.join(parts)

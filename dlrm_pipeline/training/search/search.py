@@ -1,0 +1,180 @@
+"""Training the models after a run's first one: trials of other recipes, and the members of an ensemble.
+
+Every result is kept in the run's `TrialStore`, and every choice depends on earlier results alone. A search that resumes
+therefore starts from the top, finds the trials that are done, and ends as an unbroken one would. No test row is read.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from dlrm_pipeline.base.console import Console
+from dlrm_pipeline.errors import NotEnoughRoom
+from dlrm_pipeline.metrics.metrics import Predictions, measure
+from dlrm_pipeline.model.architecture import Architecture
+from dlrm_pipeline.options.recipe import Recipe
+from dlrm_pipeline.storage.run import RunFolder, Snapshot
+from dlrm_pipeline.storage.run_records import Member, SearchSettings
+from dlrm_pipeline.training.loop import Diverged, Loop
+from dlrm_pipeline.training.search import budget, folds, racing, report
+from dlrm_pipeline.training.search.proposals import Proposer
+from dlrm_pipeline.training.search.trials import Trial, TrialStore, best_trial
+from dlrm_pipeline.training.trainer import Trainer
+
+_FIRST = "trial-1"
+Outcome = tuple[Trial, Predictions | None]
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    members: list[Snapshot]
+    summary: dict[str, Any]
+
+
+class _Dropped(Exception):
+    """Ends a trial early, with its learning curve."""
+
+
+class Search:
+    def __init__(self, trainer: Trainer, run: RunFolder, settings: SearchSettings, console: Console) -> None:
+        self.trainer, self.run, self.settings, self.console = trainer, run, settings, console
+        self.data, self.world, self.store, self.first = trainer.data, trainer.world, TrialStore(run), run.record.recipe
+        self.folds = folds.make_folds(self.data) if settings.uses_folds else []
+        self.trials: list[Trial] = []
+
+    def complete(self, first_loop: Loop) -> SearchResult:
+        """`first_loop` has trained the first recipe, in the run's own folder."""
+        first = self._once(_FIRST, lambda: _outcome(_FIRST, first_loop))
+        if self.settings.trials == 1:
+            members = self.trials = [first]
+            for number, member in enumerate(self.settings.queued, 2):
+                members.append(self._train_member(f"member-{number}", member))
+        else:
+            self._race(first)
+            members = self._choose_members(first)
+        flags = report.repeating_flags(members[0].recipe, self.run.record)
+        if self.settings.trials != 1:
+            self.console.say(f"To train the best recipe alone: {flags}")
+        runs = [self.run if member is first else RunFolder(self.store.run_path(member.name)) for member in members]
+        snapshots = [run.read_best(lambda best: best[0]) for run in runs]
+        return SearchResult(snapshots, report.summarize(self.trials, members, flags, len(self.folds)))
+
+    def _race(self, first: Trial) -> None:
+        judges = f"{len(self.folds)} folds of the training rows" if self.folds else "the validation rows"
+        most = self.settings.trials or f"up to {budget.MAX_TRIALS}"
+        self.console.say(f"Trying {most} recipes, judged on {judges}. --trials sets how many.")
+        self._add(self._cross_validate("folds-1", self.first) if self.folds else first)
+        spent = self._cost(self.first)
+        allowed = budget.allowed_seconds(spent)
+        for recipe in Proposer(self.first, self.settings, self.data.rows["train"]).proposals(self.trials):
+            if len(self.trials) >= (self.settings.trials or budget.MAX_TRIALS):
+                return
+            is_optional = self.settings.trials is None and len(self.trials) >= budget.MIN_TRIALS
+            if is_optional and spent + self._cost(recipe) > allowed:
+                continue
+            name = f"{'folds' if self.folds else 'trial'}-{len(self.trials) + 1}"
+            self._add(trial := self._cross_validate(name, recipe) if self.folds else self._train_trial(name, recipe))
+            spent += self._cost(recipe) * (trial.curve[-1][0] if trial.curve else 1)
+
+    def _add(self, trial: Trial) -> None:
+        self.trials.append(trial)
+        self.console.say(report.describe_trial(trial, self.first, trial is best_trial(self.trials)))
+        if self.world.is_leader:
+            candidates = racing.ranked(self.trials)[: max(racing.CANDIDATES, self.settings.members or 0)]
+            for loser in (other for other in self.trials if other not in candidates):
+                self.store.discard_weights(loser)
+
+    def _cost(self, recipe: Recipe) -> float:
+        architecture = Architecture.of(recipe, self.data.encoder)
+        return sum(
+            budget.estimated_seconds(architecture, data) for data in [fold.data for fold in self.folds] or [self.data]
+        )
+
+    def _choose_members(self, first: Trial) -> list[Trial]:
+        wanted = self.settings.members
+        chosen = self.world.run_on_leader(lambda: racing.choose_members(self.trials, self.store.predictions, wanted))
+        recipes = [trial.recipe for trial in chosen]
+        recipes += [
+            dataclasses.replace(recipes[0], replica=len(self.trials) + extra)
+            for extra in range(len(chosen), wanted or 0)
+        ]
+        members = []
+        for number, recipe in enumerate(recipes, 1):
+            if recipe == self.first and first not in members:
+                members.append(first)
+            elif not self.folds and number <= len(chosen):
+                members.append(chosen[number - 1])
+            else:
+                members.append(self._train_member(f"member-{number}", self._as_member(recipe)))
+        names = ", ".join(trial.name.partition("-")[2] for trial in chosen)
+        self.console.say(f"Keeping the mean of trials {names}." if len(chosen) > 1 else f"Keeping trial {names}.")
+        return members
+
+    def _as_member(self, recipe: Recipe) -> Member:
+        """A run that starts from another keeps the form of that one's tables."""
+        if origin := self.run.record.init_from:
+            return Member(recipe, self.run.record.factored, origin.snapshot)
+        return Member(recipe, Architecture.of(recipe, self.data.encoder).factored, "")
+
+    def _train_member(self, name: str, member: Member) -> Trial:
+        trial = self._once(name, lambda: _outcome(name, self._train(name, member)))
+        self.console.say(report.describe_trial(trial, self.first, is_best=False))
+        return trial
+
+    def _train_trial(self, name: str, recipe: Recipe) -> Trial:
+        def drop_if_losing(loop: Loop) -> None:
+            if (curve := _curve(loop)) and racing.is_sure_loser(curve, self.trials):
+                raise _Dropped(curve)
+
+        def train() -> Outcome:
+            return _outcome(name, self._train(name, self._as_member(recipe), drop_if_losing))
+
+        return self._once(name, lambda: _attempt(name, recipe, train))
+
+    def _train(self, name: str, member: Member, before_steps: Callable[[Loop], None] | None = None) -> Loop:
+        return self.trainer.train_in(self.store.run_path(name), member, name.replace("-", " "), before_steps)
+
+    def _cross_validate(self, name: str, recipe: Recipe) -> Trial:
+        """Its curve has the mean loss after each fold."""
+
+        def run_folds() -> Outcome:
+            predictions, curve = [], []
+            for number, fold in enumerate(self.folds, 1):
+                predictions.append(self.trainer.train_on(fold.data, self._as_member(recipe), f"fold {number}"))
+                metrics = measure(pooled := folds.pool(self.folds, predictions))
+                curve.append([number / len(self.folds), metrics["logloss"]])
+                if self.trials and number < len(self.folds) and racing.loses_on_folds(curve, self.trials):
+                    raise _Dropped(curve)
+            return Trial(name, recipe, "finished", metrics["logloss"], metrics["auc"], curve), pooled
+
+        return self._once(name, (lambda: _attempt(name, recipe, run_folds)) if self.trials else run_folds)
+
+    def _once(self, name: str, compute: Callable[[], Outcome]) -> Trial:
+        if (trial := self.world.run_on_leader(lambda: self.store.load(name))) is None:
+            outcome = compute()
+            self.world.run_on_leader(lambda: self.store.save(*outcome))
+            return outcome[0]
+        return trial
+
+
+def _attempt(name: str, recipe: Recipe, compute: Callable[[], Outcome]) -> Outcome:
+    try:
+        return compute()
+    except _Dropped as dropped:
+        return Trial(name, recipe, "dropped", curve=dropped.args[0]), None
+    except Diverged:
+        return Trial(name, recipe, "diverged"), None
+    except NotEnoughRoom:
+        return Trial(name, recipe, "too large"), None
+
+
+def _curve(loop: Loop) -> list[list[float]]:
+    validated = [entry for entry in loop.state.history if entry.val_logloss is not None]
+    return [[entry.step / loop.schedule.steps, entry.val_logloss or 0.0] for entry in validated]
+
+
+def _outcome(name: str, loop: Loop) -> Outcome:
+    metrics, predictions = loop.restore_best()
+    loss = None if metrics["auc"] is None else metrics["logloss"]
+    return Trial(name, loop.step.recipe, "finished", loss, metrics["auc"], _curve(loop)), predictions

@@ -1,0 +1,220 @@
+"""Setting up and training one model: its tables' places, its starting weights, its step and its feed."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from pathlib import Path
+
+import torch
+
+from dlrm_pipeline.base import files
+from dlrm_pipeline.base.console import Console
+from dlrm_pipeline.errors import PipelineError, import_extra
+from dlrm_pipeline.loading import feed
+from dlrm_pipeline.loading.collate import to_device, to_tensors
+from dlrm_pipeline.metrics.metrics import Predictions
+from dlrm_pipeline.model import devices
+from dlrm_pipeline.model.architecture import Architecture
+from dlrm_pipeline.model.custom import CustomInteraction
+from dlrm_pipeline.model.embeddings import Placement
+from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.model.placement import PlacementPlanner, free_device_memory
+from dlrm_pipeline.model.statistics.fitting import fit_statistics
+from dlrm_pipeline.model.statistics.saving import load_statistics
+from dlrm_pipeline.model.statistics.tables import ClickStatistics
+from dlrm_pipeline.options.recipe import Recipe
+from dlrm_pipeline.options.training import TrainOptions
+from dlrm_pipeline.storage.dataset import Data
+from dlrm_pipeline.storage.run import RunFolder, Snapshot, create_run
+from dlrm_pipeline.storage.run_records import RUN, TENSORBOARD_FOLDER, Member, RunRecord
+from dlrm_pipeline.training import checkpoints
+from dlrm_pipeline.training.acceleration import accelerate
+from dlrm_pipeline.training.distributed.world import World
+from dlrm_pipeline.training.loop import Loop
+from dlrm_pipeline.training.planning import Plan
+from dlrm_pipeline.training.state import TrainingState
+from dlrm_pipeline.training.step import Step
+
+_DEVICE_SHARE_FOR_DATA = 0.4
+
+
+def uses_bf16(recipe: Recipe, device: torch.device) -> bool:
+    if recipe.precision == "bf16" and not devices.supports_bf16(device):
+        hardware = "processor" if device.type == "cpu" else "GPU"
+        raise PipelineError(f"This {hardware} has no bf16 arithmetic. Leave out --precision.")
+    return recipe.precision == "bf16" or (uses_tf32(recipe, device) and devices.supports_bf16(device))
+
+
+def uses_tf32(recipe: Recipe, device: torch.device) -> bool:
+    """--precision float32 and --plain both give an exact float32 run to compare with."""
+    return device.type == "cuda" and recipe.precision != "float32" and not recipe.plain
+
+
+class Trainer:
+    """Trains the models of one run: the first, and any trials and members after it."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        data: Data,
+        options: TrainOptions,
+        world: World,
+        custom: CustomInteraction | None,
+        console: Console,
+    ) -> None:
+        """`data` is the plan's dataset, or its copy on a local disk."""
+        self.plan, self.data, self.options, self.world = plan, data, options, world
+        self.custom, self.console = custom, console
+        self._tensorboard = import_extra("torch.utils.tensorboard", "tensorboard") if options.tensorboard else None
+        self._statistics: dict[Data, ClickStatistics] = {}
+
+    @contextmanager
+    def torch_settings(self) -> Iterator[None]:
+        """Process-wide settings, which are put back afterwards for the sake of a notebook."""
+        device, on_cuda = self.world.device, self.world.device.type == "cuda"
+        with (
+            torch.random.fork_rng([device] if on_cuda else []),
+            devices.tensor_float(uses_tf32(self.plan.record.recipe, device)) if on_cuda else nullcontext(),
+            devices.using_threads(self.options.threads),
+            torch.enable_grad(),
+        ):
+            yield
+
+    def train_first(self, prepare_folder: Callable[[Network], Path]) -> Loop:
+        """Train the plan's own recipe. `prepare_folder` is called once the model is known to work."""
+        record = self.plan.record
+        member = Member(record.recipe, record.factored, record.init_from.snapshot if record.init_from else "")
+        step, state = self._set_up(member, self.data, self.plan.resumed)
+        run = self._open_on_all_ranks(self.world.run_on_leader(lambda: prepare_folder(step.model)))
+        loop = Loop(step, self.data, run, state, self.options.checkpoint_every, self.console, self.plan.out)
+        self._announce(loop)
+        with ExitStack() as held:
+            if self._tensorboard and self.world.is_leader:
+                writer = self._tensorboard.SummaryWriter(run.path / TENSORBOARD_FOLDER, purge_step=state.step + 1)
+                loop.tensorboard = held.enter_context(writer)
+            return self._run(loop, self.options.num_workers)
+
+    def train_in(self, path: Path, member: Member, title: str, before_steps: Callable[[Loop], None] | None) -> Loop:
+        """Train a further model in a run folder of its own, or resume it there. Only its progress is shown."""
+
+        def prepare_folder() -> Path:
+            if not RUN.holds(path):
+                shutil.rmtree(path, ignore_errors=True)
+                create_run(path, RunRecord.new(member.recipe, member.factored, self.data.reference), self.data.encoder)
+            return path
+
+        run = self._open_on_all_ranks(self.world.run_on_leader(prepare_folder))
+        step, state = self._set_up(member, self.data, run)
+        loop = Loop(step, self.data, run, state, self.options.checkpoint_every, self.console, self.plan.out, title)
+        loop.before_steps = before_steps
+        return self._run(loop, self.options.num_workers)
+
+    def train_on(self, data: Data, member: Member, title: str) -> Predictions:
+        """Train on rows in memory and save nothing. Returns the best weights' predictions of the validation rows."""
+        step, state = self._set_up(member, data, None)
+        loop = Loop(step, data, None, state, None, self.console, self.plan.out, title)
+        return self._run(loop, workers=0).restore_best()[1]
+
+    def build(self, architecture: Architecture, data: Data, training: bool = True) -> Network:
+        """A model whose tables are placed and not yet filled."""
+        placement = self._place_tables(PlacementPlanner(architecture, self.world.device, training))
+        count = architecture.recipe.click_statistics
+        return Network(architecture, placement, self.custom, self._statistics_of(data, count) if count else None)
+
+    def _set_up(self, member: Member, data: Data, run: RunFolder | None) -> tuple[Step, TrainingState]:
+        model = self.build(Architecture.of(member.recipe, data.encoder, member.factored), data)
+        step = Step(model, self.world, data, uses_bf16(member.recipe, self.world.device))
+        return step, self.world.run_on_all_ranks(lambda: self._starting_state(step, data, member, run))
+
+    def _run(self, loop: Loop, workers: int) -> Loop:
+        step, data = loop.step, loop.data
+        if not loop.schedule.is_over(loop.state):
+            first_batch = to_device(to_tensors(data.train[: step.recipe.batch_size].arrays), self.world.device)
+            with closing(self._feed(data, step.recipe, loop.state.step, workers)) as batches:
+                loop.train(accelerate(step, first_batch), batches)
+        else:
+            step.model.use_fast_paths(not step.recipe.plain and self.world.device.type != "mps")
+        return loop
+
+    def _place_tables(self, planner: PlacementPlanner) -> Placement:
+        world, options = self.world, self.options
+        free = min(world.all_gather_object(free_device_memory(world.device))) if world.device.type == "cuda" else None
+        placement = planner.plan(world.rank, world.size, options.shard_above, options.host_tables_above, free)
+        world.run_on_all_ranks(lambda: planner.require_host_memory(placement, world.local_ranks))
+        # The best snapshot and the last stay while a third is written.
+        needed = (1 if self.plan.resumed else 3) * planner.size(*planner.tables)
+        remedy = "Free some, choose another --out, or shrink the tables with --max-ids."
+        disk = files.hidden_sibling(self.plan.out, "partial").parent
+        world.run_on_leader(lambda: files.require_space(disk, needed, "Checkpointing", remedy))
+        return placement
+
+    def _statistics_of(self, data: Data, count: int) -> ClickStatistics:
+        """All models of a run share them."""
+        if data not in self._statistics:
+            saved = load_statistics(self.plan.resumed) if self.plan.resumed and data is self.data else None
+            if saved is None:
+                origin = self.plan.open_origin()
+                saved = load_statistics(origin) if origin else None
+                # Going on with the same rows must not count them again.
+                if not (saved and origin and origin.record.data and origin.record.data.fingerprint == data.fingerprint):
+                    saved = fit_statistics(data, count, saved)
+            assert saved is not None
+            self._statistics[data] = saved
+        return self._statistics[data]
+
+    def _starting_state(self, step: Step, data: Data, member: Member, run: RunFolder | None) -> TrainingState:
+        state = TrainingState()
+        self._seed_generators(step.recipe)
+        if run and run.record.checkpoint:
+            return checkpoints.restore(Snapshot.last_checkpoint(run.folder), step)
+        if origin := self.plan.open_origin():
+
+            def restore(snapshots: list[Snapshot]) -> TrainingState:
+                return checkpoints.restore(
+                    next((one for one in snapshots if one.name == member.snapshot), snapshots[0]), step
+                )
+
+            state.table_steps = origin.read_best(restore).table_steps
+            self._seed_generators(step.recipe)
+        else:
+            step.model.initialize(data)
+        return state
+
+    def _seed_generators(self, recipe: Recipe) -> None:
+        torch.default_generator.manual_seed(recipe.stream_seed)
+        if self.world.device.type != "cpu":
+            torch.get_device_module(self.world.device).manual_seed(recipe.stream_seed)
+
+    def _open_on_all_ranks(self, path: Path) -> RunFolder:
+        def open_folder() -> RunFolder:
+            if not RUN.holds(path):
+                raise PipelineError(f"Rank {self.world.rank} cannot see {path}. Put --out on shared storage.")
+            return RunFolder(path)
+
+        return self.world.run_on_all_ranks(open_folder)
+
+    def _feed(self, data: Data, recipe: Recipe, first_step: int, workers: int) -> feed.Feed:
+        device, position = self.world.device, (recipe.batch_size, recipe.stream_seed, first_step)
+        fits = data.splits["train"].nbytes < _DEVICE_SHARE_FOR_DATA * (free_device_memory(device) or 0)
+        if fits and not workers:
+            return feed.resident_feed(data.train, *position, device)
+        batches = feed.host_feed(data.train, *position, workers)
+        if device.type == "cuda":
+            return feed.pinned_feed(batches, device)
+        return batches if device.type == "cpu" else (to_device(batch, device) for batch in batches)
+
+    def _announce(self, loop: Loop) -> None:
+        model, recipe, world = loop.step.model, loop.step.recipe, self.world
+        ranks = f", {world.size} ranks" if world.size > 1 else ""
+        self.console.say(
+            f"Training {self.plan.out} on {loop.schedule.rows:,} rows of {self.plan.data.path} "
+            f"({world.device}{ranks}): {recipe.model}, preset {recipe.preset}, "
+            f"{loop.schedule.steps:,} steps of {recipe.batch_size:,} rows."
+        )
+        if model.architecture.tables:
+            planner = PlacementPlanner(model.architecture, world.device, training=True)
+            self.console.say(planner.describe(model.embeddings.placement, world.size))
+        if model.statistics is not None:
+            self.console.say(model.statistics.describe())
+        if loop.state.step:
+            self.console.say(f"Resuming from step {loop.state.step:,}.")
