@@ -83,21 +83,21 @@ def statistics_of(data, count=None, **keywords):
 
 
 def test_statistics_follow_their_formula_out_of_fold_and_in_evaluation(prepare):
-    frame = own_log(600)[["ad_id", "site", "w", "clicked"]]
+    frame = own_log(600).assign(slot_id=np.arange(600) % 7)[["ad_id", "site", "slot_id", "w", "clicked"]]
     data = prepare(frame, weight="w", **AS_READ)
-    statistics, inputs = statistics_of(data, 3)
+    statistics, inputs = statistics_of(data, 6)
     folds, weights = statistics.codes.folds(statistics.codes(inputs)).numpy(), frame.w / frame.w.mean()
     for training in (True, False):
         found = statistics.train(training)(inputs)
         for number, pair in enumerate(statistics.counts.columns):
-            names = [column_names(data.schema)[index] for index in pair if index < 2]
+            names = [column_names(data.schema)[index] for index in pair if index < 3]
             for row in range(0, 600, 97):
                 visible = weights * (folds != folds[row] if training else 1)
                 same = visible * (frame[names] == frame[names].iloc[row]).all(axis=1)
                 prior, clicks = ((visible * frame.clicked).sum() + 0.5) / (visible.sum() + 1), same @ frame.clicked
                 odds = (clicks / prior + PRIOR_ROWS) / ((same.sum() - clicks) / (1 - prior) + PRIOR_ROWS)
                 count = (np.log1p(same.sum()) - statistics.counts.count_center[number]) / 2
-                assert found[row, [number, 3 + number]].tolist() == pytest.approx([np.log(odds), count], abs=1e-4)
+                assert found[row, [number, 6 + number]].tolist() == pytest.approx([np.log(odds), count], abs=1e-4)
 
 
 def random_labels(rows, seed=0):
