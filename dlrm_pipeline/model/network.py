@@ -105,11 +105,14 @@ class Network(ClickModel):
         inputs = inputs if lookup.trusts_ids else self.with_known_ids(inputs)
         embeddings = lookup(self.table_indices(inputs))
         inputs = {name: lookup.local_slice(tensor) for name, tensor in inputs.items()}
-        numbers = [self.numeric(inputs["dense"])] if self.architecture.schema.dense else []
-        numbers += [] if self.statistics is None else [self.statistics_of(inputs)]
-        vectors = [self.bottom(torch.cat(numbers, 1)).unsqueeze(1)] if self.bottom else []
+        vectors = [self.bottom(self.bottom_input(inputs)).unsqueeze(1)] if self.bottom else []
         vectors += [self.embeddings.combine(embeddings, inputs["sparse"])] if embeddings else []
         return self.body(torch.cat(vectors, 1))
+
+    def bottom_input(self, inputs: Tensors) -> Tensor:
+        numbers = [self.numeric(inputs["dense"])] if self.architecture.schema.dense else []
+        numbers += [] if self.statistics is None else [self.statistics_of(inputs)]
+        return torch.cat(numbers, 1)
 
     def with_known_ids(self, inputs: Tensors) -> Tensors:
         return inputs | {"sparse": self.embeddings.unknown_as_rare(inputs["sparse"])}

@@ -1,10 +1,8 @@
 """Turning on the fast paths. On CUDA each is first checked against the plain step, and dropped if it fails."""
 
-import ctypes
-import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -12,10 +10,9 @@ from torch import Tensor
 from dlrm_pipeline.errors import warn
 from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.options.recipe import CUSTOM
-from dlrm_pipeline.training.step import Step
+from dlrm_pipeline.training.cpu.choice import fastest_cpu_step
+from dlrm_pipeline.training.step import Step, StepFunction
 
-StepFunction = Callable[[Tensors], Tensor]
-"""Learns from a batch and returns its loss: a `Step`, or something faster that does the same."""
 _Watched = list[tuple[Tensor, Tensor | None]]
 """Tensors, each with the rows of it that matter, or None for all."""
 # Relative to the size of the update. bf16 rounds differently in the two steps; a wrong kernel is off by far more.
@@ -28,9 +25,7 @@ def accelerate(step: Step, batch: Tensors) -> StepFunction:
     if step.recipe.plain or step.world.device.type == "mps":
         return step
     if step.world.device.type == "cpu":
-        _keep_freed_memory()
-        step.use_fast_paths(True)
-        return step
+        return fastest_cpu_step(step)
     return use_checked_fast_paths(step, batch, GraphedStep if can_capture(step) else None)
 
 
@@ -148,12 +143,3 @@ class GraphedStep:
             tensor.copy_(batch[name])
         self.graph.replay()
         return self.loss.clone()
-
-
-def _keep_freed_memory() -> None:
-    """glibc returns large freed blocks to the system, and each step would then fault their pages in again."""
-    if sys.platform == "linux":
-        with suppress(AttributeError):
-            trim_threshold, mmap_threshold, library = -1, -3, ctypes.CDLL(None)
-            library.mallopt(mmap_threshold, 32 << 20)
-            library.mallopt(trim_threshold, 256 << 20)

@@ -24,9 +24,8 @@ from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.run import RunFolder
 from dlrm_pipeline.storage.run_records import Validation
 from dlrm_pipeline.training import checkpoints
-from dlrm_pipeline.training.acceleration import StepFunction
 from dlrm_pipeline.training.state import Schedule, TrainingState
-from dlrm_pipeline.training.step import Step
+from dlrm_pipeline.training.step import Step, StepFunction
 
 # Reading a loss makes the host wait for the device, so losses are read in groups.
 _MAX_STEPS_BETWEEN_READS = 32

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
@@ -20,6 +21,9 @@ from dlrm_pipeline.training.lookup import SparseLookup
 from dlrm_pipeline.training.optim.choice import row_optimizer
 from dlrm_pipeline.training.optim.dense import DenseOptimizer, FlatParameters
 from dlrm_pipeline.training.optim.rows import RowOptimizer
+
+StepFunction = Callable[[Tensors], Tensor]
+"""Learns from a batch and returns its loss: a `Step`, or something faster that does the same."""
 
 
 def make_lookup(model: Network, world: World, dtype: torch.dtype = torch.float32) -> SparseLookup:

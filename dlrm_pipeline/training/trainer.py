@@ -32,22 +32,11 @@ from dlrm_pipeline.training.acceleration import accelerate
 from dlrm_pipeline.training.distributed.world import World
 from dlrm_pipeline.training.loop import Loop
 from dlrm_pipeline.training.planning import Plan
+from dlrm_pipeline.training.precision import uses_bf16, uses_tf32
 from dlrm_pipeline.training.state import TrainingState
 from dlrm_pipeline.training.step import Step
 
 _DEVICE_SHARE_FOR_DATA = 0.4
-
-
-def uses_bf16(recipe: Recipe, device: torch.device) -> bool:
-    if recipe.precision == "bf16" and not devices.supports_bf16(device):
-        hardware = "processor" if device.type == "cpu" else "GPU"
-        raise PipelineError(f"This {hardware} has no bf16 arithmetic. Leave out --precision.")
-    return recipe.precision == "bf16" or (uses_tf32(recipe, device) and devices.supports_bf16(device))
-
-
-def uses_tf32(recipe: Recipe, device: torch.device) -> bool:
-    """--precision float32 and --plain both give an exact float32 run to compare with."""
-    return device.type == "cuda" and recipe.precision != "float32" and not recipe.plain
 
 
 class Trainer:

@@ -25,8 +25,8 @@ from dlrm_pipeline.training import acceleration
 from dlrm_pipeline.training.distributed import world
 from dlrm_pipeline.training.distributed.world import World
 from dlrm_pipeline.training.optim import rows_numba
+from dlrm_pipeline.training.precision import uses_bf16, uses_tf32
 from dlrm_pipeline.training.step import Step
-from dlrm_pipeline.training.trainer import uses_bf16, uses_tf32
 from tests.gpu.checks import recipe
 from tests.support import ROOT
 

@@ -1,0 +1,1 @@
+"""The step's back ends for a CPU."""
