@@ -1,7 +1,9 @@
 """Options of reading and preprocessing."""
 
+import re
 from dataclasses import dataclass
 
+from dlrm_pipeline.errors import PipelineError, suggestion
 from dlrm_pipeline.options.base import Options, option
 
 DEFAULT_DATA = "data/processed"
@@ -10,10 +12,14 @@ USUAL_MIN_COUNT = 5
 SMALL_VOCABULARY = 100_000
 MAX_THREADS = 1024
 Names = tuple[str, ...]
+NAMED_DELIMITERS = {"tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " ", "ctrl-a": "\x01"}
+_ESCAPE = re.compile(r"\\(t|x[0-7][0-9a-fA-F]|u00[0-7][0-9a-fA-F]|[01][0-7][0-7])")
 
 # The tags of the options below.
 RECORDED = "recorded"
 """It changes the result in a way that the schema and the encoder do not show, so the manifest records it."""
+RECORDED_IF_SET = "recorded if set"
+"""The same, for an option that the first release lacked: left at its default, it does not change a job's digest."""
 ROLE = "role"
 """It sets the roles of columns, which --extend takes from the earlier dataset."""
 
@@ -24,10 +30,17 @@ class ReadOptions(Options):
 
     delimiter: str | None = option(
         None,
-        "what separates fields (default: detected)",
+        f"what separates fields: any text, an escape like \\x01, or {', '.join(NAMED_DELIMITERS)} (default: detected)",
         "text files",
-        choices=("tab", "comma", "semicolon", "pipe"),
+        metavar="TEXT",
         tags=(RECORDED,),
+    )
+    columns: Names = option(
+        (),
+        "names for the columns of files that have no header",
+        "text files",
+        metavar="NAME,..",
+        tags=(RECORDED_IF_SET,),
     )
     header: str | None = option(
         None,
@@ -53,6 +66,20 @@ class ReadOptions(Options):
     chunk_size: int = option(
         16 << 20, "bytes of text read at a time; never changes the result", "resources", least=1, most=1 << 30
     )
+
+    def __post_init__(self) -> None:
+        text = self.delimiter_text
+        if text is not None and (not text or text.isalnum() or set(text) & set('"\r\n')):
+            hint = suggestion(text.lower(), NAMED_DELIMITERS).replace("Choose from", "Give the mark itself, or one of")
+            raise PipelineError(f"--delimiter cannot be {self.delimiter!r}. {hint}")
+
+    @property
+    def delimiter_text(self) -> str | None:
+        """The characters that --delimiter stands for."""
+        if self.delimiter is None:
+            return None
+        spelled = _ESCAPE.sub(lambda found: found[0].encode().decode("unicode_escape"), self.delimiter)
+        return NAMED_DELIMITERS.get(self.delimiter, spelled)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from dlrm_pipeline.base.files import as_path
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.errors import PipelineError, listing, warn
 from dlrm_pipeline.options.base import options_of
-from dlrm_pipeline.options.data import RECORDED, ROLE, USUAL_MIN_COUNT, PreprocessOptions
+from dlrm_pipeline.options.data import RECORDED, RECORDED_IF_SET, ROLE, USUAL_MIN_COUNT, PreprocessOptions
 from dlrm_pipeline.preprocessing.roles import Roles, named_columns, named_times
 from dlrm_pipeline.preprocessing.splits import SplitRule
 from dlrm_pipeline.reading.binding import ColumnRequest
@@ -50,6 +50,8 @@ class Job:
     def recorded_options(self) -> dict[str, Any]:
         """The text options come last, as they did in the digests of earlier releases."""
         declared = sorted(options_of(self.options, RECORDED).values(), key=lambda option: option.group == "text files")
+        added = options_of(self.options, RECORDED_IF_SET).values()
+        declared += [option for option in added if self.options.changed_flags(option.name)]
         return {option.name: getattr(self.options, option.name) for option in declared}
 
     @cached_property
