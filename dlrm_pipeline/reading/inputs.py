@@ -12,6 +12,7 @@ from dlrm_pipeline.base.files import as_path
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.options.data import ReadOptions
 from dlrm_pipeline.reading import peers
+from dlrm_pipeline.reading.input_file import LocalFile
 from dlrm_pipeline.reading.source import Source
 from dlrm_pipeline.reading.text.delimited import TextSource
 
@@ -140,11 +141,17 @@ class _Opener:
                 is_parquet = file.read(4) == b"PAR1"
         except OSError as error:
             raise PipelineError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
-        if not is_parquet:
-            return TextSource(path, self.options, self.expected)
-        from dlrm_pipeline.reading.tables import ParquetSource
+        if is_parquet:
+            from dlrm_pipeline.reading.parquet import ParquetSource
 
-        return ParquetSource(path, self.options, constants)
+            source: Source = ParquetSource(LocalFile(path), self.options)
+        else:
+            source = TextSource(LocalFile(path), self.options, self.expected)
+        if not constants:
+            return source
+        from dlrm_pipeline.reading.partitions import with_partition_columns
+
+        return with_partition_columns(source, constants)
 
 
 def _partition_values(relative: Path) -> dict[str, str]:

@@ -10,16 +10,8 @@ from typing import IO, Any
 import numpy as np
 
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.reading.source import (
-    NOT_A_NUMBER,
-    SAMPLE_ROWS,
-    Cells,
-    FieldRequest,
-    Piece,
-    RowProblem,
-    Source,
-    file_identity,
-)
+from dlrm_pipeline.reading.input_file import LocalFile
+from dlrm_pipeline.reading.source import NOT_A_NUMBER, SAMPLE_ROWS, Cells, FieldRequest, Piece, RowProblem, Source
 from dlrm_pipeline.schema import CRITEO_CATEGORICAL, CRITEO_DENSE, Column, criteo_columns
 
 _TORCHREC = re.compile(r"(.*)_(dense|sparse|labels)\.npy")
@@ -158,7 +150,7 @@ class PeerSource(Source):
             check_modulo(values, column.modulo, self.path.parent)
 
     def identity(self) -> Any:
-        return [file_identity(path) for path in self._files()]
+        return [LocalFile(path).identity() for path in self._files()]
 
     def sample(self, rows: int = SAMPLE_ROWS) -> list[list[str]]:
         with self._open() as arrays:

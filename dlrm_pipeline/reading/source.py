@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -126,11 +125,6 @@ class Source(ABC):
                     f"arrays, where column {column.name} is already {column.form}. Give arrays prepared the "
                     "same way, or start from the raw logs (for the reference's files, pass --max-ind-range)."
                 )
-
-
-def file_identity(path: Path) -> list[Any]:
-    status = path.stat()
-    return [str(path.resolve()), status.st_size, status.st_mtime_ns]
 
 
 def is_criteo(names: list[str]) -> bool:

@@ -1,10 +1,9 @@
-"""Parquet files, DataFrames and lists of dicts as sources."""
+"""Sources whose columns are Arrow arrays: the base class, and tables that are in memory."""
 
 import hashlib
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,11 +21,9 @@ from dlrm_pipeline.reading.source import (
     Piece,
     RowProblem,
     Source,
-    file_identity,
     normalize_names,
 )
-from dlrm_pipeline.reading.text.streams import DAMAGE_REMEDY
-from dlrm_pipeline.reading.values import arrow
+from dlrm_pipeline.reading.values import arrow, nested
 from dlrm_pipeline.reading.values.cells import MAX_FLOAT32
 from dlrm_pipeline.schema import Column
 
@@ -34,10 +31,11 @@ _BYTES_PER_CELL = 6
 _IMPRECISE = "ids are floats too large to be exact, and may have merged. If you can, load them as integers"
 
 
-class _TableSource(Source):
-    """Columns that are Arrow arrays already."""
+class ArrowSource(Source):
+    """A source made of Arrow batches. A subclass gives `identity`, `pieces` and `batches`."""
 
     def __init__(self, name: str, names: list[str], rows: int, options: ReadOptions) -> None:
+        """`rows` may be an estimate. This may read the first batch, so a subclass calls it last."""
         self.name, self.rows = name, rows
         self.columns = normalize_names(name, names)
         self.options = options
@@ -48,32 +46,50 @@ class _TableSource(Source):
 
     @abstractmethod
     def batches(self, piece: Piece, fields: Sequence[int], max_rows: int) -> Iterator[list[Any]]:
-        """The arrays of these fields, for the rows from `piece[0]` up to `piece[1]`."""
+        """The arrays of these fields, at most `max_rows` rows at a time."""
+
+    def place(self, piece: Piece, row: int) -> str:
+        """Names a row of a piece for a message. This holds where pieces are ranges of rows."""
+        return f"{self.name}, row {piece[0] + row + 1}"
+
+    def rows_per_chunk(self, chunk_size: int) -> int:
+        return max(1, chunk_size // (_BYTES_PER_CELL * max(len(self.columns), 1)))
 
     def estimated_rows(self) -> int:
         return self.rows
 
+    def _first_rows(self, fields: Sequence[int], rows: int) -> Iterator[list[Any]]:
+        for piece in self.pieces(1 << 30) if fields else ():
+            for arrays in self.batches(piece, fields, rows):
+                yield [array.slice(0, rows) for array in arrays]
+                rows -= len(arrays[0])
+                if rows <= 0:
+                    return
+
     def sample(self, rows: int = SAMPLE_ROWS) -> list[list[str]]:
-        fields = list(range(len(self.columns)))
-        arrays = next(self.batches((0, self.rows), fields, rows), [pa.nulls(0)] * len(fields))
-        return [_sample_text(array) for array in arrays]
+        sample: list[list[str]] = [[] for _ in self.columns]
+        for arrays in self._first_rows(range(len(self.columns)), rows):
+            for cells, array in zip(sample, arrays, strict=True):
+                cells += _sample_text(array)
+        return sample
 
     def sample_number_text(self, fields: Sequence[int]) -> dict[str, list[str]]:
-        arrays = next(self.batches((0, self.rows), fields, SAMPLE_ROWS), []) if fields else []
-        pairs = zip(fields, arrays, strict=False)
-        return {
-            self.columns[field]: _sample_text(array)
-            for field, array in pairs
-            if array.type in (pa.string(), arrow.TEXT)
-        }
+        sample: dict[str, list[str]] = {}
+        for arrays in self._first_rows(fields, SAMPLE_ROWS):
+            for field, array in zip(fields, arrays, strict=True):
+                if array.type in (pa.string(), arrow.TEXT):
+                    sample.setdefault(self.columns[field], []).extend(_sample_text(array))
+        return sample
 
     def cells(self, piece: Piece, request: FieldRequest) -> Iterator[Cells]:
-        fields, first = sorted({*request.numbers, *request.keys, *request.texts}), piece[0]
+        # With no field asked for, the first one is read for the count of rows.
+        fields, first = sorted({*request.numbers, *request.keys, *request.texts}) or [0], 0
         for arrays in self.batches(piece, fields, request.max_rows):
-            yield self._cells(dict(zip(fields, arrays, strict=True)), request, first)
+            place = partial(lambda first, row: self.place(piece, first + row), first)
+            yield self._cells(dict(zip(fields, arrays, strict=True)), request, place)
             first += len(arrays[0])
 
-    def _cells(self, arrays: dict[int, Any], request: FieldRequest, first: int) -> Cells:
+    def _cells(self, arrays: dict[int, Any], request: FieldRequest, place: Callable[[int], str]) -> Cells:
         rows = len(next(iter(arrays.values())))
         try:
             numbers = np.empty((rows, len(request.numbers)))
@@ -90,9 +106,7 @@ class _TableSource(Source):
         bad = np.abs(numbers) > MAX_FLOAT32
         numbers[bad] = 0
         texts = [arrays[field] for field in request.texts]
-        cells = Cells(
-            numbers.astype(np.float32), keys, texts, lambda row: f"{self.name}, row {first + row + 1}", values
-        )
+        cells = Cells(numbers.astype(np.float32), keys, texts, place, values)
         for row in np.flatnonzero(bad.any(axis=1)).tolist():
             cells.problems[row] = RowProblem(request.numbers[bad[row].argmax()], NOT_A_NUMBER, NUMBER_REMEDY)
         cells.count_rounded(rounded)
@@ -119,7 +133,7 @@ def _sample_text(array: Any) -> list[str]:
     return ["" if value is None else str(value).strip() for value in values]
 
 
-class MemorySource(_TableSource):
+class MemorySource(ArrowSource):
     """Columns in memory. Each is converted when it is first read, so unused ones cost nothing."""
 
     def __init__(self, name: str, columns: list[tuple[str, Any]], rows: int, options: ReadOptions) -> None:
@@ -133,6 +147,15 @@ class MemorySource(_TableSource):
         source = cls("the DataFrame", columns, len(frame), options)
         typed = zip(source.columns, source._values, strict=True)
         source.declared = tuple(Column(name, "categorical") for name, array in typed if array.dtype.name == "category")
+        return source
+
+    @classmethod
+    def from_arrow(cls, data: Any, options: ReadOptions) -> "MemorySource":
+        """`data` is an Arrow table, a Polars frame, or anything else that gives a stream of Arrow batches."""
+        table = nested.flatten(pa.table(data))
+        source = cls("the table", list(zip(table.column_names, table.columns, strict=True)), len(table), options)
+        typed = zip(source.columns, table.schema.types, strict=True)
+        source.declared = tuple(Column(name, "categorical") for name, kind in typed if pa.types.is_dictionary(kind))
         return source
 
     @classmethod
@@ -168,56 +191,9 @@ class MemorySource(_TableSource):
         return digest.hexdigest()
 
     def pieces(self, chunk_size: int) -> list[Piece]:
-        step = max(1, chunk_size // (_BYTES_PER_CELL * max(len(self.columns), 1)))
+        step = self.rows_per_chunk(chunk_size)
         return [(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
 
     def batches(self, piece: Piece, fields: Sequence[int], max_rows: int) -> Iterator[list[Any]]:
         for start in range(*piece, max_rows):
             yield [self._array(field).slice(start, min(max_rows, piece[1] - start)) for field in fields]
-
-
-class ParquetSource(_TableSource):
-    def __init__(self, path: Path, options: ReadOptions, constants: Mapping[str, str]) -> None:
-        """`constants` are the columns that Spark keeps in folder names, such as `day=3`."""
-        self.path, self.size = path.absolute(), path.stat().st_size
-        with self._open() as file:
-            self._stored = file.schema_arrow.names
-            sizes = [file.metadata.row_group(index).num_rows for index in range(file.num_row_groups)]
-        self._group_starts = np.cumsum([0, *sizes]).tolist()
-        self._constants = {name: value for name, value in constants.items() if name not in self._stored}
-        super().__init__(str(path), [*self._stored, *self._constants], sum(sizes), options)
-
-    @contextmanager
-    def _open(self) -> Iterator[Any]:
-        import pyarrow.parquet
-
-        try:
-            with pyarrow.parquet.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
-                yield file
-        except (OSError, pa.ArrowException) as error:
-            raise PipelineError(f"Cannot read {self.path}: {error} {DAMAGE_REMEDY}") from error
-
-    def identity(self) -> Any:
-        return file_identity(self.path)
-
-    def pieces(self, chunk_size: int) -> list[Piece]:
-        """Whole row groups, as many as make up a chunk."""
-        pieces, start = [], 0
-        for stop in self._group_starts:
-            if stop > start and (
-                stop == self.rows or (stop - start) * len(self.columns) * _BYTES_PER_CELL >= chunk_size
-            ):
-                pieces.append((start, stop))
-                start = stop
-        return pieces
-
-    def batches(self, piece: Piece, fields: Sequence[int], max_rows: int) -> Iterator[list[Any]]:
-        groups = [index for index, start in enumerate(self._group_starts[:-1]) if piece[0] <= start < piece[1]]
-        names = [[*self._stored, *self._constants][field] for field in fields]
-        stored = [name for name in names if name not in self._constants] or self._stored[:1]
-        with self._open() as file:
-            for batch in file.iter_batches(max_rows, groups, stored, use_threads=False) if groups else ():
-                yield [
-                    pa.repeat(self._constants[name], len(batch)) if name in self._constants else batch[name]
-                    for name in names
-                ]

@@ -1,11 +1,9 @@
 """Delimited text files as sources."""
 
 import codecs
-import mmap
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import islice, pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,8 @@ import numpy as np
 from dlrm_pipeline.base.compiled import PADDING
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.options.data import ReadOptions
-from dlrm_pipeline.reading.source import SAMPLE_ROWS, Cells, FieldRequest, Piece, Source, file_identity, is_criteo
+from dlrm_pipeline.reading.input_file import InputFile
+from dlrm_pipeline.reading.source import SAMPLE_ROWS, Cells, FieldRequest, Piece, Source, is_criteo
 from dlrm_pipeline.reading.text import scanner, streams
 from dlrm_pipeline.reading.text.buffer import BufferScanner, TextBuffer, too_long
 from dlrm_pipeline.reading.text.layout import detect_layout, records
@@ -25,9 +24,9 @@ _CRITEO_ID_LENGTH = 8
 
 
 class TextSource(Source):
-    def __init__(self, path: Path, options: ReadOptions, expected: Collection[str]) -> None:
-        self.name, self.size, self.options = str(path), path.stat().st_size, options
-        self.file = streams.TextFile.detect(path.absolute())
+    def __init__(self, file: InputFile, options: ReadOptions, expected: Collection[str]) -> None:
+        self.name, self.size, self.options = file.name, file.size, options
+        self.file = streams.TextFile.detect(file)
         head = self._head()
         self.layout = detect_layout(self.name, head, options, expected)
         self.columns, self.named, self.delimiter = (self.layout.columns, self.layout.named, self.layout.delimiter)
@@ -37,8 +36,7 @@ class TextSource(Source):
         self.notes, self._lines_before = tuple(self.layout.notes), {0: 0}
 
     def _head(self) -> str:
-        with self.file.open() as stream:
-            head = stream.read(_HEAD_BYTES)
+        head = self.file.head(_HEAD_BYTES)
         if len(head) == _HEAD_BYTES:
             whole = head[: head.rfind(b"\n") + 1]
             if len(head) - len(whole) > MAX_LINE_BYTES:
@@ -65,7 +63,7 @@ class TextSource(Source):
         super().choose_decimal_mark(number_fields, dot_is_ambiguous or self.delimiter == ";")
 
     def identity(self) -> Any:
-        return file_identity(self.file.path)
+        return self.file.file.identity()
 
     def sample(self, rows: int = SAMPLE_ROWS) -> list[list[str]]:
         found = records(self._head(), self.delimiter, self.layout.quoting)
@@ -94,8 +92,8 @@ class TextSource(Source):
         """A quoted cell may hold a newline, so a file with quotes cannot be cut at just any."""
         if not self.layout.quoting:
             return False
-        with self.file.open() as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-            return mapped.find(b'"') >= 0
+        with self.file.open() as stream:
+            return any(b'"' in block for block in iter(partial(stream.read, 1 << 20), b""))
 
     def _skip_to_rows(self, stream: Any) -> None:
         if stream.peek(3).startswith(codecs.BOM_UTF8):

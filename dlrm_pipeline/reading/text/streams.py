@@ -6,10 +6,10 @@ import lzma
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.reading.input_file import InputFile
 
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz"}
 READ_ERRORS = (OSError, EOFError, lzma.LZMAError, UnicodeError)
@@ -45,44 +45,47 @@ class _Recoded(io.RawIOBase):
 
 @dataclass(frozen=True)
 class TextFile:
-    path: Path
+    file: InputFile
     compression: str | None = None
     encoding: str | None = None
     """Set where the bytes must be decoded before lines can be found."""
 
     @classmethod
-    def detect(cls, path: Path) -> "TextFile":
-        with cls(path).open() as stream:
-            magic = stream.read(262)
+    def detect(cls, file: InputFile) -> "TextFile":
+        magic = cls(file).head(262)
         compression = next((name for start, name in _COMPRESSIONS.items() if magic.startswith(start)), None)
-        with cls(path, compression).open() as stream:
-            head = stream.read(1 << 16)
+        head = cls(file, compression).head(1 << 16)
         if head.startswith(b"PK\x03\x04") or head[257:262] == b"ustar":
-            raise PipelineError(f"{path} is an archive or a workbook. Unpack it, or save the sheet as CSV.")
-        return cls(path, compression, _encoding(path, head))
+            raise PipelineError(f"{file.name} is an archive or a workbook. Unpack it, or save the sheet as CSV.")
+        return cls(file, compression, _encoding(file.name, head))
 
     @property
     def seekable(self) -> bool:
-        return self.compression is None and self.encoding is None
+        return self.file.random_access and self.compression is None and self.encoding is None
+
+    def head(self, size: int) -> bytes:
+        with self.open() as stream:
+            return bytes(stream.read(size))
 
     def fraction_holding(self, text_bytes: int) -> float:
         """The share of the file that holds its first `text_bytes` of text."""
-        with self.path.open("rb") as raw:
+        with self.file.open() as raw:
             stream = self._text_of(raw)
             stream.read(text_bytes)
-            return max(raw.tell(), 1) / max(self.path.stat().st_size, 1)
+            return max(raw.tell(), 1) / max(self.file.size, 1)
 
     def _text_of(self, raw: Any) -> Any:
         stream = _decompressed(raw, self.compression)
+        stream = stream if hasattr(stream, "peek") else io.BufferedReader(stream)
         return io.BufferedReader(_Recoded(stream, self.encoding)) if self.encoding else stream
 
     @contextmanager
     def open(self) -> Iterator[Any]:
         try:
-            with self.path.open("rb") as raw:
+            with self.file.open() as raw:
                 yield self._text_of(raw)
         except READ_ERRORS as error:
-            raise PipelineError(f"Cannot read {self.path}: {error}. {DAMAGE_REMEDY}") from error
+            raise PipelineError(f"Cannot read {self.file.name}: {error}. {DAMAGE_REMEDY}") from error
 
 
 DAMAGE_REMEDY = "If the file is truncated or damaged, copy it again."
@@ -98,12 +101,12 @@ def _decompressed(raw: Any, compression: str | None) -> Any:
     return io.BufferedReader(pyarrow.CompressedInputStream(raw, compression))
 
 
-def _encoding(path: Path, head: bytes) -> str | None:
+def _encoding(name: str, head: bytes) -> str | None:
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
     even, odd = head[0::2].count(0), head[1::2].count(0)
     if max(even, odd) > len(head) // 4 > 2 * min(even, odd):
         return "utf-16-be" if even > odd else "utf-16-le"
     if b"\0" in head[:256]:
-        raise PipelineError(f"{path} is not text. Give delimited text or Parquet.")
+        raise PipelineError(f"{name} is not text. Give delimited text or Parquet.")
     return "utf-8" if b"\r" in head and b"\n" not in head else None

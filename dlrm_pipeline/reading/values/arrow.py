@@ -21,12 +21,15 @@ def is_list(array: Any) -> bool:
 
 
 def from_values(values: Any) -> Any:
-    """An array from a Series or a list. Values of mixed types become the text that a CSV would hold."""
+    """An array from a Series, a list or Arrow chunks. Values of mixed types become the text that a CSV would hold."""
     try:
-        array = pa.array(values, from_pandas=True)
+        array = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError):
         array = pa.array(list(map(_plain_text, values)), TEXT)
-    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    if not isinstance(array, pa.ChunkedArray):
+        return array
+    # Joined chunks of text may be too long for 32-bit offsets.
+    return (array.cast(TEXT) if array.type == _SHORT_TEXT else array).combine_chunks()
 
 
 def _plain_text(value: Any) -> str | None:

@@ -1,0 +1,55 @@
+"""Parquet files as sources."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+
+from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.options.data import ReadOptions
+from dlrm_pipeline.reading.input_file import InputFile
+from dlrm_pipeline.reading.source import Piece
+from dlrm_pipeline.reading.tables import ArrowSource
+from dlrm_pipeline.reading.text.streams import DAMAGE_REMEDY
+from dlrm_pipeline.reading.values.nested import leaves
+
+
+class ParquetSource(ArrowSource):
+    def __init__(self, file: InputFile, options: ReadOptions) -> None:
+        self.file, self.size = file, file.size
+        with self._open() as parquet:
+            self._stored, self._leaves = parquet.schema_arrow.names, leaves(parquet.schema_arrow)
+            sizes = [parquet.metadata.row_group(index).num_rows for index in range(parquet.num_row_groups)]
+        self._group_starts = np.cumsum([0, *sizes]).tolist()
+        super().__init__(file.name, [leaf.name for leaf in self._leaves], sum(sizes), options)
+
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        try:
+            with self.file.open() as stream:
+                yield pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        except (OSError, pa.ArrowException) as error:
+            raise PipelineError(f"Cannot read {self.file.name}: {error} {DAMAGE_REMEDY}") from error
+
+    def identity(self) -> Any:
+        return self.file.identity()
+
+    def pieces(self, chunk_size: int) -> list[Piece]:
+        """Whole row groups, as many as make up a chunk."""
+        pieces, start = [], 0
+        for stop in self._group_starts:
+            if stop > start and (stop == self.rows or stop - start >= self.rows_per_chunk(chunk_size)):
+                pieces.append((start, stop))
+                start = stop
+        return pieces
+
+    def batches(self, piece: Piece, fields: Sequence[int], max_rows: int) -> Iterator[list[Any]]:
+        groups = [index for index, start in enumerate(self._group_starts[:-1]) if piece[0] <= start < piece[1]]
+        wanted = [self._leaves[field] for field in fields]
+        names = list(dict.fromkeys(self._stored[leaf.column] for leaf in wanted))
+        with self._open() as parquet:
+            for batch in parquet.iter_batches(max_rows, groups, names, use_threads=False):
+                yield [leaf.of(batch[self._stored[leaf.column]]) for leaf in wanted]
