@@ -4,6 +4,7 @@ import dataclasses
 import re
 import shutil
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -146,6 +147,11 @@ class RunFolder:
         hidden = [path.relative_to(self.path).as_posix() for path in self.path.glob("*/.*")]
         left = [name for name in hidden if re.fullmatch(rf"{SNAPSHOT}/\.(tmp\w{{6}}|state\.json\.partial)", name)]
         remove_files(self.path, left + _stale_snapshot_files(self.record, files_below(self.path)))
+        # A kill just after a snapshot's folder was made, or just before it was to be removed, leaves it empty.
+        for folder in self.path.iterdir():
+            if re.fullmatch(SNAPSHOT, folder.name):
+                with suppress(OSError):
+                    folder.rmdir()
 
     def copy_member(self, snapshot: Snapshot, number: int) -> list[str]:
         """Copy a snapshot, of this run or another, to a member's folder. Returns the names of the new files."""

@@ -102,3 +102,11 @@ def test_a_failed_save_harms_nothing_and_dropout_and_adam_resume_exactly(own_dat
     assert process.exitcode == 0 and files_of(tmp_path / "run") == before
     resumed = dp.train(own_data, tmp_path / "run", interaction=Interrupting(), resume=True, **options)
     assert_same_result(resumed, fit(own_data, interaction=Interrupting(), **options))
+
+
+def test_an_empty_snapshot_folder_that_a_kill_left_is_removed(own_data, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        dp.train(own_data, tmp_path / "run", interaction=Interrupting(3), **SMALL | {"max_steps": 6})
+    (tmp_path / "run/step-000000002").mkdir()
+    dp.train(own_data, tmp_path / "run", interaction=Interrupting(), resume=True, quiet=True)
+    assert not (tmp_path / "run/step-000000002").exists()
