@@ -19,13 +19,30 @@ MAX_LIST_LENGTH = 1_000
 
 # The forms that a column of each role can have in its source. The first is the default.
 FORMS = {
-    "label": ("",),
-    "dense": ("raw", "clipped", "logged"),
+    "label": ("", "values", "threshold", "count", "rate"),
+    "dense": ("raw", "clipped", "logged", "amount", "amount-comma"),
+    "vector": ("",),
     "categorical": ("text", "hex", "ids"),
     "list": ("auto", "|", ",", ";", " ", "^"),
-    "time": ("iso", "day-first", "month-first", "yymmddhh", "yyyymmdd", "epoch"),
+    "text": ("",),
+    "time": (
+        *("iso", "day-first", "month-first", "year-first", "month-name", "web-server"),
+        *("yymmddhh", "yyyymmdd", "compact", "epoch", "excel", "clock"),
+    ),
+    "clock": ("",),
     "weight": ("",),
     "ignore": ("",),
+}
+BRACKETS = ("[]", "{}", "()")
+_INPUT_ROLES = ("dense", "vector", "categorical", "list", "text", "time", "clock")
+# The roles that each further setting of a column applies to.
+_SETTING_ROLES = {
+    "missing": _INPUT_ROLES,
+    "unit": ("dense",),
+    "width": ("vector",),
+    "last": ("list", "text"),
+    "brackets": ("list",),
+    "clock": ("time",),
 }
 CRITEO_DENSE = tuple(f"I{number}" for number in range(1, 14))
 CRITEO_CATEGORICAL = tuple(f"C{number}" for number in range(1, 27))
@@ -39,30 +56,72 @@ class Column:
     max_length: int = 1
     modulo: int = 0
     positive: str | None = None
-    """For a label with two values of its own. None stands for the usual spellings of yes and no."""
+    """What means a click, by the label's form: a value, `4,5` or `>=4`. None stands for the usual spellings of yes."""
+    missing: tuple[str, ...] = ()
+    """Further spellings of no value. In a list, the items to leave out."""
+    unit: str = ""
+    """The currency sign or unit that an amount may be written with."""
+    width: int = 0
+    """The count of numbers in a vector."""
+    last: bool = False
+    """Whether a list that is too long keeps its last items in place of its first."""
+    brackets: str = BRACKETS[0]
+    """What may enclose a list. Square brackets always may."""
+    clock: str = ""
+    """For a date, the column that holds its time of day."""
 
     def __post_init__(self) -> None:
         if self.role not in FORMS:
             raise PipelineError(f"Column {self.name!r} has the role {self.role!r}. {suggestion(self.role, FORMS)}")
         forms = FORMS[self.role]
         object.__setattr__(self, "form", self.form or forms[0])
-        if self.form not in forms:
+        if not isinstance(self.missing, list | tuple):
+            raise PipelineError(f'Column {self.name!r} must have a list as `missing`, as in ["?"].')
+        object.__setattr__(self, "missing", tuple(map(str, self.missing)))
+        if self.form not in forms and self.role != "list":  # Any text can separate the items of a list.
             raise PipelineError(f"Column {self.name!r} has the form {self.form!r}. {suggestion(self.form, forms)}")
-        if not 1 <= self.max_length <= (MAX_LIST_LENGTH if self.role == "list" else 1):
+        if not 1 <= self.max_length <= (MAX_LIST_LENGTH if self.role in ("list", "text") else 1):
             raise PipelineError(
-                f"Column {self.name!r} has a maximum length of {self.max_length:,}. Only a list has one, and "
-                f"the limit is 1 to {MAX_LIST_LENGTH:,}."
+                f"Column {self.name!r} has a maximum length of {self.max_length:,}. Only lists and text have one, "
+                f"and the limit is 1 to {MAX_LIST_LENGTH:,}."
             )
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        for setting, roles in _SETTING_ROLES.items():
+            value, default = getattr(self, setting), getattr(Column, setting)
+            if type(value) is not type(default) or (value != default and self.role not in roles):
+                raise PipelineError(
+                    f"Column {self.name!r} has the role {self.role}, and cannot have {setting} {value!r}."
+                )
+        if self.role == "vector" and not 1 <= self.width <= MAX_COLUMNS:
+            raise PipelineError(
+                f"The vector {self.name!r} needs a width from 1 to {MAX_COLUMNS:,}, not {self.width:,}."
+            )
+        if self.brackets not in BRACKETS:
+            raise PipelineError(
+                f"Column {self.name!r} has the brackets {self.brackets!r}. Choose from: {listing(BRACKETS)}."
+            )
+        if self.form in ("values", "threshold") and self.role == "label" and not self.positive:
+            raise PipelineError(f"The label {self.name!r} has the form {self.form}, which needs `positive`.")
+
+    @property
+    def feature_names(self) -> tuple[str, ...]:
+        """The categorical features that this column gives."""
+        if self.role == "time":
+            return (f"{self.name}.hour", f"{self.name}.weekday")[: 1 if self.form == "clock" else 2]
+        return (self.name,) if self.role in ("categorical", "list", "text") else ()
 
     def settings(self) -> dict[str, Any]:
         """What differs from a plain column of this role."""
-        plain = dataclasses.asdict(Column(self.name, self.role))
-        return {key: value for key, value in dataclasses.asdict(self).items() if value != plain[key]}
+        plain = {field.name: field.default for field in dataclasses.fields(self)[2:]} | {"form": FORMS[self.role][0]}
+        changed = {key: value for key, default in plain.items() if (value := getattr(self, key)) != default}
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in changed.items()}
 
 
 @dataclass(frozen=True)
 class Feature:
-    """One embedding table's input: `length` adjacent columns of sparse.npy, from `start`."""
+    """The input of one embedding: `length` adjacent columns from `start`, of sparse.npy or, for a vector, dense.npy."""
 
     name: str
     start: int
@@ -96,7 +155,13 @@ class Schema:
             raise PipelineError("A schema needs exactly one label column, and at most one weight column.")
         if not self.dense and not self.features:
             raise PipelineError("No column is left to learn from. Name some with --dense or --categorical.")
-        names = Counter([*self.dense, *(feature.name for feature in self.features)])
+        if self.counts_clicks and not self.weight:
+            raise PipelineError(f"The label is a {self.label.form}, so the schema needs its impressions as the weight.")
+        if sorted(date.clock for date in self.columns if date.clock) != sorted(
+            one.name for one in self.having("clock")
+        ):
+            raise PipelineError("Each column with the role clock must be named as `clock` by exactly one time column.")
+        names = Counter([*self.dense, *(feature.name for feature in (*self.vectors, *self.features))])
         if repeated := [name for name, count in names.items() if count > 1]:
             raise PipelineError(f"More than one column is named {listing(repeated)}. Rename one, or --ignore it.")
         if self.slot_count > MAX_COLUMNS:
@@ -116,16 +181,37 @@ class Schema:
     def weight(self) -> Column | None:
         return next(iter(self.having("weight")), None)
 
+    @property
+    def counts_clicks(self) -> bool:
+        """Whether a raw row stands for many impressions. It is then stored as a clicked and an unclicked row."""
+        return self.label.form in ("count", "rate")
+
+    @cached_property
+    def scalars(self) -> tuple[str, ...]:
+        """The numeric columns, which are the first of dense.npy."""
+        return tuple(column.name for column in self.having("dense"))
+
+    @cached_property
+    def vectors(self) -> tuple[Feature, ...]:
+        """The vector columns, which follow the scalars in dense.npy."""
+        vectors, start = [], len(self.scalars)
+        for column in self.having("vector"):
+            vectors.append(Feature(column.name, start, column.width))
+            start += column.width
+        return tuple(vectors)
+
     @cached_property
     def dense(self) -> tuple[str, ...]:
-        return tuple(column.name for column in self.having("dense"))
+        """A name for each column of dense.npy."""
+        parts = (f"{vector.name}[{index}]" for vector in self.vectors for index in range(vector.length))
+        return (*self.scalars, *parts)
 
     @cached_property
     def features(self) -> tuple[Feature, ...]:
         features, start = [], 0
-        for column in self.having("categorical", "list", "time"):
-            for suffix in (".hour", ".weekday") if column.role == "time" else ("",):
-                features.append(Feature(column.name + suffix, start, column.max_length))
+        for column in self.columns:
+            for name in column.feature_names:
+                features.append(Feature(name, start, column.max_length))
                 start += column.max_length
         return tuple(features)
 
@@ -136,9 +222,10 @@ class Schema:
     @cached_property
     def arrays(self) -> dict[str, ArraySpec]:
         """The arrays that hold these columns. Storage, loading, training and export all follow this."""
-        numbers = {name: slice(index, index + 1) for index, name in enumerate(self.dense)}
+        numbers = {name: slice(index, index + 1) for index, name in enumerate(self.scalars)}
+        numbers |= {vector.name: vector.slots for vector in self.vectors}
         arrays = {
-            "dense": ArraySpec("float32", (len(numbers),), numbers),
+            "dense": ArraySpec("float32", (len(self.dense),), numbers),
             "sparse": ArraySpec(
                 "int32", (self.slot_count,), {feature.name: feature.slots for feature in self.features}
             ),
@@ -158,12 +245,12 @@ class Schema:
     @property
     def inputs(self) -> list[Column]:
         """The columns that the model reads."""
-        return self.having("dense", "categorical", "list", "time")
+        return self.having(*_INPUT_ROLES)
 
     @property
     def reads_raw_rows(self) -> bool:
         """False for a peer's arrays whose raw values cannot be recovered."""
-        return not any(column.form in ("ids", "logged") for column in self.columns)
+        return not any(column.form in ("ids", "logged") for column in self.having("dense", "categorical"))
 
     def to_json(self) -> dict[str, dict[str, Any]]:
         return {column.name: {"role": column.role, **column.settings()} for column in self.columns}
@@ -183,7 +270,7 @@ class Schema:
         return "\n".join(lines) + "\n"
 
 
-def _toml_value(value: str | int) -> str:
+def _toml_value(value: str | int | list[str]) -> str:
     # JSON's escapes are TOML's, except that TOML also forbids a bare DEL.
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 

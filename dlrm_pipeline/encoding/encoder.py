@@ -23,6 +23,12 @@ class EncoderRecord:
     decimal_comma: bool
     table_sizes: list[int]
     """The count of ids of each feature, the missing and the rare one included."""
+    composed_accents: bool = False
+    """Whether text is put in Unicode's form NFC before its key is made. The first release did not."""
+    filled_shares: dict[str, float] = field(default_factory=dict)
+    """For each input of the model, the share of training rows that have a value."""
+    unseen_shares: dict[str, float] = field(default_factory=dict)
+    """For each feature with a vocabulary, the share of values that will have no id in more rows of the same kind."""
 
     def __post_init__(self) -> None:
         if len(self.table_sizes) != len(self.schema.features):
@@ -104,4 +110,12 @@ class Encoder:
 
 
 def _input_columns(schema: Schema) -> list[Any]:
-    return [(column.name, column.role, column.form, column.max_length, column.modulo) for column in schema.inputs]
+    """The settings that later releases added count only where they are set, so earlier digests stay as they were."""
+    first = ("form", "max_length", "modulo")
+    return [
+        (
+            *(getattr(column, name) for name in ("name", "role", *first)),
+            *(pair for pair in column.settings().items() if pair[0] not in first),
+        )
+        for column in schema.inputs
+    ]

@@ -9,6 +9,7 @@ from typing import Any
 from dlrm_pipeline.base.display import DisplayTable, percent
 from dlrm_pipeline.base.records import to_json
 from dlrm_pipeline.metrics.intervals import margins
+from dlrm_pipeline.metrics.leaks import leak_warning
 from dlrm_pipeline.metrics.metrics import METRICS, Predictions, format_metric
 from dlrm_pipeline.options.base import flag
 from dlrm_pipeline.options.recipe import Recipe
@@ -22,6 +23,7 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #111827; max-width: 60rem; m
 h2 { margin-top: 2rem; font-size: 1.15rem } p { color: #4b5563 } img { width: 100% }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 td, th { padding: .2rem .8rem; border-bottom: 1px solid #e5e7eb; overflow-wrap: anywhere }
+.warnings { background: #fffbeb; border-left: 4px solid #d97706; padding: .6rem 2rem; overflow-wrap: anywhere }
 .bar { background: #2563eb; height: .7rem }
 """
 
@@ -73,7 +75,7 @@ def render(name: str, recipe: Recipe, data: DataReference, results: Results, imp
 <title>Run {escape(name)}</title><style>{_STYLE}</style></head><body>
 <h1>Run {escape(name)}</h1>
 <p>Trained on {data.rows["train"]:,} rows of {escape(data.path)}.</p>
-<h2>Metrics</h2>{results.metrics_table().html()}
+{_review(data, leak_warning(results.metrics, data, importance))}<h2>Metrics</h2>{results.metrics_table().html()}
 <p>± is a 95% interval. Normalised entropy below 1 beats a constant guess. {escape(" ".join(reasons))}</p>
 <h2>Learning curves, ROC and calibration</h2>{_charts(results)}
 <h2>Which columns matter</h2>{_importance(importance)}
@@ -81,6 +83,12 @@ def render(name: str, recipe: Recipe, data: DataReference, results: Results, imp
 <h2>Options</h2>{DisplayTable({"option": str, "value": str}, options, text_columns=2).html()}
 </body></html>
 """
+
+
+def _review(data: DataReference, leak: str | None) -> str:
+    messages = [*([leak] if leak else []), *(finding.message for finding in data.findings)]
+    items = "".join(f"<li>{escape(message)}</li>" for message in messages)
+    return f'<h2>Review of the data</h2><ul class="warnings">{items}</ul>\n' if items else ""
 
 
 def _charts(results: Results) -> str:

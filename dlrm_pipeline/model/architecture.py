@@ -66,17 +66,17 @@ class Architecture:
 
     @property
     def bottom_inputs(self) -> int:
-        return len(self.schema.dense) + 2 * self.recipe.click_statistics
+        return len(self.schema.scalars) + 2 * self.recipe.click_statistics
 
     @property
     def bucketed(self) -> int:
         """The count of numeric columns that are also embedded."""
-        return len(self.schema.dense) if self.recipe.numeric_buckets else 0
+        return len(self.schema.scalars) if self.recipe.numeric_buckets else 0
 
     @property
     def vectors(self) -> int:
-        """F: the bottom MLP's output, then a vector for each feature, then one for each bucketed number."""
-        return bool(self.bottom_inputs) + len(self.schema.features) + self.bucketed
+        """F: the bottom MLP's output, then one for each vector column, each feature and each bucketed number."""
+        return bool(self.bottom_inputs) + len(self.schema.vectors) + len(self.schema.features) + self.bucketed
 
     @cached_property
     def tables(self) -> list[Table]:

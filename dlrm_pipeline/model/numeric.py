@@ -8,7 +8,7 @@ from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.key_table import CODE_BITS, KeyTable, value_codes
 from dlrm_pipeline.storage.stored_split import Split
 
-_CLIP_DEVIATIONS = 5.0
+CLIP_DEVIATIONS = 5.0
 _SAMPLE_ROWS = 100_000
 _MIN_VALUE_COUNT = 5
 
@@ -27,6 +27,7 @@ class NumericInput(nn.Module):
         self.standard = architecture.recipe.numeric == "standard"
         logged = [column.form == "logged" for column in columns]
         self.any_logged = any(logged)
+        self.has_vectors = bool(architecture.schema.vectors)
         self.register_buffer("logged", torch.tensor(logged, dtype=torch.bool), persistent=False)
         self.register_buffer("first_bucket", torch.arange(len(columns)) * (buckets + 1), persistent=False)
         self.register_buffer("mean", torch.zeros(len(columns)))
@@ -42,7 +43,7 @@ class NumericInput(nn.Module):
         """Take scales and quantiles from a sample of the training rows."""
         if not self.standard and not self.edges.numel():
             return
-        sample = even_sample(training_rows)
+        sample = even_sample(training_rows, len(self.mean))
         logs = self._log(torch.from_numpy(sample).to(self.mean.device)).cpu().numpy().astype(np.float64)
         if self.frequent_values:
             self.frequent_values.fill(frequent_value_keys(sample)[: len(self.frequent_values.keys) - 1])
@@ -63,15 +64,20 @@ class NumericInput(nn.Module):
         logs = torch.asinh(dense) if self.standard else torch.log(dense.clamp(min=0) + 1)
         return torch.where(self.logged, dense, logs) if self.any_logged else logs
 
+    def _scalars(self, dense: Tensor) -> Tensor:
+        return dense[:, : len(self.mean)] if self.has_vectors else dense
+
     def forward(self, dense: Tensor) -> Tensor:
-        """[B, N] to [B, N], with 0 for missing values."""
+        """[B, N] of the numeric columns, with 0 for missing values."""
+        dense = self._scalars(dense)
         values = self._log(dense)
         if self.standard:
-            values = ((values - self.mean) * self.scale).clamp(-_CLIP_DEVIATIONS, _CLIP_DEVIATIONS)
+            values = ((values - self.mean) * self.scale).clamp(-CLIP_DEVIATIONS, CLIP_DEVIATIONS)
         return values.masked_fill(dense.isnan(), 0)
 
     def buckets(self, dense: Tensor) -> Tensor:
         """[B, N] to rows of the buckets' table. Raw values are compared, so every runtime agrees exactly."""
+        dense = self._scalars(dense)
         rows = (dense.unsqueeze(2) >= self.edges).sum(2, dtype=torch.int32) + self.first_bucket
         if self.frequent_values is None:
             return rows
@@ -86,8 +92,9 @@ def frequent_value_keys(sample: np.ndarray) -> np.ndarray:
     return keys[np.argsort(-counts, kind="stable")][: np.count_nonzero(counts >= _MIN_VALUE_COUNT)]
 
 
-def even_sample(split: Split) -> np.ndarray:
-    return split.sample(_SAMPLE_ROWS, in_runs=True)["dense"]
+def even_sample(split: Split, columns: int) -> np.ndarray:
+    """The first `columns` of dense.npy, which leaves out any vectors."""
+    return np.ascontiguousarray(split.sample(_SAMPLE_ROWS, in_runs=True)["dense"][:, :columns])
 
 
 def _edges(values: np.ndarray, buckets: int) -> np.ndarray:

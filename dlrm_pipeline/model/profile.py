@@ -27,8 +27,8 @@ def measure_data(data: Data) -> DataProfile:
     return DataProfile(
         rows=data.rows["train"],
         validation_rows=data.rows["val"],
-        vectors=1 + len(schema.features) + len(schema.dense),
-        frequent_values=len(frequent_value_keys(even_sample(data.splits["train"]))),
+        vectors=1 + len(schema.vectors) + len(schema.features) + len(schema.scalars),
+        frequent_values=len(frequent_value_keys(even_sample(data.splits["train"], len(schema.scalars)))),
         rare_share=0.0 if encoder.min_count else float(max(rare_shares, default=0)),
         single_gain=selection.single_gain,
         pair_gain=selection.pair_gain,

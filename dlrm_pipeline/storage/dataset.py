@@ -1,10 +1,13 @@
 """The dataset folder: its manifest, and `Data`, the open dataset."""
 
+import math
 import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.base.display import DisplayTable, Summary, percent
@@ -35,6 +38,16 @@ class ColumnStatistics:
 
 
 @dataclass(frozen=True)
+class Finding:
+    """Something that the review of a dataset warns of."""
+
+    kind: str
+    """`leak`, `role`, `few values kept`, `constant`, `duplicate`, `unseen` or `click rate`."""
+    columns: tuple[str, ...]
+    message: str
+
+
+@dataclass(frozen=True)
 class Manifest:
     rows: dict[str, int]
     clicks: dict[str, int]
@@ -49,6 +62,9 @@ class Manifest:
     job_digest: str = field(metadata={"key": "recipe"})
     """A digest of the inputs and the options, which tells whether the dataset is up to date."""
     checksum_block_rows: int | None = None
+    findings: tuple[Finding, ...] = ()
+    weight_totals: dict[str, list[float]] | None = None
+    """With a weight column: for each split, the total weight of its unclicked and of its clicked rows."""
 
     def __post_init__(self) -> None:
         if not self.rows.keys() == self.clicks.keys() == set(SPLITS):
@@ -56,11 +72,23 @@ class Manifest:
         if missing := {"keep_negatives", "randomize", "keep"} - self.options.keys():
             raise KeyError(min(missing))
 
+    def class_totals(self, split: str) -> tuple[float, float]:
+        """The stored unclicked and clicked rows of a split, each counted by its weight."""
+        if self.weight_totals:
+            return self.weight_totals[split][0], self.weight_totals[split][1]
+        return self.rows[split] - self.clicks[split], self.clicks[split]
+
+    def totals_before_downsampling(self, split: str) -> tuple[float, float]:
+        unclicked, clicked = self.class_totals(split)
+        stored = self.rows[split] - self.clicks[split]
+        dropped = self.downsampled_rows if split == "train" else 0
+        return unclicked + dropped * (unclicked / stored if stored else 1), clicked
+
 
 DATASET = FolderFormat(
     "dataset",
     "manifest.json",
-    version=1,
+    version=2,
     record_type=Manifest,
     file_names=re.compile(
         rf"{ENCODER_FILES}|(train|val|test)/(dense|sparse|labels|weights|checksums)\.npy|(val|test)/kept\.parquet"
@@ -78,6 +106,7 @@ class DataReference:
     fingerprint: str
     rows: dict[str, int]
     options: dict[str, Any]
+    findings: tuple[Finding, ...] = ()
 
     def open(self) -> "Data":
         path = Path(self.path)
@@ -121,8 +150,20 @@ class Data:
         return {name: split.arrays for name, split in self.splits.items()}
 
     @property
+    def findings(self) -> tuple[Finding, ...]:
+        """What the review at the end of preprocessing warned of."""
+        return self.record.findings
+
+    @property
+    def click_log_odds(self) -> float:
+        """Of the training rows by their weights, as they were before any down-sampling."""
+        unclicked, clicked = self.record.totals_before_downsampling("train")
+        half_a_row = 0.5 * (unclicked + clicked) / (self.rows["train"] + self.record.downsampled_rows) or 0.5
+        return math.log((clicked + half_a_row) / (unclicked + half_a_row))
+
+    @property
     def reference(self) -> DataReference:
-        return DataReference(str(self.folder.path), self.fingerprint, self.rows, self.record.options)
+        return DataReference(str(self.folder.path), self.fingerprint, self.rows, self.record.options, self.findings)
 
     def current_path(self) -> Path:
         """The folder's absolute path. Raises if it no longer holds this dataset."""
@@ -136,7 +177,11 @@ class Data:
         other.rows = {name: split.rows for name, split in other.splits.items()}
         clicks = self.record.clicks | {name: int(arrays["labels"].sum()) for name, arrays in splits.items()}
         dropped = self.record.downsampled_rows * other.rows["train"] // self.rows["train"]
-        other.record = replace(self.record, rows=other.rows, clicks=clicks, downsampled_rows=dropped)
+        totals = self.record.weight_totals
+        totals = totals and totals | {name: weight_totals(arrays) for name, arrays in splits.items()}
+        other.record = replace(
+            self.record, rows=other.rows, clicks=clicks, downsampled_rows=dropped, weight_totals=totals
+        )
         return other
 
     def has_both_classes(self, split: str) -> bool:
@@ -168,10 +213,11 @@ class Data:
 
     def summary(self) -> Summary:
         """Rows and clicks by split, and what each column holds: `.splits` and `.columns` are DataFrames."""
-        clicks, count = self.record.clicks, "{:,}".format
+        count, totals = "{:,}".format, {name: self.record.class_totals(name) for name in SPLITS}
+        rates = {name: total[1] / sum(total) if sum(total) else None for name, total in totals.items()}
         splits = DisplayTable(
             {"split": str, "rows": count, "clicks": count, "click rate": percent},
-            [[name, rows, clicks[name], clicks[name] / rows if rows else None] for name, rows in self.rows.items()],
+            [[name, rows, self.record.clicks[name], rates[name]] for name, rows in self.rows.items()],
         )
         columns = DisplayTable(
             {
@@ -184,13 +230,24 @@ class Data:
             },
             [
                 [name, column.kind, column.missing, column.distinct, column.kept, column.unseen]
-                for name, column in self.record.columns.items()
+                for name, column in self._column_statistics().items()
             ],
             text_columns=2,
         )
         dropped = self.record.downsampled_rows
         notes = [f"--keep-negatives left out {dropped:,} unclicked training rows."] if dropped else []
+        if self.schema.counts_clicks:
+            notes.append("Each raw row is stored as a clicked and an unclicked row, weighted by their impressions.")
+        if self.record.weight_totals:
+            notes.append("The click rate counts each row by its weight.")
         return Summary({"splits": splits, "columns": columns}, notes)
+
+    def _column_statistics(self) -> dict[str, ColumnStatistics]:
+        """With one entry for a vector, where the manifest has one for each of its numbers."""
+        recorded, schema = self.record.columns, self.schema
+        vectors = {one.name: replace(recorded[schema.dense[one.start]], kind="vector") for one in schema.vectors}
+        names = [*schema.scalars, *vectors, *(feature.name for feature in schema.features)]
+        return {name: vectors.get(name) or recorded[name] for name in names}
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{rows:,} {name}" for name, rows in self.rows.items())
@@ -198,6 +255,14 @@ class Data:
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
+
+
+def weight_totals(arrays: Arrays) -> list[float]:
+    """The total weight of the unclicked and of the clicked rows."""
+    totals = np.zeros(2)
+    for rows in Split(arrays).blocks(1 << 20):
+        totals += np.bincount(rows["labels"], rows["weights"], minlength=2)
+    return [float(total) for total in totals]
 
 
 def open_data(path: PathLike = DEFAULT_DATA) -> Data:

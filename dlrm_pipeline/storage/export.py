@@ -33,7 +33,7 @@ class ExportRecord:
 EXPORT = FolderFormat(
     "export",
     "export.json",
-    version=1,
+    version=2,
     record_type=ExportRecord,
     file_names=re.compile(rf"{ENCODER_FILES}|model\.onnx|tables\.bin|sample\.(csv|npz)"),
     remedy="Name a folder that export wrote.",
