@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import dlrm_pipeline as dp
 from benchmarks.measure import generated, parser, print_rates, seconds_of, workspace
 from dlrm_pipeline.loading.collate import Tensors
-from dlrm_pipeline.loading.feed import resident_feed
+from dlrm_pipeline.loading.feed import Feeds
 from dlrm_pipeline.model.devices import choose_device, tensor_float
 from dlrm_pipeline.model.embeddings import Placement
 from dlrm_pipeline.model.network import Network
@@ -107,7 +107,7 @@ def main() -> None:
         data = dp.preprocess(generated(scratch, 16 * size), scratch / "data", split="100/0/0", quiet=True)
         data.splits["train"].verify()
         data.arrays["train"]["sparse"] = skewed_ids(16 * size, sizes, device).int().cpu().numpy()
-        batches, rates = resident_feed(data.train, size, 0, 0, device), {}
+        batches, rates = Feeds(data.train, size, 0).resident(device), {}
         # Each holds 17 GB of tables, so they run one after the other and not in turn.
         for is_ours in (True, False):
             name, runner = ours(data, sizes, device, next(batches)) if is_ours else ("plain", plain(sizes, device))

@@ -28,22 +28,20 @@ class Batch(NamedTuple):
         return Batch._make(None if part is None else part.to(device, non_blocking=non_blocking) for part in self)
 
 
-def tensor_dtype(stored: np.dtype[Any]) -> torch.dtype:
-    """Ids, which are the signed integers, become int64. All else becomes float32."""
-    return torch.int64 if stored.kind == "i" else torch.float32
+def cast_batch(stored: Tensors, ids: torch.dtype = torch.int64) -> Tensors:
+    """Ids, which are the signed integers, get the type `ids`. All else becomes float32."""
+    return {
+        name: tensor.to(ids if tensor.is_signed() and not tensor.is_floating_point() else torch.float32)
+        for name, tensor in stored.items()
+    }
 
 
-def to_tensors(arrays: Arrays) -> Tensors:
-    return {name: _tensor(array, np.int64 if array.dtype.kind == "i" else np.float32) for name, array in arrays.items()}
+def to_tensors(arrays: Arrays, ids: torch.dtype = torch.int64) -> Tensors:
+    return cast_batch({name: _tensor(array) for name, array in arrays.items()}, ids)
 
 
 def to_device(batch: Tensors, device: torch.device) -> Tensors:
     return {name: tensor.to(device) for name, tensor in batch.items()}
-
-
-def collate_by_name(rows: GatheredRows) -> Tensors:
-    """The trainer's collate function."""
-    return to_tensors(rows.arrays)
 
 
 def collate(rows: Sequence[Any]) -> Batch:
@@ -92,5 +90,5 @@ def _stacked(rows: Sequence[Any]) -> Arrays:
     return arrays | {"labels": arrays["labels"].reshape(-1)}
 
 
-def _tensor(array: np.ndarray, dtype: type) -> Tensor:
+def _tensor(array: np.ndarray, dtype: type | None = None) -> Tensor:
     return torch.from_numpy(np.require(array, dtype, ["C", "W"]))

@@ -1,79 +1,144 @@
-"""Endless batches on the training device, from any step on. Every feed gives the same ones."""
+"""Endless batches on the training device, from any step on. Every feed gives the same ones, with int32 ids.
+
+Rows are gathered a chunk of several batches at a time, and a batch is a view of its chunk. A small batch thus costs
+a few microseconds.
+"""
 
 import itertools
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any
+from contextlib import closing
+from dataclasses import dataclass
 
 import torch
 
-from dlrm_pipeline.loading.collate import Tensors, collate_by_name, tensor_dtype
-from dlrm_pipeline.loading.dataset import ClickDataset
+from dlrm_pipeline.base.arrays import Arrays
+from dlrm_pipeline.loading import order
+from dlrm_pipeline.loading.collate import Tensors, cast_batch, to_tensors
+from dlrm_pipeline.loading.dataset import ClickDataset, GatheredRows
 from dlrm_pipeline.loading.loader import EpochBatches, cycle, ignore_signals_in_worker, make_loader
 from dlrm_pipeline.loading.order import EpochOrder
+from dlrm_pipeline.loading.upload import rows_within, upload, upload_whole
 
-_UPLOAD_ROWS = 1 << 20
-_PINNED_SLOTS = 3
 Feed = Generator[Tensors, None, None]
+FEED_IDS = torch.int32
+_CHUNK_BYTES = 1 << 20
+_MAX_WINDOW_BYTES = 256 << 20
+_DEVICE_SHARE_FOR_DATA = 0.4
 
 
-def host_feed(dataset: ClickDataset, batch_size: int, seed: int, first_step: int, workers: int) -> Feed:
-    sampler = EpochBatches(dataset, batch_size, dataset.shuffles, seed)
-    sampler.seek(first_step)
-    start = ignore_signals_in_worker if workers else None
-    yield from cycle(
-        make_loader(
-            dataset, batch_sampler=sampler, collate_fn=collate_by_name, num_workers=workers, worker_init_fn=start
+@dataclass(frozen=True)
+class Feeds:
+    """The ways to get one sequence of batches."""
+
+    dataset: ClickDataset
+    batch_size: int
+    seed: int
+    first_step: int = 0
+
+    def fastest(self, device: torch.device, free_memory: int | None, workers: int = 0) -> Feed:
+        """`free_memory` is that of a GPU which has its own."""
+        if device.type == "cpu":
+            return self.on_host(workers)
+        if free_memory is None or workers:
+            return self.gathered_on_host(device, workers)
+        stored = self.dataset.stored
+        if stored.nbytes < _DEVICE_SHARE_FOR_DATA * free_memory:
+            return self.resident(device)
+        if rows_within(stored, _MAX_WINDOW_BYTES) >= order.WINDOW_ROWS:
+            return self.by_window(device)
+        return self.gathered_on_host(device)
+
+    def on_host(self, workers: int = 0) -> Feed:
+        """It starts no thread, which would take a core from the step."""
+        yield from self._from_chunks(to_tensors(arrays, FEED_IDS) for arrays in self._host_chunks(workers))
+
+    def gathered_on_host(self, device: torch.device, workers: int = 0) -> Feed:
+        chunks = ([arrays] for arrays in self._host_chunks(workers))
+        with closing(upload(chunks, min(self._chunk_rows, len(self.dataset)), device)) as uploaded:
+            yield from self._from_chunks(cast_batch(chunk, FEED_IDS) for chunk in uploaded)
+
+    def resident(self, device: torch.device) -> Feed:
+        """The arrays live on the device, and are shuffled and gathered there."""
+        stored, size = upload_whole(self.dataset.stored, device), self._chunk_rows
+        chunks = (rows for epoch, start in self._epochs(device) for rows in epoch.batches(size, start // size))
+        yield from self._from_chunks(cast_batch(_take(stored, rows), FEED_IDS) for rows in chunks)
+
+    def by_window(self, device: torch.device) -> Feed:
+        """The host only copies each window's blocks, in order. The device shuffles and gathers the window's rows."""
+        most_rows = min(order.WINDOW_ROWS, len(self.dataset))
+        with closing(upload(self._host_windows(), most_rows, device)) as uploaded:
+            for epoch, start in self._epochs(device):
+                shuffled = (
+                    _take(next(uploaded), epoch.permutation(number)[max(start - number * order.WINDOW_ROWS, 0) :])
+                    for number in epoch.windows(start)
+                )
+                yield from _regrouped((cast_batch(window, FEED_IDS) for window in shuffled), self.batch_size)
+
+    @property
+    def _chunk_rows(self) -> int:
+        return max(rows_within(self.dataset.stored, _CHUNK_BYTES) // self.batch_size, 1) * self.batch_size
+
+    @property
+    def _position(self) -> tuple[int, int]:
+        """The first epoch, and how many of its rows are already done."""
+        epoch, batches = divmod(self.first_step, -(-len(self.dataset) // self.batch_size))
+        return epoch, batches * self.batch_size
+
+    def _epochs(self, device: torch.device | None) -> Iterator[tuple[EpochOrder, int]]:
+        """Each epoch's order, and the position in it to start from."""
+        first, start = self._position
+        for epoch in itertools.count(first):
+            rows, shuffle = len(self.dataset), self.dataset.shuffles
+            yield EpochOrder(rows, self.seed, epoch, shuffle, device), start if epoch == first else 0
+
+    def _host_chunks(self, workers: int) -> Iterator[Arrays]:
+        sampler = EpochBatches(self.dataset, self._chunk_rows, self.dataset.shuffles, self.seed)
+        epoch, start = self._position
+        sampler.seek(epoch * len(sampler) + start // self._chunk_rows)
+        if not workers:
+            return map(self.dataset.stored.take, cycle(sampler))
+        loader = make_loader(
+            self.dataset,
+            batch_sampler=sampler,
+            collate_fn=_for_sharing,
+            num_workers=workers,
+            worker_init_fn=ignore_signals_in_worker,
         )
-    )
+        return ({name: tensor.numpy() for name, tensor in chunk.items()} for chunk in cycle(loader))
+
+    def _host_windows(self) -> Iterator[list[Arrays]]:
+        for epoch, start in self._epochs(None):
+            for number in epoch.windows(start):
+                self.dataset.read_ahead(sorted(epoch.runs(number + 1)))
+                yield [self.dataset.stored.view(*run) for run in epoch.runs(number)]
+
+    def _from_chunks(self, chunks: Iterable[Tensors]) -> Iterator[Tensors]:
+        """`chunks` begin with the one that holds the first step's batch."""
+        batches = (batch for chunk in chunks for batch in split_batches(chunk, self.batch_size))
+        return itertools.islice(batches, self._position[1] % self._chunk_rows // self.batch_size, None)
 
 
-def resident_feed(dataset: ClickDataset, batch_size: int, seed: int, first_step: int, device: torch.device) -> Feed:
-    """The arrays live on the device, and are shuffled and gathered there."""
-    stored = _upload(dataset, device)
-    dtypes = {name: tensor_dtype(array.dtype) for name, array in dataset.stored.arrays.items()}
-    first_epoch, first_batch = divmod(first_step, -(-len(dataset) // batch_size))
-    for epoch in itertools.count(first_epoch):
-        order = EpochOrder(len(dataset), seed, epoch, dataset.shuffles, device)
-        for rows in order.batches(batch_size, first_batch if epoch == first_epoch else 0):
-            yield {name: tensor[rows].to(dtypes[name]) for name, tensor in stored.items()}
+def split_batches(chunk: Tensors, size: int) -> list[Tensors]:
+    parts = zip(*(tensor.split(size) for tensor in chunk.values()), strict=True)
+    return [dict(zip(chunk, tensors, strict=True)) for tensors in parts]
 
 
-def _upload(dataset: ClickDataset, device: torch.device) -> Tensors:
-    tensors = {
-        name: torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device=device)
-        for name, array in dataset.stored.arrays.items()
-    }
-    for start, block in zip(itertools.count(0, _UPLOAD_ROWS), dataset.stored.blocks(_UPLOAD_ROWS)):
-        for name, array in block.items():
-            tensors[name][start : start + _UPLOAD_ROWS] = torch.from_numpy(array.copy())
-    return tensors
+def _regrouped(windows: Iterable[Tensors], size: int) -> Iterator[Tensors]:
+    """The rows of one epoch's windows, in batches. A batch may span windows."""
+    rest: Tensors = {}
+    for window in windows:
+        joined = {name: torch.cat([rest[name], tensor]) for name, tensor in window.items()} if rest else window
+        batches = split_batches(joined, size)
+        rest = batches.pop() if len(batches[-1]["labels"]) < size else {}
+        yield from batches
+    if rest:
+        yield rest
 
 
-def pinned_feed(batches: Iterable[Tensors], device: torch.device) -> Feed:
-    """Host batches go through pinned buffers and a second stream, one ahead of the step that uses them."""
-    backend = torch.get_device_module(device)
-    waiting = None
-    for copied in _copies(batches, device, backend):
-        if waiting:
-            yield waiting
-        # Steps that are queued from here on wait for this copy. The one just queued overlaps with it.
-        waiting, done = copied
-        done.wait(backend.current_stream())
+def _take(tensors: Tensors, rows: torch.Tensor) -> Tensors:
+    return {name: tensor[rows] for name, tensor in tensors.items()}
 
 
-def _copies(batches: Iterable[Tensors], device: torch.device, backend: Any) -> Iterator[tuple[Tensors, Any]]:
-    stream, is_cuda = backend.Stream(), device.type == "cuda"
-    slots: list[tuple[Tensors, Any]] = [({}, backend.Event()) for _ in range(_PINNED_SLOTS)]
-    for batch, (buffers, done) in zip(batches, itertools.cycle(slots)):
-        done.synchronize()  # The last copy out of these buffers must end before they are filled again.
-        copies = {}
-        for name, tensor in batch.items():
-            if name not in buffers or len(buffers[name]) < len(tensor):
-                buffers[name] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=is_cuda)
-            pinned = buffers[name][: len(tensor)].copy_(tensor)
-            with backend.stream(stream):
-                copies[name] = pinned.to(device, non_blocking=True, copy=True)
-            if is_cuda:
-                copies[name].record_stream(backend.current_stream())
-        done.record(stream)
-        yield copies, done
+def _for_sharing(rows: GatheredRows) -> Tensors:
+    """A worker hands tensors over in shared memory, where it would pickle arrays."""
+    return {name: torch.from_numpy(array) for name, array in rows.arrays.items()}

@@ -120,7 +120,9 @@ class Network(ClickModel):
     def statistics_of(self, inputs: Tensors) -> Tensor:
         """An ensemble computes them once, and passes them to its members among the inputs."""
         assert self.statistics is not None
-        return inputs["statistics"] if "statistics" in inputs else self.statistics(inputs)
+        if "statistics" in inputs:
+            return inputs["statistics"]
+        return self.statistics(inputs | {"sparse": inputs["sparse"].long()})  # Its keys need 64 bits.
 
     def table_indices(self, inputs: Tensors) -> Tensor:
         buckets = self.numeric.buckets(inputs["dense"]) if self.architecture.bucketed else None

@@ -10,8 +10,8 @@ import torch
 from dlrm_pipeline.base import files
 from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.errors import PipelineError, import_extra
-from dlrm_pipeline.loading import feed
 from dlrm_pipeline.loading.collate import to_device, to_tensors
+from dlrm_pipeline.loading.feed import FEED_IDS, Feeds
 from dlrm_pipeline.metrics.metrics import Predictions
 from dlrm_pipeline.model import devices
 from dlrm_pipeline.model.architecture import Architecture
@@ -35,8 +35,6 @@ from dlrm_pipeline.training.planning import Plan
 from dlrm_pipeline.training.precision import uses_bf16, uses_tf32
 from dlrm_pipeline.training.state import TrainingState
 from dlrm_pipeline.training.step import Step
-
-_DEVICE_SHARE_FOR_DATA = 0.4
 
 
 class Trainer:
@@ -118,9 +116,12 @@ class Trainer:
     def _run(self, loop: Loop, workers: int) -> Loop:
         step, data = loop.step, loop.data
         if not loop.schedule.is_over(loop.state):
-            first_batch = to_device(to_tensors(data.train[: step.recipe.batch_size].arrays), self.world.device)
-            with closing(self._feed(data, step.recipe, loop.state.step, workers)) as batches:
-                loop.train(accelerate(step, first_batch), batches)
+            device, recipe = self.world.device, step.recipe
+            first_batch = to_device(to_tensors(data.train[: recipe.batch_size].arrays, FEED_IDS), device)
+            feeds = Feeds(data.train, recipe.batch_size, recipe.stream_seed, loop.state.step)
+            take_step = accelerate(step, first_batch)
+            with closing(feeds.fastest(device, free_device_memory(device), workers)) as batches:
+                loop.train(take_step, batches)
         else:
             step.model.use_fast_paths(not step.recipe.plain and self.world.device.type != "mps")
         return loop
@@ -181,16 +182,6 @@ class Trainer:
             return RunFolder(path)
 
         return self.world.run_on_all_ranks(open_folder)
-
-    def _feed(self, data: Data, recipe: Recipe, first_step: int, workers: int) -> feed.Feed:
-        device, position = self.world.device, (recipe.batch_size, recipe.stream_seed, first_step)
-        fits = data.splits["train"].nbytes < _DEVICE_SHARE_FOR_DATA * (free_device_memory(device) or 0)
-        if fits and not workers:
-            return feed.resident_feed(data.train, *position, device)
-        batches = feed.host_feed(data.train, *position, workers)
-        if device.type == "cuda":
-            return feed.pinned_feed(batches, device)
-        return batches if device.type == "cpu" else (to_device(batch, device) for batch in batches)
 
     def _announce(self, loop: Loop) -> None:
         model, recipe, world = loop.step.model, loop.step.recipe, self.world

@@ -1,16 +1,36 @@
-"""Checks that run both in Triton's interpreter and on a GPU."""
+"""Checks that run both without a GPU and on one."""
 
 import dataclasses
 import itertools
 
 import torch
 
+import dlrm_pipeline as dp
+from dlrm_pipeline.loading import feed, order, upload
 from dlrm_pipeline.options.presets import PRESETS
 from dlrm_pipeline.training.optim.rows import RowOptimizer
 
 
 def recipe(kind):
     return dataclasses.replace(PRESETS["mlperf"], table_optimizer=kind, batch_size=2, table_l2=0.1)
+
+
+def check_feeds(data, monkeypatch, device, batch_size, first_step):
+    """Against the public loader, over many windows, chunks and blocks, and into the next epoch."""
+    monkeypatch.setattr(order, "BLOCK_ROWS", 64)
+    monkeypatch.setattr(order, "WINDOW_ROWS", 256)
+    monkeypatch.setattr(feed, "_CHUNK_BYTES", 4000)
+    monkeypatch.setattr(upload, "_BLOCK_BYTES", 9000)
+    loaded = itertools.islice(dp.cycle(dp.make_loader(data.train, batch_size, seed=3)), first_step, first_step + 20)
+    expected = [
+        {"dense": dense, "sparse": sparse.int(), "labels": labels, "weights": weights}
+        for dense, sparse, labels, weights in loaded
+    ]
+    feeds = feed.Feeds(data.train, batch_size, 3, first_step)
+    for batches in (feeds.on_host(), feeds.gathered_on_host(device), feeds.resident(device), feeds.by_window(device)):
+        found = list(itertools.islice(batches, 20))
+        batches.close()
+        torch.testing.assert_close(found, expected, check_device=False, equal_nan=True, rtol=0, atol=0)
 
 
 def check_kernels(device):

@@ -1,6 +1,5 @@
 """Run by `make gpu-check`, and skipped where there is no CUDA device."""
 
-import itertools
 from contextlib import redirect_stdout
 
 import numpy as np
@@ -8,8 +7,7 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.loading import feed
-from tests.gpu.checks import check_kernels, recipe
+from tests.gpu.checks import check_feeds, check_kernels, recipe
 from tests.released.write_folders import InterruptAfterOneEpoch
 from tests.support import SMALL, Interrupting, assert_same_weights, finished, torchrun
 
@@ -36,14 +34,9 @@ def test_a_row_past_element_2_to_the_31(kind):
     assert optimizer.weight[2**24 + 5].tolist() == pytest.approx([-2 if kind == "sgd" else -4 / 17**0.5] * 128)
 
 
-def test_every_feed_gives_the_same_batches(own_data):
-    position, device = (own_data.train, 500, 3, 4), torch.device("cuda")
-    expected = list(itertools.islice(feed.host_feed(*position, workers=0), 20))
-    for other in (
-        feed.resident_feed(*position, device),
-        feed.pinned_feed(feed.host_feed(*position, workers=0), device),
-    ):
-        torch.testing.assert_close(list(itertools.islice(other, 20)), expected, check_device=False, equal_nan=True)
+@pytest.mark.parametrize(("batch_size", "first_step"), [(500, 4), (7, 340), (5000, 1)])
+def test_every_feed_gives_the_same_batches(own_data, monkeypatch, batch_size, first_step):
+    check_feeds(own_data, monkeypatch, torch.device("cuda"), batch_size, first_step)
 
 
 @pytest.mark.parametrize("options", [{}, {"click_statistics": 5}, {"num_workers": 2}, {"host_tables_above": 20}])

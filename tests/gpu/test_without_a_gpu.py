@@ -1,7 +1,6 @@
 """The GPU path, as far as it can be checked on a CPU."""
 
 import dataclasses
-import itertools
 import os
 import platform
 import subprocess
@@ -12,7 +11,6 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.loading import feed
 from dlrm_pipeline.loading.collate import to_device, to_tensors
 from dlrm_pipeline.model import devices
 from dlrm_pipeline.model.architecture import Architecture
@@ -54,7 +52,7 @@ def test_the_step_reads_nothing_back_and_has_no_stray_tensor(own_data, choices, 
     step = Step(Network(architecture, Placement(META), None, fit_statistics(own_data, 5)), World(META), own_data)
     step.use_fast_paths(fast)
     step.set_rates(0.5)
-    loss = step(to_device(to_tensors(own_data.train[:64].arrays), META))
+    loss = step(to_device(to_tensors(own_data.train[:64].arrays, torch.int32), META))
     assert loss.is_meta and loss.shape == ()
 
 
@@ -130,13 +128,6 @@ def test_the_kernels_compile_with_64_bit_addresses(capability):
         )
         products = [line for line in compiled.asm["ttir"].splitlines() if "arith.muli" in line]
         assert compiled.asm["cubin"] and products and all("i64" in line for line in products)
-
-
-def test_every_feed_gives_the_same_batches(own_data):
-    position = (own_data.train, 500, 3, 4)
-    expected = list(itertools.islice(feed.host_feed(*position, workers=0), 9))
-    for other in (feed.resident_feed(*position, CPU), feed.pinned_feed(feed.host_feed(*position, workers=0), CPU)):
-        torch.testing.assert_close(list(itertools.islice(other, 9)), expected, equal_nan=True, rtol=0, atol=0)
 
 
 def fails(*_):

@@ -72,7 +72,7 @@ def test_an_epoch_is_a_permutation_that_can_be_entered_anywhere_on_any_device(
     on_device = EpochOrder(rows, first, 1, shuffle, torch.device("cpu"))
     assert [batch.tolist() for batch in on_device.batches(batch_size, first)] == batches[first:]
     for window in range(rows // 64):
-        assert all(any(start <= row < stop for start, stop in epoch.ranges(window)) for row in epoch.window(window))
+        assert sorted(epoch.window(window)) == sorted(row for run in epoch.runs(window) for row in range(*run))
 
 
 def test_an_epoch_of_billions_is_entered_at_its_end():
