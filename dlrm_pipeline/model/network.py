@@ -1,6 +1,5 @@
 """The whole model: numeric input and bottom MLP, embeddings, and a body from their vectors to logits."""
 
-import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +17,7 @@ from dlrm_pipeline.model.devices import note_threads_in_use
 from dlrm_pipeline.model.embeddings import Embeddings, Lookup, Placement
 from dlrm_pipeline.model.mlp import MLP, HasFastPath
 from dlrm_pipeline.model.numeric import NumericInput
+from dlrm_pipeline.model.projections import Projections
 from dlrm_pipeline.model.statistics.tables import ClickStatistics
 from dlrm_pipeline.storage.dataset import Data, DataReference
 
@@ -88,6 +88,7 @@ class Network(ClickModel):
             for module in self.modules() if recipe.init == "reference" else ():
                 if isinstance(module, MLP):
                     module.initialize_as_reference()
+            self.projections = Projections(architecture) if architecture.schema.vectors else None
         self.statistics = statistics if recipe.click_statistics else None
         self.to(placement.device)
         self.embeddings = Embeddings(architecture, placement)
@@ -102,15 +103,20 @@ class Network(ClickModel):
 
     def logits(self, inputs: Tensors, lookup: Lookup) -> Tensor:
         """The one path from inputs to logits. Training and export each bring a `lookup` of their own."""
+        computed, embedded = self.vector_parts(inputs, lookup)
+        return self.body(torch.cat(computed if embedded is None else [*computed, embedded], 1))
+
+    def vector_parts(self, inputs: Tensors, lookup: Lookup) -> tuple[list[Tensor], Tensor | None]:
+        """The body's vectors in parts of [B, K, D]: those that layers compute, and then those from the tables."""
         inputs = inputs if lookup.trusts_ids else self.with_known_ids(inputs)
         embeddings = lookup(self.table_indices(inputs))
         inputs = {name: lookup.local_slice(tensor) for name, tensor in inputs.items()}
-        vectors = [self.bottom(self.bottom_input(inputs)).unsqueeze(1)] if self.bottom else []
-        vectors += [self.embeddings.combine(embeddings, inputs["sparse"])] if embeddings else []
-        return self.body(torch.cat(vectors, 1))
+        computed = [self.bottom(self.bottom_input(inputs)).unsqueeze(1)] if self.bottom else []
+        computed += [self.projections(inputs["dense"])] if self.projections else []
+        return computed, self.embeddings.combine(embeddings, inputs["sparse"]) if embeddings else None
 
     def bottom_input(self, inputs: Tensors) -> Tensor:
-        numbers = [self.numeric(inputs["dense"])] if self.architecture.schema.dense else []
+        numbers = [self.numeric(inputs["dense"])] if self.architecture.schema.scalars else []
         numbers += [] if self.statistics is None else [self.statistics_of(inputs)]
         return torch.cat(numbers, 1)
 
@@ -132,10 +138,11 @@ class Network(ClickModel):
     def initialize(self, data: Data) -> None:
         self.embeddings.initialize()
         self.numeric.fit(data.splits["train"])
+        if self.projections:
+            self.projections.fit(data.splits["train"])
         if self.architecture.recipe.init == "small":
             # Starting at the click rate saves the first steps from learning it.
-            clicks, rows = data.record.clicks["train"], data.rows["train"] + data.record.downsampled_rows
-            self.body.output_bias.fill_(math.log((clicks + 0.5) / (rows - clicks + 0.5)))
+            self.body.output_bias.fill_(data.click_log_odds)
 
     def dense_state(self) -> dict[str, Tensor]:
         """The state of all but the tables and the click statistics, which have files of their own."""

@@ -1,14 +1,16 @@
 """The end of a run: score its model on the held-out rows, once, and write the results."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from dlrm_pipeline.base import files, records
+from dlrm_pipeline.errors import warn
 from dlrm_pipeline.metrics.held_out import ScoreFunction, describe_held_out, score_split
 from dlrm_pipeline.metrics.importance import column_importance
+from dlrm_pipeline.metrics.leaks import leak_warning
 from dlrm_pipeline.metrics.metrics import Predictions
 from dlrm_pipeline.metrics.report import Results, render
 from dlrm_pipeline.model import inference
@@ -34,7 +36,7 @@ def finish_single(trainer: Trainer, loop: Loop) -> dict[str, Any]:
     assert loop.run is not None
     validation, speed = loop.restore_best(), _training_metrics(trainer, loop.step.recipe, loop.state)
     results, page = _evaluate(trainer, loop.score_arrays, validation, loop.step.recipe, loop.state, speed)
-    trainer.world.run_on_leader(partial(_commit, trainer, loop.run, results, page, list))
+    trainer.world.run_on_leader(partial(_commit, trainer, loop.run, results, page))
     return results.metrics
 
 
@@ -52,6 +54,7 @@ def finish_ensemble(
     results, page = _evaluate(trainer, score, score_split(score, data, "val"), recipe, state, speed)
 
     def write_members() -> list[str]:
+        run.remove_stale_snapshots()  # A killed attempt may have left members.
         names = [name for number, member in enumerate(members) for name in run.copy_member(member, number)]
         statistics = next((network.statistics for network in networks if network.statistics is not None), None)
         if statistics is not None and run_records.STATISTICS_FILE not in run.folder.files:
@@ -61,7 +64,7 @@ def finish_ensemble(
 
     listed = tuple(as_member(member, number) for number, member in enumerate(members))
     changes = {"members": listed, "recipe": recipe, "factored": members[0].factored, "best": None, "checkpoint": None}
-    world.run_on_leader(partial(_commit, trainer, run, results, page, write_members, **changes))
+    world.run_on_leader(lambda: _commit(trainer, run, results, page, write_members(), **changes))
     return results.metrics
 
 
@@ -80,23 +83,20 @@ def _evaluate(
     split = next((split for split in ("test", "val") if data.rows[split]), None)
     results = Results(metrics, state.history, split, scored[split][1] if split else None)
     importance = column_importance(score, data, "val") if wants_report and data.rows["val"] else {}
+    if trainer.world.is_leader and (leak := leak_warning(metrics, trainer.plan.data.reference, importance)):
+        warn(leak)
     if not wants_report or not trainer.world.is_leader:
         return results, None
     return results, render(trainer.plan.out.resolve().name, recipe, trainer.plan.data.reference, results, importance)
 
 
 def _commit(
-    trainer: Trainer,
-    run: RunFolder,
-    results: Results,
-    page: str | None,
-    write_more: Callable[[], list[str]],
-    **changes: Any,
+    trainer: Trainer, run: RunFolder, results: Results, page: str | None, written: Sequence[str] = (), **changes: Any
 ) -> None:
-    run.remove_stale_snapshots()
+    """`written` names further files of the run, which are already in its folder."""
     files.write_json(run.path / run_records.METRICS_FILE, results.metrics)
     files.write_json(run.path / run_records.HISTORY_FILE, records.to_json(results.history))
-    names = [run_records.METRICS_FILE, run_records.HISTORY_FILE, *write_more()]
+    names = [run_records.METRICS_FILE, run_records.HISTORY_FILE, *written]
     if results.predictions:
         with files.replacing(run.path / run_records.SCORES_FILE) as path, path.open("wb") as file:
             np.save(file, np.stack(results.predictions))
