@@ -1,6 +1,5 @@
 """Ids to vectors. Tables that are placed alike share one weight, so that one lookup serves them all."""
 
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -11,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from dlrm_pipeline.model.architecture import Architecture, Table
+from dlrm_pipeline.model.uniform import fill_uniform
 from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID
 
 _SMALL_BOUND = 0.017
-_INIT_ROWS = 1 << 16
 
 
 class Place(NamedTuple):
@@ -149,16 +148,14 @@ class Embeddings(nn.Module):
 
     @torch.no_grad()
     def initialize(self) -> None:
-        """Each table has a random stream of its own on the CPU, so its values do not depend on its place."""
+        """Each table is filled where it lives, with values that do not depend on its place."""
         recipe = self.architecture.recipe
         for table, group in self.local_tables():
-            seed = hashlib.sha256(f"{recipe.stream_seed}/{self.architecture.tables.index(table)}".encode()).digest()
-            generator = torch.Generator().manual_seed(int.from_bytes(seed[:7], "little"))
             bound = table.rows**-0.5 if recipe.init == "reference" else _SMALL_BOUND
             # A remainder multiplies its quotient, so it starts near 1, and far enough from it to tell ids apart.
             low, high = (0.5, 1.5) if table.kind == "remainder" else (-bound, bound)
-            for part in group.weight[group.spans[table]].split(_INIT_ROWS):
-                part.copy_(torch.empty(part.shape).uniform_(low, high, generator=generator))
+            seed = f"{recipe.stream_seed}/table/{self.architecture.tables.index(table)}"
+            fill_uniform(group.weight[group.spans[table]], low, high, seed)
 
     def unknown_as_rare(self, sparse: Tensor) -> Tensor:
         """An id outside its column's range, as an extended dataset has, would read another column's rows."""
