@@ -44,6 +44,11 @@ def to_device(batch: Tensors, device: torch.device) -> Tensors:
     return {name: tensor.to(device) for name, tensor in batch.items()}
 
 
+def split_batches(chunk: Tensors, size: int) -> list[Tensors]:
+    parts = zip(*(tensor.split(size) for tensor in chunk.values()), strict=True)
+    return [dict(zip(chunk, tensors, strict=True)) for tensors in parts]
+
+
 def collate(rows: Sequence[Any]) -> Batch:
     """A `Batch` from gathered rows or from a list of `(dense, sparse, label)`."""
     arrays = _stacked(rows)

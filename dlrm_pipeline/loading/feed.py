@@ -13,7 +13,7 @@ import torch
 
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.loading import order
-from dlrm_pipeline.loading.collate import Tensors, cast_batch, to_tensors
+from dlrm_pipeline.loading.collate import Tensors, cast_batch, split_batches, to_tensors
 from dlrm_pipeline.loading.dataset import ClickDataset, GatheredRows
 from dlrm_pipeline.loading.loader import EpochBatches, cycle, ignore_signals_in_worker, make_loader
 from dlrm_pipeline.loading.order import EpochOrder
@@ -116,11 +116,6 @@ class Feeds:
         """`chunks` begin with the one that holds the first step's batch."""
         batches = (batch for chunk in chunks for batch in split_batches(chunk, self.batch_size))
         return itertools.islice(batches, self._position[1] % self._chunk_rows // self.batch_size, None)
-
-
-def split_batches(chunk: Tensors, size: int) -> list[Tensors]:
-    parts = zip(*(tensor.split(size) for tensor in chunk.values()), strict=True)
-    return [dict(zip(chunk, tensors, strict=True)) for tensors in parts]
 
 
 def _regrouped(windows: Iterable[Tensors], size: int) -> Iterator[Tensors]:

@@ -15,9 +15,9 @@ METRICS = {
     "calibration": "predicted / observed",
 }
 EXACT_ROWS = 1 << 23
-_EPSILON = float(np.finfo(np.float32).eps)
+EPSILON = float(np.finfo(np.float32).eps)
 # A bin is a float32 less its 7 lowest bits, so scores in one bin agree to 1 part in 65,536.
-_DROPPED_BITS, _FIRST_BIN, _BINS = 7, (127 - 32) << 16, (32 << 16) + 1
+_DROPPED_BITS, _FIRST_BIN, BINS = 7, (127 - 32) << 16, (32 << 16) + 1
 
 
 class Predictions(NamedTuple):
@@ -42,16 +42,16 @@ class Predictions(NamedTuple):
         return Predictions._make(part[rows] for part in self)
 
     def losses(self) -> np.ndarray:
-        clipped = np.clip(self.probabilities.astype(np.float64), _EPSILON, 1 - _EPSILON)
+        clipped = np.clip(self.probabilities.astype(np.float64), EPSILON, 1 - EPSILON)
         return -np.log(np.where(self.labels > 0, clipped, 1 - clipped))
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """The weight of clicked and of unclicked rows at each distinct score, lowest first."""
+    """The weight of clicked and of unclicked rows at each distinct score, lowest first, as two float64 arrays."""
 
-    clicked: np.ndarray
-    unclicked: np.ndarray
+    clicked: Any
+    unclicked: Any
 
     @classmethod
     def of(cls, predictions: Predictions) -> tuple["Ranking", np.ndarray]:
@@ -62,9 +62,9 @@ class Ranking:
 
     def unclicked_below(self) -> np.ndarray:
         """The share of unclicked rows below each level, with ties counted as half."""
-        return (np.cumsum(self.unclicked) - self.unclicked / 2) / self.unclicked.sum()
+        return (self.unclicked.cumsum(0) - self.unclicked / 2) / self.unclicked.sum()
 
-    def at_or_above(self) -> tuple[np.ndarray, np.ndarray]:
+    def at_or_above(self) -> tuple[Any, Any]:
         """Clicked rows and all rows. The latter is kept above zero, to divide by."""
         clicked, unclicked = np.cumsum(self.clicked[::-1])[::-1], np.cumsum(self.unclicked[::-1])[::-1]
         return clicked, np.maximum(clicked + unclicked, np.finfo(float).tiny)
@@ -73,7 +73,8 @@ class Ranking:
         return float((self.clicked * self.unclicked_below()).sum() / self.clicked.sum())
 
     def average_precision(self) -> float:
-        return float((self.clicked * np.divide(*self.at_or_above())).sum() / self.clicked.sum())
+        clicked_above, all_above = self.at_or_above()
+        return float((self.clicked * (clicked_above / all_above)).sum() / self.clicked.sum())
 
 
 def entropy(rate: float) -> float:
@@ -97,25 +98,37 @@ class MetricAccumulator:
         ]
         self._held.append(predictions)
         if self.rows > EXACT_ROWS:
-            self._bins = np.zeros((2, _BINS)) if self._bins is None else self._bins
+            self._bins = np.zeros((2, BINS)) if self._bins is None else self._bins
             while self._held:
                 part = self._held.pop()
-                bins = np.clip((part.probabilities.view(np.int32) >> _DROPPED_BITS) - _FIRST_BIN, 0, _BINS - 1)
-                np.add.at(self._bins.reshape(-1), bins + _BINS * (part.labels == 0), part.weights.astype(np.float64))
+                bins = bins_of(part.probabilities.view(np.int32))
+                np.add.at(self._bins.reshape(-1), bins + BINS * (part.labels == 0), part.weights.astype(np.float64))
 
     def result(self) -> dict[str, Any]:
-        """Each metric, or None where it is undefined; `undefined` then gives the reason."""
-        total, clicks, predicted, loss = self._sums.tolist()
-        result: dict[str, Any] = dict.fromkeys(METRICS) | {"rows": self.rows, "click_rate": None}
-        if not total:
-            return result | {"undefined": "no row has any weight" if self.rows else "there are no rows"}
-        result |= {"logloss": loss / total, "click_rate": clicks / total}
-        result["calibration"] = predicted / clicks if clicks else None
         ranking = Ranking.of(Predictions.join(self._held))[0] if self._bins is None else Ranking(*self._bins)
-        if not clicks or not ranking.unclicked.any():
-            return result | {"undefined": f"one class only: {'every' if clicks else 'no'} row is a click"}
-        normalized = loss / total / entropy(clicks / total)
-        return result | {"auc": ranking.auc(), "pr_auc": ranking.average_precision(), "normalized_entropy": normalized}
+        return summarize(self.rows, self._sums.tolist(), ranking)
+
+
+def bins_of(bits: Any) -> Any:
+    """The bin of each probability, from its bits as an int32 array or tensor."""
+    return ((bits >> _DROPPED_BITS) - _FIRST_BIN).clip(0, BINS - 1)
+
+
+def summarize(rows: int, sums: list[float], ranking: Ranking) -> dict[str, Any]:
+    """Each metric, or None where it is undefined; `undefined` then gives the reason.
+
+    `sums` are the weighted sums of 1, the labels, the probabilities and the losses.
+    """
+    total, clicks, predicted, loss = sums
+    result: dict[str, Any] = dict.fromkeys(METRICS) | {"rows": rows, "click_rate": None}
+    if not total:
+        return result | {"undefined": "no row has any weight" if rows else "there are no rows"}
+    result |= {"logloss": loss / total, "click_rate": clicks / total}
+    result["calibration"] = predicted / clicks if clicks else None
+    if not clicks or not ranking.unclicked.any():
+        return result | {"undefined": f"one class only: {'every' if clicks else 'no'} row is a click"}
+    normalized = loss / total / entropy(clicks / total)
+    return result | {"auc": ranking.auc(), "pr_auc": ranking.average_precision(), "normalized_entropy": normalized}
 
 
 def measure(predictions: Predictions) -> dict[str, Any]:

@@ -5,9 +5,10 @@ from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dlrm_pipeline.base.arrays import Arrays, count_rows
-from dlrm_pipeline.loading.collate import to_device, to_tensors
+from dlrm_pipeline.loading.collate import Tensors, split_batches, to_device, to_tensors
 from dlrm_pipeline.model.devices import tensor_float
 from dlrm_pipeline.model.embeddings import Lookup
 from dlrm_pipeline.model.network import ClickModel
@@ -18,15 +19,28 @@ _CPU_SLICE_ROWS, _GPU_SLICE_ROWS = 1024, 16384
 
 def probabilities(model: ClickModel, arrays: Arrays, lookups: Sequence[Lookup] | None = None) -> np.ndarray:
     """float32 [rows]. The model must be in evaluation mode."""
-    lookups, device = lookups or model.plain_lookups(), model.device
+    lookups, device, size = lookups or model.plain_lookups(), model.device, _slice_rows(model.device)
     scores = np.empty(count_rows(arrays), np.float32)
-    size = _CPU_SLICE_ROWS if device.type == "cpu" else _GPU_SLICE_ROWS
-    with torch.no_grad(), tensor_float(False) if device.type == "cuda" else nullcontext():
-        for start in range(0, len(scores), size):
-            part = {name: arrays[name][start : start + size] for name in model.encoder.schema.input_arrays}
-            logits = lookups[0].all_gather_rows(model.logits_with(to_device(to_tensors(part), device), lookups))
-            scores[start : start + size] = logits[: count_rows(part)].sigmoid().cpu().numpy()
+    for start in range(0, len(scores), size):
+        part = {name: arrays[name][start : start + size] for name in model.encoder.schema.input_arrays}
+        scores[start : start + size] = _score_slice(model, to_device(to_tensors(part), device), lookups).cpu().numpy()
     return scores
+
+
+def probabilities_on_device(model: ClickModel, batch: Tensors, lookups: Sequence[Lookup]) -> Tensor:
+    """As `probabilities`, for rows that are on the model's device. The host does not wait for the result."""
+    slices = split_batches({name: batch[name] for name in model.encoder.schema.input_arrays}, _slice_rows(model.device))
+    return torch.cat([_score_slice(model, inputs, lookups) for inputs in slices])
+
+
+def _slice_rows(device: torch.device) -> int:
+    return _CPU_SLICE_ROWS if device.type == "cpu" else _GPU_SLICE_ROWS
+
+
+def _score_slice(model: ClickModel, inputs: Tensors, lookups: Sequence[Lookup]) -> Tensor:
+    with torch.no_grad(), tensor_float(False) if inputs["sparse"].is_cuda else nullcontext():
+        logits = lookups[0].all_gather_rows(model.logits_with(inputs, lookups))
+    return logits[: len(inputs["sparse"])].sigmoid()
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The end of a run: score its model on the held-out rows, once, and write the results."""
 
+import time
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -8,12 +9,10 @@ import numpy as np
 
 from dlrm_pipeline.base import files, records
 from dlrm_pipeline.errors import warn
-from dlrm_pipeline.metrics.held_out import ScoreFunction, describe_held_out, score_split
+from dlrm_pipeline.metrics.held_out import ScoreFunction, describe_held_out
 from dlrm_pipeline.metrics.importance import column_importance
 from dlrm_pipeline.metrics.leaks import leak_warning
-from dlrm_pipeline.metrics.metrics import Predictions
 from dlrm_pipeline.metrics.report import Results, render
-from dlrm_pipeline.model import inference
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.devices import describe_device
 from dlrm_pipeline.model.ensemble import combine
@@ -25,6 +24,7 @@ from dlrm_pipeline.storage.run import RunFolder, Snapshot, as_member
 from dlrm_pipeline.storage.run_records import RUN
 from dlrm_pipeline.storage.writing import record_files
 from dlrm_pipeline.training import checkpoints
+from dlrm_pipeline.training.held_out import ModelScorer, Scored, held_out_rows
 from dlrm_pipeline.training.loop import Loop
 from dlrm_pipeline.training.state import Schedule, TrainingState
 from dlrm_pipeline.training.step import make_lookup
@@ -34,8 +34,8 @@ from dlrm_pipeline.training.trainer import Trainer
 def finish_single(trainer: Trainer, loop: Loop) -> dict[str, Any]:
     """Returns the content of metrics.json."""
     assert loop.run is not None
-    validation, speed = loop.restore_best(), _training_metrics(trainer, loop.step.recipe, loop.state)
-    results, page = _evaluate(trainer, loop.score_arrays, validation, loop.step.recipe, loop.state, speed)
+    scored = {"val": loop.restore_best(), "test": loop.score_split("test")}
+    results, page = _evaluate(trainer, loop.step.score_arrays, scored, loop.step.recipe, loop.state)
     trainer.world.run_on_leader(partial(_commit, trainer, loop.run, results, page))
     return results.metrics
 
@@ -47,11 +47,10 @@ def finish_ensemble(
     data, world, recipe = trainer.data, trainer.world, members[0].recipe
     networks = [trainer.build(Architecture.of(one.recipe, data.encoder, one.factored), data, False) for one in members]
     world.run_on_all_ranks(lambda: [load_weights(*pair) for pair in zip(members, networks, strict=True)])
-    model = combine(networks).eval()
-    score = partial(inference.probabilities, model, lookups=[make_lookup(network, world) for network in networks])
+    scorer = ModelScorer(combine(networks).eval(), [make_lookup(network, world) for network in networks])
+    scored = {split: held_out_rows(data, world).score(scorer, split) for split in ("val", "test")}
     state = checkpoints.read_state(Snapshot.last_checkpoint(members[0].folder))
-    speed = _training_metrics(trainer, recipe, state) | {"search": summary}
-    results, page = _evaluate(trainer, score, score_split(score, data, "val"), recipe, state, speed)
+    results, page = _evaluate(trainer, scorer.score_arrays, scored, recipe, state, search=summary)
 
     def write_members() -> list[str]:
         run.remove_stale_snapshots()  # A killed attempt may have left members.
@@ -69,20 +68,15 @@ def finish_ensemble(
 
 
 def _evaluate(
-    trainer: Trainer,
-    score: ScoreFunction,
-    validation: tuple[dict[str, Any], Predictions],
-    recipe: Recipe,
-    state: TrainingState,
-    speed: dict[str, Any],
+    trainer: Trainer, score: ScoreFunction, scored: dict[str, Scored], recipe: Recipe, state: TrainingState, **more: Any
 ) -> tuple[Results, str | None]:
-    """The results, and on the first rank the report's page."""
+    """The results, and on the first rank the report's page. `more` is added to the metrics of the training."""
     data, wants_report = trainer.data, not trainer.options.no_report
-    scored = {"val": validation, "test": score_split(score, data, "test")}
-    metrics = {split: split_metrics for split, (split_metrics, _) in scored.items()} | {"train": speed}
+    importance = column_importance(score, data, "val") if wants_report and data.rows["val"] else {}
+    metrics = {split: split_metrics for split, (split_metrics, _) in scored.items()}
+    metrics["train"] = _training_metrics(trainer, recipe, state) | more
     split = next((split for split in ("test", "val") if data.rows[split]), None)
     results = Results(metrics, state.history, split, scored[split][1] if split else None)
-    importance = column_importance(score, data, "val") if wants_report and data.rows["val"] else {}
     if trainer.world.is_leader and (leak := leak_warning(metrics, trainer.plan.data.reference, importance)):
         warn(leak)
     if not wants_report or not trainer.world.is_leader:
@@ -113,12 +107,16 @@ def _commit(
 
 def _training_metrics(trainer: Trainer, recipe: Recipe, state: TrainingState) -> dict[str, Any]:
     world, rows = trainer.world, Schedule(recipe, trainer.data.rows["train"]).rows_after(state.step)
+    job_seconds = time.monotonic() - trainer.started
     return {
         "rows": rows,
         "steps": state.step,
         "best_step": state.best_step or state.step,
         "seconds": state.seconds,
         "rows_per_second": rows / state.seconds,
+        "job_rows": trainer.rows_trained,
+        "job_seconds": job_seconds,
+        "job_rows_per_second": trainer.rows_trained / job_seconds,
         "waiting_share": state.waiting_seconds / state.seconds,
         "device": describe_device(world.device) + (f", {world.size} ranks" if world.size > 1 else ""),
     }

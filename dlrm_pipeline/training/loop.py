@@ -13,17 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.base.console import Console, Progress
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.loading.collate import Tensors
-from dlrm_pipeline.metrics.held_out import score_split
-from dlrm_pipeline.metrics.metrics import Predictions, describe_metrics
+from dlrm_pipeline.metrics.metrics import describe_metrics
 from dlrm_pipeline.model.weights import load_weights
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.run import RunFolder
 from dlrm_pipeline.storage.run_records import Validation
 from dlrm_pipeline.training import checkpoints
+from dlrm_pipeline.training.held_out import Scored, held_out_rows
 from dlrm_pipeline.training.state import Schedule, TrainingState
 from dlrm_pipeline.training.step import Step, StepFunction
 
@@ -61,7 +60,8 @@ class Loop:
         self.tensorboard: Any = None
         self.before_steps: Callable[[Loop], None] | None = None
         """Called between groups of steps, and after each validation. It may raise to end the training."""
-        self._best_validation: tuple[dict[str, Any], Predictions] | None = None
+        self._held_out = held_out_rows(data, self.world)
+        self._best_validation: Scored | None = None
         self._saved_at, self._steps_between_reads = time.monotonic(), 1
         self._signals: list[int] = []
 
@@ -125,23 +125,25 @@ class Loop:
         self._steps_between_reads = min(int(SECONDS_TO_REACT / step_seconds), _MAX_STEPS_BETWEEN_READS)
         return due, stop_signal
 
-    def score_arrays(self, arrays: Arrays) -> np.ndarray:
-        scores = self.step.score_arrays(arrays)
+    def score_split(self, split: str, before_block: Callable[[], None] | None = None) -> Scored:
+        metrics, predictions = self._held_out.score(self.step, split, before_block)
+        self._require_finite(np.append(predictions.probabilities, metrics["logloss"] or 0.0))
+        return metrics, predictions
+
+    def _require_finite(self, scores: np.ndarray) -> None:
         if not np.isfinite(scores).all():
             raise self._diverged(f"The model's scores are not finite after step {self.state.step:,}")
-        return scores
 
     def _validate(self, progress: Progress) -> bool:
         """Add to the history. Returns whether these are the best weights so far."""
         deadline = time.monotonic() + SECONDS_TO_REACT
 
-        def score_unless_stopped(arrays: Arrays) -> np.ndarray:
+        def abandon_if_stopped() -> None:
             if any(self.world.all_gather_object(bool(self._signals) and time.monotonic() >= deadline)):
                 raise _ValidationAbandoned
-            return self.score_arrays(arrays)
 
         self.step.average_batch_norms()
-        state, (metrics, predictions) = self.state, score_split(score_unless_stopped, self.data, "val")
+        state, (metrics, predictions) = self.state, self.score_split("val", abandon_if_stopped)
         epoch, train_loss = self.schedule.rows_after(state.step) / self.schedule.rows, state.loss_sum / state.loss_steps
         state.history.append(
             Validation(state.step, epoch, state.seconds, train_loss, metrics["auc"], metrics["logloss"])
@@ -162,13 +164,14 @@ class Loop:
                 self.tensorboard.add_scalar(name, value, state.step)
         return improved
 
-    def restore_best(self) -> tuple[dict[str, Any], Predictions]:
+    def restore_best(self) -> Scored:
         """Once training is over: load the best weights, and give their validation metrics and predictions."""
         if (run := self.run) and self.state.best_step not in (None, self.state.step):
             self.world.run_on_all_ranks(lambda: run.read_best(lambda best: load_weights(best[0], self.step.model)))
         if not self.data.rows["val"]:  # Nothing has shown yet that the last step left a usable model.
-            self.score_arrays(self.data.splits["train"].view(0, min(self.data.rows["train"], 1024)))
-        return self._best_validation or score_split(self.score_arrays, self.data, "val")
+            rows = self.data.splits["train"].view(0, min(self.data.rows["train"], 1024))
+            self._require_finite(self.step.score_arrays(rows))
+        return self._best_validation or self.score_split("val")
 
     def _save(self) -> None:
         # A finite loss shows that the weights were finite before its step, and not that they still are.

@@ -101,6 +101,11 @@ class Step:
         with inference.evaluating(self.model):
             return inference.probabilities(self.model, arrays, [self._scoring_lookup])
 
+    def score_tensors(self, batch: Tensors) -> Tensor:
+        """As `score_arrays`, for rows on the device."""
+        with inference.evaluating(self.model):
+            return inference.probabilities_on_device(self.model, batch, [self._scoring_lookup])
+
     def average_batch_norms(self) -> None:
         """Each rank normalises by its own slice of a batch. Averaging the running statistics gives all one model."""
         for buffer in self._batch_norms.buffers() if self.world.size > 1 else ():

@@ -37,7 +37,7 @@ def train(data: Data | files.PathLike | None = None, out: files.PathLike | None 
 
     `interaction` may also be a module from [B, F, D] to [B, K], or a class that makes one from F and D.
     """
-    custom = pop_custom_interaction(keywords)
+    started, custom = time.monotonic(), pop_custom_interaction(keywords)
     if isinstance(keywords.get("init_from"), Run):
         keywords["init_from"] = keywords["init_from"].current_path()
     options = TrainOptions.parse(keywords)
@@ -54,13 +54,13 @@ def train(data: Data | files.PathLike | None = None, out: files.PathLike | None 
             else:
                 local_data = world.run_on_all_ranks(lambda: _local_data(plan.data, options, world, console))
                 with _discarding_empty_build(path) if world.is_leader else nullcontext():
-                    _train_and_finish(Trainer(plan, local_data, options, world, custom, console))
+                    _train_and_finish(Trainer(plan, local_data, options, world, custom, console, started))
             world.run_on_leader(lambda: _put_in_place(path))
         return Run(path, gpu=options.gpu, interaction=custom)
 
 
 def _train_and_finish(trainer: Trainer) -> None:
-    plan, console, started = trainer.plan, trainer.console, time.monotonic()
+    plan, console = trainer.plan, trainer.console
     with trainer.torch_settings():
         loop = trainer.train_first(lambda model: _prepare_folder(plan, model))
         if plan.record.search and loop.run:
@@ -74,11 +74,15 @@ def _train_and_finish(trainer: Trainer) -> None:
             f"Trained in {speed['seconds']:.1f} s at {speed['rows_per_second']:,.0f} rows/s. "
             f"Kept the weights of step {speed['best_step']:,}."
         )
+    console.say(
+        f"The whole job, with set-up and evaluation, took {speed['job_seconds']:.1f} s: "
+        f"{speed['job_rows_per_second']:,.0f} rows/s."
+    )
     for split, name in (("val", "Validation"), ("test", "Test")):
         if metrics[split]["rows"]:
             console.say(f"{name}, {metrics[split]['rows']:,} rows: {describe_metrics(metrics[split])}")
     report = "." if trainer.options.no_report else f". Open {plan.out / REPORT_FILE} to judge it."
-    console.say(f"Wrote {plan.out} in {time.monotonic() - started:.0f} s{report}")
+    console.say(f"Wrote {plan.out}{report}")
 
 
 def _local_data(data: Data, options: TrainOptions, world: World, console: Console) -> Data:

@@ -48,10 +48,13 @@ class Trainer:
         world: World,
         custom: CustomInteraction | None,
         console: Console,
+        started: float,
     ) -> None:
-        """`data` is the plan's dataset, or its copy on a local disk."""
+        """`data` is the plan's dataset, or its copy on a local disk. `started` is the job's `time.monotonic()`."""
         self.plan, self.data, self.options, self.world = plan, data, options, world
-        self.custom, self.console = custom, console
+        self.custom, self.console, self.started = custom, console, started
+        self.rows_trained = 0
+        """By all models of this job. A job that resumes counts from 0 again."""
         self._tensorboard = import_extra("torch.utils.tensorboard", "tensorboard") if options.tensorboard else None
         self._statistics: dict[Data, ClickStatistics] = {}
 
@@ -114,16 +117,18 @@ class Trainer:
         return step, self.world.run_on_all_ranks(lambda: self._starting_state(step, data, member, run))
 
     def _run(self, loop: Loop, workers: int) -> Loop:
-        step, data = loop.step, loop.data
-        if not loop.schedule.is_over(loop.state):
-            device, recipe = self.world.device, step.recipe
-            first_batch = to_device(to_tensors(data.train[: recipe.batch_size].arrays, FEED_IDS), device)
-            feeds = Feeds(data.train, recipe.batch_size, recipe.stream_seed, loop.state.step)
-            take_step = accelerate(step, first_batch)
+        step, data, recipe, device = loop.step, loop.data, loop.step.recipe, self.world.device
+        if loop.schedule.is_over(loop.state):
+            step.model.use_fast_paths(not recipe.plain and device.type != "mps")
+            return loop
+        first_batch = to_device(to_tensors(data.train[: recipe.batch_size].arrays, FEED_IDS), device)
+        take_step, first_step = accelerate(step, first_batch), loop.state.step
+        feeds = Feeds(data.train, recipe.batch_size, recipe.stream_seed, first_step)
+        try:
             with closing(feeds.fastest(device, free_device_memory(device), workers)) as batches:
                 loop.train(take_step, batches)
-        else:
-            step.model.use_fast_paths(not step.recipe.plain and self.world.device.type != "mps")
+        finally:  # A trial that is dropped ends with an exception.
+            self.rows_trained += loop.schedule.rows_after(loop.state.step) - loop.schedule.rows_after(first_step)
         return loop
 
     def _place_tables(self, planner: PlacementPlanner) -> Placement:

@@ -2,12 +2,20 @@
 
 import dataclasses
 import itertools
+from unittest import mock
 
+import numpy as np
+import pytest
 import torch
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.loading import feed, order, upload
+from dlrm_pipeline.loading.collate import to_tensors
+from dlrm_pipeline.metrics import held_out as metrics_held_out
+from dlrm_pipeline.metrics import metrics
 from dlrm_pipeline.options.presets import PRESETS
+from dlrm_pipeline.training import held_out
+from dlrm_pipeline.training.distributed.world import World
 from dlrm_pipeline.training.optim.rows import RowOptimizer
 
 
@@ -31,6 +39,25 @@ def check_feeds(data, monkeypatch, device, batch_size, first_step):
         found = list(itertools.islice(batches, 20))
         batches.close()
         torch.testing.assert_close(found, expected, check_device=False, equal_nan=True, rtol=0, atol=0)
+
+
+def check_held_out_rows(data, monkeypatch, device, exact_rows, free_memory):
+    """Against the host's metrics and sample. Scores are rounded, so that many are tied."""
+    monkeypatch.setattr(metrics, "EXACT_ROWS", exact_rows)
+    monkeypatch.setattr(held_out, "_BLOCK_BYTES", 3000)
+    monkeypatch.setattr(held_out, "free_device_memory", lambda _: free_memory)
+    for module in (held_out, metrics_held_out):
+        monkeypatch.setattr(module, "scores_stride", lambda _: 7)
+
+    def score(batch):
+        return (batch["sparse"].sum(1) % 32 + batch["labels"] * 8) / 64
+
+    scorer = mock.Mock(score_tensors=score, score_arrays=lambda arrays: score(to_tensors(arrays)).numpy())
+    on_device, on_host = held_out.HeldOutRowsOnDevice(data, World(device)), held_out.HeldOutRows(data, World(device))
+    for split in ("val", "test", "val"):
+        (found, sample), (expected, expected_sample) = on_device.score(scorer, split), on_host.score(scorer, split)
+        assert found == pytest.approx(expected, abs=1e-12)
+        np.testing.assert_array_equal(sample, expected_sample)
 
 
 def check_kernels(device):
