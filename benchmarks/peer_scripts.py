@@ -3,30 +3,50 @@
 The two whole scripts parse, number each column's values, shuffle and save. They check nothing.
 """
 
+import gzip
+import shutil
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow
+import pyarrow.dataset  # `parquet.read_table` would import it while it is timed.
+from pyarrow import csv, parquet
 
-NUMBERS, CATEGORIES = [f"I{number}" for number in range(13)], [f"C{number}" for number in range(26)]
+NUMBERS, CATEGORIES = [f"I{number}" for number in range(1, 14)], [f"C{number}" for number in range(1, 27)]
 NAMES = ["label", *NUMBERS, *CATEGORIES]
 
 
-def parse_only(log: str, _: Path) -> Any:
-    """Prints the seconds of the call alone, without starting Python or importing."""
-    import pyarrow
-    from pyarrow import csv
-
+def read_table(log: str) -> Any:
+    """A Criteo log in any of the forms that `save_as` writes, with declared types."""
+    if log.endswith(".parquet"):
+        return parquet.read_table(log)
     types = {name: pyarrow.string() if name in CATEGORIES else pyarrow.int32() for name in NAMES}
-    options = (
+    if log.endswith(".csv"):
+        return csv.read_csv(log, convert_options=csv.ConvertOptions(column_types=types))
+    return csv.read_csv(
+        log,
         csv.ReadOptions(column_names=NAMES),
         csv.ParseOptions(delimiter="\t", quote_char=False),
         csv.ConvertOptions(column_types=types),
     )
+
+
+def save_as(log: Path, path: Path) -> None:
+    """A plain log as gzip at the usual level, as CSV with every id in quotes, or as Parquet, by the suffix."""
+    if path.suffix == ".gz":
+        with log.open("rb") as plain, gzip.open(path, "wb", compresslevel=6) as packed:
+            shutil.copyfileobj(plain, packed, 1 << 20)
+    else:
+        {".csv": csv.write_csv, ".parquet": parquet.write_table}[path.suffix](read_table(str(log)), path)
+
+
+def parse_only(log: str, _: Path) -> Any:
+    """Prints the seconds of the call alone, without starting Python or importing."""
     started = time.perf_counter()
-    table = csv.read_csv(log, *options)
+    table = read_table(log)
     print(time.perf_counter() - started)
     return table
 

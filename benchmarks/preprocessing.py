@@ -1,4 +1,4 @@
-"""The whole preprocess.py process beside pyarrow and polars, how it scales, and the time of --help."""
+"""The whole preprocess.py process beside pyarrow, for each form of a log; how it scales, and the time of --help."""
 
 import shutil
 import statistics
@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import dlrm_pipeline as dp
+from benchmarks import peer_scripts
 from benchmarks.measure import (
     Usage,
     generated,
@@ -19,6 +20,9 @@ from benchmarks.measure import (
     workspace,
 )
 from dlrm_pipeline.base.console import format_bytes, format_table
+
+FORMS = {"text": "", "gzip": ".gz", "csv": ".csv", "parquet": ".parquet"}
+BARE_READ = "pyarrow, reading only"
 
 
 def ours(log: Path, out: Path, *flags: object) -> Usage:
@@ -46,15 +50,26 @@ def report(title: str, usages: dict[str, list[Usage]], rows: dict[str, int], aga
     print(format_table(["", "peak memory"], peaks), end="\n\n")
 
 
-def beside_peers(scratch: Path, log: Path, repeats: int) -> None:
-    out = scratch / "out"
+def in_form(log: Path, form: str, scratch: Path) -> Path:
+    """Other forms are kept beside the generated logs."""
+    if form == "text":
+        return log
+    path = scratch.parent / f"{log.name}{FORMS[form]}"
+    if not path.exists():
+        peer_scripts.save_as(log, scratch / path.name)
+        (scratch / path.name).rename(path)
+    return path
+
+
+def beside_peers(scratch: Path, log: Path, form: str, scripts: bool, repeats: int) -> None:
+    out, log = scratch / "out", in_form(log, form, scratch)
     ours(log, out)  # Compiles on the first use.
     rows = sum(dp.open_data(out).rows.values())
-    contenders = {"ours": partial(ours, log, out), "pyarrow, parsing only": partial(peer, "parse", log, out)}
-    contenders |= {f"{name} script": partial(peer, name, log, out) for name in ("pyarrow", "polars")}
-    report(
-        f"{rows:,} rows", in_turn(dict(contenders), repeats), dict.fromkeys(contenders, rows), "pyarrow, parsing only"
-    )
+    contenders = {"ours": partial(ours, log, out), BARE_READ: partial(peer, "parse", log, out)}
+    if scripts and form == "text":
+        contenders |= {f"{name} script": partial(peer, name, log, out) for name in ("pyarrow", "polars")}
+    title = f"{form}: {rows:,} rows, {format_bytes(log.stat().st_size)}"
+    report(title, in_turn(dict(contenders), repeats), dict.fromkeys(contenders, rows), BARE_READ)
 
 
 def at_scale(scratch: Path, sizes: tuple[int, int], repeats: int) -> None:
@@ -74,12 +89,16 @@ def main() -> None:
     arguments.add_argument("--log", type=Path, help="a Criteo log (default: generated rows)")
     arguments.add_argument("--rows", type=int, default=4_000_000)
     arguments.add_argument("--scale", action="store_true", help="in place of the peers, run on ten times the rows")
+    arguments.add_argument("--forms", nargs="+", choices=FORMS, default=list(FORMS), help="csv has its ids in quotes")
+    arguments.add_argument("--scripts", action="store_true", help="also time whole scripts in pyarrow and polars")
     options = arguments.parse_args()
     with workspace(options.work) as scratch:
         if options.scale:
             at_scale(scratch, (options.rows, 10 * options.rows), options.repeats)
             return
-        beside_peers(scratch, options.log or generated(scratch, options.rows), options.repeats)
+        log = options.log or generated(scratch, options.rows)
+        for form in options.forms:
+            beside_peers(scratch, log, form, options.scripts, options.repeats)
         for name in ("preprocess", "train"):
             seconds = statistics.median(run_process(script(name, "--help")).seconds for _ in range(5))
             print(f"{name}.py --help: {seconds:.2f} s")
