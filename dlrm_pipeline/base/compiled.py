@@ -5,6 +5,7 @@ checks bounds: text buffers carry `PADDING` spare bytes, so that a wide load at 
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
@@ -25,9 +26,27 @@ _SETTINGS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 def kernel(function: Function) -> Function:
     """A loop called from Python: compiled once, cached on disk, and run without the GIL."""
     try:
-        return cast(Function, numba.njit(cache=True, **_SETTINGS)(function))
+        dispatcher = numba.njit(cache=True, **_SETTINGS)(function)
     except RuntimeError:  # No folder for the cache is writable, as in a read-only container.
         return cast(Function, numba.njit(**_SETTINGS)(function))
+    _load_without_compiler(dispatcher)
+    return cast(Function, dispatcher)
+
+
+def _load_without_compiler(dispatcher: Any) -> None:
+    """Before numba loads a cached function it imports its whole compiler, and SciPy, for about 0.3 s.
+
+    That sets up its runtime, which kernels do not use. With a numba whose cache is built otherwise, nothing changes.
+    """
+    cache: Any = getattr(dispatcher, "_cache", None)
+    if not hasattr(cache, "_load_overload"):
+        return
+
+    def load_overload(signature: Any, context: Any) -> Any:
+        with suppress(OSError):
+            return cache._load_overload(signature, context)
+
+    cache.load_overload = load_overload
 
 
 def inline(function: Function) -> Function:
@@ -73,6 +92,14 @@ def match_bytes(_: Any, data: Any, position: Any, value: Any) -> Any:
 def lowest_bit(_: Any, word: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.cttz(arguments[0], ir.IntType(1)(0))
+
+    return types.int64(types.uint64), generate
+
+
+@intrinsic
+def count_bits(_: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ctpop(arguments[0])
 
     return types.int64(types.uint64), generate
 

@@ -5,7 +5,6 @@ import fcntl
 import json
 import os
 import shutil
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 import psutil
 
 from dlrm_pipeline.base.console import format_bytes
+from dlrm_pipeline.base.deflate import zlib
 from dlrm_pipeline.errors import NotEnoughRoom, PipelineError
 
 PathLike = str | os.PathLike[str]

@@ -21,6 +21,8 @@ class SplitRule:
     name: str
     by: str
     shares: tuple[Fraction, ...] = ()
+    paired: bool = False
+    """Whether each clicked row is followed by the unclicked row of the same raw row, which must share its split."""
 
     @classmethod
     def parse(cls, options: PreprocessOptions, inputs: int, has_val: bool, has_test: bool) -> "SplitRule":
@@ -65,6 +67,7 @@ class Splitter:
     val_end: int
     seed: int
     keep_negatives: float
+    paired: bool
 
     @classmethod
     def plan(
@@ -87,17 +90,18 @@ class Splitter:
                 days = [total // _KAGGLE_DAYS + (day < total % _KAGGLE_DAYS) for day in range(_KAGGLE_DAYS)]
             cuts, order = (total - days[-1], total - days[-1] // 2), (TRAIN, TEST, VAL)
         day_ends = tuple(np.cumsum(days).tolist())
-        return cls(rule.by, cuts, order, day_ends, total + val_rows, options.seed, options.keep_negatives)
+        return cls(rule.by, cuts, order, day_ends, total + val_rows, options.seed, options.keep_negatives, rule.paired)
 
     def assign(self, first_row: int, labels: np.ndarray, seconds: np.ndarray | None) -> np.ndarray:
         """The split of each of some consecutive rows, all from the inputs or all from given files."""
         total, rows = self.day_ends[-1], np.arange(first_row, first_row + len(labels))
         if first_row >= total:
             return np.full(len(rows), VAL if first_row < self.val_end else TEST, np.uint8)
+        owners = rows - np.append(0, labels[:-1]) if self.paired else rows
         if self.by == "random":
-            measure = permute(rows, total, stream_key(self.seed, "split"))
+            measure = permute(owners, total, stream_key(self.seed, "split"))
         else:
-            measure = rows if seconds is None else seconds
+            measure = owners if seconds is None else seconds
         splits = np.array(self.order, np.uint8)[(measure >= self.cuts[0]).view(np.uint8) + (measure >= self.cuts[1])]
         if self.keep_negatives < 1:
             dropped = uniform(rows, stream_key(self.seed, "thin")) >= self.keep_negatives

@@ -26,6 +26,8 @@ class FieldRequest(NamedTuple):
     keys: Sequence[int]
     texts: Sequence[int]
     cells_per_row: int = 1
+    compose_accents: bool = False
+    """Whether keys are made from text in Unicode's form NFC."""
 
     @property
     def max_rows(self) -> int:
@@ -40,7 +42,10 @@ class RowProblem(NamedTuple):
 
 
 NOT_A_NUMBER = "is not a number that fits float32"
-NUMBER_REMEDY = "Correct it, or pass --categorical for a column of ids or --decimal for another decimal mark"
+NUMBER_REMEDY = (
+    "Correct it, or pass --missing for a marker of no value, --categorical for a column of ids or --decimal for "
+    "another decimal mark"
+)
 
 
 @dataclass

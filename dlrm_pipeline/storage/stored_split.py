@@ -1,12 +1,12 @@
 """The arrays of one split, mapped into memory. Each block of rows is checked when it is first read."""
 
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays, as_bytes, count_rows, take_rows
+from dlrm_pipeline.base.deflate import zlib
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.schema import Schema
 from dlrm_pipeline.storage.folder import Folder

@@ -9,9 +9,12 @@ import numpy as np
 
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.reading.source import NOT_A_NUMBER, NUMBER_REMEDY, Cells, FieldRequest, RowProblem
-from dlrm_pipeline.reading.text import scanner
-from dlrm_pipeline.reading.text.layout import records
-from dlrm_pipeline.reading.text.scanner import MAX_LINE_BYTES, NEWLINE
+from dlrm_pipeline.reading.text import scanner, splitting
+from dlrm_pipeline.reading.text.layout import Syntax, records
+from dlrm_pipeline.reading.text.splitting import MAX_LINE_BYTES, NEWLINE, Dialect
+from dlrm_pipeline.reading.values import accents
+
+_LINE_BREAKS = "line breaks are inside quoted cells. If quotes are plain characters here, pass --quoting no"
 
 
 @dataclass
@@ -22,29 +25,40 @@ class TextBuffer:
     stop: int
     final: bool
     unterminated: bool
+    composed: bool
+    """Whether the text is in Unicode's form NFC."""
 
 
 class BufferScanner:
     def __init__(
-        self, name: str, columns: list[str], dialect: scanner.Dialect, text: TextBuffer, first_line: Callable[[], int]
+        self, name: str, columns: list[str], dialect: Dialect, text: TextBuffer, first_line: Callable[[], int]
     ) -> None:
         """`first_line` gives the number of the buffer's first line. It is slow, and called only for a message."""
         self.name, self.columns, self.dialect, self.text, self.first_line = name, columns, dialect, text, first_line
-        # The scanner unquotes in place, and messages show rows as they were written.
-        self.original = text.data.copy() if dialect.quoting else text.data
-        self.position = 0
+        self.position = self.lines = 0
 
     @cached_property
     def newlines(self) -> np.ndarray:
-        return np.flatnonzero(self.original[: self.text.stop] == NEWLINE)
-
-    def lines_between(self, start: int, stop: int) -> int:
-        return int(np.count_nonzero(self.original[start:stop] == NEWLINE))
+        return np.flatnonzero(self.text.data[: self.text.stop] == NEWLINE)
 
     def blocks(self, request: FieldRequest) -> Iterator[Cells]:
+        if self.text.composed or not request.compose_accents:
+            yield from self._scan(request)
+            return
+        from dlrm_pipeline.reading.values import arrow
+
+        for cells in self._scan(request._replace(keys=(), texts=(*request.texts, *request.keys))):
+            cells.texts, ids = cells.texts[: len(request.texts)], cells.texts[len(request.texts) :]
+            composed = list(map(accents.compose, ids))
+            cells.keys, rounded = arrow.to_keys(composed, len(cells.numbers), chr(self.dialect.decimal))
+            cells.count_rounded(rounded)
+            yield cells
+
+    def _scan(self, request: FieldRequest) -> Iterator[Cells]:
         text, dialect = self.text, self.dialect
-        numbers, keys, texts = (np.array(fields, np.int64) for fields in request[:3])
-        bounds = np.empty(dialect.width + 1, np.int64)
+        fields = scanner.Fields(*(np.array(some, np.int64) for some in request[:3]))
+        edges = np.empty((scanner.TILE_ROWS, dialect.width + splitting.SPARE_EDGES), np.uint32)
+        originals = np.empty(text.stop if dialect.quoting else 0, np.uint8)
         while self.position < text.stop:
             # An odd count keeps the rows of `keys` from falling on the same cache sets.
             room = min(request.max_rows, (text.stop - self.position) // dialect.min_width + 1) | 9
@@ -54,39 +68,41 @@ class BufferScanner:
                 np.empty((len(request.texts), room, 2), np.int64),
                 np.empty(room + 1, np.int64),
                 np.empty(room, np.int64),
+                np.empty(room, np.bool_),
+                originals,
             )
-            rows, rounded = scanner.scan(
-                text.data, self.position, text.stop, text.final, dialect, numbers, keys, texts, bounds, out
+            rows, rounded, line_breaks = scanner.scan(
+                text.data, self.position, text.stop, text.final, dialect, fields, edges, out
             )
             if rows == 0:
                 return
-            self.position = int(out.starts[rows])
-            yield self._cells(out, rows, rounded)
+            self.position, self.lines = int(out.starts[rows]), self.lines + rows + line_breaks
+            cells = self._cells(out, rows)
+            cells.count_rounded(rounded)
+            cells.notes[_LINE_BREAKS] = line_breaks
+            yield cells
 
-    def _cells(self, out: scanner.Scanned, rows: int, rounded: int) -> Cells:
+    def _cells(self, out: scanner.Scanned, rows: int) -> Cells:
         def place(row: int) -> str:
             return f"{self.name}, line {self.first_line() + np.searchsorted(self.newlines, out.starts[row])}"
 
         def line(row: int) -> str:
-            return self.original[out.starts[row] : out.starts[row + 1]].tobytes().decode()
+            written = out.originals if out.rewritten[row] else self.text.data
+            return written[out.starts[row] : out.starts[row + 1]].tobytes().decode()
 
         def values(row: int) -> list[str]:
-            quoting = self.dialect.quoting and out.status[row] != scanner.BAD_QUOTE
-            return next((record.cells for record in records(line(row), chr(self.dialect.delimiter), quoting)), [])
+            quoting = self.dialect.quoting and out.status[row] != splitting.BAD_QUOTE
+            syntax = Syntax(self.dialect.delimiter.tobytes().decode(), quoting, self.dialect.aligned)
+            return next((record.cells for record in records(line(row), syntax)), [])
 
         texts = [_strings(self.text.data, spans[:rows]) for spans in out.spans]
         cells = Cells(out.numbers[:rows], out.keys[:, :rows], texts, place, values, line)
         status = out.status[:rows]
-        cells.count_rounded(rounded)
         cells.notes["short rows, whose trailing tabs were stripped, have their last ids read as missing"] = int(
-            np.count_nonzero(status == scanner.SHORT)
+            np.count_nonzero(status == splitting.SHORT)
         )
-        if self.dialect.quoting:
-            cells.notes[
-                "line breaks are inside quoted cells. If quotes are plain characters here, pass --quoting no"
-            ] = self.lines_between(out.starts[0], out.starts[rows]) - rows
-        for row in np.flatnonzero((status >= 0) | (status < scanner.SHORT)).tolist():
-            if status[row] == scanner.TOO_LONG:
+        for row in np.flatnonzero((status >= 0) | (status < splitting.SHORT)).tolist():
+            if status[row] == splitting.TOO_LONG:
                 raise too_long(place(row))
             cells.problems[row] = self._problem(int(status[row]), values(row))
         return cells
@@ -94,7 +110,7 @@ class BufferScanner:
     def _problem(self, status: int, values: list[str]) -> RowProblem:
         if status >= 0:
             return RowProblem(status, NOT_A_NUMBER, NUMBER_REMEDY)
-        if status == scanner.BAD_QUOTE:
+        if status == splitting.BAD_QUOTE:
             return RowProblem(None, "a quote is opened and not closed at the end of its field", "Correct the line")
         columns = self.columns
         where = "ends at" if len(values) < len(columns) else "goes on after"

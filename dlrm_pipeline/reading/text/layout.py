@@ -1,7 +1,6 @@
 """How a text file is laid out, detected from its first lines."""
 
 import csv
-import io
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -13,9 +12,13 @@ from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.options.data import ReadOptions
 from dlrm_pipeline.reading import naming
 from dlrm_pipeline.reading.source import check_width, normalize_names
-from dlrm_pipeline.reading.text.scanner import MAX_LINE_BYTES
+from dlrm_pipeline.reading.text import typed_header
+from dlrm_pipeline.reading.text.splitting import MAX_LINE_BYTES
+from dlrm_pipeline.schema import Column
 
-DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|"}
+# Of two that fit a file equally well, the earlier is taken.
+_DETECTED = ("\x01", "\t", ";", ",", "|", "::")
+_STAND_IN = "\U0010fffd"
 _SNIFF_ROWS = 100
 _MAX_TITLE_ROWS = 20
 csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_LINE_BYTES))
@@ -26,67 +29,124 @@ class Record(NamedTuple):
     last_line: int
 
 
+class Syntax(NamedTuple):
+    delimiter: str
+    quoting: bool = True
+    aligned: bool = False
+    """Whether a run of spaces is one delimiter."""
+
+
 @dataclass(frozen=True)
 class Layout:
-    delimiter: str
-    quoting: bool
+    syntax: Syntax
     columns: list[str]
     named: bool
     notes: list[str]
     skipped_lines: int
     """Lines before the first row: the title and the header."""
+    declared: tuple[Column, ...]
 
 
-def records(text: str, delimiter: str, quoting: bool) -> Iterator[Record]:
+def records(text: str, syntax: Syntax) -> Iterator[Record]:
     """The rows of some text that are not blank, split by Python's csv module."""
-    reader = csv.reader(
-        io.StringIO(text.replace("\r", ""), newline="\n"),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
-        skipinitialspace=True,
-    )
+    delimiter, lines = syntax.delimiter, (line.replace("\r", "") for line in _lines(text))
+    if syntax.aligned:
+        lines = (line.rstrip(" \n") + "\n" for line in lines)
+    elif len(delimiter) > 1 or delimiter == " ":  # The module takes one character, and would merge spaces.
+        delimiter, lines = _STAND_IN, (line.replace(syntax.delimiter, _STAND_IN) for line in lines)
+    quoting = csv.QUOTE_MINIMAL if syntax.quoting else csv.QUOTE_NONE
+    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True)  # type: ignore[arg-type]
     for row in reader:
-        cells = [cell.strip() for cell in row]
-        if any(cells):
+        row = [cell.replace(_STAND_IN, syntax.delimiter) for cell in row] if delimiter == _STAND_IN else row
+        if any(cells := list(map(str.strip, row))):
             yield Record(cells, reader.line_num)
 
 
+def _lines(text: str) -> Iterator[str]:
+    """One at a time, since most callers want only the first few of a long text."""
+    return (line[0] for line in re.finditer(r".*\n|.+", text))
+
+
+def _first_rows(head: str, syntax: Syntax) -> list[list[str]]:
+    return [record.cells for record in islice(records(head, syntax), _SNIFF_ROWS)]
+
+
 def detect_layout(name: str, head: str, options: ReadOptions, expected: Collection[str]) -> Layout:
-    delimiter = DELIMITERS[options.delimiter] if options.delimiter else _detect_delimiter(head)
-    quoting = options.quoting == "yes" if options.quoting else delimiter != "\t" or _quotes_tab_cells(head)
-    found = list(islice(records(head, delimiter, quoting), _SNIFF_ROWS))
+    syntax = _detect_syntax(head, options)
+    found = list(islice(records(head, syntax), _SNIFF_ROWS))
     if not found:
         raise PipelineError(f"{name}, line 1: the file is empty. Give a file with rows, or leave it out.")
     rows = [record.cells for record in found]
     check_width(name, len(rows[0]))
-    position = _header_position(rows, options.header, expected)
+    position = _header_position(rows, _header_choice(rows[0], options), expected)
     header = None if position is None else rows[position]
     body = rows if position is None else rows[position + 1 :]
-    if header is not None and body and not naming.is_positional(header):
-        columns, named = _with_row_names(header, body), True
-    elif body and (criteo := naming.criteo_names(body)):
-        columns, named = criteo, True
-    else:
-        columns = header or [f"column_{number + 1}" for number in range(_usual_width(body))]
-        named = not naming.is_positional(columns) and header is not None
+    columns, named = _name_columns(header, body)
+    declared: tuple[Column, ...] = ()
+    if options.columns:
+        columns, named = _given_names(name, options.columns, rows), True
+    elif typed_header.is_typed(columns):
+        columns, declared = typed_header.parse(columns)
     notes = (
         [f"{name}: passed over {found[position - 1].last_line} line(s) of title above the header."] if position else []
     )
-    if header and not options.header and naming.could_be_a_row(header, body):
+    if header and not options.header and not options.columns and naming.could_be_a_row(header, body):
         notes.append(
             f"{name}: the first line, {','.join(header)}, is taken as a header. If it is a row, pass --header no."
         )
     skipped_lines = 0 if position is None else found[position].last_line
-    return Layout(delimiter, quoting, normalize_names(name, columns), named, notes, skipped_lines)
+    return Layout(syntax, normalize_names(name, columns), named, notes, skipped_lines, declared)
 
 
-_QUOTED_TAB_CELL = re.compile(r'(?:^|\t)"(?:[^"\n]|"")*"(?=\t|\r?$)', re.MULTILINE)
+def _name_columns(header: list[str] | None, body: naming.TextRows) -> tuple[list[str], bool]:
+    """The names, and whether they are more than positions."""
+    if header is not None and body and not naming.is_positional(header):
+        return _with_row_names(header, body), True
+    if body and (criteo := naming.criteo_names(body)):
+        return criteo, True
+    columns = header or [f"column_{number + 1}" for number in range(_usual_width(body))]
+    return columns, not naming.is_positional(columns) and header is not None
 
 
-def _quotes_tab_cells(head: str) -> bool:
-    """In tab-separated text a quote is usually just a character. Nearly every one that opens a cell must close it."""
-    opened = head.count('\t"') + head.count('\n"') + head.startswith('"')
-    return opened > 0 and len(_QUOTED_TAB_CELL.findall(head)) > 0.9 * opened
+def _header_choice(first_row: list[str], options: ReadOptions) -> str | None:
+    """With --columns the first line is a row, unless it repeats the names or --header yes says to replace it."""
+    if options.header or not options.columns:
+        return options.header or ("yes" if typed_header.is_typed(first_row) else None)
+    return "yes" if [cell.lower() for cell in first_row] == [name.lower() for name in options.columns] else "no"
+
+
+def _given_names(name: str, columns: tuple[str, ...], rows: naming.TextRows) -> list[str]:
+    if all(len(row) != len(columns) for row in rows):
+        raise PipelineError(
+            f"--columns gives {len(columns)} names, and the rows of {name} have {_usual_width(rows)} fields. Give a "
+            "name for each field, or check --delimiter."
+        )
+    return list(columns)
+
+
+def _detect_syntax(head: str, options: ReadOptions) -> Syntax:
+    delimiter = options.delimiter_text or _detect_delimiter(head)
+    # Hive, which writes Ctrl-A, and MovieLens, which writes "::", quote nothing.
+    usually_quotes = delimiter not in ("\t", "\x01", "::")
+    quoting = options.quoting == "yes" if options.quoting else usually_quotes or _quotes_cells(head, delimiter)
+    return _best_of_spaces(head, quoting) if delimiter == " " else Syntax(delimiter, quoting)
+
+
+def _best_of_spaces(head: str, quoting: bool) -> Syntax:
+    """Two spaces hold an empty cell if that gives every row the same width, and otherwise they line columns up."""
+    single, aligned = Syntax(" ", quoting), Syntax(" ", quoting, aligned=True)
+    if not re.search(r"(?m)  |^ | \r?$", head):
+        return single
+    return max((aligned, single), key=lambda syntax: _fit(head, syntax))
+
+
+def _quotes_cells(head: str, delimiter: str) -> bool:
+    """Here a quote is usually just a character. Nearly every one that opens a cell must close it."""
+    if '"' not in head:
+        return False
+    opened = head.count(f'{delimiter}"') + head.count('\n"') + head.startswith('"')
+    quoted_cell = rf'(?m)(?:^|{delimiter})"(?:[^"\n]|"")*"(?={delimiter}|\r?$)'
+    return opened > 0 and len(re.findall(quoted_cell, head)) > 0.9 * opened
 
 
 def _usual_width(rows: naming.TextRows) -> int:
@@ -102,17 +162,27 @@ def _with_row_names(header: list[str], body: naming.TextRows) -> list[str]:
     return ["", *header] if has_row_names else header
 
 
-def _detect_delimiter(head: str) -> str:
-    def fit(delimiter: str) -> tuple[float, bool]:
-        rows = [record.cells for record in islice(records(head, delimiter, True), _SNIFF_ROWS)]
-        split = [row for row in rows if len(row) > 1]
-        if not split:
-            return 0.0, False
-        # Tabs are hardly ever part of a value, and stripped rows differ in their count of them.
-        agreeing = [row for row in split if delimiter == "\t" or len(row) == _usual_width(split)]
-        return len(agreeing) / len(rows), len(rows[0]) > 1
+def _fit(head: str, syntax: Syntax) -> tuple[float, bool]:
+    """The share of the first rows that a delimiter splits alike, and whether it splits the very first."""
+    rows = _first_rows(head, syntax)
+    split = [row for row in rows if len(row) > 1]
+    if not split:
+        return 0.0, False
+    # Tabs are hardly ever part of a value, and stripped rows differ in their count of them.
+    width = _usual_width(split)
+    return sum(syntax.delimiter == "\t" or len(row) == width for row in split) / len(rows), len(rows[0]) > 1
 
-    return max((delimiter for delimiter in DELIMITERS.values() if delimiter in head), key=fit, default=",")
+
+def _detect_delimiter(head: str) -> str:
+    fits = {delimiter: _fit(head, Syntax(delimiter)) for delimiter in _DETECTED if delimiter in head}
+    best = max(fits, key=fits.__getitem__, default=",")
+    share, splits_first_row = fits.get(best, (0.0, False))
+    # Values hold spaces so often that they are the delimiter only where they split every row and nothing else does.
+    if " " in head and (share < 0.5 or not splits_first_row):
+        space_share, space_splits_first_row = _fit(head, _best_of_spaces(head, True))
+        if space_splits_first_row and space_share > max(share, 0.9):
+            return " "
+    return best
 
 
 def _header_position(rows: naming.TextRows, choice: str | None, expected: Collection[str]) -> int | None:

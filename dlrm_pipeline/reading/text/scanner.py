@@ -1,28 +1,32 @@
-"""The compiled scanner: delimited text to numbers, keys and the places of text cells."""
+"""The compiled scanner: delimited text to numbers, keys and the places of text cells.
 
-from typing import NamedTuple
+It splits a tile of rows, then parses the tile column by column. A column is first parsed with no branches, on the
+guess that its cells are short and plain, and is parsed again in full only if one was not.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlrm_pipeline.base.compiled import inline, kernel, lowest_bit, match_bytes
-from dlrm_pipeline.reading.values.cells import MAX_FLOAT32, SPACE, parse_key, parse_number, trim
+from dlrm_pipeline.base.compiled import inline, kernel
+from dlrm_pipeline.reading.text.splitting import BAD_QUOTE, NEWLINE, QUOTE, UNFINISHED, Dialect, split_row, unquote
+from dlrm_pipeline.reading.values.cells import (
+    MAX_FLOAT32,
+    fold_booleans,
+    parse_key,
+    parse_number,
+    short_key,
+    short_number,
+    trim,
+)
 
-NEWLINE, RETURN, QUOTE, BLANK = b'\n\r" '
-MAX_LINE_BYTES = 1 << 20
-ONE = np.uint64(1)
-
-# A row's status. Zero or more is the field of a cell that should be a number and is not.
-GOOD, SHORT, WRONG_COUNT, BAD_QUOTE, TOO_LONG, UNFINISHED, HAS_QUOTE = range(-1, -8, -1)
+TILE_ROWS = 48
 
 
-class Dialect(NamedTuple):
-    delimiter: int
-    quoting: bool
-    decimal: int
-    grouping: int
-    width: int
-    min_width: int
-    """The fewest fields that a row may have, if an editor stripped its trailing delimiters."""
+class Fields(NamedTuple):
+    numbers: np.ndarray
+    keys: np.ndarray
+    texts: np.ndarray
 
 
 class Scanned(NamedTuple):
@@ -33,115 +37,64 @@ class Scanned(NamedTuple):
     spans: np.ndarray
     starts: np.ndarray
     status: np.ndarray
+    rewritten: np.ndarray
+    """Whether a row was unquoted in place."""
+    originals: np.ndarray
+    """As long as the text. It gets the bytes of the rewritten rows alone."""
 
 
 @inline
-def _split_plain(data: np.ndarray, start: int, dialect: Dialect, bounds: np.ndarray) -> tuple[int, int, int]:
-    """Find one line's delimiters, 64 bytes at a time. Returns its status, field count and end."""
-    count, position = 1, start
-    while True:
-        newlines = match_bytes(data, position, NEWLINE)
-        in_line = (newlines - ONE) & ~newlines
-        if dialect.quoting and match_bytes(data, position, QUOTE) & in_line:
-            return HAS_QUOTE, 0, start
-        delimiters = match_bytes(data, position, dialect.delimiter) & in_line
-        while delimiters:
-            bounds[np.uint64(min(count, dialect.width))] = position + lowest_bit(delimiters)
-            delimiters &= delimiters - ONE
-            count += 1
-        if newlines:
-            return GOOD, count, position + lowest_bit(newlines)
-        position += 64
+def _cell(data: np.ndarray, edges: np.ndarray, row: int, field: int, dialect: Dialect) -> tuple[Any, Any]:
+    end = np.int64(edges[np.uint64(row), np.uint64(field + 1)]) - len(dialect.delimiter)
+    start = min(np.int64(edges[np.uint64(row), np.uint64(field)]), end)
+    if not dialect.quoting:
+        return start, end
+    quoted = data[np.uint64(start)] == QUOTE
+    return start + quoted, end - quoted
 
 
 @inline
-def _split_quoted(
-    data: np.ndarray, start: int, stop: int, dialect: Dialect, bounds: np.ndarray
-) -> tuple[int, int, int]:
-    """As `_split_plain`, for a row whose cells may be quoted and so may span lines."""
-    count, position = 1, start
-    while True:
-        while data[position] == BLANK:
-            position += 1
-        if data[position] == QUOTE:
-            position = _closing_quote(data, position + 1, min(stop, start + MAX_LINE_BYTES)) + 1
-            if position == 0:
-                return (UNFINISHED if stop < start + MAX_LINE_BYTES else BAD_QUOTE), count, start
-            while data[position] == BLANK or data[position] == RETURN:
-                position += 1
-            if data[position] != dialect.delimiter and data[position] != NEWLINE:
-                return BAD_QUOTE, count, start
-        while data[position] != dialect.delimiter and data[position] != NEWLINE:
-            position += 1
-        if data[position] == NEWLINE:
-            return GOOD, count, position
-        bounds[min(count, dialect.width)] = position
-        count += 1
-        position += 1
+def _parse_numbers(
+    data: np.ndarray, edges: np.ndarray, field: int, dialect: Dialect, numbers: np.ndarray, status: np.ndarray
+) -> None:
+    all_short = True
+    for row in range(len(numbers)):
+        start, end = _cell(data, edges, row, field, dialect)
+        numbers[row], is_short = short_number(data, start, end)
+        all_short &= is_short
+    for row in range(0 if all_short else len(numbers)):
+        start, end = _cell(data, edges, row, field, dialect)
+        numbers[row] = value = parse_number(data, start, end, dialect.decimal, dialect.grouping)
+        if abs(value) > MAX_FLOAT32 and status[row] < 0:
+            status[row] = field
 
 
 @inline
-def _closing_quote(data: np.ndarray, position: int, stop: int) -> int:
-    while position < stop:
-        if data[position] == QUOTE and data[position + 1] != QUOTE:
-            return position
-        position += 1 + (data[position] == QUOTE)
-    return -1
+def _parse_keys(data: np.ndarray, edges: np.ndarray, field: int, dialect: Dialect, keys: np.ndarray) -> int:
+    all_short, rounded = True, 0
+    for row in range(len(keys)):
+        start, end = _cell(data, edges, row, field, dialect)
+        keys[row], is_short = short_key(data, start, end)
+        all_short &= is_short
+    for row in range(len(keys)):  # In a loop of its own, this becomes vector instructions.
+        keys[row] = fold_booleans(keys[row])
+    for row in range(0 if all_short else len(keys)):
+        start, end = _cell(data, edges, row, field, dialect)
+        keys[row], is_rounded = parse_key(data, start, end, dialect.decimal)
+        rounded += is_rounded
+    return rounded
 
 
 @inline
-def _unquote(data: np.ndarray, start: int, end: int) -> None:
-    """Rewrite a quoted cell in place as its content and spaces, which every parser trims."""
-    while start < end and data[start] == BLANK:
-        start += 1
-    if start == end or data[start] != QUOTE:
-        return
-    read, closing = start + 1, _closing_quote(data, start + 1, end)
-    while read < closing:
-        data[start] = data[read]
-        read += 1 + (data[read] == QUOTE)
-        start += 1
-    for position in range(start, end):
-        data[position] = BLANK
-
-
-@inline
-def _split_row(
-    data: np.ndarray, start: int, stop: int, final: bool, dialect: Dialect, bounds: np.ndarray
-) -> tuple[int, int]:
-    """Leave cell j between `bounds[j]` and `bounds[j + 1]`. Returns the row's status and end."""
-    bounds[0] = start - 1
-    status, count, end = _split_plain(data, start, dialect, bounds)
-    quoted = status == HAS_QUOTE
-    if quoted:
-        status, count, end = _split_quoted(data, start, stop, dialect, bounds)
-        if status != GOOD:
-            while data[end] != NEWLINE:
-                end += 1
-            return (BAD_QUOTE if final else status), end
-    if end - start > MAX_LINE_BYTES:
-        return TOO_LONG, end
-    if count != dialect.width:
-        last = end - 1 - (data[end - 1] == RETURN)
-        if not dialect.min_width <= count < dialect.width or data[last] <= SPACE:
-            return WRONG_COUNT, end
-        status = SHORT
-    elif count == 1:
-        first, last = trim(data, start, end)
-        if first == last:
-            return WRONG_COUNT, end
-    for field in range(count, dialect.width + 1):
-        bounds[field] = end
-    if quoted:
-        for field in range(count):
-            _unquote(data, bounds[field] + 1, bounds[field + 1])
-    return status, end
-
-
-@inline
-def _cell(bounds: np.ndarray, field: int) -> tuple[int, int]:
-    end = bounds[np.uint64(field + 1)]
-    return min(bounds[np.uint64(field)] + 1, end), end
+def _rewrite(data: np.ndarray, start: int, end: int, edges: np.ndarray, dialect: Dialect, originals: np.ndarray) -> int:
+    """Unquote a row's cells. Returns the count of line breaks inside them."""
+    line_breaks = -1
+    for position in range(start, end + 1):
+        originals[position] = data[position]
+        line_breaks += data[position] == NEWLINE
+    for field in range(dialect.width):
+        unquote(data, edges[field], edges[field + 1] - len(dialect.delimiter))
+    return line_breaks
 
 
 @kernel
@@ -151,42 +104,38 @@ def scan(
     stop: int,
     final: bool,
     dialect: Dialect,
-    number_fields: np.ndarray,
-    key_fields: np.ndarray,
-    text_fields: np.ndarray,
-    bounds: np.ndarray,
+    fields: Fields,
+    edges: np.ndarray,
     out: Scanned,
-) -> tuple[int, int]:
+) -> tuple[int, int, int]:
     """Scan the lines of `data[start:stop]`, which ends in a newline, until `out` is full.
 
-    Unless the text is `final`, a row whose quote is still open is left for the next call. Returns the
-    counts of rows and of rounded ids; `out.starts[rows]` is where scanning stopped.
+    Unless the text is `final`, a row whose quote is still open is left for the next call. Returns the counts of rows,
+    of rounded ids and of line breaks inside quotes; `out.starts[rows]` is where scanning stopped.
     """
-    row, rounded = 0, 0
-    while start < stop and row < len(out.status):
-        status, end = _split_row(data, start, stop, final, dialect, bounds)
-        if status == UNFINISHED:
-            break
-        if status < SHORT:
-            for field in range(len(bounds)):
-                bounds[field] = end
-        for index in range(len(number_fields)):
-            first, last = _cell(bounds, number_fields[index])
-            value = parse_number(data, first, last, dialect.decimal, dialect.grouping)
-            out.numbers[row, index] = value
-            if abs(value) > MAX_FLOAT32 and status < 0:
-                status = number_fields[index]
-        for index in range(len(key_fields)):
-            first, last = _cell(bounds, key_fields[index])
-            out.keys[index, row], is_rounded = parse_key(data, first, last, dialect.decimal)
-            rounded += is_rounded
-        for index in range(len(text_fields)):
-            first, last = _cell(bounds, text_fields[index])
-            out.spans[index, row, 0], out.spans[index, row, 1] = trim(data, first, last)
-        out.starts[row], out.status[row] = start, status
-        row, start = row + 1, end + 1
-    out.starts[row] = start
-    return row, rounded
+    rows, rounded, line_breaks = 0, 0, 0
+    while True:
+        first = rows
+        while start < stop and rows < min(first + len(edges), len(out.status)):
+            status, end, must_rewrite = split_row(data, start, stop, dialect, edges[rows - first])
+            if status == UNFINISHED and not final:
+                break
+            if must_rewrite:
+                line_breaks += _rewrite(data, start, end, edges[rows - first], dialect, out.originals)
+            out.starts[rows], out.rewritten[rows] = start, must_rewrite
+            out.status[rows] = BAD_QUOTE if status == UNFINISHED else status
+            rows, start = rows + 1, end + 1
+        if rows == first:
+            out.starts[rows] = start
+            return rows, rounded, line_breaks
+        for index, field in enumerate(fields.numbers):
+            _parse_numbers(data, edges, field, dialect, out.numbers[first:rows, index], out.status[first:rows])
+        for index, field in enumerate(fields.keys):
+            rounded += _parse_keys(data, edges, field, dialect, out.keys[index][first:rows])
+        for index, field in enumerate(fields.texts):
+            for row in range(first, rows):
+                cell_start, cell_end = _cell(data, edges, row - first, field, dialect)
+                out.spans[index, row, 0], out.spans[index, row, 1] = trim(data, cell_start, cell_end)
 
 
 @kernel

@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import lzma
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,9 +9,10 @@ from typing import Any
 
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.reading.input_file import InputFile
+from dlrm_pipeline.reading.text import compression
 
-_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz"}
-READ_ERRORS = (OSError, EOFError, lzma.LZMAError, UnicodeError)
+READ_ERRORS: tuple[type[Exception], ...] = (OSError, UnicodeError, *compression.ERRORS)
+DAMAGE_REMEDY = "If the file is truncated or damaged, copy it again."
 
 
 def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
@@ -26,6 +26,10 @@ codecs.register_error("dlrm-windows-1252", _as_windows_1252)
 def decode(data: bytes) -> str:
     """UTF-8, with any other byte read as Windows-1252: the first accent may come late in a file."""
     return data.decode("utf-8", "dlrm-windows-1252")
+
+
+def as_utf8(data: bytes) -> bytes:
+    return data if data.isascii() else decode(data).encode()
 
 
 class _Recoded(io.RawIOBase):
@@ -51,54 +55,47 @@ class TextFile:
     """Set where the bytes must be decoded before lines can be found."""
 
     @classmethod
+    def decompressed(cls, file: InputFile) -> "TextFile":
+        """Its compression is detected, and its bytes may be anything."""
+        return cls(file, compression.detect(cls(file).head(8)))
+
+    @classmethod
     def detect(cls, file: InputFile) -> "TextFile":
-        magic = cls(file).head(262)
-        compression = next((name for start, name in _COMPRESSIONS.items() if magic.startswith(start)), None)
-        head = cls(file, compression).head(1 << 16)
+        unpacked = cls.decompressed(file)
+        head = unpacked.head(1 << 16)
         if head.startswith(b"PK\x03\x04") or head[257:262] == b"ustar":
             raise PipelineError(f"{file.name} is an archive or a workbook. Unpack it, or save the sheet as CSV.")
-        return cls(file, compression, _encoding(file.name, head))
+        return cls(file, unpacked.compression, _encoding(file.name, head))
 
     @property
     def seekable(self) -> bool:
         return self.file.random_access and self.compression is None and self.encoding is None
 
     def head(self, size: int) -> bytes:
-        with self.open() as stream:
-            return bytes(stream.read(size))
+        return self.head_and_fraction(size)[0]
 
-    def fraction_holding(self, text_bytes: int) -> float:
-        """The share of the file that holds its first `text_bytes` of text."""
-        with self.file.open() as raw:
-            stream = self._text_of(raw)
-            stream.read(text_bytes)
-            return max(raw.tell(), 1) / max(self.file.size, 1)
+    def fraction_holding(self, size: int) -> float:
+        return self.head_and_fraction(size)[1]
 
-    def _text_of(self, raw: Any) -> Any:
-        stream = _decompressed(raw, self.compression)
-        stream = stream if hasattr(stream, "peek") else io.BufferedReader(stream)
-        return io.BufferedReader(_Recoded(stream, self.encoding)) if self.encoding else stream
+    def head_and_fraction(self, size: int) -> tuple[bytes, float]:
+        """The first bytes of text, and the share of the file that holds them."""
+        with self._open() as (raw, stream):
+            return bytes(stream.read(size)), max(raw.tell(), 1) / max(self.file.size, 1)
 
     @contextmanager
     def open(self) -> Iterator[Any]:
+        with self._open() as (_, stream):
+            yield stream
+
+    @contextmanager
+    def _open(self) -> Iterator[tuple[Any, Any]]:
         try:
             with self.file.open() as raw:
-                yield self._text_of(raw)
+                stream = compression.decompressed(raw, self.compression) if self.compression else raw
+                stream = _Recoded(stream, self.encoding) if self.encoding else stream
+                yield raw, stream if hasattr(stream, "peek") else io.BufferedReader(stream)
         except READ_ERRORS as error:
             raise PipelineError(f"Cannot read {self.file.name}: {error}. {DAMAGE_REMEDY}") from error
-
-
-DAMAGE_REMEDY = "If the file is truncated or damaged, copy it again."
-
-
-def _decompressed(raw: Any, compression: str | None) -> Any:
-    if compression is None:
-        return raw
-    if compression == "xz":
-        return lzma.LZMAFile(raw)
-    import pyarrow
-
-    return io.BufferedReader(pyarrow.CompressedInputStream(raw, compression))
 
 
 def _encoding(name: str, head: bytes) -> str | None:
@@ -108,5 +105,5 @@ def _encoding(name: str, head: bytes) -> str | None:
     if max(even, odd) > len(head) // 4 > 2 * min(even, odd):
         return "utf-16-be" if even > odd else "utf-16-le"
     if b"\0" in head[:256]:
-        raise PipelineError(f"{name} is not text. Give delimited text or Parquet.")
+        raise PipelineError(f"{name} is not text, nor a format that is known. docs/inputs.md lists what can be read.")
     return "utf-8" if b"\r" in head and b"\n" not in head else None

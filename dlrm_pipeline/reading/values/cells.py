@@ -14,6 +14,8 @@ LOWER_E, UPPER_E = b"eE"
 ZEROS = np.uint64(0x3030303030303030)
 HIGH_BITS = np.uint64(0x8080808080808080)
 LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
+TO_HIGH_BYTES = np.array([-8 * count % 64 for count in range(9)], np.uint64)
+NAN_IF_EMPTY = np.array([np.nan] + [0.0] * 8)
 POWERS_OF_TEN = 10.0 ** np.arange(309)
 MAX_FLOAT32 = float(np.finfo(np.float32).max)
 MISSING_SPELLINGS = ("na", "n/a", "nan", "null", "none", "\\n", "<na>", "#n/a")
@@ -46,18 +48,25 @@ def _skip_digits(data: np.ndarray, position: int, end: int) -> int:
 
 
 @inline
+def short_number(data: np.ndarray, start: int, end: int) -> tuple[float, bool]:
+    """The value of a cell that is empty or an integer of up to eight digits, and whether it is one. No branches."""
+    negative = (data[np.uint64(start)] == MINUS) & (end - start > 1)
+    length = end - start - negative
+    fitting = np.uint64(min(length, 8))
+    digits = ((load_word(data, start + negative) ^ ZEROS) & LOW_BYTES[fitting]) << TO_HIGH_BYTES[fitting]
+    is_short = (length <= 8) & (((digits + np.uint64(0x7676767676767676)) | digits) & HIGH_BITS == 0)
+    digits = (digits * np.uint64(2561) >> np.uint64(8)) & np.uint64(0x00FF00FF00FF00FF)
+    digits = (digits * np.uint64(6553601) >> np.uint64(16)) & np.uint64(0x0000FFFF0000FFFF)
+    value = np.int64(digits * np.uint64(42949672960001) >> np.uint64(32))
+    return float(-value if negative else value) + NAN_IF_EMPTY[fitting], is_short
+
+
+@inline
 def parse_number(data: np.ndarray, start: int, end: int, decimal: int, grouping: int) -> float:
     """The cell's value: NaN where it is missing, and infinity where it is no number."""
-    length = end - start
-    if np.uint64(length) <= 8:
-        # Up to eight digits are converted at once, with no branch on their count.
-        shift = np.uint64(64 - 8 * max(length, 1))
-        digits = ((load_word(data, start) ^ ZEROS) & LOW_BYTES[np.uint64(length)]) << shift
-        if ((digits + np.uint64(0x7676767676767676)) | digits) & HIGH_BITS == 0:
-            digits = (digits * np.uint64(2561) >> np.uint64(8)) & np.uint64(0x00FF00FF00FF00FF)
-            digits = (digits * np.uint64(6553601) >> np.uint64(16)) & np.uint64(0x0000FFFF0000FFFF)
-            value = np.int64(digits * np.uint64(42949672960001) >> np.uint64(32))
-            return float(value) if length else np.nan
+    value, is_short = short_number(data, start, end)
+    if is_short:
+        return value
     start, end = trim(data, start, end)
     return _parse_decimal(data, start, end, decimal, grouping) if start < end else np.nan
 
@@ -112,21 +121,26 @@ def _spells_missing(data: np.ndarray, start: int, end: int) -> bool:
 
 
 @inline
+def short_key(data: np.ndarray, start: int, end: int) -> tuple[Any, bool]:
+    """A cell's first eight bytes, and whether they are its key, but for the case of a boolean. No branches."""
+    mask = LOW_BYTES[np.uint64(min(end - start, 8))]
+    word = load_word(data, start) & mask
+    # With no byte below "0" there is no space to trim, and no point or sign to look at.
+    return word, (end - start <= 8) & ((word - ZEROS) & ~word & HIGH_BITS & mask == 0)
+
+
+@inline
 def parse_key(data: np.ndarray, start: int, end: int, decimal: int) -> tuple[Any, bool]:
     """The cell's key, and whether it looks like an id that a spreadsheet rounded (`8.92E+12`)."""
-    length = end - start
-    if np.uint64(length) <= 8:
-        mask = LOW_BYTES[np.uint64(length)]
-        word = load_word(data, start) & mask
-        # With no byte below "0" there is no space to trim, and no point or sign to look at.
-        if (word - ZEROS) & ~word & HIGH_BITS & mask == 0:
-            return _fold_booleans(word), False
+    word, is_short = short_key(data, start, end)
+    if is_short:
+        return fold_booleans(word), False
     start, end = trim(data, start, end)
     return _text_key(data, start, _integer_end(data, start, end, decimal)), _is_rounded(data, start, end)
 
 
 @inline
-def _fold_booleans(word: Any) -> Any:
+def fold_booleans(word: Any) -> Any:
     word = TRUE if (word == TITLE_TRUE) | (word == UPPER_TRUE) else word
     return FALSE if (word == TITLE_FALSE) | (word == UPPER_FALSE) else word
 
@@ -134,7 +148,7 @@ def _fold_booleans(word: Any) -> Any:
 @inline
 def _text_key(data: np.ndarray, start: int, end: int) -> Any:
     if end - start <= 8:
-        return _fold_booleans(load_word(data, start) & LOW_BYTES[end - start])
+        return fold_booleans(load_word(data, start) & LOW_BYTES[end - start])
     key = mix(end - start)
     for position in range(start, end, 8):
         key = mix(key ^ (load_word(data, position) & LOW_BYTES[min(end - position, 8)]))
