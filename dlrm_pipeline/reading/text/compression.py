@@ -7,7 +7,7 @@ from typing import Any
 
 from dlrm_pipeline.base.deflate import gzip, zlib
 
-ERRORS: tuple[type[Exception], ...] = (EOFError, lzma.LZMAError, zlib.error)
+ERRORS: tuple[Any, ...] = (EOFError, lzma.LZMAError, zlib.error)
 # pzstd begins with a skippable frame, which has a magic number of its own.
 _MAGIC = {
     "gzip": rb"\x1f\x8b",
