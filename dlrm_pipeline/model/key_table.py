@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 CODE_BITS = 28
-_CODE_PRIME = 268_435_399  # The largest prime below 2**28.
+CODE_PRIME = 268_435_399  # The largest prime below 2**28.
 _SLOTS_PER_KEY = 2
 
 
@@ -17,11 +17,11 @@ def value_codes(dense: Tensor) -> Tensor:
     values = dense.masked_fill(dense.isnan(), 0).clamp(-(2.0**51), 2.0**51)
     whole = values.long()
     fraction = ((values - whole) * 2.0**60).long()
-    return ((whole * 1024 + fraction) % _CODE_PRIME + 1).masked_fill(dense.isnan(), 0)
+    return ((whole * 1024 + fraction) % CODE_PRIME + 1).masked_fill(dense.isnan(), 0)
 
 
 def id_codes(sparse: Tensor) -> Tensor:
-    return sparse % _CODE_PRIME
+    return sparse % CODE_PRIME
 
 
 class KeyTable(nn.Module):

@@ -21,12 +21,12 @@ MAX_STATISTICS = 127
 """The number of a statistic and the two codes of a pair share 63 bits."""
 # A rate is pulled towards the overall one as if by so many more rows at that rate.
 PRIOR_ROWS = 4.0
-_HASH_PRIME = 2**31 - 1
+FOLD_PRIME, FOLD_SHIFT = 2**31 - 1, 1_234_567_891
 
 
 def column_names(schema: Schema) -> list[str]:
-    """The columns that can have statistics: all but the lists."""
-    return [*schema.dense, *(feature.name for feature in schema.features if feature.length == 1)]
+    """The columns that can have statistics: all but the lists and vectors."""
+    return [*schema.scalars, *(feature.name for feature in schema.features if feature.length == 1)]
 
 
 class RowCodes(nn.Module):
@@ -37,19 +37,20 @@ class RowCodes(nn.Module):
 
     def __init__(self, schema: Schema) -> None:
         super().__init__()
+        self.numbers = len(schema.scalars)
         slots = [feature.start for feature in schema.features if feature.length == 1]
         multipliers = [pow(48_271, power + 2, 2**20 + 7) for power in range(len(column_names(schema)) + 1)]
         self.register_buffer("slots", torch.tensor(slots, dtype=torch.int64), persistent=False)
         self.register_buffer("multipliers", torch.tensor(multipliers), persistent=False)
 
     def forward(self, inputs: Tensors) -> Tensor:
-        parts = [value_codes(inputs["dense"])] if inputs["dense"].shape[1] else []
+        parts = [value_codes(inputs["dense"][:, : self.numbers])] if self.numbers else []
         parts += [id_codes(inputs["sparse"].index_select(1, self.slots))] if len(self.slots) else []
         return nn.functional.pad(torch.cat(parts, 1) if parts else inputs["sparse"][:, :0], (0, 1))
 
     def folds(self, codes: Tensor) -> Tensor:
-        mixed = (codes * self.multipliers).sum(1) % _HASH_PRIME
-        return (mixed * (mixed + 1_234_567_891)) % _HASH_PRIME % FOLDS
+        mixed = (codes * self.multipliers).sum(1) % FOLD_PRIME
+        return (mixed * (mixed + FOLD_SHIFT)) % FOLD_PRIME % FOLDS
 
 
 @dataclass(frozen=True)
@@ -98,12 +99,17 @@ class ClickStatistics(nn.Module):
     def _totals_for(self, codes: Tensor, entries: Tensor) -> Tensor:
         if not self.training:
             return nn.functional.embedding(entries, self.totals)
+        cells = entries * FOLDS + self.codes.folds(codes).unsqueeze(1)
+        return nn.functional.embedding(cells, self.out_of_fold_totals())
+
+    def out_of_fold_totals(self) -> Tensor:
+        """[entries * FOLDS, 2]: for each entry and fold, the rows and clicks of the other folds."""
         if self.other_folds is None:  # Built on first use: a model that only scores never needs it.
             # The other folds are added up, since subtracting a row's own would leave a rounded trace of its label.
             with torch.autocast("cpu", enabled=False):
                 others = torch.einsum("efc,fg->egc", self._by_fold(), 1 - torch.eye(FOLDS))
             self.other_folds = others.reshape(-1, 2).to(self.totals.device)
-        return nn.functional.embedding(entries * FOLDS + self.codes.folds(codes).unsqueeze(1), self.other_folds)
+        return self.other_folds
 
     def forward(self, inputs: Tensors) -> Tensor:
         """[B, 2P]"""
