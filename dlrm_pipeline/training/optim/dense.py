@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-_BETAS, _ADAM_EPSILON, ADAGRAD_EPSILON = (0.9, 0.999), 1e-8, 1e-10
+ADAM_BETAS, ADAM_EPSILON, ADAGRAD_EPSILON = (0.9, 0.999), 1e-8, 1e-10
 _ALIGNMENT = 16
 
 
@@ -40,11 +40,11 @@ class DenseOptimizer:
         self.steps += 1
         if self.decay:
             self.values.mul_(1 - self.rate * self.decay)
-        mean = self.state["mean"].lerp_(gradient, 1 - _BETAS[0])
-        variance = self.state["variance"].mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
-        denominator = torch.div(variance, 1 - _BETAS[1] ** self.steps, out=gradient).sqrt_().add_(_ADAM_EPSILON)
+        mean = self.state["mean"].lerp_(gradient, 1 - ADAM_BETAS[0])
+        variance = self.state["variance"].mul_(ADAM_BETAS[1]).addcmul_(gradient, gradient, value=1 - ADAM_BETAS[1])
+        denominator = torch.div(variance, 1 - ADAM_BETAS[1] ** self.steps, out=gradient).sqrt_().add_(ADAM_EPSILON)
         self.values.addcmul_(
-            torch.div(mean, denominator, out=denominator), self.rate / (1 - _BETAS[0] ** self.steps), value=-1
+            torch.div(mean, denominator, out=denominator), self.rate / (1 - ADAM_BETAS[0] ** self.steps), value=-1
         )
 
 
@@ -65,6 +65,10 @@ class FlatParameters:
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         return {name: flat[self._spans[name]].view(parameter.shape) for name, parameter in self.parameters.items()}
+
+    def start_of(self, parameter: Tensor) -> int:
+        """Its position in `values`."""
+        return (parameter.data_ptr() - self.values.data_ptr()) // self.values.element_size()
 
     def gather(self, gradients: Iterable[Tensor]) -> Tensor:
         for view, gradient in zip(self._gradients, gradients, strict=True):

@@ -1,0 +1,220 @@
+"""The fused step: a DLRM's whole training step as one compiled function on all cores, with hand-written gradients.
+
+First each thread takes its share of the batch, a tile at a time, from stored values to gradients. Then the threads
+divide the updates: each is of one table, or of one block of a layer's weights. Nothing is allocated on the way.
+
+It works in the tensors of a `Step`, so checkpoints and scoring know nothing of it. Gradients are added in an order that
+depends on the count of threads alone, so a run that resumes with as many gives the same bits.
+"""
+
+import weakref
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dlrm_pipeline.base.compiled import inline, kernel
+from dlrm_pipeline.loading.collate import Tensors
+from dlrm_pipeline.training.cpu import inputs, tiles, weights
+from dlrm_pipeline.training.cpu.interactions import DotScratch
+from dlrm_pipeline.training.cpu.layers import Tile
+from dlrm_pipeline.training.cpu.layout import DOT, Layout, aligned_zeros, lay_out
+from dlrm_pipeline.training.cpu.simd import at
+from dlrm_pipeline.training.cpu.team import ARRIVALS, FOREVER, NEXT_TASK, STEPS_BEGUN, Team, fetch_and_add, wait_for
+from dlrm_pipeline.training.optim.rows_numba import RowScratch, RowSettings, RowState, row_state, update_rows
+from dlrm_pipeline.training.step import Step
+
+_TILE_ROWS = 96
+# With fewer rows each, adding up the threads' gradients costs more than another thread saves.
+_MIN_ROWS_PER_THREAD = 24
+_SETTINGS = np.dtype(
+    [(name, np.int64) for name in ("rows", "dropout_seed", "table_step")]
+    + [(name, np.float64) for name in ("rate", "step", "table_rate", "row_factor")]
+)
+
+
+class _Shared(NamedTuple):
+    model: tiles.Model
+    batch: tiles.Batch
+    parameters: weights.Parameters
+    table_state: RowState
+    table_tasks: np.ndarray
+    """[tasks, 2]: the first slot and the end of each set of slots that shares no table row with another."""
+    weight_tasks: np.ndarray
+    """[tasks, 2]: a layer, and the first output of a block."""
+    settings: np.ndarray
+    """One record of `_SETTINGS`: all that changes from step to step, beside the batch."""
+    losses: np.ndarray
+    """Each thread's part of the last step's loss."""
+
+
+class _Own(NamedTuple):
+    """What only one thread uses."""
+
+    number: int
+    steps_done: np.ndarray
+    activations: np.ndarray
+    deltas: np.ndarray
+    codes: np.ndarray
+    dot_scratch: DotScratch
+    row_scratch: RowScratch
+
+
+@inline
+def _compute_gradients(shared: _Shared, own: _Own, threads: int) -> float:
+    model, batch, parameters, settings = shared.model, shared.batch, shared.parameters, shared.settings[0]
+    first, end = settings.rows * own.number // threads, settings.rows * (own.number + 1) // threads
+    gradients, loss = at(parameters.gradients, own.number * parameters.gradients.shape[1]), 0.0
+    values, panels = at(parameters.values, 0), at(parameters.panels, 0)
+    for start in range(first, end, model.layout.tile_rows):
+        rows, span = min(model.layout.tile_rows, end - start), tiles.Span(start, settings.rows)
+        tile = Tile(rows, start == first, values, panels, at(own.activations, 0), at(own.deltas, 0), gradients)
+        tiles.read_inputs(model, batch, span, tile, own.codes)
+        tiles.forward(model, batch, span, tile, own.dot_scratch, settings.dropout_seed)
+        loss += tiles.loss(model, batch, span, tile)
+        tiles.backward(model, batch, span, tile, own.dot_scratch, settings.row_factor)
+    return loss
+
+
+@inline
+def _apply_updates(shared: _Shared, own: _Own, threads: int, counters: np.ndarray) -> None:
+    """Tasks touch different memory, so it does not matter to the result which thread takes which."""
+    batch, settings, tables = shared.batch, shared.settings[0], len(shared.table_tasks)
+    rates = weights.rates_at(settings.rate, settings.step)
+    row_settings = RowSettings(settings.table_rate, settings.table_step)
+    while True:
+        task = fetch_and_add(counters, NEXT_TASK, 1)
+        if task >= tables + len(shared.weight_tasks):
+            return
+        if task < tables:
+            first, end = shared.table_tasks[task, 0] * settings.rows, shared.table_tasks[task, 1] * settings.rows
+            rows, gradients = batch.table_rows[first:end], batch.row_gradients[first:end]
+            update_rows(shared.table_state, rows, gradients, row_settings, own.row_scratch)
+        else:
+            layer, first = shared.weight_tasks[task - tables, 0], shared.weight_tasks[task - tables, 1]
+            weights.update_block(shared.parameters, shared.model.layout.layers[layer], first, threads, rates)
+
+
+@kernel
+def _take_steps(shared: _Shared, own: _Own, counters: np.ndarray, polls: int) -> None:
+    """A member of the `Team`."""
+    members = len(shared.losses)
+    while wait_for(counters, STEPS_BEGUN, own.steps_done[0] + 1, polls):
+        threads = min(members, shared.settings[0].rows)
+        shared.losses[own.number] = _compute_gradients(shared, own, threads) if own.number < threads else 0
+        fetch_and_add(counters, ARRIVALS, 1)
+        if not wait_for(counters, ARRIVALS, members, FOREVER):
+            return
+        _apply_updates(shared, own, threads, counters)
+        own.steps_done[0] += 1
+        fetch_and_add(counters, ARRIVALS, 1)
+        if own.number == 0:
+            wait_for(counters, ARRIVALS, 2 * members, FOREVER)
+
+
+class FusedStep:
+    """A `StepFunction`. It keeps its own copy of the dense weights, so make a new one after loading others."""
+
+    def __init__(self, step: Step) -> None:
+        self.step, (self.table_optimizer,) = step, step.tables.values()
+        threads = max(min(torch.get_num_threads(), step.full_batch // _MIN_ROWS_PER_THREAD), 1)
+        layout = lay_out(step.model, step.flat, min(_TILE_ROWS, -(-step.full_batch // threads)))
+        self.shared = shared = _shared(step, layout, threads)
+        for layer, first in shared.weight_tasks.tolist():
+            weights.pack_block(shared.parameters.values, shared.parameters.panels, layout.layers[layer], first)
+        self.team = Team([partial(_take_steps, shared, _own(shared, number)) for number in range(threads)])
+        weakref.finalize(self, self.team.close)
+        # Reading these through NumPy saves several microseconds on each.
+        self._rate, self._steps = step.optimizer.rate.numpy(), step.optimizer.steps.numpy()
+        self._table_rate, self._table_steps = self.table_optimizer.rate.numpy(), self.table_optimizer.steps.numpy()
+
+    def __call__(self, batch: Tensors) -> Tensor:
+        step, recipe, shared, rows = self.step, self.step.recipe, self.shared, self._copy_in(batch)
+        is_adagrad = recipe.table_optimizer == "adagrad"
+        self._steps += recipe.optimizer == "adamw"
+        self._table_steps += is_adagrad
+        seed = int(torch.randint(2**62, ())) if recipe.dropout else 0
+        # Adagrad multiplies by the full batch size to get the gradient of the summed loss.
+        row_factor = rows / step.full_batch if is_adagrad else 1.0
+        shared.settings[0] = rows, seed, self._table_steps, self._rate, self._steps, self._table_rate, row_factor
+        self.team.take_step()
+        if not len(shared.table_tasks):
+            used = rows * shared.model.layout.slot_starts[-1]
+            self.table_optimizer.update(*(torch.from_numpy(array[:used]) for array in shared.batch[-2:]))
+        return torch.scalar_tensor(sum(shared.losses.tolist()))
+
+    def _copy_in(self, batch: Tensors) -> int:
+        target, rows = self.shared.batch, len(batch["labels"])
+        for name in ("dense", "sparse", "labels"):
+            getattr(target, name)[:rows] = batch[name].numpy()
+        if "weights" in batch:
+            row_weights = batch["weights"].numpy()
+            np.divide(row_weights, row_weights.sum(dtype=np.float64) or 1, out=target.weights[:rows])
+        else:
+            target.weights[:rows] = 1 / rows
+        return rows
+
+
+def _shared(step: Step, layout: Layout, threads: int) -> _Shared:
+    network, recipe, schema, (table_optimizer,) = (
+        step.model,
+        step.recipe,
+        step.model.encoder.schema,
+        step.tables.values(),
+    )
+    model = tiles.Model(
+        layout,
+        inputs.ids_of(network),
+        inputs.numbers_of(network),
+        inputs.statistics_of(network.statistics),
+        table_optimizer.weight.numpy(),
+        float(recipe.dropout),
+        float(step.logit_shift),
+    )
+    rows, slots = step.full_batch, int(layout.slot_starts[-1])
+    batch = tiles.Batch(
+        np.zeros((rows, len(schema.dense)), np.float32),
+        np.zeros((rows, schema.slot_count), np.int32),
+        np.zeros(rows, np.float32),
+        np.zeros(rows, np.float32),
+        np.zeros(slots * rows, np.int64),
+        aligned_zeros(slots * rows, layout.width),
+    )
+    state: dict[str, Any] = {name: tensor.numpy() for name, tensor in step.optimizer.state.items()}
+    parameters = weights.Parameters(
+        weights.OPTIMIZERS.index(recipe.optimizer),
+        float(recipe.weight_decay),
+        step.flat.values.numpy(),
+        state.get("mean", aligned_zeros(0)),
+        state.get("variance", state.get("squares", aligned_zeros(0))),
+        aligned_zeros(layout.panel_size),
+        aligned_zeros(threads, layout.gradient_size),
+    )
+    # Adam updates every row of every table, which torch does as fast. The longest lists go first, to end evenly.
+    spans = [] if recipe.table_optimizer == "adam" else zip(layout.slot_starts, layout.slot_starts[1:], strict=False)
+    table_tasks = np.array(sorted(spans, key=lambda span: span[0] - span[1]), np.int64).reshape(-1, 2)
+    weight_tasks = [
+        (number, first)
+        for number, layer in enumerate(layout.layers)
+        for first in range(0, layer["outputs"], weights.BLOCK_OUTPUTS)
+    ]
+    table_state, settings = row_state(table_optimizer), np.zeros(1, _SETTINGS)
+    return _Shared(
+        model, batch, parameters, table_state, table_tasks, np.array(weight_tasks), settings, np.zeros(threads)
+    )
+
+
+def _own(shared: _Shared, number: int) -> _Own:
+    layout = shared.model.layout
+    longest_task = int(np.diff(layout.slot_starts).max()) * len(shared.batch.labels)
+    return _Own(
+        number,
+        np.zeros(1, np.int64),
+        aligned_zeros(layout.activation_size),
+        aligned_zeros(layout.activation_size),
+        np.zeros(len(shared.model.statistics.multipliers), np.int64),
+        DotScratch.of(layout.count if layout.interaction == DOT else 0, layout.width),
+        RowScratch.of(longest_task, layout.width),
+    )
