@@ -1,9 +1,8 @@
-"""The peers' training steps for the Kaggle architecture, and the floor that no torch step is expected to beat."""
+"""The peers' training steps for the Kaggle architecture."""
 
 import importlib
 import sys
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +13,6 @@ from dlrm_pipeline.storage.dataset import Data
 
 BOTTOM, TOP, WIDTH, RATE = (13, 512, 256, 64, 16), (367, 512, 256, 1), 16, 0.1
 Step = Callable[[], object]
-
-
-def floor_step(batch_size: int) -> Step:
-    """Only the MLPs' matrix products, forward and backward, by torch.mm into preallocated outputs."""
-    products = []
-    for number, (inputs, outputs) in enumerate([*pairwise(BOTTOM), *pairwise(TOP)]):
-        values, weight, gradient = (
-            torch.randn(batch_size, inputs),
-            torch.randn(outputs, inputs),
-            torch.randn(batch_size, outputs),
-        )
-        products += [(values, weight.t()), (gradient.t(), values), *([(gradient, weight)] if number else [])]
-    results = [left @ right for left, right in products]
-    return lambda: [torch.mm(left, right, out=out) for (left, right), out in zip(products, results, strict=True)]
 
 
 def reference_module(checkout: Path, name: str) -> Any:
