@@ -7,15 +7,17 @@ It works in the tensors of a `Step`, so checkpoints and scoring know nothing of 
 depends on the count of threads alone, so a run that resumes with as many gives the same bits.
 """
 
+import math
 import weakref
 from functools import partial
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
 import torch
 from torch import Tensor
 
-from dlrm_pipeline.base.compiled import inline, kernel
+from dlrm_pipeline.base.compiled import kernel
 from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.training.cpu import inputs, tiles, weights
 from dlrm_pipeline.training.cpu.interactions import DotScratch
@@ -26,7 +28,7 @@ from dlrm_pipeline.training.cpu.team import ARRIVALS, FOREVER, NEXT_TASK, STEPS_
 from dlrm_pipeline.training.optim.rows_numba import RowScratch, RowSettings, RowState, row_state, update_rows
 from dlrm_pipeline.training.step import Step
 
-_TILE_ROWS = 96
+_MAX_TILE_ROWS = 144
 # With fewer rows each, adding up the threads' gradients costs more than another thread saves.
 _MIN_ROWS_PER_THREAD = 24
 _SETTINGS = np.dtype(
@@ -35,8 +37,13 @@ _SETTINGS = np.dtype(
 )
 
 
+# LLVM optimizes an `inline` function by itself and again in each caller. These are large, so numba expands them first.
+_expanded = numba.njit(inline="always")
+
+
 class _Shared(NamedTuple):
     model: tiles.Model
+    encoding: inputs.Encoding
     batch: tiles.Batch
     parameters: weights.Parameters
     table_state: RowState
@@ -62,7 +69,7 @@ class _Own(NamedTuple):
     row_scratch: RowScratch
 
 
-@inline
+@_expanded
 def _compute_gradients(shared: _Shared, own: _Own, threads: int) -> float:
     model, batch, parameters, settings = shared.model, shared.batch, shared.parameters, shared.settings[0]
     first, end = settings.rows * own.number // threads, settings.rows * (own.number + 1) // threads
@@ -71,14 +78,14 @@ def _compute_gradients(shared: _Shared, own: _Own, threads: int) -> float:
     for start in range(first, end, model.layout.tile_rows):
         rows, span = min(model.layout.tile_rows, end - start), tiles.Span(start, settings.rows)
         tile = Tile(rows, start == first, values, panels, at(own.activations, 0), at(own.deltas, 0), gradients)
-        tiles.read_inputs(model, batch, span, tile, own.codes)
+        tiles.read_inputs(model, shared.encoding, batch, span, tile, own.codes)
         tiles.forward(model, batch, span, tile, own.dot_scratch, settings.dropout_seed)
         loss += tiles.loss(model, batch, span, tile)
         tiles.backward(model, batch, span, tile, own.dot_scratch, settings.row_factor)
     return loss
 
 
-@inline
+@_expanded
 def _apply_updates(shared: _Shared, own: _Own, threads: int, counters: np.ndarray) -> None:
     """Tasks touch different memory, so it does not matter to the result which thread takes which."""
     batch, settings, tables = shared.batch, shared.settings[0], len(shared.table_tasks)
@@ -120,7 +127,8 @@ class FusedStep:
     def __init__(self, step: Step) -> None:
         self.step, (self.table_optimizer,) = step, step.tables.values()
         threads = max(min(torch.get_num_threads(), step.full_batch // _MIN_ROWS_PER_THREAD), 1)
-        layout = lay_out(step.model, step.flat, min(_TILE_ROWS, -(-step.full_batch // threads)))
+        thread_rows = math.ceil(step.full_batch / threads)
+        layout = lay_out(step.model, step.flat, math.ceil(thread_rows / math.ceil(thread_rows / _MAX_TILE_ROWS)))
         self.shared = shared = _shared(step, layout, threads)
         for layer, first in shared.weight_tasks.tolist():
             weights.pack_block(shared.parameters.values, shared.parameters.panels, layout.layers[layer], first)
@@ -158,21 +166,8 @@ class FusedStep:
 
 
 def _shared(step: Step, layout: Layout, threads: int) -> _Shared:
-    network, recipe, schema, (table_optimizer,) = (
-        step.model,
-        step.recipe,
-        step.model.encoder.schema,
-        step.tables.values(),
-    )
-    model = tiles.Model(
-        layout,
-        inputs.ids_of(network),
-        inputs.numbers_of(network),
-        inputs.statistics_of(network.statistics),
-        table_optimizer.weight.numpy(),
-        float(recipe.dropout),
-        float(step.logit_shift),
-    )
+    recipe, schema, (table_optimizer,) = step.recipe, step.model.encoder.schema, step.tables.values()
+    model = tiles.Model(layout, table_optimizer.weight.numpy(), float(recipe.dropout), float(step.logit_shift))
     rows, slots = step.full_batch, int(layout.slot_starts[-1])
     batch = tiles.Batch(
         np.zeros((rows, len(schema.dense)), np.float32),
@@ -202,7 +197,15 @@ def _shared(step: Step, layout: Layout, threads: int) -> _Shared:
     ]
     table_state, settings = row_state(table_optimizer), np.zeros(1, _SETTINGS)
     return _Shared(
-        model, batch, parameters, table_state, table_tasks, np.array(weight_tasks), settings, np.zeros(threads)
+        model,
+        inputs.Encoding.of(step.model),
+        batch,
+        parameters,
+        table_state,
+        table_tasks,
+        np.array(weight_tasks),
+        settings,
+        np.zeros(threads),
     )
 
 
@@ -214,7 +217,7 @@ def _own(shared: _Shared, number: int) -> _Own:
         np.zeros(1, np.int64),
         aligned_zeros(layout.activation_size),
         aligned_zeros(layout.activation_size),
-        np.zeros(len(shared.model.statistics.multipliers), np.int64),
-        DotScratch.of(layout.count if layout.interaction == DOT else 0, layout.width),
+        np.zeros(len(shared.encoding.statistics.multipliers), np.int64),
+        DotScratch.of(layout.vector_count if layout.interaction == DOT else 0, layout.width),
         RowScratch.of(longest_task, layout.width),
     )

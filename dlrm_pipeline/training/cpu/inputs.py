@@ -60,6 +60,16 @@ class Statistics(NamedTuple):
     other_folds: np.ndarray
 
 
+class Encoding(NamedTuple):
+    ids: Ids
+    numbers: Numbers
+    statistics: Statistics
+
+    @classmethod
+    def of(cls, model: Network) -> "Encoding":
+        return cls(_ids_of(model), _numbers_of(model), _statistics_of(model.statistics))
+
+
 def _array(tensor: Tensor | None, dtype: type, dimensions: int = 1) -> np.ndarray:
     """Absent parts become empty arrays of the same type, so that all models share one compiled step."""
     return np.zeros((0,) * dimensions, dtype) if tensor is None else np.ascontiguousarray(tensor.numpy(), dtype)
@@ -70,7 +80,7 @@ def _keys_of(table: KeyTable | None) -> Keys:
     return Keys(_array(table.keys, np.int64), _array(table.slots, np.int32), *table.primes.tolist())
 
 
-def ids_of(model: Network) -> Ids:
+def _ids_of(model: Network) -> Ids:
     embeddings = model.embeddings
     return Ids(
         _array(embeddings.caps, np.int64),
@@ -81,14 +91,14 @@ def ids_of(model: Network) -> Ids:
     )
 
 
-def numbers_of(model: Network) -> Numbers:
+def _numbers_of(model: Network) -> Numbers:
     numeric = model.numeric
     mean, scale, edges = (_array(buffer, np.float32) for buffer in (numeric.mean, numeric.scale, numeric.edges))
     logged = _array(numeric.logged, np.bool_)
     return Numbers(numeric.standard, logged, mean, scale, edges, _keys_of(numeric.frequent_values))
 
 
-def statistics_of(module: ClickStatistics | None) -> Statistics:
+def _statistics_of(module: ClickStatistics | None) -> Statistics:
     return Statistics(
         _array(module.codes.slots if module else None, np.int64),
         _array(module.codes.multipliers if module else None, np.int64),

@@ -35,7 +35,12 @@ class DotScratch(NamedTuple):
 
 @inline
 def dot_forward(layout: Layout, tile: Tile, scratch: DotScratch) -> None:
-    count, width, top, stride = layout.count, layout.width, layout.layers[layout.first_top], len(scratch.products)
+    count, width, top, stride = (
+        layout.vector_count,
+        layout.width,
+        layout.layers[layout.first_top],
+        len(scratch.products),
+    )
     transposed, products = at(scratch.transposed, 0), at(scratch.products, 0)
     for row in range(tile.rows):
         vectors = at(tile.activations, layout.vectors.start + row * layout.vectors.stride)
@@ -58,7 +63,12 @@ def dot_forward(layout: Layout, tile: Tile, scratch: DotScratch) -> None:
 @inline
 def dot_backward(layout: Layout, tile: Tile, scratch: DotScratch) -> None:
     """With the products' deltas as a lower triangle L, those of the vectors V are L V + L' V."""
-    count, width, top, stride = layout.count, layout.width, layout.layers[layout.first_top], len(scratch.triangle)
+    count, width, top, stride = (
+        layout.vector_count,
+        layout.width,
+        layout.layers[layout.first_top],
+        len(scratch.triangle),
+    )
     triangle, padded_width = at(scratch.triangle, 0), scratch.deltas.shape[1]
     for row in range(tile.rows):
         vectors = at(tile.activations, layout.vectors.start + row * layout.vectors.stride)
@@ -85,7 +95,7 @@ def dot_backward(layout: Layout, tile: Tile, scratch: DotScratch) -> None:
 @inline
 def cross_input(layout: Layout, tile: Tile, number: int) -> None:
     """Set the input of layer `number`, which begins a cross layer or the top MLP: x0, or else x + x0 * (U V x + b)."""
-    layer, size = layout.layers[number], layout.count * layout.width
+    layer, size = layout.layers[number], layout.vector_count * layout.width
     for row in range(tile.rows):
         vectors = at(tile.activations, layout.vectors.start + row * layout.vectors.stride)
         crossed = at(tile.activations, layer.input + row * layer.input_stride)
@@ -102,7 +112,7 @@ def cross_input(layout: Layout, tile: Tile, number: int) -> None:
 @inline
 def cross_input_backward(layout: Layout, tile: Tile, number: int) -> None:
     """The backward pass of `cross_input`, once layer `number` has had its own."""
-    layer, size = layout.layers[number], layout.count * layout.width
+    layer, size = layout.layers[number], layout.vector_count * layout.width
     for row in range(tile.rows):
         place = layout.vectors.start + row * layout.vectors.stride
         vectors, vector_deltas = at(tile.activations, place), at(tile.deltas, place)

@@ -6,8 +6,8 @@ import numpy as np
 
 from dlrm_pipeline.base.compiled import inline, mix
 from dlrm_pipeline.training.cpu.layout import NO_BIAS, Layer
-from dlrm_pipeline.training.cpu.products import multiply
-from dlrm_pipeline.training.cpu.simd import PANEL_WIDTH, Pointer, add_scaled, at, copy_scaled, mask_scaled, rectify
+from dlrm_pipeline.training.cpu.products import multiply_by_panels, multiply_transposed
+from dlrm_pipeline.training.cpu.simd import Pointer, add_scaled, at, copy_scaled, mask_scaled, rectify
 
 
 class Tile(NamedTuple):
@@ -27,12 +27,12 @@ class Tile(NamedTuple):
 @inline
 def linear_forward(layer: Layer, tile: Tile, relu: bool) -> None:
     output = at(tile.activations, layer.output)
-    multiply(
+    multiply_by_panels(
         (output, layer.output_stride),
-        (at(tile.activations, layer.input), layer.input_stride, 1),
-        (at(tile.panels, layer.forward_panels), layer.padded_inputs * PANEL_WIDTH, PANEL_WIDTH),
+        (at(tile.activations, layer.input), layer.input_stride),
+        at(tile.panels, layer.forward_panels),
+        layer.padded_inputs,
         (tile.rows, layer.outputs, layer.inputs),
-        np.bool_(False),
     )
     for row in range(tile.rows):
         values = at(output, row * layer.output_stride)
@@ -65,18 +65,18 @@ def linear_backward(layer: Layer, tile: Tile, relu: bool, dropout: float, to_inp
             copy_scaled(bias_gradient, delta, layer.outputs, 1)
         else:
             add_scaled(bias_gradient, delta, layer.outputs, 1)
-    multiply(
+    multiply_transposed(
         (at(tile.gradients, layer.weight_gradient), layer.input_stride),
-        (deltas, 1, layer.output_stride),
-        (at(tile.activations, layer.input), PANEL_WIDTH, layer.input_stride),
+        (deltas, layer.output_stride),
+        (at(tile.activations, layer.input), layer.input_stride),
         (layer.outputs, layer.inputs, tile.rows),
         not tile.is_first,
     )
     if to_input:
-        multiply(
+        multiply_by_panels(
             (at(tile.deltas, layer.input), layer.input_stride),
-            (deltas, layer.output_stride, 1),
-            (at(tile.panels, layer.backward_panels), layer.padded_outputs * PANEL_WIDTH, PANEL_WIDTH),
+            (deltas, layer.output_stride),
+            at(tile.panels, layer.backward_panels),
+            layer.padded_outputs,
             (tile.rows, layer.inputs, layer.outputs),
-            np.bool_(False),
         )

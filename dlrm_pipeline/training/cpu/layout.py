@@ -57,7 +57,7 @@ class Layout(NamedTuple):
     first_cross: int
     first_top: int
     interaction: int
-    count: int
+    vector_count: int
     """F"""
     width: int
     """D"""

@@ -21,6 +21,7 @@ LANES = 8
 PANEL_WIDTH = 32 if binding.get_host_cpu_features().get("avx512f") else 16
 """The columns of a tile of a matrix product: two registers on x86, and four on Arm."""
 
+_UNROLLED_STEPS = 4
 _FLOAT, _POINTER = ir.FloatType(), types.CPointer(types.float32)
 
 
@@ -75,7 +76,7 @@ def _for_each_element(builder: Any, count: Any, body: Callable[[Any, Any], None]
     _loop(builder, whole, count, 1, lambda index: body(index, _FLOAT))
 
 
-def _elementwise(formula: Callable[[Any, Any, Any, Any], Any]) -> Any:
+def _elementwise(formula: Callable[..., Any]) -> Any:
     """An operation (target, source, count, number). `formula` gives the new target from the builder and those three."""
 
     def declare(_: Any, target: Any, source: Any, count: Any, number: Any) -> Any:
@@ -203,7 +204,13 @@ def _emit_tile(builder: Any, rows: int, columns: int, *arguments: Any) -> None:
             factor = broadcast(builder, _load(builder, pointer, builder.mul(step, left_step), _FLOAT), columns)
             builder.store(_multiply_add(builder, factor, values, builder.load(total)), total)
 
-    _loop(builder, zero, depth, 1, body)
+    def unrolled(first: Any) -> None:
+        for step in range(_UNROLLED_STEPS):
+            body(builder.add(first, WORD(step)))
+
+    whole = builder.and_(depth, WORD(-_UNROLLED_STEPS))
+    _loop(builder, zero, whole, _UNROLLED_STEPS, unrolled)
+    _loop(builder, whole, depth, 1, body)
     with builder.if_then(accumulate):
         for pointer, total in zip(outs, totals, strict=True):
             builder.store(builder.fadd(builder.load(total), _load(builder, pointer, zero, kind)), total)

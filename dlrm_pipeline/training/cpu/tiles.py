@@ -22,9 +22,6 @@ from dlrm_pipeline.training.cpu.simd import add_scaled, at, copy_scaled
 
 class Model(NamedTuple):
     layout: Layout
-    ids: inputs.Ids
-    numbers: inputs.Numbers
-    statistics: inputs.Statistics
     tables: np.ndarray
     """All tables, end to end."""
     dropout: float
@@ -53,7 +50,9 @@ class Span(NamedTuple):
 
 
 @inline
-def read_inputs(model: Model, batch: Batch, span: Span, tile: Tile, codes: np.ndarray) -> None:
+def read_inputs(
+    model: Model, encoding: inputs.Encoding, batch: Batch, span: Span, tile: Tile, codes: np.ndarray
+) -> None:
     """Find the rows of the tables, which start to load, and fill the bottom MLP's input."""
     layout, slots, numbers = model.layout, batch.sparse.shape[1], batch.dense.shape[1]
     bottom, all_slots = layout.layers[0], layout.slot_starts[-1]
@@ -61,17 +60,17 @@ def read_inputs(model: Model, batch: Batch, span: Span, tile: Tile, codes: np.nd
         dense, sparse = at(batch.dense, (span.first + row) * numbers), at(batch.sparse, (span.first + row) * slots)
         for slot in range(all_slots):
             if slot < slots:
-                found = inputs.id_row(model.ids, slot, np.int64(sparse[slot]))
+                found = inputs.id_row(encoding.ids, slot, sparse[slot])
             else:
-                bucket = inputs.bucket_row(model.numbers, slot - slots, dense[slot - slots])
-                found = at(model.ids.offsets, slot)[0] + bucket
+                bucket = inputs.bucket_row(encoding.numbers, slot - slots, dense[slot - slots])
+                found = at(encoding.ids.offsets, slot)[0] + bucket
             at(batch.table_rows, slot * span.batch_rows + span.first)[row] = found
             prefetch(model.tables, found * layout.width)
         values = at(tile.activations, bottom.input + row * bottom.input_stride)
         for column in range(numbers):
-            values[column] = inputs.transformed(model.numbers, column, dense[column])
-        if len(model.statistics.columns):
-            inputs.write_statistics(model.statistics, dense, sparse, codes, at(values, numbers))
+            values[column] = inputs.transformed(encoding.numbers, column, dense[column])
+        if len(encoding.statistics.columns):
+            inputs.write_statistics(encoding.statistics, dense, sparse, codes, at(values, numbers))
 
 
 @inline
