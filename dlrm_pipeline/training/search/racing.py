@@ -5,11 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from dlrm_pipeline.metrics.metrics import Predictions
-from dlrm_pipeline.training.search.trials import Trial, best_trial
+from dlrm_pipeline.training.search.trials import Trial, best_trial, ranked
 
 DEFAULT_MAX_MEMBERS = 5
-CANDIDATES = 8
-"""How many of the best trials keep their weights, unless more members are asked for."""
+_CANDIDATES = 8
 # Shares of the best loss.
 _LOSING_MARGIN, _WORTH_A_MEMBER = 0.01, 0.0001
 _EARLIEST_DROP = 0.3
@@ -41,7 +40,7 @@ def choose_members(trials: list[Trial], load: Callable[[Trial], Predictions], co
 
     With no `count`, members are added only while they help.
     """
-    waiting = ranked(trials)[: max(CANDIDATES, count or 0)]
+    waiting = candidates(trials, count)
     predictions = {trial.name: load(trial) for trial in waiting}
     members = [waiting.pop(0)]
 
@@ -59,5 +58,6 @@ def choose_members(trials: list[Trial], load: Callable[[Trial], Predictions], co
     return members
 
 
-def ranked(trials: list[Trial]) -> list[Trial]:
-    return sorted((trial for trial in trials if trial.status == "finished"), key=lambda trial: trial.loss or 0.0)
+def candidates(trials: list[Trial], members: int | None) -> list[Trial]:
+    """The trials that may become members, and so keep their weights."""
+    return ranked(trials)[: max(_CANDIDATES, members or 0)]

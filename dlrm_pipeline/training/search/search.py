@@ -81,7 +81,7 @@ class Search:
         self.trials.append(trial)
         self.console.say(report.describe_trial(trial, self.first, trial is best_trial(self.trials)))
         if self.world.is_leader:
-            candidates = racing.ranked(self.trials)[: max(racing.CANDIDATES, self.settings.members or 0)]
+            candidates = racing.candidates(self.trials, self.settings.members)
             for loser in (other for other in self.trials if other not in candidates):
                 self.store.discard_weights(loser)
 

@@ -28,8 +28,13 @@ class Trial:
     """At each validation, the share of training that was done and the loss."""
 
 
+def ranked(trials: list[Trial]) -> list[Trial]:
+    """The finished ones, best first."""
+    return sorted((trial for trial in trials if trial.status == "finished"), key=lambda trial: trial.loss or 0.0)
+
+
 def best_trial(trials: list[Trial]) -> Trial:
-    return min((trial for trial in trials if trial.status == "finished"), key=lambda trial: trial.loss or 0.0)
+    return ranked(trials)[0]
 
 
 class TrialStore:
