@@ -188,7 +188,7 @@ class Recipe:
     )
     precision: str | None = option(
         None,
-        "of the MLPs while training (default: bf16 on a GPU that has it, else float32)",
+        "of the MLPs while training (default: bf16 on a GPU that has it, and for large MLPs on a CPU that has it)",
         "optimization",
         choices=("float32", "bf16"),
     )
