@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -14,6 +15,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+import dlrm_pipeline as dp
 from dlrm_pipeline.model.bodies.base import body_class
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -28,6 +30,7 @@ SMALL = {
     "no_report": True,
 }
 AS_READ = {"split": "100/0/0", "randomize": "none", "min_count": 1}
+_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 CRITEO = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
 
 
@@ -109,11 +112,7 @@ def start(function, *arguments, **keywords):
     """Call a function in a process of its own, which starts with the library already imported."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        [
-            "dlrm_pipeline.training.train",
-            "dlrm_pipeline.training.optim.rows_numba",
-            "dlrm_pipeline.preprocessing.pipeline",
-        ]
+        ["dlrm_pipeline.training.train", "dlrm_pipeline.training.cpu.fused", "dlrm_pipeline.preprocessing.pipeline"]
     )
     process = context.Process(target=_as_a_script_would, args=(function, arguments, keywords))
     process.start()
@@ -149,8 +148,29 @@ def torchrun(ranks, cwd=None, **options):
         stderr=subprocess.STDOUT,
         text=True,
         cwd=cwd,
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"},
+        env=os.environ | _LOOPBACK,
     )
+
+
+def train_on_ranks(ranks, data, out, **options):
+    """As under torchrun, but in processes that need not import torch anew."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    processes = [start(_train_as_rank, rank, ranks, port, data.path, out, options) for rank in range(ranks)]
+    try:
+        wait_until(
+            lambda: all(one.exitcode == 0 for one in processes), lambda: not any(one.exitcode for one in processes)
+        )
+    finally:
+        for process in processes:
+            process.kill()
+    return dp.load(out)
+
+
+def _train_as_rank(rank, ranks, port, data, out, options):
+    variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_PORT": port}
+    os.environ |= _LOOPBACK | {"MASTER_ADDR": "127.0.0.1"} | {name: str(value) for name, value in variables.items()}
+    dp.train(data, out, **options)
 
 
 def finished(process):

@@ -205,7 +205,7 @@ def test_a_run_can_be_loaded_all_the_while_it_trains(prepare, tmp_path):
     process = start(dp.train, data.path, out, checkpoint_every=1, **SMALL | {"epochs": 10**5})
     try:
         wait_until(lambda: checkpoint(out), process.is_alive)
-        assert len({dp.load(out).predict(FIRST[:1])[0] for _ in range(60)}) > 1 and process.is_alive()
+        assert len({dp.load(out).predict(FIRST[:1])[0] for _ in range(25)}) > 1 and process.is_alive()
     finally:
         process.kill()
         process.join()

@@ -1,4 +1,4 @@
-"""The documented torchrun command, with gloo on loopback."""
+"""Several ranks, and the documented torchrun command, with gloo on loopback."""
 
 import signal
 
@@ -10,7 +10,16 @@ import dlrm_pipeline as dp
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.placement import PlacementPlanner
 from dlrm_pipeline.options.recipe import MODELS
-from tests.support import assert_same_weights, checkpoint, finished, own_log, small_options, torchrun, wait_until
+from tests.support import (
+    assert_same_weights,
+    checkpoint,
+    finished,
+    own_log,
+    small_options,
+    torchrun,
+    train_on_ranks,
+    wait_until,
+)
 
 
 @pytest.mark.parametrize(("ranks", "model"), [(3, "dlrm"), *((2, model) for model in MODELS)])
@@ -26,23 +35,22 @@ def test_ranks_agree_after_20_sgd_steps_with_a_last_batch_of_one_row(prepare, fi
         "init": "reference",
         "qr_above": 40,
     }
-    printed = finished(
-        torchrun(ranks, tmp_path, data=data.path, shard_above=10, host_tables_above=23, **options | {"quiet": False})
-    )
-    (out,) = (tmp_path / "runs").iterdir()
-    assert printed.count("Trained in") == 1 and f"of rank {ranks - 1}" in printed
-    assert_same_weights(dp.load(out), fit(data, **options), 1e-5)
+    together = train_on_ranks(ranks, data, tmp_path / "together", shard_above=10, host_tables_above=23, **options)
+    assert f"{ranks} ranks" in together.metrics["train"]["device"]
+    assert_same_weights(together, fit(data, **options), 1e-5)
 
 
 def test_a_killed_rank_ends_the_others_and_another_count_of_ranks_resumes(own_data, tmp_path):
-    out = tmp_path / "run"
-    process = torchrun(3, data=own_data.path, out=out, shard_above=30, checkpoint_every=3, trials=1)
+    process = torchrun(3, tmp_path, data=own_data.path, shard_above=30, checkpoint_every=3, trials=1)
+    wait_until(lambda: list(tmp_path.glob("runs/[!.]*/run.json")), lambda: process.poll() is None)
+    (out,) = tmp_path.glob("runs/[!.]*")
     wait_until(lambda: checkpoint(out), lambda: process.poll() is None)
     ranks = psutil.Process(process.pid).children()
     ranks[-1].send_signal(signal.SIGKILL)
     process.communicate(timeout=120)
     assert process.returncode != 0 and not psutil.wait_procs(ranks, timeout=10)[1] and not dp.load(out).metrics
-    assert "Resuming from step" in finished(torchrun(2, out=out, resume=True, shard_above=10))
+    printed = finished(torchrun(2, out=out, resume=True, shard_above=10))
+    assert printed.count("Resuming from step") == printed.count("Trained in") == 1 and "of rank 1" in printed
     alone, together = dp.train(own_data, tmp_path / "alone", quiet=True, trials=1), dp.load(out)
     for name in ("auc", "logloss", "rows"):
         assert together.metrics["test"][name] == pytest.approx(alone.metrics["test"][name], abs=1e-3)

@@ -7,7 +7,7 @@ import pytest
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.training import loop
-from dlrm_pipeline.training.step import Step
+from dlrm_pipeline.training.cpu.fused import FusedStep
 from tests.support import SMALL, Interrupting, assert_same_weights, checkpoint, own_log
 
 
@@ -18,13 +18,13 @@ from tests.support import SMALL, Interrupting, assert_same_weights, checkpoint, 
 def test_the_default_rates_warm_up_for_an_eighth_of_the_run_at_most_then_fall_to_zero(
     own_data, fit, monkeypatch, options, steps, warm_up
 ):
-    rates, take_step = [], Step.__call__
+    rates, take_step = [], FusedStep.__call__
 
-    def note(step, batch):
-        rates.append([float(optimizer.rate) for optimizer in (step.optimizer, *step.tables.values())])
-        return take_step(step, batch)
+    def note(fused, batch):
+        rates.append([float(optimizer.rate) for optimizer in (fused.step.optimizer, fused.table_optimizer)])
+        return take_step(fused, batch)
 
-    monkeypatch.setattr(Step, "__call__", note)
+    monkeypatch.setattr(FusedStep, "__call__", note)
     run = fit(own_data, **options)
     factors = [min((step + 1) / (warm_up + 1), 1) * (1 - step / steps) for step in range(steps)]
     peaks = run.options["learning_rate"], run.options["table_learning_rate"]
