@@ -2,10 +2,12 @@
 
 import ctypes
 import sys
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 
 import torch
+from numba.core import event
 
+from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.options.recipe import CUSTOM
 from dlrm_pipeline.training.step import Step, StepFunction
 
@@ -26,6 +28,24 @@ def can_fuse(step: Step) -> bool:
     is_dlrm = recipe.model == "dlrm" and not recipe.interaction.startswith(CUSTOM) and not recipe.batch_norm
     has_plain_inputs = len(step.lookup.groups) == 1 and not architecture.factored and not architecture.schema.vectors
     return is_dlrm and has_plain_inputs and step.world.size == 1 and step.dtype == torch.float32
+
+
+class _CompilationNotice(event.Listener):
+    def __init__(self, console: Console) -> None:
+        self.console, self.is_shown = console, False
+
+    def on_start(self, started: event.Event) -> None:
+        if not self.is_shown:
+            self.console.say("Compiling the training step for this processor. Later runs reuse it.")
+        self.is_shown = True
+
+    def on_end(self, ended: event.Event) -> None:
+        pass
+
+
+def announcing_compilation(console: Console) -> AbstractContextManager[object]:
+    """Explains the wait if numba finds nothing in its cache."""
+    return event.install_listener("numba:compile", _CompilationNotice(console))
 
 
 def _keep_freed_memory() -> None:
