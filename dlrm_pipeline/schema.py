@@ -34,10 +34,10 @@ FORMS = {
     "ignore": ("",),
 }
 BRACKETS = ("[]", "{}", "()")
-_INPUT_ROLES = ("dense", "vector", "categorical", "list", "text", "time", "clock")
+INPUT_ROLES = ("dense", "vector", "categorical", "list", "text", "time", "clock")
 # The roles that each further setting of a column applies to.
 _SETTING_ROLES = {
-    "missing": _INPUT_ROLES,
+    "missing": INPUT_ROLES,
     "unit": ("dense",),
     "width": ("vector",),
     "last": ("list", "text"),
@@ -245,7 +245,7 @@ class Schema:
     @property
     def inputs(self) -> list[Column]:
         """The columns that the model reads."""
-        return self.having(*_INPUT_ROLES)
+        return self.having(*INPUT_ROLES)
 
     @property
     def reads_raw_rows(self) -> bool:

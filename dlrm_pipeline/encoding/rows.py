@@ -24,8 +24,12 @@ class RowEncoder:
 
     def __init__(self, encoder: Encoder, labelled: bool, keep: Sequence[str] = ()) -> None:
         self.encoder = encoder
-        self.wanted = ColumnRequest(encoder.schema, labelled, tuple(keep), encoder.record.decimal_comma)
-        self._names = [column.name for column in encoder.schema.columns]
+        record = encoder.record
+        self.wanted = ColumnRequest(
+            encoder.schema, labelled, tuple(keep), record.decimal_comma, record.composed_accents
+        )
+        # A name that a spreadsheet would run has an apostrophe before it in the files that we write.
+        self._names = [prefix + column.name for column in encoder.schema.columns for prefix in ("", "'")]
 
     def open(self, inputs: Any, options: ReadOptions) -> list[tuple[Reader, Piece]]:
         """Check the columns of every input, and cut the inputs into pieces. No file is left open."""

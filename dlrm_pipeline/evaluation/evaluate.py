@@ -75,7 +75,9 @@ def evaluate(run: Any, inputs: Any = None, *, data: Any = None, **keywords: Any)
     """
     options = EvaluateOptions.parse(keywords)
     scorer = load(run, gpu=options.gpu)
-    columns = list(dict.fromkeys(name for name in (options.by, options.group) if name))
+    known = [column.name for column in scorer.encoder.schema.columns]
+    by, group = (_column_names(given, known) for given in (options.by, options.group))
+    columns = list(dict.fromkeys([*by, *group]))
     if inputs is None:
         split = options.split or "test"
         source, blocks = split, _stored_blocks(scorer, _dataset(scorer, data, options), split, columns)
@@ -91,12 +93,17 @@ def evaluate(run: Any, inputs: Any = None, *, data: Any = None, **keywords: Any)
             progress.advance(len(block.predictions.labels))
     evaluation = Evaluation(accumulator.result(), source=source + (f", by {options.by}" if options.by else ""))
     if held:
-        _break_down(evaluation, held, columns, options)
+        _break_down(evaluation, held, columns, by, group)
     return evaluation
 
 
+def _column_names(given: str | None, known: list[str]) -> list[str]:
+    """Commas separate names, unless the whole is one."""
+    return [given] if given in known else [name.strip() for name in (given or "").split(",") if name.strip()]
+
+
 def _dataset(scorer: Scorer, given: Any, options: EvaluateOptions) -> Data:
-    if unused := options.changed_flags("delimiter", "header", "quoting", "decimal", "chunk_size"):
+    if unused := options.changed_flags("delimiter", "columns", "header", "quoting", "decimal", "chunk_size"):
         raise PipelineError(f"{listing(unused)} is for input files, and none are given. Leave it out.")
     if given is None:
         return scorer.training_data()
@@ -137,22 +144,27 @@ def _raw_blocks(scorer: Scorer, inputs: Any, options: EvaluateOptions, columns: 
         yield ScoredBlock(Predictions.for_rows(probabilities, block.arrays), block.kept)
 
 
-def _break_down(evaluation: Evaluation, held: list[ScoredBlock], columns: list[str], options: EvaluateOptions) -> None:
+def _break_down(
+    evaluation: Evaluation, held: list[ScoredBlock], columns: list[str], by: list[str], group: list[str]
+) -> None:
     predictions = Predictions.join([block.predictions for block in held])
 
-    def encoded(name: str) -> Any:
+    def text(name: str) -> Any:
         parts = [kept_text(block.raw_columns[columns.index(name)], name) for block in held]
-        return pc.dictionary_encode(pa.chunked_array(parts, TEXT).combine_chunks())
+        return pa.chunked_array(parts, TEXT).combine_chunks()
 
-    if options.by:
-        evaluation.slices = _slices(predictions, encoded(options.by))
-    if options.group:
-        groups = encoded(options.group)
+    def encoded(names: list[str]) -> Any:
+        return pc.dictionary_encode(pc.binary_join_element_wise(*map(text, names), pa.scalar(" | ", TEXT)))
+
+    if by:
+        evaluation.slices = _slices(predictions, encoded(by))
+    if group:
+        groups = encoded(group)
         # Rows with no value are left out: together they would count as one very large group.
-        known = np.asarray(pc.not_equal(groups.dictionary, ""))[np.asarray(groups.indices)]
+        known = np.all([np.asarray(pc.not_equal(text(name), "")) for name in group], axis=0)
         numbers = np.unique(np.asarray(groups.indices)[known], return_inverse=True)[1]
         found = group_auc(predictions.take(known), numbers)
-        evaluation.group = found | {"column": options.group, "rows_without_value": int((~known).sum())}
+        evaluation.group = found | {"column": ",".join(group), "rows_without_value": int((~known).sum())}
 
 
 def _slices(predictions: Predictions, values: Any) -> dict[str, dict[str, Any]]:

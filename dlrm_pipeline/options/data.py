@@ -124,14 +124,41 @@ class PreprocessOptions(ReadOptions):
         tags=(RECORDED,),
     )
 
-    positive: str | None = option(None, "the label value that means a click", "columns", metavar="VALUE", tags=(ROLE,))
+    positive: str | None = option(
+        None,
+        "what means a click: a label value, several as in 4,5, or a threshold as in '>=4'. Any other label means none",
+        "columns",
+        metavar="VALUES",
+        tags=(ROLE,),
+    )
+    impressions: str | None = option(
+        None, "the column of impressions, where the label is a count of clicks", "columns", metavar="COL", tags=(ROLE,)
+    )
     dense: Names = option((), "numeric columns", "columns", metavar="COL,..", tags=(ROLE,))
     categorical: Names = option((), "categorical columns", "columns", metavar="COL,..", tags=(ROLE,))
     list: Names = option(
-        (), "list columns, each with its maximum length", "columns", metavar="COL:MAX,..", tags=(ROLE,)
+        (),
+        "list columns, each with its maximum length. Add :last to keep the last items, and :comma, :space or the like "
+        "to set the separator",
+        "columns",
+        metavar="COL:MAX,..",
+        tags=(ROLE,),
     )
+    text: Names = option(
+        (), "columns of words, each with the most words to keep", "columns", metavar="COL:MAX,..", tags=(ROLE,)
+    )
+    vector: Names = option((), "columns that hold a fixed count of numbers", "columns", metavar="COL,..", tags=(ROLE,))
     time: Names = option((), "timestamp columns; --split-by time takes the first", "columns", metavar="COL[:FORM],..")
-    weight: str | None = option(None, "the column of row weights", "columns", metavar="COL", tags=(ROLE,))
+    weight: str | None = option(
+        None,
+        "the column of row weights, or of impressions where the label is a rate",
+        "columns",
+        metavar="COL",
+        tags=(ROLE,),
+    )
+    missing: Names = option(
+        (), "further spellings of no value, in all columns or as COL=TOKEN", "columns", metavar="TOKEN,..", tags=(ROLE,)
+    )
     ignore: Names = option((), "columns to leave out of the model", "columns", metavar="COL,..", tags=(ROLE,))
     keep: Names = option(
         (), "columns to save as text with the validation and test rows", "columns", metavar="COL,..", tags=(RECORDED,)

@@ -21,7 +21,9 @@ class PredictOptions(ScoreOptions):
 @dataclass(frozen=True, kw_only=True)
 class EvaluateOptions(ScoreOptions):
     split: str | None = option(None, "the dataset's rows to score (default: test)", choices=("val", "test"))
-    by: str | None = option(None, "also measure each value of this column", metavar="COLUMN")
+    by: str | None = option(
+        None, "also measure each value of this column, or each combination of a,b", metavar="COLUMN"
+    )
     group: str | None = option(None, "also give the mean AUC within this column's values", metavar="COLUMN")
 
 

@@ -17,6 +17,7 @@ from dlrm_pipeline.options.base import with_options
 from dlrm_pipeline.options.data import DEFAULT_DATA, PreprocessOptions
 from dlrm_pipeline.preprocessing.executor import ClusterFailure, open_executor
 from dlrm_pipeline.preprocessing.planning import Job, plan_job
+from dlrm_pipeline.preprocessing.review.review import review
 from dlrm_pipeline.preprocessing.stages import Stages
 from dlrm_pipeline.reading.inputs import logs_in, named_files
 from dlrm_pipeline.storage import writing
@@ -48,7 +49,7 @@ def preprocess(
         if not options.overwrite and DATASET.holds(out) and job.made((data := open_data(out)).record):
             shutil.rmtree(writing.build_path(out), ignore_errors=True)
             console.say(f"{out} is up to date.")
-            return data
+            return _with_findings_shown(data)
         writing.check_target(DATASET, out, options.overwrite, hint="as its inputs or options differ, ")
         _check_inputs_are_outside(out, [path for given in (inputs, val, test) for path in named_files(given)])
         console.say(f"{job.roles_table}\n")
@@ -57,6 +58,12 @@ def preprocess(
     if data.record.skipped_rows:
         warn(f"Skipped {data.record.skipped_rows:,} bad rows. They are in {out / SKIPPED_FILE}.")
     console.say(f"\n{data.summary()}\n\nWrote {out} in {time.monotonic() - started:.1f} s.")
+    return _with_findings_shown(data)
+
+
+def _with_findings_shown(data: Data) -> Data:
+    for finding in data.findings:
+        warn(finding.message)
     return data
 
 
@@ -89,7 +96,7 @@ def _build(job: Job, out: Path, console: Console) -> None:
         _announce(job, work, console)
         built = work / "dataset"
         built.mkdir(exist_ok=True)
-        manifest = Stages(job, executor, built).run()
+        manifest = review(job, Stages(job, executor, built).run(), built)
         (built / SCHEMA_FILE).write_text(job.schema.to_toml(), encoding="utf-8")
         # The results of finished tasks describe files that are about to move, so no later job may reuse them.
         (work / "signature").unlink()

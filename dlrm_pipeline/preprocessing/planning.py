@@ -12,14 +12,15 @@ from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.errors import PipelineError, listing, warn
 from dlrm_pipeline.options.base import options_of
 from dlrm_pipeline.options.data import RECORDED, RECORDED_IF_SET, ROLE, USUAL_MIN_COUNT, PreprocessOptions
-from dlrm_pipeline.preprocessing.roles import Roles, named_columns, named_times
+from dlrm_pipeline.preprocessing.roles.choice import Roles
+from dlrm_pipeline.preprocessing.roles.flags import named_columns, named_times
 from dlrm_pipeline.preprocessing.splits import SplitRule
-from dlrm_pipeline.reading.binding import ColumnRequest
+from dlrm_pipeline.reading.binding import ColumnRequest, find_column
 from dlrm_pipeline.reading.inputs import open_inputs
 from dlrm_pipeline.reading.reader import Reader
 from dlrm_pipeline.reading.source import Source
 from dlrm_pipeline.schema import Schema
-from dlrm_pipeline.storage.dataset import DATASET, Manifest
+from dlrm_pipeline.storage.dataset import DATASET, Finding, Manifest
 from dlrm_pipeline.storage.encoder_files import open_encoder
 from dlrm_pipeline.storage.folder import Folder
 from dlrm_pipeline.storage.run_records import RUN
@@ -37,6 +38,12 @@ class Job:
     """The encoder that --extend names."""
     options: PreprocessOptions
     roles_table: str
+    doubts: tuple[Finding, ...] = ()
+    """What the choice of roles leaves for the review to report."""
+
+    @property
+    def composes_accents(self) -> bool:
+        return self.readers[0].wanted.compose_accents
 
     @property
     def groups(self) -> list[list[Reader]]:
@@ -88,11 +95,17 @@ def plan_job(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> Jo
     rule = SplitRule.parse(options, len(groups), bool(val_groups), bool(test_groups))
     if earlier:
         schema, table = earlier.schema, f"The columns and ids are those of {options.extend}, extended."
+        doubts: tuple[Finding, ...] = ()
     else:
         roles = Roles([source for group in groups for source in group], options)
-        schema, table = roles.schema, roles.table()
+        schema, table, doubts = roles.schema, roles.table(), roles.doubts
     split_time = _split_time(schema, options)
-    wanted = ColumnRequest(schema, keep=options.keep, had_decimal_comma=bool(earlier and earlier.record.decimal_comma))
+    wanted = ColumnRequest(
+        schema,
+        keep=options.keep,
+        had_decimal_comma=bool(earlier and earlier.record.decimal_comma),
+        compose_accents=not earlier or earlier.record.composed_accents,
+    )
 
     def readers(sources: list[Source], split_time: str | None = None) -> list[Reader]:
         return [Reader(source, wanted, split_time, options.skip_bad_rows) for source in sources]
@@ -102,10 +115,11 @@ def plan_job(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> Jo
         [reader for group in val_groups for reader in readers(group)],
         [reader for group in test_groups for reader in readers(group)],
         schema,
-        rule,
+        dataclasses.replace(rule, paired=schema.counts_clicks),
         earlier,
         options,
         table,
+        doubts,
     )
     _check_splits_differ(job)
     _warn_about_inputs(job)
@@ -161,9 +175,10 @@ def _complete_options(options: PreprocessOptions, earlier: Encoder | None) -> Pr
 
 
 def _split_time(schema: Schema, options: PreprocessOptions) -> str | None:
-    names = [column.name for column in schema.having("time")]
+    columns = [column for column in schema.having("time") if column.form != "clock" or options.split_by != "time"]
     if first := named_times(options)[:1]:
-        names = [name for name in names if name.lower() == first[0].lower()]
+        columns = [column for column in columns if find_column(first[0], [column.name, column.clock]) is not None]
+    names = [column.name for column in columns]
     if (options.time or options.split_by == "time") and len(names) != 1:
         raise PipelineError(
             f"One time column is needed, and the schema has {listing(names) or 'none such'}. Name it with --time COL."

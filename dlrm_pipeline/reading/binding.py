@@ -4,8 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+import numpy as np
+
 from dlrm_pipeline.errors import PipelineError, listing, suggestion
 from dlrm_pipeline.reading.source import FieldRequest
+from dlrm_pipeline.reading.text.typed_header import bare_name
+from dlrm_pipeline.reading.values import labels, markers
 from dlrm_pipeline.schema import Column, Schema
 
 
@@ -19,6 +23,8 @@ class ColumnRequest:
     """Columns to pass through as they are."""
     had_decimal_comma: bool = False
     """Whether the training rows had one. If so, 1.234 is ambiguous."""
+    compose_accents: bool = False
+    """Whether text is put in Unicode's form NFC before its key is made."""
 
 
 @dataclass(frozen=True)
@@ -30,16 +36,22 @@ class Binding:
     fields: dict[str, int]
     """The position of each wanted column."""
     derived: tuple[Column, ...]
-    """The lists and times: they are read as text, and their keys are derived from that."""
+    """The columns that are read as text, and whose numbers or keys are derived from that."""
+    adjusted: tuple[Column, ...]
+    """The columns that are read as numbers or keys, which are then changed."""
     request: FieldRequest
+    """Its numbers end with any weight. The label is the last key, or the text after the derived columns."""
+    number_fields: tuple[int, ...]
+    """The fields whose numbers have the source's decimal mark, whether they are read as numbers or as text."""
     unused: tuple[str, ...]
     """The input's columns that the schema does not mention."""
 
 
 def find_column(name: str, columns: Sequence[str]) -> int | None:
-    """A column by its name, or failing that by its name in another case."""
-    if name in columns:
-        return columns.index(name)
+    """A column by its name, or else as we write it for spreadsheets, without RecBole's type, or in another case."""
+    for spelling in (name, f"'{name}", bare_name(name)):
+        if spelling in columns:
+            return columns.index(spelling)
     matches = [index for index, column in enumerate(columns) if column.lower() == name.lower()]
     return matches[0] if len(matches) == 1 else None
 
@@ -49,19 +61,35 @@ def bind_columns(wanted: ColumnRequest, columns: tuple[str, ...], named: bool) -
     """The message of an error follows the input's name."""
     schema = wanted.schema
     names = columns if named else _names_by_position(schema, columns)
-    numbers = [*schema.dense, *([schema.weight.name] if wanted.labelled and schema.weight else [])]
-    keys = [column.name for column in (*schema.having("categorical"), *([schema.label] if wanted.labelled else []))]
-    derived = tuple(schema.having("list", "time"))
-    texts = [*(column.name for column in derived), *wanted.keep]
+    derived = tuple(filter(_is_derived, schema.inputs))
+    direct = [column for column in schema.inputs if not _is_derived(column)]
+    numbers, keys = ([column.name for column in direct if column.role == role] for role in ("dense", "categorical"))
+    texts = [column.name for column in derived]
+    if wanted.labelled:
+        numbers += [schema.weight.name] if schema.weight else []
+        (keys if labels.is_read_as_key(schema.label) else texts).append(schema.label.name)
+    texts += wanted.keep
     fields = _find_all([*numbers, *keys, *texts], names, schema)
     request = FieldRequest(
         tuple(fields[name] for name in numbers),
         tuple(fields[name] for name in keys),
         tuple(fields[name] for name in texts),
-        len(numbers) + schema.slot_count + len(wanted.keep) + 1,
+        len(schema.dense) + bool(wanted.labelled and schema.weight) + schema.slot_count + len(wanted.keep) + 1,
+        wanted.compose_accents,
     )
-    known = [column.name for column in schema.columns]
-    return Binding(names, fields, derived, request, tuple(name for name in names if find_column(name, known) is None))
+    adjusted = tuple(column for column in direct if column.missing or column.form in ("clipped", "hex"))
+    known = {find_column(column.name, names) for column in schema.columns}
+    unused = tuple(name for field, name in enumerate(names) if field not in known)
+    numbers += [column.name for column in derived if column.role == "dense" and not column.form.startswith("amount")]
+    numbers += [schema.label.name] if wanted.labelled and not labels.is_read_as_key(schema.label) else []
+    return Binding(names, fields, derived, adjusted, request, tuple(fields[name] for name in numbers), unused)
+
+
+def _is_derived(column: Column) -> bool:
+    if column.role == "dense":
+        has_words = bool(column.missing) and bool(np.isinf(markers.numbers_of(column.missing)).any())
+        return has_words or column.form.startswith("amount")
+    return column.role != "categorical"
 
 
 def _names_by_position(schema: Schema, names: tuple[str, ...]) -> tuple[str, ...]:

@@ -20,6 +20,14 @@ def present(cells: Sequence[str]) -> list[str]:
     return [cell for cell in cells if cell and cell.lower() not in MISSING_SPELLINGS]
 
 
+def as_number(cell: str) -> float:
+    """A rough value for guessing: either decimal mark, a percentage, or else NaN."""
+    try:
+        return float(cell.removesuffix("%").replace(",", ".")) / (100 if cell.endswith("%") else 1)
+    except ValueError:
+        return float("nan")
+
+
 def matching_fraction(pattern: re.Pattern[str], cells: Sequence[str]) -> float:
     return sum(pattern.fullmatch(cell) is not None for cell in cells) / max(len(cells), 1)
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays, take_rows
 from dlrm_pipeline.errors import PipelineError, warn
-from dlrm_pipeline.reading import peers
 from dlrm_pipeline.reading.binding import ColumnRequest, bind_columns
+from dlrm_pipeline.reading.conversion import Conversion, mark_bad_rows
 from dlrm_pipeline.reading.source import Cells, Piece, RowProblem, Source
-from dlrm_pipeline.reading.values import lists, times
-from dlrm_pipeline.reading.values.labels import LabelRule
-from dlrm_pipeline.schema import Column
+from dlrm_pipeline.reading.values.labels import LabelRule, is_read_as_key
+
+_EMPTY_LABELS = "rows have an empty label, and count as not clicked"
 
 
 @dataclass
@@ -35,12 +35,11 @@ class RowBlock:
     def __len__(self) -> int:
         return self.keys.shape[1]
 
-    def drop_rows(self, rows: list[int]) -> None:
-        good = np.ones(len(self), bool)
-        good[rows] = False
-        self.arrays, self.keys = take_rows(self.arrays, good), np.ascontiguousarray(self.keys[:, good])
-        self.seconds = None if self.seconds is None else self.seconds[good]
-        self.kept = [array.filter(good) for array in self.kept]
+    def take(self, rows: np.ndarray) -> None:
+        """Keep these rows alone, in this order."""
+        self.arrays, self.keys = take_rows(self.arrays, rows), self.keys.take(rows, axis=1)
+        self.seconds = None if self.seconds is None else self.seconds[rows]
+        self.kept = [array.take(rows) for array in self.kept]
 
 
 def report_notes(notes: Counter[str]) -> None:
@@ -57,15 +56,15 @@ class Reader:
     ) -> None:
         """`skip_bad_rows` is None where the caller has no such option to suggest."""
         self.source, self.schema, self.split_time, self.skip_bad_rows = source, wanted.schema, split_time, skip_bad_rows
-        self.keep = wanted.keep
+        self.wanted, self.keep = wanted, wanted.keep
         try:
             self.binding = bind_columns(wanted, tuple(source.columns), source.named)
         except PipelineError as error:
             raise PipelineError(f"{source.name} {error}") from None
-        request, positive = self.binding.request, self.schema.label.positive
         source.check_forms(self.schema.inputs)
-        source.choose_decimal_mark(request.numbers, wanted.had_decimal_comma)
-        self.label_rule = LabelRule.find(source, request.keys[-1], positive) if wanted.labelled else None
+        source.choose_decimal_mark(self.binding.number_fields, wanted.had_decimal_comma)
+        label = self.schema.label
+        self.label_rule = LabelRule.of(label, source, self.binding.fields[label.name]) if wanted.labelled else None
 
     def report_layout(self) -> None:
         for note in self.source.notes:
@@ -73,73 +72,55 @@ class Reader:
 
     def read(self, piece: Piece) -> Iterator[RowBlock]:
         for cells in self.source.cells(piece, self.binding.request):
-            block = RowBlock(
-                {"dense": cells.numbers}, cells.keys, cells.texts[len(self.binding.derived) :], cells.notes
-            )
-            if self.label_rule:
-                self._take_label_and_weight(self.label_rule, cells, block)
-            self._convert_forms(cells, block)
+            kept = cells.texts[len(cells.texts) - len(self.keep) :]
+            labels = self._labels_and_weights(self.label_rule, cells) if self.label_rule else {}
+            conversion = Conversion(cells, self.source, self.wanted, self.binding)
+            block = RowBlock({"dense": conversion.dense(), **labels}, conversion.keys(), kept, cells.notes)
+            if self.split_time:
+                block.seconds = conversion.seconds[self.split_time]
+                problem = RowProblem(self.binding.fields[self.split_time], "is not a time to split by", "Correct it")
+                mark_bad_rows(cells, np.isnan(block.seconds), problem)
             if cells.problems:
                 self._drop_bad_rows(cells, block)
+            if labels and self.schema.counts_clicks:
+                _separate_clicks(block)
             yield block
 
-    def _take_label_and_weight(self, rule: LabelRule, cells: Cells, block: RowBlock) -> None:
-        """The label is the last of the keys, and the weight the last of the numbers."""
-        block.keys = cells.keys[:-1]
-        block.arrays["labels"], bad = rule.apply(cells.keys[-1])
-        _mark_bad_rows(cells, bad, rule.problem)
-        if self.schema.weight:
-            block.arrays |= {"dense": cells.numbers[:, :-1].copy(), "weights": cells.numbers[:, -1].copy()}
-            problem = RowProblem(self.binding.request.numbers[-1], "is not a weight of 0 or more", "Correct it")
-            _mark_bad_rows(cells, np.flatnonzero(~(block.arrays["weights"] >= 0)), problem)
-
-    def _convert_forms(self, cells: Cells, block: RowBlock) -> None:
-        for index, column in enumerate(self.schema.having("dense")):
-            if column.form == "clipped":
-                block.arrays["dense"][:, index] = np.fmax(block.arrays["dense"][:, index], 0)
-        for index, column in enumerate(self.schema.having("categorical")):
-            if column.form == "hex" and not self.source.hex_keys:
-                block.keys[index] = peers.hex_keys(block.keys[index], column.modulo)
-        if self.binding.derived:
-            plain, texts = iter(block.keys), iter(cells.texts)
-            block.keys = np.concatenate(
-                [
-                    next(plain)[None]
-                    if column.role == "categorical"
-                    else self._derive(column, next(texts), cells, block)
-                    for column in self.schema.having("categorical", "list", "time")
-                ]
-            )
-
-    def _derive(self, column: Column, text: Any, cells: Cells, block: RowBlock) -> np.ndarray:
-        if column.role == "list":
-            keys, longer = lists.to_keys(text, column.form, column.max_length)
-            note = f"lists in column {column.name} are longer than {column.max_length}, and keep their first items"
-            block.notes[f"{note}. To keep more, pass --list {column.name}:MAX when preprocessing"] += longer
-            return keys
-        seconds = times.to_seconds(text, column.form)
-        bad = np.isinf(seconds)
-        if column.name == self.split_time:
-            block.seconds, bad = seconds, ~np.isfinite(seconds)
-        description = f"is not a time of the form {column.form}"
-        _mark_bad_rows(
-            cells, np.flatnonzero(bad), RowProblem(self.binding.fields[column.name], description, "Correct it")
-        )
-        return times.hour_and_weekday(seconds)
+    def _labels_and_weights(self, rule: LabelRule, cells: Cells) -> Arrays:
+        weights = cells.numbers[:, -1].copy() if self.schema.weight else None
+        if weights is not None:
+            what = "count of impressions" if self.schema.counts_clicks else "weight"
+            problem = RowProblem(self.binding.request.numbers[-1], f"is not a {what} of 0 or more", "Correct it")
+            mark_bad_rows(cells, ~(weights >= 0), problem)
+        written = cells.keys[-1] if is_read_as_key(rule.label) else cells.texts[len(self.binding.derived)]
+        labels, empty, unfit = rule.apply(written, weights, cells.notes)
+        if unfit.any():
+            mark_bad_rows(cells, unfit, RowProblem(rule.field, rule.description, rule.remedy))
+        if empty.any():
+            _mark_blank_lines(cells, empty)
+            empty[list(cells.problems)] = False
+            cells.notes[_EMPTY_LABELS] += 0 if rule.empty_is_usual else int(np.count_nonzero(empty))
+        return {"labels": labels} | ({} if weights is None else {"weights": weights})
 
     def _drop_bad_rows(self, cells: Cells, block: RowBlock) -> None:
+        rule = self.label_rule
         for row, problem in sorted(cells.problems.items()):
             values = cells.values(row)
             if not any(values) and cells.line:
                 block.notes["blank lines were passed over"] += 1
                 continue
             message = self._describe(cells.place(row), problem, values)
-            if not self.skip_bad_rows:
+            if rule and problem.field == rule.field:
+                # Rows that are dropped for their label change the click rate, so skipping is never suggested.
+                if not (self.skip_bad_rows and rule.may_skip):
+                    raise PipelineError(f"{message}. {problem.remedy}.")
+                block.notes[f"rows were skipped for their label, which can distort the click rate. {rule.remedy}"] += 1
+            elif not self.skip_bad_rows:
                 skip = "" if self.skip_bad_rows is None else "; --skip-bad-rows sets such rows aside"
                 raise PipelineError(f"{message}. {problem.remedy}{skip}.")
             line = cells.line(row) if cells.line else "\t".join(values) + "\n"
             block.skipped.append(f"# {message}\n{line}")
-        block.drop_rows(list(cells.problems))
+        block.take(np.delete(np.arange(len(block)), list(cells.problems)))
 
     def _describe(self, place: str, problem: RowProblem, values: list[str]) -> str:
         if problem.field is None:
@@ -148,6 +129,22 @@ class Reader:
         return f"{place}, column {self.binding.names[problem.field]}: {value[:60]!r} {problem.description}"
 
 
-def _mark_bad_rows(cells: Cells, rows: np.ndarray, problem: RowProblem) -> None:
-    for row in rows.tolist():
-        cells.problems.setdefault(row, problem)
+def _mark_blank_lines(cells: Cells, has_empty_label: np.ndarray) -> None:
+    """A line of delimiters alone is no row, even where an empty label means no click."""
+    blank = has_empty_label & ~cells.keys.any(axis=0) & np.isnan(cells.numbers).all(axis=1)
+    for row in np.flatnonzero(blank).tolist() if cells.line else ():
+        if not any(cells.values(row)):
+            cells.problems.setdefault(row, RowProblem(None, "the line is blank", "Remove it"))
+
+
+def _separate_clicks(block: RowBlock) -> None:
+    """Turn each row of clicks and impressions into a clicked row, if it has clicks, and then an unclicked one.
+
+    The unclicked row is there even if its weight is 0, so that the splitter can tell which rows belong together.
+    """
+    clicks, impressions = block.arrays["labels"], block.arrays["weights"]
+    block.notes["rows have no impressions, and were left out"] += int(np.count_nonzero(impressions == 0))
+    stored = np.flatnonzero(np.column_stack([clicks > 0, impressions > 0]))
+    weights = np.column_stack([clicks, impressions - clicks]).ravel()[stored]
+    block.take(stored // 2)
+    block.arrays |= {"labels": (stored % 2 == 0).view(np.uint8), "weights": weights.astype(np.float32)}

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
@@ -12,11 +11,11 @@ import pyarrow.parquet
 from dlrm_pipeline.base import files
 from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.base.display import DisplayTable, percent
+from dlrm_pipeline.encoding.drift import ValueCounts
 from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.options.base import with_options
 from dlrm_pipeline.options.serving import PredictOptions
 from dlrm_pipeline.reading.inputs import named_files
-from dlrm_pipeline.schema import MISSING_ID, RARE_ID
 from dlrm_pipeline.serving.load import load
 from dlrm_pipeline.serving.score_files import COLUMN, mark_as_ours, write_csv, write_parquet, written_by_predict
 from dlrm_pipeline.serving.scorer import Scorer
@@ -37,15 +36,15 @@ def predict(run: Any, inputs: Any, out: files.PathLike | None = None, **keywords
         return scorer.score_all(inputs, options)
     out, console = files.as_path(out, "--out"), Console(options.quiet)
     _check_output(out, inputs, options)
-    unseen = _UnseenCounter(scorer)
+    counts = ValueCounts(scorer.encoder)
     with files.locked(out), files.replacing(out) as partial:
-        tables = _scored_tables(scorer, inputs, options, unseen, console)
+        tables = _scored_tables(scorer, inputs, options, counts, console)
         if out.suffix == ".csv":
             write_csv(tables, partial, options)
         else:
             write_parquet(tables, partial, options)
         mark_as_ours(partial)
-    console.say(f"{unseen.describe()}Wrote {unseen.rows:,} probabilities to {out}.")
+    console.say(f"{_describe_unseen(counts)}Wrote {counts.rows:,} probabilities to {out}.")
     return out
 
 
@@ -64,30 +63,17 @@ def _check_output(out: Path, inputs: Any, options: PredictOptions) -> None:
         )
 
 
-class _UnseenCounter:
-    """Counts, for each slot, the values that have no id of their own."""
-
-    def __init__(self, scorer: Scorer) -> None:
-        self.encoder, self.rows = scorer.encoder, 0
-        self.counts = np.zeros((2, scorer.encoder.schema.slot_count), np.int64)
-
-    def add(self, ids: np.ndarray) -> None:
-        self.rows += len(ids)
-        self.counts += [(ids == RARE_ID).sum(axis=0), (ids != MISSING_ID).sum(axis=0)]
-
-    def describe(self) -> str:
-        if self.encoder.hash_size:
-            return "The columns are hashed, so unseen values cannot be told from seen ones.\n"
-        totals = {feature.name: self.counts[:, feature.slots].sum(axis=1) for feature in self.encoder.schema.features}
-        rows = [[name, unseen / present if present else None] for name, (unseen, present) in totals.items()]
-        return f"{DisplayTable({'column': str, 'unseen or rare values': percent}, rows)}\n\n" if rows else ""
+def _describe_unseen(counts: ValueCounts) -> str:
+    if counts.record.hash_size:
+        return "The columns are hashed, so unseen values cannot be told from seen ones.\n"
+    rows = [list(pair) for pair in counts.unseen_shares().items()]
+    return f"{DisplayTable({'column': str, 'unseen or rare values': percent}, rows)}\n\n" if rows else ""
 
 
 def _scored_tables(
-    scorer: Scorer, inputs: Any, options: PredictOptions, unseen: _UnseenCounter, console: Console
+    scorer: Scorer, inputs: Any, options: PredictOptions, counts: ValueCounts, console: Console
 ) -> Iterator[Any]:
     with console.progress("predict", None, "rows") as progress:
-        for block, probabilities in scorer.score_rows(inputs, options, keep=options.keep):
-            unseen.add(block.arrays["sparse"])
+        for block, probabilities in scorer.score_rows(inputs, options, keep=options.keep, counts=counts):
             progress.advance(len(probabilities))
             yield pa.table([*block.kept, probabilities], names=[*options.keep, COLUMN])

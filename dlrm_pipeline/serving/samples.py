@@ -1,18 +1,32 @@
 """Sample rows for an export. They are made up from the encoder, so that no user's row is shipped."""
 
 import csv
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.model.projections import Projection
+from dlrm_pipeline.reading.values.times import DAY_SECONDS, EXCEL_DAYS_TO_1970
 from dlrm_pipeline.schema import FIRST_ID, Column
 from dlrm_pipeline.serving.score_files import escape_formula
 from dlrm_pipeline.serving.scorer import Scorer
 
 _ROWS = 64
+_TIME_FORMATS = {
+    "iso": "%Y-%m-%dT%H:%M:%S",
+    "day-first": "%d/%m/%Y %H:%M",
+    "month-first": "%m/%d/%Y %H:%M",
+    "year-first": "%y-%m-%d %H:%M",
+    "month-name": "%d Jan %Y %H:%M",
+    "web-server": "[%d/Jan/%Y:%H:%M:%S +0100]",
+    "yymmddhh": "%y%m%d%H",
+    "yyyymmdd": "%Y%m%d",
+    "compact": "%Y%m%d%H%M%S",
+    "clock": "%H:%M:%S",
+}
 
 
 def sample_arrays(model: Network) -> Arrays:
@@ -24,6 +38,9 @@ def sample_arrays(model: Network) -> Arrays:
     dense[random.random(dense.shape) < 0.1] = np.nan
     sizes = np.array(encoder.schema.per_slot(encoder.table_sizes), np.int64)
     sparse = (sizes ** random.random((_ROWS, len(sizes)))).astype(np.int64) % sizes
+    for projection in (module for module in model.modules() if isinstance(module, Projection)):
+        mean, scale = projection.mean.cpu().numpy(), projection.scale.cpu().numpy()
+        dense = np.column_stack([dense, (mean + random.normal(size=(_ROWS, len(mean))) / scale).astype(np.float32)])
     dense[0], sparse[0], sparse[1], sparse[2] = np.nan, 0, 1, sizes - 1
     return {"dense": dense, "sparse": sparse}
 
@@ -33,19 +50,7 @@ def write_raw_rows(scorer: Scorer, arrays: Arrays, path: Path) -> None:
     schema = scorer.encoder.schema
     if not schema.reads_raw_rows:
         return
-    starts = {feature.name: feature.start for feature in schema.features}
-    columns: dict[str, list[Any]] = {}
-    for column in schema.inputs:
-        if column.role == "dense":
-            columns[column.name] = [
-                "" if np.isnan(value) else str(value) for value in arrays["dense"][:, schema.dense.index(column.name)]
-            ]
-        elif column.role == "time":
-            columns[column.name] = [_time(column, row) for row in range(_ROWS)]
-        else:
-            columns[column.name] = [
-                _category(scorer, column, int(value)) for value in arrays["sparse"][:, starts[column.name]]
-            ]
+    columns = {column.name: _cells(scorer, column, arrays) for column in schema.inputs}
     rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
@@ -53,9 +58,58 @@ def write_raw_rows(scorer: Scorer, arrays: Arrays, path: Path) -> None:
         writer.writerows([*row.values(), score] for row, score in zip(rows, scorer.predict(rows), strict=True))
 
 
+def _cells(scorer: Scorer, column: Column, arrays: Arrays) -> list[str]:
+    schema = scorer.encoder.schema
+    if column.role in ("time", "clock"):
+        cells = [_time(column, row) for row in range(_ROWS)]
+    elif column.role in ("dense", "vector"):
+        numbers = arrays["dense"][:, (schema.arrays["dense"].columns or {})[column.name]]
+        cells = [_number(column, row[0]) if column.role == "dense" else _vector(row) for row in numbers]
+    else:
+        ids = arrays["sparse"][:, (schema.arrays["sparse"].columns or {})[column.name]]
+        items = [[_category(scorer, column, number) for number in row] for row in ids.tolist()]
+        join = {"categorical": lambda _, items, __: items[0], "list": _list, "text": _words}[column.role]
+        cells = [join(column, row_items, row) for row, row_items in enumerate(items)]
+    markers = [marker for marker in column.missing if escape_formula(marker) == marker]
+    return cells[: _ROWS - len(markers[:4])] + markers[:4]
+
+
+def _number(column: Column, value: np.float32) -> str:
+    if np.isnan(value):
+        return ""
+    text = str(value).replace(".", ",") if column.form == "amount-comma" else str(value)
+    return f"{text} {column.unit}" if column.unit and value > 0 else text
+
+
+def _vector(values: np.ndarray) -> str:
+    return "" if np.isnan(values).all() else f"[{', '.join(map(str, values))}]"
+
+
+def _list(column: Column, items: list[str], row: int) -> str:
+    """Lists of each length up to one too many, in each way that they can be written."""
+    items = [item for item in [*items, "extra"] if item][-1 - row // 4 % (column.max_length + 1) :]
+    quoted = [f"'{item}'" for item in items]
+    separator = "|" if column.form == "auto" else column.form
+    opening, closing = column.brackets[0], column.brackets[1]
+    ways = (
+        separator.join(items),
+        separator.join(quoted),
+        f"{opening}{', '.join(quoted)}{closing}",
+        f"[{' '.join(items)}]",
+    )
+    return ways[row % 4] if row else ""
+
+
+def _words(column: Column, words: list[str], row: int) -> str:
+    return (", " if row % 2 else " ").join(word.title() for word in words if word)
+
+
 def _time(column: Column, row: int) -> str:
-    moment = np.datetime64("2024-01-01T00:00:00") + np.timedelta64(5 * row, "h")
-    return str(moment.astype(np.int64)) if column.form == "epoch" else str(moment)
+    moment = datetime(2024, 1, 1, tzinfo=UTC) + timedelta(hours=5 * row, minutes=row)
+    if column.form in ("epoch", "excel"):
+        seconds = int(moment.timestamp())
+        return str(seconds if column.form == "epoch" else round(seconds / DAY_SECONDS + EXCEL_DAYS_TO_1970, 6))
+    return moment.strftime(_TIME_FORMATS[column.form or "clock"])
 
 
 def _category(scorer: Scorer, column: Column, number: int) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays
+from dlrm_pipeline.encoding.drift import ValueCounts
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.encoding.rows import EncodedBlock, RowEncoder
 from dlrm_pipeline.errors import PipelineError
@@ -29,7 +30,7 @@ class Scorer(ABC):
     def predict(self, inputs: Any, **keywords: Any) -> np.ndarray:
         """One probability for each row of paths, a DataFrame or a list of dicts, in order.
 
-        Keywords describe text files: `delimiter`, `header`, `quoting`, `decimal` and `chunk_size`.
+        Keywords describe text files: `delimiter`, `columns`, `header`, `quoting`, `decimal` and `chunk_size`.
         """
         return self.score_all(inputs, ReadOptions.parse(keywords))
 
@@ -41,11 +42,19 @@ class Scorer(ABC):
         return np.concatenate([np.empty(0, np.float32), *(scores for _, scores in self.score_rows(inputs, options))])
 
     def score_rows(
-        self, inputs: Any, options: ReadOptions, labelled: bool = False, keep: Sequence[str] = ()
+        self,
+        inputs: Any,
+        options: ReadOptions,
+        labelled: bool = False,
+        keep: Sequence[str] = (),
+        counts: ValueCounts | None = None,
     ) -> Iterator[tuple[EncodedBlock, np.ndarray]]:
-        """Each block of raw rows, encoded, with its probabilities."""
+        """Each block of raw rows, encoded, with its probabilities. The rows' values are added to `counts`."""
         if isinstance(inputs, list) and not inputs:
             return
         row_encoder = RowEncoder(self.encoder, labelled, keep) if labelled or keep else self._row_encoder
+        counts = counts or ValueCounts(self.encoder)
         for block in row_encoder.encode(row_encoder.open(inputs, options)):
+            counts.add(block.arrays)
             yield block, self.score_arrays(block.arrays)
+        counts.warn()

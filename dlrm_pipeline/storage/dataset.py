@@ -254,7 +254,7 @@ class Data:
         return f"Data({str(self.path)!r}: {sizes} rows)"
 
     def _repr_html_(self) -> str:
-        return self.summary()._repr_html_()
+        return self.summary()._repr_html_() + Summary({}, [one.message for one in self.findings])._repr_html_()
 
 
 def weight_totals(arrays: Arrays) -> list[float]:

@@ -1,5 +1,6 @@
 """The `encoder/` folder inside a dataset, run or export."""
 
+import json
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,15 @@ def complete_encoder(parent: Path, record: EncoderRecord) -> Encoder:
     """Add the record to the saved vocabularies. The result is valid until `parent` is moved."""
     (parent / _FOLDER).mkdir(exist_ok=True)
     write_json(parent / _RECORD_FILE, records.to_json(record))
+    return _unchecked(parent, record)
+
+
+def unfinished_encoder(parent: Path) -> Encoder:
+    """The encoder of a folder that is being built, and so has no marker to check it against."""
+    return _unchecked(parent, records.from_json(EncoderRecord, json.loads((parent / _RECORD_FILE).read_bytes())))
+
+
+def _unchecked(parent: Path, record: EncoderRecord) -> Encoder:
     return Encoder(record, lambda name, dtype, shape: map_array(parent / _FOLDER / name, dtype, shape))
 
 

@@ -122,10 +122,10 @@ def test_what_cannot_be_settled_names_its_flag(prepare, text, options, message):
         prepare(text, **options)
 
 
-@pytest.mark.parametrize("value", ["$1.50", "12 kg", "28\u00a0092", "4 March 2024", "Mar 4, 2024 10:00"])
-def test_amounts_and_dates_that_are_read_as_text_are_pointed_out(prepare, value):
+@pytest.mark.parametrize("values", [["$1.50", "€2"], ["12 kg", "3 lb"], ["4 März 2024", "2024-03-04 10:00 PST"]])
+def test_amounts_and_dates_that_are_read_as_text_are_pointed_out(prepare, values):
     with pytest.warns(dp.PipelineWarning, match="Column seen is read as categories"):
-        prepare(pd.DataFrame({"label": [0, 1], "seen": [value] * 2}), **AS_READ)
+        prepare(pd.DataFrame({"label": [0, 1], "seen": values}), **AS_READ)
 
 
 def test_one_class_only_is_said(prepare):

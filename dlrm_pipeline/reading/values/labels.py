@@ -1,61 +1,130 @@
-"""Label cells to 0 and 1."""
+"""Label cells to 0 and 1, or to a count of clicks."""
 
+import operator
 import re
+from abc import ABC, abstractmethod
 from collections import Counter
-from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline.base.compiled import PADDING
-from dlrm_pipeline.reading.source import FieldRequest, RowProblem, Source
-from dlrm_pipeline.reading.values import cells
+from dlrm_pipeline.errors import PipelineError, listing
+from dlrm_pipeline.reading import naming
+from dlrm_pipeline.reading.source import Source
+from dlrm_pipeline.reading.values import amounts
+from dlrm_pipeline.reading.values.markers import key_of
+from dlrm_pipeline.schema import Column
 
+THRESHOLD = re.compile(r"\s*([<>]=?)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)\s*")
+_COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
 _SPELLINGS = (("1", ("1", "+1", "true", "yes", "Yes", "YES")), ("0", ("0", "false", "no", "No", "NO")), ("-1", ("-1",)))
+_SAMPLE_ROWS = 200
 
 
-def key_of(text: str, decimal: str = ".") -> int:
-    encoded = text.encode()
-    data, key = np.frombuffer(bytearray(encoded + bytes(PADDING)), np.uint8), np.empty(1, np.uint64)
-    cells.parse_keys(data, np.array([0, len(encoded)]), ord(decimal), key)
-    return int(key[0])
+def is_read_as_key(label: Column) -> bool:
+    """A label is read as a key or, where it is a number, as text."""
+    return label.form in ("", "values")
 
 
-@dataclass(frozen=True)
-class LabelRule:
-    positives: tuple[int, ...]
-    negatives: tuple[int, ...]
-    problem: RowProblem
+def positive_values(label: Column) -> list[str]:
+    assert label.positive is not None
+    return [value.strip() for value in label.positive.split(",")] if label.form == "values" else [label.positive]
 
-    @classmethod
-    def find(cls, source: Source, field: int, positive: str | None) -> "LabelRule":
-        """A source has one negative label: -1 among zeros, or a third value, is a bad row."""
-        sample = source.sample(200)[field]
-        seen = Counter(key_of(cell, source.decimal) for cell in sample if cell)
-        if positive is None:
-            clicks, zeros, minus_ones = (
-                {*spellings, *_exponent_spellings(sample, value)} for value, spellings in _SPELLINGS
-            )
-            zero_count, minus_count = (sum(seen[key_of(text)] for text in texts) for texts in (zeros, minus_ones))
-            others = zeros if zero_count >= minus_count else minus_ones
-            if not zero_count and not minus_count:  # The sample holds clicks alone, so either may follow.
-                others = zeros | minus_ones
-            positives, negatives = (tuple(map(key_of, sorted(texts))) for texts in (clicks, others))
-            description = "is not a label like the others: 0/1, -1/1, true/false or yes/no"
-            return cls(
-                positives, negatives, RowProblem(field, description, "Correct it, or name the click with --positive")
-            )
-        click = key_of(positive)
-        other = next((key for key, _ in seen.most_common() if key != click), None)
-        negative = other or _first_other(source, field, click)
-        description = f"is a third label value, or an empty one, beside {positive!r} and the one for no click"
-        return cls((click,), (negative,), RowProblem(field, description, "Correct it, or check --positive"))
 
-    def apply(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The labels, and the rows whose label is neither."""
-        clicked, unclicked = (
-            (keys == np.array(known, np.uint64)[:, None]).any(axis=0) for known in (self.positives, self.negatives)
-        )
-        return clicked.view(np.uint8), np.flatnonzero(~(clicked | unclicked))
+def _is_in(keys: np.ndarray, known: list[int]) -> np.ndarray:
+    return np.asarray((keys == np.array(known, np.uint64)[:, None]).any(axis=0))
+
+
+class LabelRule(ABC):
+    """How one source's label cells are read."""
+
+    description = ""
+    """Completes the sentence "The value ..." for a cell that does not fit."""
+    empty_is_usual = False
+    """Whether an empty cell is this source's only way to say no, and so is not worth a warning."""
+
+    def __init__(self, label: Column, source: Source, field: int) -> None:
+        self.label, self.source, self.field = label, source, field
+
+    @staticmethod
+    def of(label: Column, source: Source, field: int) -> "LabelRule":
+        if is_read_as_key(label):
+            return (_YesOrNo if label.positive is None else _NamedValues)(label, source, field)
+        return (_Threshold if label.form == "threshold" else _Clicks)(label, source, field)
+
+    @abstractmethod
+    def apply(self, cells: Any, weights: Any, notes: Counter[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The labels, whether each cell is empty and counts as no, and whether it does not fit."""
+
+    @property
+    def remedy(self) -> str:
+        return "Correct it"
+
+    @property
+    def may_skip(self) -> bool:
+        """False where the cells that do not fit are plainly outcomes, so that skipping them would drop a class."""
+        return True
+
+    def _usual_keys(self) -> tuple[list[str], Counter[int]]:
+        sample = self.source.sample(_SAMPLE_ROWS)[self.field]
+        return sample, Counter(key_of(cell, self.source.decimal) for cell in sample if cell)
+
+    def _numbers(self, cells: Any) -> np.ndarray:
+        return amounts.to_numbers(cells, "", self.source.decimal)
+
+
+class _YesOrNo(LabelRule):
+    """A source has one negative label: -1 among zeros, or a third value, is a bad row."""
+
+    description = "is not a label like the others: 0/1, -1/1, true/false or yes/no"
+
+    def __init__(self, label: Column, source: Source, field: int) -> None:
+        super().__init__(label, source, field)
+        sample, seen = self._usual_keys()
+        clicks, zeros, minus_ones = ({*texts, *_exponent_spellings(sample, value)} for value, texts in _SPELLINGS)
+        zero_count, minus_count = (sum(seen[key_of(text)] for text in texts) for texts in (zeros, minus_ones))
+        others = zeros if zero_count >= minus_count else minus_ones
+        if not zero_count and not minus_count:  # The sample holds clicks alone, so either may follow.
+            others = zeros | minus_ones
+        self.positives, self.negatives = (list(map(key_of, sorted(texts))) for texts in (clicks, others))
+
+    def apply(self, cells: Any, weights: Any, notes: Counter[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        clicked = _is_in(cells, self.positives)
+        return clicked.view(np.uint8), np.zeros(len(cells), bool), ~(clicked | _is_in(cells, self.negatives))
+
+    @cached_property
+    def _diagnosis(self) -> tuple[str, bool]:
+        """The remedy, and whether the cells that do not fit may be skipped. Worked out only for a bad row."""
+        seen = Counter(self.source.sample()[self.field])
+        keys = {cell: key_of(cell, self.source.decimal) for cell in seen}
+        unfit = Counter({cell: seen[cell] for cell in seen if keys[cell] not in self.positives + self.negatives})
+        if unfit.total() < 3:
+            return "Correct it, or name the values that mean a click with --positive", True
+        if not naming.present(list(unfit)):
+            click = next((cell for cell in seen if keys[cell] in self.positives), "1")
+            has_negatives = any(key in self.negatives for key in keys.values())
+            return f"If a row with no label was not clicked, pass --positive {click}", has_negatives
+        numbers = [naming.as_number(cell) for cell in naming.present(list(unfit))]
+        is_rare = unfit.total() < 0.1 * seen.total()
+        if all(0 < number < 1 for number in numbers):
+            remedy = "For click rates, name the column of their impressions with --weight, or pass --positive '>0'"
+            return remedy, is_rare
+        if all(number > 0 for number in numbers):
+            return (
+                "For counts of clicks, pass --impressions COL, or --positive '>0' if a row is one impression. For "
+                "ratings, pass a threshold such as --positive '>=4'"
+            ), is_rare
+        values = listing((repr(cell[:30]) for cell, _ in seen.most_common()), 8)
+        return f"The column holds {values}. Name those that mean a click with --positive", True
+
+    @property
+    def remedy(self) -> str:
+        return self._diagnosis[0]
+
+    @property
+    def may_skip(self) -> bool:
+        return self._diagnosis[1]
 
 
 def _exponent_spellings(sample: list[str], value: str) -> set[str]:
@@ -63,10 +132,55 @@ def _exponent_spellings(sample: list[str], value: str) -> set[str]:
     return {value + found[1] for cell in sample if (found := re.fullmatch(r"-?[01]((\.0+)?[eE]\+0+)", cell))}
 
 
-def _first_other(source: Source, field: int, click: int) -> int:
-    """Read on in a file that begins with clicks alone, as one sorted by label does."""
-    for piece in source.pieces(1 << 24):
-        for block in source.cells(piece, FieldRequest([], [field], [], len(source.columns))):
-            if len(others := block.keys[0][(block.keys[0] != click) & (block.keys[0] != 0)]):
-                return int(others[0])
-    return click
+class _NamedValues(LabelRule):
+    """The values of --positive are clicks, and all others are not."""
+
+    def __init__(self, label: Column, source: Source, field: int) -> None:
+        super().__init__(label, source, field)
+        self.positives = [key_of(value) for value in positive_values(label)]
+        self.negatives = [key for key in self._usual_keys()[1] if key not in self.positives]
+        self.empty_is_usual = not self.negatives
+
+    def apply(self, cells: Any, weights: Any, notes: Counter[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        clicked, empty = _is_in(cells, self.positives), cells == 0
+        if len(self.negatives) == 1:
+            third = f"rows have a third label value, and count as not clicked: only {self.label.positive} is a click"
+            notes[third] += int(np.count_nonzero(~(clicked | empty | _is_in(cells, self.negatives))))
+        return clicked.view(np.uint8), empty, np.zeros(len(cells), bool)
+
+
+class _Threshold(LabelRule):
+    description = "is not a number to compare with the threshold of --positive"
+
+    def __init__(self, label: Column, source: Source, field: int) -> None:
+        super().__init__(label, source, field)
+        if not (found := THRESHOLD.fullmatch(label.positive or "")):
+            raise PipelineError(f"The label's threshold is {label.positive!r}. Write it as in '>=4'.")
+        self.compare, self.threshold = _COMPARISONS[found[1]], float(found[2])
+
+    def apply(self, cells: Any, weights: Any, notes: Counter[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        numbers = self._numbers(cells)
+        return self.compare(numbers, self.threshold).view(np.uint8), np.isnan(numbers), np.isinf(numbers)
+
+
+class _Clicks(LabelRule):
+    """A count of clicks, or a rate. The weight is the count of impressions, and the result the count of clicks."""
+
+    def __init__(self, label: Column, source: Source, field: int) -> None:
+        super().__init__(label, source, field)
+        self.description = {
+            "count": "is not a count of clicks from 0 up to the row's impressions",
+            "rate": "is not a click rate from 0 to 1, or from 0% to 100%",
+        }[label.form]
+
+    def apply(self, cells: Any, weights: Any, notes: Counter[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        numbers = self._numbers(cells)
+        if self.label.form == "rate":
+            if (unread := np.isinf(numbers)).any():
+                numbers = np.where(unread, amounts.to_numbers(cells, "%", self.source.decimal) / 100, numbers)
+            unfit = (numbers < 0) | (numbers > 1)
+            clicks = np.nan_to_num(numbers).clip(0, 1) * weights
+        else:
+            clicks = np.nan_to_num(numbers).clip(-1, 1e38).astype(np.float32)
+            unfit = (clicks < 0) | (clicks > weights)
+        return clicks, np.isnan(numbers), unfit

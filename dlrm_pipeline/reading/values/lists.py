@@ -1,62 +1,71 @@
-"""List-valued cells to a fixed count of keys."""
+"""Cells that hold a list or words, to a fixed count of keys."""
 
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline.schema import FORMS
+from dlrm_pipeline.reading.values import accents, markers
+from dlrm_pipeline.schema import Column
 
-_BRACKETED = re.compile(r"\[.*\]", re.DOTALL)
-
-
-def detect_separator(cells: Sequence[str]) -> str:
-    """What separates the items of these cells. `auto` stands for any of the usual marks."""
-    bare = [cell for cell in cells if not _BRACKETED.fullmatch(cell)]
-    counts = {mark: sum(mark in cell for cell in bare) for mark in FORMS["list"][1:] if mark != " "}
-    best = max(counts, key=counts.__getitem__)
-    return best if counts[best] else " " if any(" " in cell for cell in bare) else "auto"
+# Chinese and Japanese put no space between words, so each of their characters counts as one.
+_ONE_CHARACTER_WORD = r"([\p{Han}\p{Hiragana}\p{Katakana}])"
+_BETWEEN_WORDS = r"[^\pL\pM\pN]+"
 
 
-def looks_like_list(cells: Sequence[str]) -> bool:
-    filled = [cell for cell in cells if cell]
-    return sum("|" in cell or _BRACKETED.fullmatch(cell) is not None for cell in filled) > 0.2 * len(filled)
+def _split_words(text: Any) -> Any:
+    import pyarrow.compute as pc
+
+    spaced = pc.replace_substring_regex(pc.utf8_lower(accents.compose(text)), _ONE_CHARACTER_WORD, r" \1 ")
+    return pc.split_pattern_regex(spaced, _BETWEEN_WORDS)
 
 
-def longest(cells: Sequence[str], separator: str) -> int:
-    import pyarrow as pa
+def _split_items(text: Any, column: Column) -> Any:
+    import pyarrow.compute as pc
 
-    return int(np.bincount(_items(pa.array(cells, pa.large_string()), separator)[1], minlength=1).max())
+    text = pc.utf8_trim_whitespace(text)
+    bracketed = pc.and_(pc.starts_with(text, "["), pc.ends_with(text, "]"))
+    if column.brackets != "[]":
+        opening, closing = column.brackets[0], column.brackets[1]
+        bracketed = pc.or_(bracketed, pc.and_(pc.starts_with(text, opening), pc.ends_with(text, closing)))
+    # Python and JSON put commas between items, and NumPy spaces.
+    inner = pc.replace_substring_regex(pc.utf8_slice_codeunits(text, 1, -1), r"""['"]\s+['"]""", ",")
+    inner = pc.if_else(pc.match_substring_regex(inner, "[,'\"]"), inner, pc.replace_substring(inner, " ", ","))
+    marks = "[|,;^]" if column.form == "auto" else re.escape(column.form)
+    return pc.if_else(bracketed, pc.split_pattern(inner, ","), pc.split_pattern_regex(text, marks))
 
 
-def _items(array: Any, separator: str) -> tuple[np.ndarray, np.ndarray]:
-    """The keys of all items that are not empty, and the row of each."""
+def _item_keys(array: Any, column: Column, compose_accents: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The keys of all items that are neither empty nor markers, and the row of each."""
     import pyarrow.compute as pc
 
     from dlrm_pipeline.reading.values import arrow
 
-    if arrow.is_list(array):
-        items, rows = (array.flatten(), np.repeat(np.arange(len(array)), pc.list_value_length(array).fill_null(0)))
-    else:
-        text = pc.utf8_trim_whitespace(arrow.as_text(array))
-        bracketed = pc.and_(pc.starts_with(text, "["), pc.ends_with(text, "]"))
-        # Python and JSON put commas between items, and NumPy spaces.
-        inner = pc.replace_substring_regex(pc.utf8_slice_codeunits(text, 1, -1), r"""['"]\s+['"]""", ",")
-        inner = pc.if_else(pc.match_substring_regex(inner, "[,'\"]"), inner, pc.replace_substring(inner, " ", ","))
-        marks = "[|,;^]" if separator == "auto" else re.escape(separator)
-        lists = pc.if_else(bracketed, pc.split_pattern(inner, ","), pc.split_pattern_regex(text, marks))
-        items, rows = pc.utf8_trim(lists.flatten(), " '\""), np.asarray(pc.list_parent_indices(lists))
-    keys = arrow.to_keys([items], len(items))[0][0]
-    return keys[keys != 0], rows[keys != 0]
+    is_split = arrow.is_list(array) and column.role == "list"
+    if not is_split:
+        text = arrow.as_text(markers.with_nulls(array, column.missing))
+        array = _split_words(text) if column.role == "text" else _split_items(text, column)
+    items = array.flatten() if is_split else pc.utf8_trim(array.flatten(), " '\"")
+    rows = np.repeat(np.arange(len(array)), pc.list_value_length(array).fill_null(0))
+    keys = arrow.to_keys([accents.compose(items) if compose_accents else items], len(items))[0][0]
+    wanted = (keys != 0) & ~np.isin(keys, markers.keys_of(column.missing)) if column.missing else keys != 0
+    return keys[wanted], rows[wanted]
 
 
-def to_keys(array: Any, separator: str, length: int) -> tuple[np.ndarray, int]:
-    """uint64 [length, rows] of each list's first items, padded with 0, and the count of longer lists."""
-    keys, rows = _items(array, separator)
-    counts = np.bincount(rows, minlength=len(array))
-    positions = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
-    fits = positions < length
+def lengths(cells: list[str], column: Column) -> np.ndarray:
+    """The count of items in each cell."""
+    import pyarrow as pa
+
+    return np.bincount(_item_keys(pa.array(cells, pa.large_string()), column, False)[1], minlength=len(cells))
+
+
+def to_keys(array: Any, column: Column, compose_accents: bool) -> tuple[np.ndarray, int]:
+    """uint64 [max_length, rows] of the items that each list keeps, padded with 0, and the count of longer lists."""
+    keys, rows = _item_keys(array, column, compose_accents)
+    counts, length = np.bincount(rows, minlength=len(array)), column.max_length
+    left_out = np.maximum(counts - length, 0) if column.last else 0
+    positions = np.arange(len(rows)) - (np.cumsum(counts) - counts + left_out)[rows]
+    fits = (positions >= 0) & (positions < length)
     padded = np.zeros((length, len(array)), np.uint64)
     padded[positions[fits], rows[fits]] = keys[fits]
     return padded, int(np.count_nonzero(counts > length))

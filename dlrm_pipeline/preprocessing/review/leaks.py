@@ -1,0 +1,78 @@
+"""Columns that give the label away."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from dlrm_pipeline.base.arrays import Arrays
+from dlrm_pipeline.preprocessing.review.sample import SampledInput
+from dlrm_pipeline.storage.dataset import Finding
+
+_TELLING_ACCURACY = 0.95
+_COMMON_CLASS = 0.6
+_MIN_ROWS = 10
+_NUMBER_BINS = 64
+
+
+def leak_finding(column: str, evidence: str) -> Finding:
+    remedy = f"Unless it is known before the outcome, pass --ignore {column}."
+    return Finding("leak", (column,), f"Column {column} may leak the label: {evidence}. {remedy}")
+
+
+def find_leaks(inputs: list[SampledInput], rows: Arrays, click_rate: float) -> Iterator[Finding]:
+    """`rows` hold both classes alike, and `click_rate` is that of all training rows."""
+    clicked = rows["labels"] > 0
+    weights = rows["weights"].astype(np.float64) if "weights" in rows else np.ones(len(clicked))
+    if min(np.count_nonzero(weights[clicked]), np.count_nonzero(weights[~clicked])) < _MIN_ROWS:
+        return
+    balanced = weights / np.where(clicked, weights[clicked].sum(), weights[~clicked].sum()) / 2
+    reported = set()
+    for sampled in inputs:
+        if sampled.column not in reported and (evidence := _evidence(sampled, clicked, balanced, click_rate)):
+            reported.add(sampled.column)
+            yield leak_finding(sampled.column, evidence)
+
+
+def _evidence(sampled: SampledInput, clicked: np.ndarray, weights: np.ndarray, click_rate: float) -> str | None:
+    # Many honest values rule the rare outcome out, as a child has no income. None guarantees it.
+    classes = (("clicked", clicked, click_rate), ("unclicked", ~clicked, 1 - click_rate))
+    rare = {word: own for word, own, rate in classes if rate < _COMMON_CLASS}
+    for word, own in ({"clicked": clicked} | rare).items():
+        if share := _share_if_exclusive(sampled.filled, own, 0.01):
+            return f"it has a value only in {word} rows ({share:.0%} of them)"
+    for word, own in rare.items():
+        if share := _share_if_exclusive(~sampled.filled, own, 0.05):
+            return f"it is empty only in {word} rows ({share:.0%} of them)"
+    if sampled.is_numeric and sampled.values.shape[1] > 1:
+        return None
+    if (accuracy := _accuracy(_binned(sampled), clicked, weights)) >= _TELLING_ACCURACY:
+        return f"it alone tells the label of {accuracy:.0%} of the rows"
+    for word, own in rare.items():
+        if share := _share_if_exclusive(sampled.codes != np.bincount(sampled.codes[~own]).argmax(), own, 0.05):
+            return f"it departs from its usual value only in {word} rows ({share:.0%} of them)"
+    return None
+
+
+def _share_if_exclusive(marked: np.ndarray, own: np.ndarray, least: float) -> float:
+    """The marked share of one class, if chance would mark many rows of the other class and next to none are."""
+    count, others = np.count_nonzero(marked & own), np.count_nonzero(marked & ~own)
+    share = count / np.count_nonzero(own)
+    expected = share * np.count_nonzero(~own)
+    # The chance that all marked rows fall in this class, which holds `own.mean()` of all rows.
+    is_significant = count >= _MIN_ROWS and count * -np.log(own.mean()) >= 12
+    return float(share) if share >= least and is_significant and others <= expected / 100 else 0.0
+
+
+def _binned(sampled: SampledInput) -> np.ndarray:
+    codes, bins = sampled.codes, min(_NUMBER_BINS, len(sampled.codes) // 8)
+    if not sampled.is_numeric or codes.max() < bins:
+        return codes
+    counts = np.bincount(codes)
+    return np.where(sampled.filled, ((np.cumsum(counts) - counts / 2) * bins / len(codes)).astype(int)[codes], bins)
+
+
+def _accuracy(groups: np.ndarray, clicked: np.ndarray, weights: np.ndarray) -> float:
+    """Of guessing each label from the other rows of its group. The weights of each class add up to a half."""
+    signed = np.where(clicked, weights, -weights)
+    votes = np.bincount(groups, signed)[groups] - signed
+    return float((1 + (np.sign(votes) * signed).sum()) / 2)

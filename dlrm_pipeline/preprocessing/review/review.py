@@ -1,0 +1,77 @@
+"""The last stage of preprocessing. It reads the counts and a few thousand rows, so it is quick at any size."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+
+from dlrm_pipeline.base.arrays import map_array
+from dlrm_pipeline.encoding.encoder import Encoder
+from dlrm_pipeline.options.data import USUAL_MIN_COUNT
+from dlrm_pipeline.preprocessing.planning import Job
+from dlrm_pipeline.preprocessing.review.columns import find_few_values_kept, find_redundant
+from dlrm_pipeline.preprocessing.review.leaks import find_leaks
+from dlrm_pipeline.preprocessing.review.sample import both_classes, inputs_of
+from dlrm_pipeline.preprocessing.review.splits import find_shifts
+from dlrm_pipeline.schema import FIRST_ID, RARE_ID
+from dlrm_pipeline.storage.dataset import Finding, Manifest, weight_totals
+from dlrm_pipeline.storage.encoder_files import complete_encoder, unfinished_encoder
+from dlrm_pipeline.storage.stored_split import Split
+
+_MIN_ROWS = 30
+
+
+def review(job: Job, manifest: Manifest, folder: Path) -> Manifest:
+    """Add the findings to the manifest, and to the encoder in `folder` the shares that scoring compares rows with."""
+    splits = {
+        split: Split(
+            {
+                name: map_array(folder / split / f"{name}.npy", spec.dtype, (rows, *spec.row_shape))
+                for name, spec in job.schema.arrays.items()
+            }
+        )
+        for split, rows in manifest.rows.items()
+    }
+    if job.schema.weight:
+        totals = {name: weight_totals(split.arrays) for name, split in splits.items()}
+        manifest = dataclasses.replace(manifest, weight_totals=totals)
+    encoder = _complete_encoder(job, manifest, folder)
+    found = _findings(job, manifest, encoder, splits) if splits["train"].rows >= _MIN_ROWS else []
+    return dataclasses.replace(
+        manifest, findings=tuple(sorted([*job.doubts, *found], key=lambda one: one.kind != "leak"))
+    )
+
+
+def _findings(job: Job, manifest: Manifest, encoder: Encoder, splits: dict[str, Split]) -> list[Finding]:
+    schema, train, record = job.schema, splits["train"], encoder.record
+    rows = both_classes(train, manifest.clicks["train"], is_shuffled=job.options.randomize == "total")
+    inputs = inputs_of(schema, rows)
+    filled_rows = {name: share * train.rows for name, share in record.filled_shares.items()}
+    unclicked, clicked = manifest.totals_before_downsampling("train")
+    findings = list(find_leaks(inputs, rows, clicked / (unclicked + clicked)))
+    findings += find_few_values_kept(schema, record.unseen_shares, filled_rows)
+    findings += find_redundant(schema, train, inputs, {name for finding in findings for name in finding.columns})
+    for name, given in (("val", job.val), ("test", job.test)):
+        findings += find_shifts(name, splits[name], manifest, encoder, job.options, bool(given))
+    return findings
+
+
+def _complete_encoder(job: Job, manifest: Manifest, folder: Path) -> Encoder:
+    schema, encoder = job.schema, unfinished_encoder(folder)
+    first_parts = {name: name for name in (*schema.scalars, *(feature.name for feature in schema.features))}
+    first_parts |= {vector.name: schema.dense[vector.start] for vector in schema.vectors}
+    record = dataclasses.replace(
+        encoder.record,
+        composed_accents=job.composes_accents,
+        filled_shares={name: 1 - manifest.columns[part].missing for name, part in first_parts.items()},
+        unseen_shares={one.name: _unseen_share(encoder, one.name) for one in schema.features if not encoder.hash_size},
+    )
+    return complete_encoder(folder, record)
+
+
+def _unseen_share(encoder: Encoder, feature: str) -> float:
+    """The share of training values that would have no id if their own row were left out."""
+    counts = encoder.counts(feature)
+    kept, rare = counts[FIRST_ID:], int(counts[RARE_ID])
+    min_count = encoder.min_count or (int(kept.min(initial=USUAL_MIN_COUNT)) if rare else 1)
+    return (rare + min_count * int(np.count_nonzero(kept == min_count))) / max(rare + int(kept.sum()), 1)

@@ -1,0 +1,66 @@
+"""The role that a column's values suggest."""
+
+import dataclasses
+import re
+
+from dlrm_pipeline.errors import listing
+from dlrm_pipeline.preprocessing.roles import lists, names, numbers, times
+from dlrm_pipeline.preprocessing.roles.values import Guess, Values
+from dlrm_pipeline.reading.source import Source
+from dlrm_pipeline.schema import Column
+
+_AMOUNT_OR_DATE = re.compile(
+    r"[$€£¥]?\s?[-+]?\d[\d.,\s']*(\s?[%$€£¥]|\s[A-Za-z]{1,3}|(?<=\.\d)[kKMB])?"
+    r"|(\d\d?\.?[-\s][^\W\d]{3,}\.?|[A-Z][a-z]+\.? \d\d?,)[-\s]\d{2,4}\b.*|\d{1,4}[-/]\d\d?[-/]\d{2,4}[T ]\d\d?:\d\d.*"
+)
+
+
+def guess_role(values: Values, source: Source) -> Guess:
+    name, decimal = values.name, source.options.decimal
+    if not values:
+        role = "dense" if names.hinted_role(name) == "dense" else "categorical"
+        return Guess(Column(name, role), "empty so far; its name")
+    markers = values.usual_markers()
+    unmarked = values.without(markers)
+    guess = (
+        times.guess_time(unmarked)
+        or lists.guess_vector(unmarked)
+        or lists.guess_list(unmarked, bool(decimal) or getattr(source, "delimiter", "") == ";")
+        or numbers.guess_number(unmarked, source.named)
+    )
+    may_be_amounts = not guess or (guess.column.role == "dense" and not unmarked.mostly(numbers.is_number, 1))
+    if may_be_amounts and (amount := numbers.amount_column(unmarked, decimal, any_unit=False)):
+        guess = Guess(amount, "amounts")
+    if guess:
+        return with_markers(guess, values, markers)
+    return lists.guess_text(values) or Guess(Column(name, "categorical"), "text", _doubt_about_text(values, source))
+
+
+def with_markers(guess: Guess, values: Values, markers: tuple[str, ...]) -> Guess:
+    """In a category or a list, a marker is one more value."""
+    if not markers or guess.column.role not in ("dense", "time", "vector"):
+        return guess
+    share = values.share(markers.__contains__)
+    doubt = (
+        f"Column {values.name} holds {listing(map(repr, markers))} in {share:.1%} of its sampled values, which is read "
+        f"as missing. Confirm that with --missing '{','.join(markers)}', or pass --categorical {values.name}."
+    )
+    return Guess(dataclasses.replace(guess.column, missing=markers), guess.reason, f"{guess.doubt} {doubt}".strip())
+
+
+def _doubt_about_text(values: Values, source: Source) -> str:
+    name, words = values.name, [cell for cell in values.counts if not numbers.is_number(cell)]
+    if 0 < len(words) <= 3 and len(values.counts) >= 20:
+        rest = numbers.guess_number(values.without(words), source.named)
+        if rest and rest.column.role == "dense":
+            return (
+                f"Column {name} is read as categories, though it holds numbers except for {listing(map(repr, words))}. "
+                f"If that means no value, pass --missing '{','.join(words)}'; if not, pass --categorical {name}."
+            )
+    if words and values.mostly(_AMOUNT_OR_DATE.fullmatch) and values.example.count(".") < 3:
+        return (
+            f"Column {name} is read as categories, though values such as {words[0]!r} may be amounts or dates. If they "
+            f"are, give them all one unit and pass --dense {name}, or save them as in 2024-03-31 09:30; if not, pass "
+            f"--categorical {name}."
+        )
+    return ""

@@ -1,0 +1,134 @@
+"""Telling amounts from ids, and finding the currency sign or unit of an amount."""
+
+import math
+import re
+from collections import Counter
+
+import numpy as np
+
+from dlrm_pipeline.preprocessing.roles import names
+from dlrm_pipeline.preprocessing.roles.values import Guess, Values
+from dlrm_pipeline.reading import naming
+from dlrm_pipeline.reading.values.amounts import GROUP_MARKS, SPACES
+from dlrm_pipeline.reading.values.decimals import detect_decimal
+from dlrm_pipeline.schema import Column
+
+INTEGER = re.compile(r"-?\d+([.,]0+)?")
+_ID_DIGITS = re.compile(r"0\d+|-?\d{12,}|\d+e\d{3,}")
+_CURRENCY = (
+    r"[A-Z]{0,2}[$¢-¥\u20a0-\u20bf]|USD|EUR|GBP|JPY|CNY|RMB|INR|BRL|CAD|AUD|CHF|SEK|NOK|DKK|PLN|RUB|KRW|MXN"
+    r"|Rs\.?|Rp|kr\.?|zł|Kč|元|円"
+)
+_USUAL_UNIT = re.compile(
+    rf"{_CURRENCY}|%|‰|°[CF]?|[mk]?g|lbs?|oz|[mck]?m|mi|mile|ft|[mnµ]?s|sec|second|min|minute|h|hr|hour|day|week|month"
+    r"|year|yr|[kKMGT]i?B|[kKMG]bps|px|mph|km/h|[mk]?Wh?|m[lL]|mAh|m²|m2|sqft"
+)
+_AMOUNT = re.compile(
+    rf"\(?[-+\u2212]?(?:(?P<before>{_CURRENCY})[{SPACES}]*)?[-+]?(?P<number>\d{{1,3}}(?:[{GROUP_MARKS}]\d{{3}})+(?:[.,]\d+)?"
+    rf"|\d(?:[\d.,]*\d)?|\.\d+)(?:[{SPACES}]*(?P<after>{_USUAL_UNIT.pattern}|[^\W\d_]{{1,12}}))?\)?"
+)
+_FIRST_YEAR, _LAST_YEAR = 1800, 2200
+
+
+def is_number(cell: str) -> bool:
+    return bool(naming.NUMBER.fullmatch(cell)) and cell.count(".") < 3
+
+
+def guess_number(values: Values, named: bool) -> Guess | None:
+    """A few cells of text do not make a numeric column categorical. They are reported as bad rows."""
+    if not values.mostly(is_number, 0.95):
+        return None
+    name, numbers = values.name, [cell for cell in values.counts if is_number(cell)]
+    dense, category = Column(name, "dense"), Column(name, "categorical")
+    if any(map(_ID_DIGITS.fullmatch, numbers)) and values.mostly(INTEGER.fullmatch):
+        return Guess(category, "digits with leading zeros, or too long for amounts")
+    hint = names.hinted_role(name) if named else None
+    if hint == "dense" or max(map(len, numbers)) > 30 or not all(map(INTEGER.fullmatch, numbers)):
+        return Guess(dense, "numbers")
+    if hint == "categorical":
+        return Guess(category, "whole numbers, named as a code")
+    counts = Counter[int]()
+    for cell in numbers:
+        counts[int(re.split("[.,]", cell)[0])] += values.counts[cell]
+    if reason := _sign_of_ids(counts):
+        return Guess(category, reason)
+    doubt = (
+        f"Column {name} is read as amounts, though its whole numbers repeat and are spread evenly, as ids are. If they "
+        f"are ids, pass --categorical {name}; if not, pass --dense {name}."
+    )
+    return Guess(dense, "numbers", doubt if _is_spread_evenly(counts) else "")
+
+
+def _sign_of_ids(counts: Counter[int]) -> str | None:
+    distinct, total, low, high = sorted(counts), counts.total(), min(counts), max(counts)
+    if low >= 100_000 and len(distinct) < total / 5:
+        return "a few large whole numbers that repeat"
+    if low < -1 or counts[0] > 0.3 * total or _FIRST_YEAR <= low <= high <= _LAST_YEAR:
+        return None
+    if low > _LAST_YEAR and high - low < low / 10 and len(distinct) < total / 5:
+        return "whole numbers in a narrow range that repeat"
+    # Amounts are often rounded to fives or end in 9, and their sizes differ by orders of magnitude.
+    is_rounded = max(sum(counts[value] for value in distinct if value % 5 == rest) for rest in (0, 4)) > 0.7 * total
+    is_skewed = distinct[len(distinct) // 2] < distinct[len(distinct) * 9 // 10] / 8
+    if is_skewed or (is_rounded and np.mean([value % 5 in (0, 4) for value in distinct]) > 0.55):
+        return None
+    if len(distinct) >= 20 and low >= 10**7 and len(str(low)) == len(str(high)) and len(distinct) < 0.95 * total:
+        return "long whole numbers of one length"
+    if (len(distinct) >= 10 or distinct[len(distinct) // 2] >= 1000) and _is_scattered(counts):
+        return "whole numbers that repeat, unlike their neighbours"
+    return None
+
+
+def _is_scattered(counts: Counter[int]) -> bool:
+    """Two amounts are about as likely to differ by one step as to be equal. Two ids are far likelier to be equal."""
+    step = math.gcd(*counts)
+    step = step if 0 < step <= 60 or step.bit_count() == 1 else 1
+    # The commonest value may be a default, and the smallest counts fall too steeply to be compared.
+    usual = counts.most_common(1)[0][0]
+    compared = [value for value in counts if value != usual and value > 2 * step]
+    equal = sum(counts[value] * (counts[value] - 1) for value in compared)
+    adjacent = sum(counts[value] * (counts[value - step] + counts[value + step]) / 2 for value in compared)
+    return sum(counts[value] > 1 for value in compared) >= 3 and equal > 2.5 * adjacent + 20
+
+
+def _is_spread_evenly(counts: Counter[int]) -> bool:
+    """Like ids that were numbered from 0 or 1. Most amounts crowd around some value."""
+    high = max(counts)
+    if min(counts) not in (0, 1) or high <= 101 or not high / 2 < len(counts) < counts.total() / 2:
+        return False
+    quarters = np.bincount([4 * value // (high + 1) for value in counts], list(counts.values()))
+    return bool(quarters.max() < 1.5 * quarters.min())
+
+
+def dense_column(values: Values, decimal: str | None) -> Column:
+    """For --dense. A few cells with a unit among plain numbers are bad rows, unless the unit is a usual one."""
+    any_unit = not values.mostly(is_number, 0.95)
+    return amount_column(values, decimal, any_unit) or Column(values.name, "dense")
+
+
+def amount_column(values: Values, decimal: str | None, any_unit: bool) -> Column | None:
+    """The column for numbers that all have one unit. `decimal` is the value of --decimal."""
+    if not values.mostly(_AMOUNT.fullmatch, 0.95):
+        return None
+    found = [match for cell in values.counts if (match := _AMOUNT.fullmatch(cell))]
+    units = {unit for match in found for unit in (match["before"], match["after"]) if unit}
+    units -= {f"{unit}s" for unit in units}
+    unit = next(iter(units), "")
+    numbers = [re.sub(f"[{GROUP_MARKS}]", "", match["number"]) for match in found]
+    if len(units) > 1 or any(number.count(".") > 2 for number in numbers):
+        return None
+    if not unit and all(is_number(match[0]) for match in found):
+        return None
+    # Digits in groups that are all of one length are phone numbers or the like.
+    is_usual = (
+        _USUAL_UNIT.fullmatch(unit) or _USUAL_UNIT.fullmatch(unit[:-1]) if unit else len({*map(len, numbers)}) > 1
+    )
+    if not any_unit and not is_usual:
+        return None
+    if decimal:
+        has_comma = decimal == "comma"
+    elif unit in ("$", "£", "¥", "USD", "GBP") and not any(re.search(r",\d\d?$", number) for number in numbers):
+        has_comma = False
+    else:
+        has_comma = detect_decimal("The input", {values.name: numbers}, unit in ("€", "EUR"))[0] == ","
+    return Column(values.name, "dense", "amount-comma" if has_comma else "amount", unit=unit)

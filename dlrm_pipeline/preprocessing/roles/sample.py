@@ -1,0 +1,125 @@
+"""The rows that roles are guessed from. They are taken from all over the inputs, since logs are often sorted."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.reading import naming
+from dlrm_pipeline.reading.source import CELLS_PER_BLOCK, SAMPLE_ROWS, Cells, FieldRequest, Piece, Source
+
+Item = TypeVar("Item")
+_ROWS, _MAX_CHARACTERS = 10_000, 8_000_000
+_PLACES = 16
+# A compressed or quoted file can only be read from its start, so these bound the time that sampling takes.
+_MAX_CELLS_TO_SCAN, _MAX_ROWS_TO_SEARCH = 4_000_000, 5_000_000
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+
+class Sample:
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self.columns = sources[0].columns
+        self.sources = [source for source in sources if set(source.columns) == set(self.columns)]
+        self._cells: dict[str, list[str]] = {}
+
+    @cached_property
+    def head(self) -> dict[str, list[str]]:
+        """The first rows, in order."""
+        head: dict[str, list[str]] = {name: [] for name in self.columns}
+        for source in self.sources:
+            if (wanted := SAMPLE_ROWS - len(head[self.columns[0]])) > 0:
+                for name, cells in zip(source.columns, source.sample(wanted), strict=True):
+                    head[name] += cells
+        return head
+
+    def __getitem__(self, name: str) -> list[str]:
+        self.read([name])
+        return self._cells[name]
+
+    def read(self, names: Sequence[str]) -> None:
+        """Sample these columns in one pass."""
+        if not (names := [name for name in dict.fromkeys(names) if name not in self._cells]):
+            return
+        self._cells |= {name: self.head[name] for name in names}
+        rows, first_rows = sum(source.estimated_rows() for source in self.sources), len(self.head[names[0]])
+        if first_rows == SAMPLE_ROWS or rows > 1.05 * first_rows + 25:
+            with suppress(PipelineError):  # A damaged file is reported when it is read in order.
+                self._cells |= self._spread(names, rows)
+                self._cells |= self._later_values([name for name in names if not naming.present(self._cells[name])])
+
+    def _spread(self, names: list[str], rows: int) -> dict[str, list[str]]:
+        sources = _evenly(self.sources, _PLACES)
+        places = [(source, piece) for source in sources for piece in _pieces(source, -(-_PLACES // len(sources)))]
+        characters = sum(len(cell) + 1 for cells in self.head.values() for cell in cells[:100]) / 100
+        wanted = min(_ROWS, max(int(_MAX_CHARACTERS / max(characters, 1)), 500))
+        scanned = max(_MAX_CELLS_TO_SCAN // len(self.columns), wanted) // max(len(places), 1) + 1
+        share = wanted / max(min(rows, scanned * len(places)), 1)
+        found: dict[str, list[str]] = {name: [] for name in names}
+        for source, piece in places:
+            first = 0
+            for block in _blocks(source, [piece], names, scanned):
+                # The choice depends on a row's number alone, and does not fall in step with a period of the data.
+                numbers = first + np.arange(len(block.numbers))
+                chosen = (numbers < scanned) & (numbers * _GOLDEN_RATIO % 1 < share)
+                chosen[list(block.problems)] = False
+                for name, array in zip(names, block.texts, strict=True):
+                    found[name] += _texts(array, np.flatnonzero(chosen))
+                if (first := first + len(numbers)) >= scanned:
+                    break
+        return {name: cells for name, cells in found.items() if naming.present(cells)}
+
+    def _later_values(self, names: list[str]) -> dict[str, list[str]]:
+        """Read on for the first values of columns that have had none."""
+        found: dict[str, list[str]] = {name: [] for name in names}
+        rows = 0
+        for source in self.sources if names else ():
+            for block in _blocks(source, source.pieces(1 << 24), names, CELLS_PER_BLOCK):
+                for name, array in zip(names, block.texts, strict=True):
+                    if (wanted := 1000 - len(found[name])) > 0:
+                        found[name] += _texts(array, _filled_rows(array)[: min(wanted, _MAX_ROWS_TO_SEARCH - rows)])
+                rows += len(block.numbers)
+                if rows >= _MAX_ROWS_TO_SEARCH or all(len(cells) >= 1000 for cells in found.values()):
+                    return found
+        return found
+
+
+def _evenly(items: list[Item], most: int) -> list[Item]:
+    return [items[index] for index in np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]
+
+
+def _pieces(source: Source, count: int) -> list[Piece]:
+    size = source.size or 6 * source.estimated_rows() * len(source.columns)
+    return _evenly(source.pieces(size // count + 1), 2 * count)
+
+
+def _blocks(source: Source, pieces: list[Piece], names: list[str], most_rows: int) -> Iterator[Cells]:
+    cells_per_row = max(len(source.columns), CELLS_PER_BLOCK // most_rows)
+    request = FieldRequest([], [], [source.columns.index(name) for name in names], cells_per_row)
+    for piece in pieces:
+        yield from source.cells(piece, request)
+
+
+def _texts(array: Any, rows: np.ndarray) -> list[str]:
+    """Empty for a type that has no text form. Reading it later gives the error."""
+    import pyarrow as pa
+
+    from dlrm_pipeline.reading.values import arrow
+
+    try:
+        return [(cell or "").strip() for cell in arrow.as_text(array.take(rows)).to_pylist()]
+    except pa.ArrowException:
+        return []
+
+
+def _filled_rows(array: Any) -> np.ndarray:
+    import pyarrow as pa
+
+    from dlrm_pipeline.reading.values import arrow
+
+    try:
+        return np.flatnonzero(~np.isnan(arrow.to_numbers(array)))
+    except pa.ArrowException:
+        return np.empty(0, np.int64)

@@ -1,0 +1,107 @@
+"""Telling how a column writes its times, and pairing a date with the clock beside it."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from dlrm_pipeline.errors import PipelineError, listing
+from dlrm_pipeline.preprocessing.roles import names
+from dlrm_pipeline.preprocessing.roles.values import Guess, Values
+from dlrm_pipeline.reading import naming
+from dlrm_pipeline.reading.values.times import PATTERNS
+from dlrm_pipeline.schema import FORMS, Column
+
+_DIGITS_ONLY = ("yyyymmdd", "compact", "yymmddhh", "epoch", "excel")
+_EPOCH = re.compile(r"([12]\d{9}|[3-9]\d{8})(\d{3}){0,3}(\.\d+)?")
+_RECENT_EPOCH = re.compile(r"(1[0-8]\d{8}|9\d{8})(\d{3})?")
+# The days of the years 1982 to 2064.
+_EXCEL_DAY = re.compile(r"[3-5]\d{4}([.,]\d+)?")
+_LIKE_A_VERSION = re.compile(r"(?!\d\d[-.]\d\d[-.](\d\d){1,2}$)\d{1,4}([-.])\d\d?\2\d\d?")
+_TIME_OF_DAY = re.compile(r"[T ]\s?(?!0?0:00(:00(\.0+)?)?(Z|\+00:?00)?$)\d\d?:\d\d")
+_REASON = "timestamps, used as hour and weekday"
+
+
+def _test(form: str) -> Callable[[str], Any]:
+    if form in PATTERNS:
+        patterns = list(map(re.compile, PATTERNS[form]))
+        return lambda cell: any(pattern.fullmatch(cell) for pattern in patterns)
+    return (_EPOCH if form == "epoch" else _EXCEL_DAY).fullmatch
+
+
+def _detect_form(values: Values, digits_too: bool) -> str | None:
+    forms = [form for form in FORMS["time"] if form not in _DIGITS_ONLY] + list(_DIGITS_ONLY if digits_too else ())
+    shares = {form: values.share(test) for form in forms if values.mostly(test := _test(form))}
+    best = [form for form in shares if shares[form] == max(shares.values())]
+    if "year-first" in best and len(best) > 1:
+        # Of a date's first and last number, the year is the one that changes less.
+        parts = [re.split(r"\D", cell) for cell in filter(_test("year-first"), values.counts)]
+        is_year_first = len({part[0] for part in parts}) < len({part[2] for part in parts})
+        best = ["year-first"] if is_year_first else [form for form in best if form != "year-first"]
+    if best[:2] == ["day-first", "month-first"]:
+        raise PipelineError(
+            f"Column {values.name}: {values.example!r} may have the day or the month first. Pass --time "
+            f"{values.name}:day-first or --time {values.name}:month-first."
+        )
+    return next(iter(best), None)
+
+
+def guess_time(values: Values) -> Guess | None:
+    name, hinted = values.name, names.hints_at_time(values.name)
+    if not hinted and values.mostly(_LIKE_A_VERSION.fullmatch) and not values.mostly(re.compile(r"\d{4}-").match):
+        return None
+    form = _detect_form(values, digits_too=hinted)
+    if form == "excel" and not _has_excel_days(values):
+        form = None
+    if form == "clock":
+        is_duration = names.hinted_role(re.sub("(?i)time", "", name)) == "dense"
+        return None if is_duration else Guess(Column(name, "time", form), "times of day, used as the hour")
+    if form:
+        return Guess(Column(name, "time", form), _REASON)
+    if hinted or names.hinted_role(name) or len(values.counts) < max(20, values.total / 2):
+        return None
+    if values.mostly(_test("compact"), 1):
+        return Guess(Column(name, "time", "compact"), _REASON)
+    if values.mostly(_RECENT_EPOCH.fullmatch, 1) and _spans_like_a_log(values):
+        doubt = (
+            f"Column {name} is read as times, as values such as {values.example} look like a count from 1970. If they "
+            f"are not, pass --dense {name} or --categorical {name}."
+        )
+        return Guess(Column(name, "time", "epoch"), _REASON, doubt)
+    return None
+
+
+def _has_excel_days(values: Values) -> bool:
+    """Durations can be of the same size, but are not within a few years' worth of each other."""
+    days = [naming.as_number(cell) for cell in filter(_EXCEL_DAY.fullmatch, values.counts)]
+    return "date" in values.name.lower() or max(days) - min(days) < 4000
+
+
+def _spans_like_a_log(values: Values) -> bool:
+    seconds = [int(cell[:-3] if len(cell) > 10 else cell) for cell in values.counts]
+    return max(3600, 2 * len(seconds)) < max(seconds) - min(seconds) < 20 * 365 * 86_400
+
+
+def flagged_time(values: Values, form: str) -> Column:
+    """The column for --time, with the form that the flag gives or else the one that fits."""
+    name = values.name
+    if form == "epoch":
+        others = (other for other in _DIGITS_ONLY if other != form and values.mostly(_test(other)))
+        if other := next((other for other in others if other != "excel" or _has_excel_days(values)), None):
+            raise PipelineError(
+                f"Column {name} holds values such as {values.example}, which are not a count from 1970 but dates of "
+                f"the form {other}. Pass --time {name}:{other}."
+            )
+    if not (found := form or _detect_form(values, digits_too=True)):
+        raise PipelineError(
+            f"Column {name} holds values such as {listing(map(repr, list(values.counts)[:2])) or 'none'}, which are "
+            f"not times of a known form. Pass --time {name}:FORM with one of {listing(FORMS['time'])}."
+        )
+    return Column(name, "time", found)
+
+
+def is_date_alone(column: Column, values: Values) -> bool:
+    if column.form == "excel":
+        return values.mostly(re.compile(r"\d+([.,]0+)?").fullmatch, 1)
+    return column.form not in ("clock", "compact", "epoch", "yymmddhh", "web-server") and not values.share(
+        _TIME_OF_DAY.search
+    )

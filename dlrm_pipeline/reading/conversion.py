@@ -1,0 +1,132 @@
+"""The columns that need more than the scanner gives: markers, amounts, vectors, lists, words and times."""
+
+from typing import Any
+
+import numpy as np
+
+from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.reading import peers
+from dlrm_pipeline.reading.binding import Binding, ColumnRequest
+from dlrm_pipeline.reading.source import NOT_A_NUMBER, Cells, RowProblem, Source
+from dlrm_pipeline.reading.values import amounts, lists, markers, times, vectors
+from dlrm_pipeline.reading.values.cells import MAX_FLOAT32
+from dlrm_pipeline.schema import Column
+
+
+def mark_bad_rows(cells: Cells, bad: np.ndarray, problem: RowProblem) -> None:
+    for row in np.flatnonzero(bad).tolist():
+        cells.problems.setdefault(row, problem)
+
+
+class Conversion:
+    """One block of cells, as the schema's `dense` array and its keys. Cells that do not fit become its problems."""
+
+    def __init__(self, cells: Cells, source: Source, wanted: ColumnRequest, binding: Binding) -> None:
+        self.cells, self.source, self.wanted, self.binding = cells, source, wanted, binding
+        self.schema = wanted.schema
+        self.texts = {column.name: text for column, text in zip(binding.derived, cells.texts, strict=False)}
+        self.seconds: dict[str, np.ndarray] = {}
+        """Of each time column."""
+        for name, array in self.texts.items():
+            self._check_type(name, array)
+
+    def _check_type(self, name: str, array: Any) -> None:
+        import pyarrow as pa
+
+        from dlrm_pipeline.reading.values import arrow
+
+        items = array.type.value_type if arrow.is_list(array) else array.type
+        if pa.types.is_nested(items):
+            raise PipelineError(
+                f"{self.source.name}, column {name}: values of type {array.type} cannot be read. Convert the column "
+                "to text, or --ignore it."
+            )
+
+    def dense(self) -> np.ndarray:
+        """float32 [rows, N]"""
+        columns = self.schema.having("dense") + self.schema.having("vector") if self.texts else []
+        if any(column.name in self.texts for column in columns):
+            direct = iter(self.cells.numbers.T)
+            parts = [self._numbers(column) if column.name in self.texts else next(direct) for column in columns]
+            dense = np.column_stack(parts)
+        else:
+            dense = np.ascontiguousarray(self.cells.numbers[:, : len(self.schema.dense)])
+        for column in (column for column in self.binding.adjusted if column.role == "dense"):
+            values = dense[:, self.schema.scalars.index(column.name)]
+            values[np.isin(values, markers.numbers_of(column.missing))] = np.nan
+            if column.form == "clipped":
+                np.fmax(values, 0, out=values)
+        return dense
+
+    def keys(self) -> np.ndarray:
+        """uint64 [S, rows]"""
+        categories = self.schema.having("categorical")
+        keys = self.cells.keys[: len(categories)]
+        for column in (column for column in self.binding.adjusted if column.role == "categorical"):
+            own = keys[categories.index(column)]
+            own[np.isin(own, markers.keys_of(column.missing))] = 0
+            if column.form == "hex" and not self.source.hex_keys:
+                own[:] = peers.hex_keys(own, column.modulo)
+        if len(keys) == self.schema.slot_count:
+            return keys
+        direct, convert = iter(keys), {"list": self._list_keys, "text": self._list_keys, "time": self._time_keys}
+        return np.concatenate(
+            [
+                next(direct)[None] if column.role == "categorical" else convert[column.role](column)
+                for column in self.schema.having("categorical", *convert)
+            ]
+        )
+
+    def _text(self, column: Column) -> Any:
+        return markers.with_nulls(self.texts[column.name], column.missing)
+
+    def _reject(self, column: Column, bad: np.ndarray, description: str, remedy: str) -> None:
+        mark_bad_rows(self.cells, bad, RowProblem(self.binding.fields[column.name], description, remedy))
+
+    def _numbers(self, column: Column) -> np.ndarray:
+        from dlrm_pipeline.reading.values import arrow
+
+        source, description = self.source, NOT_A_NUMBER
+        if column.role == "vector":
+            numbers = vectors.to_numbers(self._text(column), column.width)
+            description = f"is not a vector of {column.width} numbers"
+        elif column.form.startswith("amount"):
+            decimal = source.decimal if source.options.decimal else "," if column.form == "amount-comma" else "."
+            numbers = amounts.to_numbers(self._text(column), column.unit, decimal)[:, None]
+            description = f"is not an amount in {column.unit}" if column.unit else description
+        else:
+            numbers = arrow.to_numbers(self._text(column), source.decimal, source.grouping)[:, None]
+        bad = np.abs(numbers) > MAX_FLOAT32
+        self._reject(column, bad.any(axis=1), description, "Correct it, or name it with --missing when preprocessing")
+        result = np.where(bad, 0, numbers).astype(np.float32)
+        result[np.isin(result, markers.numbers_of(column.missing if column.role == "dense" else ()))] = np.nan
+        return result
+
+    def _list_keys(self, column: Column) -> np.ndarray:
+        keys, longer = lists.to_keys(self.texts[column.name], column, self.wanted.compose_accents)
+        cells, items = ("lists", "items") if column.role == "list" else ("texts", "words")
+        end, other_end = ("last", "first") if column.last else ("first", "last")
+        flag = f"--{column.role} {column.name}:MAX"
+        self.cells.notes[
+            f"{cells} in column {column.name} are longer than {column.max_length}, and keep their {end} {items}. When "
+            f"preprocessing, {flag} keeps more, and {flag}:{other_end} the {other_end}"
+        ] += longer
+        return keys
+
+    def _seconds(self, column: Column, form: str) -> np.ndarray:
+        seconds = times.to_seconds(self._text(column), form)
+        remedy = "Correct it, or name it with --missing when preprocessing"
+        self._reject(column, np.isinf(seconds), f"is not a time of the form {form}", remedy)
+        return np.where(np.isinf(seconds), np.nan, seconds)
+
+    def _time_keys(self, column: Column) -> np.ndarray:
+        seconds, has_hour = self._seconds(column, column.form), np.True_
+        if column.clock:
+            clock = self._seconds(next(one for one in self.schema.columns if one.name == column.clock), "clock")
+            # A clock cell may also hold a whole timestamp, as pandas and Excel make of one.
+            clock = np.where(np.abs(clock) < 2 * times.DAY_SECONDS, clock, clock % times.DAY_SECONDS)
+            seconds, has_hour = seconds - seconds % times.DAY_SECONDS + np.nan_to_num(clock), ~np.isnan(clock)
+        self.seconds[column.name] = seconds
+        keys = times.hour_and_weekday(seconds)
+        keys[0] *= has_hour
+        return keys[: len(column.feature_names)]

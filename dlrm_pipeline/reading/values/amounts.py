@@ -1,0 +1,38 @@
+"""Numbers that are written with a currency sign, a unit or spaces between their thousands."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+SPACES = " \u00a0\u202f"
+GROUP_MARKS = SPACES + "'\u2019"
+
+
+def bare_text(array: Any, unit: str) -> Any:
+    """The text without this unit, spaces or apostrophes. An accountant's (4.50) becomes -4.50."""
+    import pyarrow.compute as pc
+
+    from dlrm_pipeline.reading.values import arrow
+
+    edits = [("\u2212", "-"), (r"^\((.+)\)$", r"-\1"), (rf"[{GROUP_MARKS}](\d{{3}})", r"\1")]
+    if unit:
+        edits += [
+            (rf"^([-+]?){re.escape(unit)}[{SPACES}]*([-+]?[\d.,])", r"\1\2"),
+            (rf"(\d)[{SPACES}]*{re.escape(unit)}s?$", r"\1"),
+        ]
+    text = pc.utf8_trim_whitespace(arrow.as_text(array))
+    for pattern, replacement in edits:
+        text = pc.replace_substring_regex(text, pattern, replacement)
+    return text
+
+
+def to_numbers(array: Any, unit: str, decimal: str) -> np.ndarray:
+    """float64, with NaN where a value is missing and infinity where it is no amount in this unit."""
+    import pyarrow as pa
+
+    from dlrm_pipeline.reading.values import arrow
+
+    if pa.types.is_integer(array.type) or pa.types.is_floating(array.type) or pa.types.is_decimal(array.type):
+        return arrow.to_numbers(array)
+    return arrow.to_numbers(bare_text(array, unit), decimal, grouping=True)
