@@ -1,0 +1,109 @@
+"""Telling a file's format from its first bytes, and opening it with that format's code."""
+
+import codecs
+import importlib
+import re
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from dlrm_pipeline.options.data import ReadOptions
+from dlrm_pipeline.reading.formats import unread
+from dlrm_pipeline.reading.formats.base import OpenRequest, map_in_threads
+from dlrm_pipeline.reading.input_file import InputFile
+from dlrm_pipeline.reading.source import Source
+from dlrm_pipeline.reading.text import streams
+from dlrm_pipeline.reading.text.delimited import TextSource
+
+EMPTY, DELIMITED, PARQUET = "empty", "delimited", "parquet"
+_HEAD_BYTES = 1 << 16
+_SNIFF_LINES = 20
+_NUMBER = r"[-+]?[\d.]++(?:[eE][-+]?\d+)?"
+_VALUE = rf"(?:{_NUMBER}|(?i:nan))"
+_LABELS = rf"(?:{_NUMBER} +){{1,3}}"
+_TAG = r"[^\s|,;]+ *"
+# Each has something that text separated by pipes lacks.
+_VOWPAL_WABBIT_LINES = (
+    # A single bar, and a space after it.
+    rf"(?:{_LABELS})?(?:'{_TAG})?\| [^|]*",
+    # A bar that touches a namespace, and no label.
+    rf"(?:{_LABELS}|{_NUMBER}\t|'{_TAG}|)(?:\| [^|]*)?\|[^\s|]+ +[^\s|].*",
+    # A label and a tag.
+    rf"{_LABELS}{_TAG}\|[^\s|]* +[^\s|].*",
+    # A feature with a value.
+    rf"(?:{_TAG})?\|[^\s|]* (?:[^\t]* )?[A-Za-z_][^\s|:=,;]*(?::{_NUMBER}|=[^\s|]+)(?:[ |].*)?",
+)
+
+# Any other format is the name of a file in this package, which is imported only when a file needs it.
+_BY_BYTES = {rb"PAR1": PARQUET, rb"ARROW1\0\0|\xff\xff\xff\xff...\0": "arrow_ipc"}
+_BY_LINES = {
+    r'\{\s*(?:".*|\})': "json_lines",
+    rf"(?:{_NUMBER}(?::{_NUMBER})?\s+)?(?:\d+:\d+:{_VALUE}\s*)++": "libffm",
+    rf"(?:{_NUMBER}(?::{_NUMBER})?\s+)?(?:qid:\S+\s+)?(?:\d+:{_VALUE}\s*)++(?:#.*)?": "libsvm",
+    "|".join(_VOWPAL_WABBIT_LINES): "vowpal_wabbit",
+}
+
+
+class Detected(NamedTuple):
+    file: InputFile
+    """For a zip archive, the file inside it."""
+    format: str
+
+
+def detect(file: InputFile, options: ReadOptions) -> Detected:
+    unpacked = streams.TextFile.decompressed(file)
+    head = unpacked.head(_HEAD_BYTES)
+    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")) and not unpacked.compression and file.random_access:
+        from dlrm_pipeline.reading.formats.zip_archive import only_table
+
+        return detect(only_table(file), options)
+    for pattern, name in _BY_BYTES.items():
+        if not unpacked.compression and re.match(pattern, head, re.DOTALL):
+            return Detected(file, name)
+    unread.check_bytes(file.name, head[:1024])
+    if b"\0" in head or b"\n" not in head:  # UTF-16, other line ends, or not text at all.
+        head = streams.TextFile.detect(file).head(_HEAD_BYTES)
+    text = streams.decode(head.removeprefix(codecs.BOM_UTF8)).lstrip()
+    if not text and len(head) < _HEAD_BYTES:
+        return Detected(file, EMPTY)
+    if options.delimiter:
+        return Detected(file, DELIMITED)
+    unread.check_text(file.name, text)
+    return Detected(file, _format_of_lines(text, whole=len(head) < _HEAD_BYTES))
+
+
+def _format_of_lines(text: str, whole: bool) -> str:
+    """A format is taken if it fits the first line and most others, so that one bad line is reported as such."""
+    if not whole:
+        text = text.rpartition("\n" if "\n" in text else " ")[0] or text
+    lines = [line.strip() for line in text.split("\n", 50 * _SNIFF_LINES)[: 50 * _SNIFF_LINES]]
+    # A label alone is a row with no features, and says nothing of the format.
+    lines = [line for line in lines if line and line[0] != "#" and not re.fullmatch(r"[-+]?[01]", line)]
+    lines = lines[:_SNIFF_LINES]
+    for pattern, name in _BY_LINES.items():
+        fitting = sum(re.fullmatch(pattern, line) is not None for line in lines)
+        if lines and 2 * fitting >= len(lines) + (re.fullmatch(pattern, lines[0]) is None):
+            return name
+    return DELIMITED
+
+
+def open_files(files: Sequence[Detected], request: OpenRequest, threads: int = 1) -> list[Source]:
+    """A source for each file. Those of one format are opened together, so that they can agree on their columns."""
+
+    def open_one(found: Detected) -> Source:
+        if found.format == PARQUET:
+            from dlrm_pipeline.reading.parquet import ParquetSource
+
+            return ParquetSource(found.file, request.options)
+        return TextSource(found.file, request.options, request.expected)
+
+    sources: dict[int, Source] = {}
+    for name, group in groupby(sorted(enumerate(files), key=lambda pair: pair[1].format), lambda pair: pair[1].format):
+        positions, found = zip(*group, strict=True)
+        if name in (EMPTY, DELIMITED, PARQUET):
+            opened = list(map_in_threads(open_one, found, threads))
+        else:
+            module = importlib.import_module(f"{__package__}.{name}")
+            opened = module.open_files([each.file for each in found], request)
+        sources |= zip(positions, opened, strict=True)
+    return [sources[position] for position in range(len(files))]

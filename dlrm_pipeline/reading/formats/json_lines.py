@@ -1,0 +1,184 @@
+"""JSON Lines: an object on each line. The key `b` of the object under `a` is the column `a.b`.
+
+Arrow parses blocks whose keys and types have been seen before. Python's parser takes any other block.
+"""
+
+import io
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.json
+
+from dlrm_pipeline.errors import PipelineError, listing
+from dlrm_pipeline.reading.formats import unread
+from dlrm_pipeline.reading.formats.base import OpenRequest, map_in_threads
+from dlrm_pipeline.reading.formats.lines import WHOLE_FILE, LineFile, LineSource, ParsedLines
+from dlrm_pipeline.reading.input_file import InputFile
+from dlrm_pipeline.reading.source import FieldRequest, RowProblem, Source
+from dlrm_pipeline.reading.text.splitting import MAX_LINE_BYTES
+from dlrm_pipeline.reading.values import arrow, nested
+from dlrm_pipeline.schema import MAX_COLUMNS
+
+_SURVEY_ROWS = 4096
+_MAX_DEPTH = 32
+
+
+def open_files(files: Sequence[InputFile], request: OpenRequest) -> list[Source]:
+    """Every file gets the keys of all, as a writer may leave out the keys that are null."""
+    surveys = list(map_in_threads(_Survey, map(LineFile, files), request.threads))
+    filled = {key for survey in surveys for key, has_values in survey.keys.items() if has_values}
+    keys = list(dict.fromkeys(key for survey in surveys for key in survey.keys))
+    parents = {key[:end] for key in keys for end, mark in enumerate(key) if mark == "."}
+    keys = [key for key in keys if key in filled or key not in parents]
+    present = {key.strip().lower() for key in keys}
+    inputs = [column.name for column in request.known if column.role not in ("label", "weight", "ignore")]
+    absent = [name for name in inputs if name.lower() not in present]
+    if absent == inputs:
+        absent = []
+        if sum(survey.rows for survey in surveys) == 1 and surveys[0].is_nested:
+            raise unread.refusal(files[0].name, "one JSON document", unread.AS_JSON_LINES)
+    if not keys:
+        raise PipelineError(f"{files[0].name} has no line that is a JSON object with keys. {unread.AS_JSON_LINES}.")
+    sources = [JsonLinesSource(survey, keys + absent, request) for survey in surveys]
+    if absent:
+        sources[0].notes = (f"No row of {files[0].name} has {listing(absent)}, so those values are read as missing.",)
+    return list(sources)
+
+
+class _Survey:
+    """The keys and types of a whole file, since a key may first appear on its last line."""
+
+    def __init__(self, lines: LineFile) -> None:
+        self.lines, self.rows, self.is_nested = lines, 0, False
+        self.keys: dict[str, bool] = {}
+        """Whether each key ever has a value."""
+        self.types = pa.schema([])
+        head = lines.text.head(MAX_LINE_BYTES + 1)
+        if len(head) > MAX_LINE_BYTES and b"\n" not in head:
+            raise unread.refusal(lines.file.name, "one JSON document", unread.AS_JSON_LINES)
+        for block in lines.blocks(WHOLE_FILE, _SURVEY_ROWS):
+            self.rows += len(block.texts)
+            if _parse_with_arrow(block.texts, self.types) is None:
+                self._learn(block.texts)
+
+    def _learn(self, lines: list[str]) -> None:
+        objects = []
+        for line in lines:
+            with suppress(ValueError):
+                found, row = _parse_line(line)
+                objects.append(found)
+                for key, value in row.items():
+                    self.keys[key] = self.keys.get(key, False) or value not in (None, [])
+        self.is_nested = any(isinstance(value, dict | list) for found in objects[:1] for value in found.values())
+        if len(self.keys) > MAX_COLUMNS:
+            raise PipelineError(
+                f"{self.lines.file.name} has over {MAX_COLUMNS:,} different keys, such as {list(self.keys)[-1]!r}. "
+                "If ids are used as keys, write them as a list. If it is one JSON document, write a row on each line."
+            )
+        with suppress(pa.ArrowException, OverflowError):  # Values of mixed types are left to Python's parser.
+            found_types = pa.schema(list(pa.infer_type(objects or [{}])))
+            self.types = pa.unify_schemas([self.types, found_types], promote_options="permissive")
+
+
+class JsonLinesSource(LineSource):
+    def __init__(self, survey: _Survey, keys: list[str], request: OpenRequest) -> None:
+        self.keys, self.types = keys, survey.types
+        super().__init__(survey.lines, keys, request.options)
+
+    def parse(self, lines: list[str], request: FieldRequest) -> ParsedLines:
+        keys = {field: self.keys[field] for fields in request[:3] for field in fields}
+        if (columns := _parse_with_arrow(lines, self.types)) is not None:
+            arrays = {field: columns.get(key, pa.nulls(len(lines))) for field, key in keys.items()}
+            return ParsedLines(arrays, {}, Counter())
+        rows, problems = [], {}
+        for index, line in enumerate(lines):
+            try:
+                rows.append(_parse_line(line)[1])
+            except ValueError as error:
+                rows.append({})
+                problems[index] = RowProblem(None, str(error), "Correct the line, or copy the file again if it is cut")
+        arrays = {field: _array([row.get(key) for row in rows]) for field, key in keys.items()}
+        return ParsedLines(arrays, problems, Counter())
+
+
+def _parse_with_arrow(lines: list[str], types: Any) -> dict[str, Any] | None:
+    """The columns, or None unless each line is one object of these types."""
+    if not len(types) or not all(line[0] == "{" and line[-1] == "}" for line in lines):
+        return None
+    data = "\n".join(lines).encode()
+    try:
+        table = pyarrow.json.read_json(
+            io.BytesIO(data),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            pyarrow.json.ParseOptions(explicit_schema=types, unexpected_field_behavior="error"),
+        )
+        table.validate(full=True)
+        table = nested.flatten(table)
+    except pa.ArrowException:
+        return None
+    columns = {name: column.combine_chunks() for name, column in zip(table.column_names, table.columns, strict=True)}
+    is_exact = len(table) == len(lines) and len(columns) == table.num_columns
+    return columns if is_exact and all(map(_is_plain, columns.values())) else None
+
+
+def _is_plain(array: Any) -> bool:
+    """False for lists of lists or of objects, and for ids that lost digits because they were taken for floats."""
+    items = array.flatten() if arrow.is_list(array) else array
+    return not pa.types.is_nested(items.type) and not arrow.count_imprecise(items)
+
+
+def _parse_line(line: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The line's object, as it is and flattened. The message of a ValueError says what is wrong with it."""
+    try:
+        found = json.loads(line)
+        if not isinstance(found, dict):
+            raise ValueError("it is not an object")
+        row = dict(pairs := list(_flattened(found, "", 0)))
+        if len(row) < len(pairs):
+            raise ValueError("a key with a dot in it has the name of a nested one")
+        if "\\ud" in line or "\\uD" in line:
+            json.dumps(found, ensure_ascii=False).encode()
+    except json.JSONDecodeError as error:
+        raise ValueError(f"the line is not valid JSON ({error.msg.removesuffix(' at')} at {error.colno})") from error
+    except UnicodeError as error:
+        raise ValueError("the line has half of an escaped surrogate pair, which is not valid Unicode") from error
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"the line is not a row: {error}") from error
+    return found, row
+
+
+def _flattened(found: dict[str, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
+    """A list of objects gives a list for each of their keys, and a list of lists gives all their items."""
+    for key, value in found.items():
+        if isinstance(value, dict | list) and depth > _MAX_DEPTH:
+            raise ValueError(f"it is nested more than {_MAX_DEPTH} deep")
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.", depth + 1)
+        elif isinstance(value, list) and any(isinstance(item, dict | list) for item in value):
+            lists: dict[str, list[Any]] = {}
+            for item in value:
+                for name, inner in _flattened({key: item}, prefix, depth + 1):
+                    lists.setdefault(name, []).extend(inner if isinstance(inner, list) else [inner])
+            yield from lists.items()
+        else:
+            yield prefix + key, value
+
+
+def _array(values: list[Any]) -> Any:
+    """Values of mixed types become text, so that each reads the same whatever its neighbours are."""
+    kinds = set(map(type, values)) - {type(None)}
+    if kinds == {list}:
+        offsets = [0]
+        for value in values:
+            offsets.append(offsets[-1] + len(value or ()))
+        items = _array([item for value in values for item in value or ()])
+        return pa.ListArray.from_arrays(offsets, items, mask=pa.array([value is None for value in values]))
+    if len(kinds) <= 1:
+        return arrow.from_values(values)
+    floats = iter(arrow.as_text(pa.array([value for value in values if type(value) is float], "f8")).to_pylist())
+    texts = [next(floats) if type(value) is float else value if value is None else str(value) for value in values]
+    return pa.array(texts, arrow.TEXT)

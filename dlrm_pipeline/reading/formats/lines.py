@@ -1,0 +1,136 @@
+"""The base of formats that have a row on each line and name their columns in every row."""
+
+import codecs
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from dlrm_pipeline.options.data import ReadOptions
+from dlrm_pipeline.reading.input_file import InputFile
+from dlrm_pipeline.reading.source import Cells, FieldRequest, Piece, RowProblem
+from dlrm_pipeline.reading.tables import ArrowSource
+from dlrm_pipeline.reading.text import streams
+from dlrm_pipeline.reading.text.buffer import too_long
+from dlrm_pipeline.reading.text.splitting import MAX_LINE_BYTES
+
+WHOLE_FILE = (0, -1)
+_BLOCK_BYTES = 4 << 20
+_USUAL_LINE_BYTES = 256
+
+
+class Lines(NamedTuple):
+    texts: list[str]
+    """Stripped, and without blank lines and comments."""
+    offsets: list[int]
+    """For each, the count of lines before it in its piece."""
+
+
+class LineFile:
+    """A piece is a range of bytes, and holds the lines that begin in it."""
+
+    def __init__(self, file: InputFile) -> None:
+        self.file, self.text = file, streams.TextFile.detect(file)
+        self._lines_before = {0: 0}
+
+    def pieces(self, chunk_size: int) -> list[Piece]:
+        if not self.text.seekable:
+            return [WHOLE_FILE]
+        return [(start, min(start + chunk_size, self.file.size)) for start in range(0, self.file.size, chunk_size)]
+
+    def estimated_rows(self) -> int:
+        head, fraction = self.text.head_and_fraction(1 << 18)
+        return int((head.count(b"\n") or 1) / fraction)
+
+    def blocks(self, piece: Piece, max_rows: int) -> Iterator[Lines]:
+        passed = 0
+        for data in self._read(piece, min(_BLOCK_BYTES, max_rows * _USUAL_LINE_BYTES)):
+            lines = [line.strip() for line in streams.decode(data).removesuffix("\n").split("\n")]
+            if len(data) > MAX_LINE_BYTES and max(lengths := list(map(len, data.split(b"\n")))) > MAX_LINE_BYTES:
+                raise too_long(self.place(piece, passed + lengths.index(max(lengths))))
+            rows = [index for index, line in enumerate(lines) if line and line[0] != "#"]
+            for start in range(0, len(rows), max_rows):
+                some = rows[start : start + max_rows]
+                yield Lines([lines[index] for index in some], [passed + index for index in some])
+            passed += len(lines)
+
+    def _read(self, piece: Piece, size: int) -> Iterator[bytes]:
+        """Whole lines, about `size` bytes at a time."""
+        (position, stop), bounded = piece, piece != WHOLE_FILE
+        with self.text.open() as stream:
+            if position:
+                stream.seek(position - 1)
+                position += len(stream.readline(MAX_LINE_BYTES + 1)) - 1
+            while not bounded or position < stop:
+                data = stream.read(min(size, stop - position) if bounded else size)
+                if not data and bounded:
+                    raise OSError("the file became shorter while it was read")
+                if not data:
+                    return
+                data += b"" if data.endswith(b"\n") else stream.readline(MAX_LINE_BYTES + 1)
+                yield data if position else data.removeprefix(codecs.BOM_UTF8)
+                position += len(data)
+
+    def place(self, piece: Piece, offset: int) -> str:
+        """The lines before a piece are counted only for a message, and from the nearest place already counted."""
+        start = piece[0]
+        if start not in self._lines_before:
+            counted = max(position for position in list(self._lines_before) if position < start)
+            more = sum(
+                data.count(b"\n") + (not data.endswith(b"\n")) for data in self._read((counted, start), _BLOCK_BYTES)
+            )
+            self._lines_before[start] = self._lines_before[counted] + more
+        return f"{self.file.name}, line {self._lines_before[start] + offset + 1}"
+
+
+class ParsedLines(NamedTuple):
+    arrays: dict[int, Any]
+    """For each field that was asked for, an Arrow array with a value for every line, bad ones included."""
+    problems: dict[int, RowProblem]
+    notes: Counter[str]
+
+
+class LineSource(ArrowSource):
+    """A subclass gives `parse`."""
+
+    def __init__(self, lines: LineFile, names: list[str], options: ReadOptions) -> None:
+        self.lines, self.size = lines, lines.file.size
+        super().__init__(lines.file.name, names, lines.estimated_rows(), options)
+
+    @abstractmethod
+    def parse(self, lines: list[str], request: FieldRequest) -> ParsedLines: ...
+
+    def identity(self) -> Any:
+        return self.lines.file.identity()
+
+    def pieces(self, chunk_size: int) -> list[Piece]:
+        return self.lines.pieces(chunk_size)
+
+    def batches(self, piece: Piece, fields: Sequence[int], max_rows: int) -> Iterator[list[Any]]:
+        for block in self.lines.blocks(piece, max_rows):
+            arrays = self.parse(block.texts, FieldRequest((), (), fields)).arrays
+            yield [arrays[field] for field in fields]
+
+    def cells(self, piece: Piece, request: FieldRequest) -> Iterator[Cells]:
+        # With no field asked for, the first one is read for the count of rows.
+        asked = request if any(request[:3]) else request._replace(texts=(0,))
+        for block in self.lines.blocks(piece, request.max_rows):
+            parsed = self.parse(block.texts, asked)
+            cells = self._cells(parsed.arrays, request, partial(self._place, piece, block))
+            cells.problems |= parsed.problems
+            cells.notes.update(parsed.notes)
+            cells.line, cells.values = partial(_line, block), partial(_values_and_line, cells.values, block)
+            yield cells
+
+    def _place(self, piece: Piece, block: Lines, row: int) -> str:
+        return self.lines.place(piece, block.offsets[row])
+
+
+def _line(block: Lines, row: int) -> str:
+    return block.texts[row] + "\n"
+
+
+def _values_and_line(values: Any, block: Lines, row: int) -> list[str]:
+    """With the line at the end, a row that gave no values is not taken for a blank line."""
+    return [*values(row), block.texts[row]]
