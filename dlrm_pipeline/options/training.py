@@ -39,7 +39,7 @@ class TrainOptions(ModelOptions):
     gpu: bool = option(False, "train on a GPU: CUDA, or MPS on Apple silicon")
     trials: int | None = option(
         None,
-        "recipes to try; 1 trains the first guess alone (default: as many as about 2 minutes allow)",
+        "recipes to try; 1 trains the first guess alone (default: 3 to 10, by their estimated cost)",
         least=1,
         most=10_000,
     )

@@ -23,7 +23,10 @@ def allowed_seconds(first_recipe_seconds: float) -> float:
 
 
 def estimated_seconds(architecture: Architecture, data: Data) -> float:
-    """Of training and validating one model. The constants were fitted to runs of the DLRM on one x86 core."""
+    """Of training and validating one model. The constants were fitted to the DLRM in torch, on one x86 core.
+
+    The fused step takes about half as long. All back ends get the same trials, so that they give the same model.
+    """
     recipe, count, width = architecture.recipe, architecture.vectors, architecture.recipe.embedding_dim
     slots = sum(len(table.slots) for table in architecture.tables)
     pairs = count * (count - 1) // 2 if "dot" in recipe.interaction else 0
