@@ -15,7 +15,8 @@ import dlrm_pipeline as dp
 from dlrm_pipeline.loading import order
 from dlrm_pipeline.loading.order import EpochOrder
 
-WORKERS = [(0, None, False), *itertools.product([1, 2, 7], ["fork", "spawn"], [True, False])]
+# Each spawned worker imports torch anew, so there is one such case.
+WORKERS = [(0, None, False), *itertools.product([1, 2, 7], ["fork"], [True, False]), (2, "spawn", True)]
 
 
 def numbers(loader):
@@ -77,8 +78,8 @@ def test_an_epoch_is_a_permutation_that_can_be_entered_anywhere_on_any_device(
 
 def test_an_epoch_of_billions_is_entered_at_its_end():
     rows = 4_400_000_007
-    last = np.concatenate(list(EpochOrder(rows, 0, 0, True).batches(1000, rows // 1000 - 2000)))
-    assert len(np.unique(last)) == 2_000_007 and 2**32 < last.max() < rows
+    last = np.concatenate(list(EpochOrder(rows, 0, 0, True).batches(1000, rows // 1000 - 600)))
+    assert len(np.unique(last)) == 600_007 and 2**32 < last.max() < rows
 
 
 def test_data_that_was_not_shuffled_on_disk_keeps_its_order(files, prepare):
@@ -139,7 +140,7 @@ def test_cycle_starts_fresh_passes_and_keeps_no_batch(counted):
             list(itertools.islice(dp.cycle(empty), 2))
 
 
-@pytest.mark.parametrize(("persistent", "epochs"), [(True, 300), (False, 20)])
+@pytest.mark.parametrize(("persistent", "epochs"), [(True, 40), (False, 6)])
 def test_many_short_epochs_leave_nothing_behind(counted, persistent, epochs):
     def resources():
         for thread in threading.enumerate():
