@@ -1,23 +1,35 @@
-"""`mlperf` at batch 65,536 with NVIDIA's table sizes, beside a plain DLRM with an EmbeddingBag for each table."""
+"""`mlperf` at batch 65,536 with NVIDIA's table sizes, beside a plain DLRM with an EmbeddingBag for each table.
+
+It also measures filling the tables, each kernel, validation, the feeds and a whole job.
+"""
 
 import dataclasses
-import gc
+import time
+from argparse import Namespace
 from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
 from itertools import pairwise
+from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 import dlrm_pipeline as dp
-from benchmarks.measure import generated, parser, print_rates, seconds_of, workspace
+from benchmarks.feed import measure_feeds
+from benchmarks.measure import generated, in_turn, parser, print_rates, seconds_of, workspace
 from dlrm_pipeline.loading.collate import Tensors
-from dlrm_pipeline.loading.feed import Feeds
-from dlrm_pipeline.model.devices import choose_device, tensor_float
+from dlrm_pipeline.loading.feed import Feed, Feeds
+from dlrm_pipeline.model.devices import choose_device, describe_device, tensor_float
 from dlrm_pipeline.model.embeddings import Placement
 from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.model.placement import free_device_memory
 from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.training.acceleration import GraphedStep, accelerate
+from dlrm_pipeline.training.acceleration import accelerate
 from dlrm_pipeline.training.distributed.world import World
+from dlrm_pipeline.training.gpu.choice import TunedStep
+from dlrm_pipeline.training.held_out import HeldOutRows, HeldOutRowsOnDevice
 from dlrm_pipeline.training.step import Step
 
 NVIDIA_TABLE_SIZES = (
@@ -41,7 +53,7 @@ class PlainDLRM(nn.Module):
         bottom = self.bottom(dense.nan_to_num().clamp(min=0).log1p())
         found = [
             table(ids.unsqueeze(1)).to(bottom.dtype)
-            for table, ids in zip(self.tables, sparse.t().contiguous(), strict=True)
+            for table, ids in zip(self.tables, sparse.long().t().contiguous(), strict=True)
         ]
         vectors = torch.stack([bottom, *found], 1)
         products = torch.bmm(vectors, vectors.transpose(1, 2))[:, self.pairs[0], self.pairs[1]]
@@ -67,22 +79,15 @@ def plain(sizes: Sequence[int], device: torch.device) -> Runner:
     return step
 
 
-def ours(data: Data, sizes: Sequence[int], device: torch.device, first: Tensors) -> tuple[str, Runner]:
-    """The name says which fast paths are in use, since each is dropped where it fails its check."""
-    architecture = dp.DLRM(data, preset="mlperf").architecture
-    recipe = dataclasses.replace(architecture.recipe, batch_size=len(first["labels"]))
-    architecture = dataclasses.replace(architecture, recipe=recipe, id_counts=tuple(sizes))
-    model = Network(architecture, Placement(device))
-    for table in model.embeddings.parameters():
-        nn.init.uniform_(table, -0.01, 0.01)
-    step = Step(model, World(device), data, bf16=device.type == "cuda")
-    runner = accelerate(step, first)
-    step.set_rates(_RATE)
-    paths = [
-        "fast kernels" if step.fast else "NO fast kernels",
-        "graph" if isinstance(runner, GraphedStep) else "NO graph",
-    ]
-    return f"ours ({', '.join(paths)})", runner
+def mlperf_step(data: Data, sizes: Sequence[int], batch_size: int, device: torch.device) -> Step:
+    """The plain step, with tables that are not yet filled."""
+    architecture = dp.DLRM(data, preset="mlperf", min_count=1).architecture
+    recipe = dataclasses.replace(architecture.recipe, batch_size=batch_size)
+    model = Network(dataclasses.replace(architecture, recipe=recipe, id_counts=tuple(sizes)), Placement(device))
+    assert [table.rows for table in model.architecture.tables] == list(sizes)
+    step = Step(model, World(device), data, bf16=device.type != "cpu")
+    step.full_batch = batch_size
+    return step
 
 
 def skewed_ids(rows: int, sizes: Sequence[int], device: torch.device) -> Tensor:
@@ -91,36 +96,79 @@ def skewed_ids(rows: int, sizes: Sequence[int], device: torch.device) -> Tensor:
     return torch.minimum(((1 + draws * ((limits + 1) ** (1 - _SKEW) - 1)) ** (1 / (1 - _SKEW))).long(), limits) - 1
 
 
+def on_device(device: torch.device, action: Callable[[], object]) -> float:
+    """The seconds until the device has finished the action."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    return seconds_of(lambda: (action(), synchronize()))
+
+
+def step_rates(runner: Runner, batches: Feed, device: torch.device, options: Namespace) -> list[float]:
+    def take_steps() -> None:
+        for _ in range(options.steps):
+            runner(next(batches))
+
+    return [options.steps * options.batch_size / on_device(device, take_steps) for _ in range(options.repeats + 1)][1:]
+
+
+def measure_ours(
+    data: Data, sizes: Sequence[int], batches: Feed, device: torch.device, options: Namespace
+) -> list[float]:
+    """Prints the cost of each part. Returns the rates of the step that training would take."""
+    step, size = mlperf_step(data, sizes, options.batch_size, device), options.batch_size
+    print(f"Filling the tables: {on_device(device, step.model.embeddings.initialize):.2f} s")
+    started, runner = time.perf_counter(), accelerate(step, next(batches))
+    print(f"Compiling, checking and timing the fast paths: {time.perf_counter() - started:.1f} s")
+    if isinstance(runner, TunedStep):
+        print(runner.describe(), end="\n\n")
+        rates = {", ".join(kernels) or "none": [size / seconds] for kernels, seconds in runner.timings.items()}
+        if rates:
+            print_rates("kernels, as timed at start-up", rates, "none")
+    ways = {"on the host": HeldOutRows(data, step.world), "on the device": HeldOutRowsOnDevice(data, step.world)}
+    contenders = {name: partial(on_device, device, partial(rows.score, step, "val")) for name, rows in ways.items()}
+    rounds = in_turn(contenders, options.repeats + 1)
+    rates = {name: [data.rows["val"] / seconds for seconds in own[1:]] for name, own in rounds.items()}
+    print_rates("validation, with its rows and metrics", rates, "on the host")
+    step.set_rates(_RATE)
+    return step_rates(runner, batches, device, options)
+
+
+def measure_steps(data: Data, device: torch.device, options: Namespace) -> None:
+    sizes, rows = [min(size, options.max_ids) for size in NVIDIA_TABLE_SIZES], 16 * options.batch_size
+    arrays = data.splits["train"].take(np.arange(rows)) | {
+        "sparse": skewed_ids(rows, sizes, device).int().cpu().numpy()
+    }
+    data = data.with_splits({"train": arrays, "val": arrays})
+    with closing(Feeds(data.train, options.batch_size, 0).resident(device)) as batches, tensor_float(True):
+        # Each holds 17 GB of tables, so they run one after the other and not in turn.
+        rates = {"ours": measure_ours(data, sizes, batches, device, options)}
+        free_device_memory(device)
+        rates["plain"] = step_rates(plain(sizes, device), batches, device, options)
+    print_rates(f"steps on {describe_device(device)}", rates, "plain")
+
+
+def measure_job(data: Data, out: Path, device: torch.device, options: Namespace) -> None:
+    recipe = {"preset": "mlperf", "batch_size": options.batch_size, "max_steps": 10 * options.steps, "trials": 1}
+    recipe |= {"learning_rate": _RATE, "table_learning_rate": _RATE}
+    speed = dp.train(data, out, gpu=device.type == "cuda", quiet=True, **recipe).metrics["train"]
+    rates = {"its steps": [speed["rows_per_second"]], "the whole job": [speed["job_rows_per_second"]]}
+    print_rates(f"train, {speed['rows']:,} rows, with the log's own tables", rates, "its steps")
+
+
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--batch-size", type=int, default=65_536)
     arguments.add_argument("--steps", type=int, default=50)
-    arguments.add_argument("--max-ids", type=int, default=max(NVIDIA_TABLE_SIZES), help="for a GPU under 24 GB")
+    arguments.add_argument("--max-ids", type=int, default=max(NVIDIA_TABLE_SIZES), help="for a GPU under 32 GB")
     arguments.add_argument("--cpu", action="store_true", help="check this benchmark where there is no GPU")
     options = arguments.parse_args()
-    device, size = choose_device(not options.cpu), options.batch_size
-    sizes, wait = (
-        [min(rows, options.max_ids) for rows in NVIDIA_TABLE_SIZES],
-        torch.get_device_module(device).synchronize,
-    )
-    with workspace(options.work) as scratch, tensor_float(True):
-        data = dp.preprocess(generated(scratch, 16 * size), scratch / "data", split="100/0/0", quiet=True)
-        data.splits["train"].verify()
-        data.arrays["train"]["sparse"] = skewed_ids(16 * size, sizes, device).int().cpu().numpy()
-        batches, rates = Feeds(data.train, size, 0).resident(device), {}
-        # Each holds 17 GB of tables, so they run one after the other and not in turn.
-        for is_ours in (True, False):
-            name, runner = ours(data, sizes, device, next(batches)) if is_ours else ("plain", plain(sizes, device))
-
-            def steps(runner: Runner = runner) -> None:
-                for _ in range(options.steps):
-                    runner(next(batches))
-                wait()
-
-            rates[name] = [options.steps * size / seconds_of(steps) for _ in range(options.repeats + 1)][1:]
-            del runner, steps
-            gc.collect()
-        print_rates(torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU", rates, "plain")
+    device = choose_device(not options.cpu)
+    with workspace(options.work) as scratch:
+        data = dp.preprocess(generated(scratch, 40 * options.batch_size), scratch / "data", quiet=True)
+        measure_steps(data, device, options)
+        free_device_memory(device)
+        measure_feeds(data.path, device, options.repeats)
+        measure_job(data, scratch / "run", device, options)
 
 
 if __name__ == "__main__":

@@ -97,6 +97,8 @@ class ClickDataset(torch.utils.data.Dataset[Sample]):
         """Have the system read these ranges of rows in order, before they are gathered at random."""
         for array in self.stored.arrays.values() if hasattr(os, "posix_fadvise") else ():
             mapping: Any = array.base
+            if not hasattr(mapping, "filename"):  # These rows are in memory.
+                continue
             row_bytes = array[:1].nbytes
             # The mapping stays valid when its file is renamed or removed, and then there is nothing to open.
             with suppress(OSError), open(mapping.filename, "rb") as file:

@@ -1,6 +1,6 @@
 """Multilayer perceptrons, with faster ways to run a layer on some processors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import pairwise
@@ -14,7 +14,7 @@ from dlrm_pipeline.options.recipe import Recipe
 
 # Below this many weights, calling oneDNN costs more than it saves.
 _MIN_ONEDNN_WEIGHTS = 4096
-_TENSOR_CORE_MULTIPLE = 8
+TENSOR_CORE_MULTIPLE = 8
 
 
 @cache
@@ -50,14 +50,19 @@ class _OneDnnLinear(torch.autograd.Function):
         return _onednn(gradient, weight.t()) if context.needs_input_grad[0] else None, weight_gradient, gradient.sum(0)
 
 
-def _fast_linear(layer: nn.Linear, values: Tensor) -> Tensor:
-    weight = layer.weight
-    if not values.is_cpu:
-        if extra := -layer.in_features % _TENSOR_CORE_MULTIPLE:  # Tensor cores need aligned rows.
-            values, weight = nn.functional.pad(values, (0, extra)), nn.functional.pad(weight, (0, extra))
-    elif weight.numel() >= _MIN_ONEDNN_WEIGHTS and prefers_onednn() and not torch.is_autocast_enabled("cpu"):
-        return _OneDnnLinear.apply(values, weight, layer.bias)
-    return nn.functional.linear(values, weight, layer.bias)
+def _aligned(values: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Tensor cores need aligned rows, so both get columns of zeros. A kernel may have given `values` its own."""
+    extra, is_padded = -weight.shape[1] % TENSOR_CORE_MULTIPLE, values.shape[-1] > weight.shape[1]
+    if not extra or (values.is_cpu and not is_padded):
+        return values, weight
+    return values if is_padded else nn.functional.pad(values, (0, extra)), nn.functional.pad(weight, (0, extra))
+
+
+def _fast_linear(values: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    is_large = weight.numel() >= _MIN_ONEDNN_WEIGHTS
+    if values.is_cpu and is_large and prefers_onednn() and not torch.is_autocast_enabled("cpu"):
+        return _OneDnnLinear.apply(values, weight, bias)
+    return nn.functional.linear(values, weight, bias)
 
 
 class HasFastPath(nn.Module):
@@ -67,6 +72,9 @@ class HasFastPath(nn.Module):
 
 
 class MLP(HasFastPath):
+    linear_relu: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+    """In training, a layer and its ReLU as one function of values, weight and bias. A GPU's kernels set it."""
+
     def __init__(self, widths: Sequence[int], relu_last: bool = False, recipe: Recipe | None = None) -> None:
         """With a `recipe`, each layer that has a ReLU gets its batch norm before that and its dropout after."""
         super().__init__()
@@ -80,10 +88,21 @@ class MLP(HasFastPath):
             nn.init.normal_(layer.weight, std=(2 / (layer.in_features + layer.out_features)) ** 0.5)
             nn.init.normal_(layer.bias, std=layer.out_features**-0.5)
 
+    @property
+    def can_fuse_relu(self) -> bool:
+        return not self.norms and (self.relu_last or len(self.layers) > 1)
+
     def forward(self, values: Tensor) -> Tensor:
-        for number, layer in enumerate(self.layers, 1):
-            values = _fast_linear(layer, values) if self.fast else layer(values)
-            if self.relu_last or number < len(self.layers):
-                values = (self.norms[number - 1](values) if self.norms else values).relu_()
-                values = nn.functional.dropout(values, self.dropout, self.training) if self.dropout else values
+        for number, layer in enumerate(self.layers):
+            if number == len(self.layers) - 1 and not self.relu_last:
+                return self._linear(layer, values)
+            if self.linear_relu and self.training:
+                values = self.linear_relu(*_aligned(values, layer.weight), layer.bias)
+            else:
+                values = self._linear(layer, values)
+                values = (self.norms[number](values) if self.norms else values).relu_()
+            values = nn.functional.dropout(values, self.dropout, self.training) if self.dropout else values
         return values
+
+    def _linear(self, layer: nn.Linear, values: Tensor) -> Tensor:
+        return _fast_linear(*_aligned(values, layer.weight), layer.bias) if self.fast else layer(values)

@@ -144,6 +144,10 @@ class Network(ClickModel):
             # Starting at the click rate saves the first steps from learning it.
             self.body.output_bias.fill_(data.click_log_odds)
 
+    def dense_parameters(self) -> dict[str, nn.Parameter]:
+        """All parameters but the tables."""
+        return {name: value for name, value in self.named_parameters() if not name.startswith("embeddings.")}
+
     def dense_state(self) -> dict[str, Tensor]:
         """The state of all but the tables and the click statistics, which have files of their own."""
         return {name: value for name, value in self.state_dict().items() if not name.startswith(_STORED_APART)}

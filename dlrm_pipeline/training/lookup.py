@@ -1,6 +1,6 @@
 """The trainer's embedding lookup. Autograd stops at the gathered rows, so a step updates those rows alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -8,7 +8,13 @@ from torch import Tensor
 from dlrm_pipeline.model.embeddings import Lookup, TableGroup
 
 RowGradients = dict[TableGroup, tuple[Tensor, Tensor]]
-"""For each group: rows [M], which may repeat, and their gradients [M, D]."""
+"""For each group: rows [B, S], which may repeat, and their gradients [B, S, D], which need not be contiguous."""
+Gather = Callable[[Tensor, Tensor, torch.dtype], Tensor]
+"""A table, rows [B, S] and a type, to those rows [B, S, D] in that type."""
+
+
+def plain_gather(table: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
+    return table.index_select(0, rows.flatten()).view(*rows.shape, -1).to(dtype)
 
 
 class SparseLookup(Lookup):
@@ -17,6 +23,7 @@ class SparseLookup(Lookup):
     def __init__(self, groups: Sequence[TableGroup], device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(groups)
         self.device, self.dtype = device, dtype
+        self.gather_on_device: Gather = plain_gather
         self.rows: dict[TableGroup, Tensor] = {}
         """The rows that the last call read in each local group."""
         self.embeddings: list[Tensor] = []
@@ -31,8 +38,8 @@ class SparseLookup(Lookup):
         return [self.gather(group) for group in self.groups]
 
     def gather(self, group: TableGroup) -> Tensor:
-        rows = self.rows[group]
-        return group.weight.detach().index_select(0, rows.flatten()).view(*rows.shape, -1).to(self.device, self.dtype)
+        gather = plain_gather if group.place.on_host else self.gather_on_device
+        return gather(group.weight.detach(), self.rows[group], self.dtype).to(self.device)
 
     def route_gradients(self, gradients: Sequence[Tensor]) -> RowGradients:
         """From the gradients of `embeddings` to those of the rows that this process holds."""
@@ -40,6 +47,6 @@ class SparseLookup(Lookup):
 
     def by_row(self, gradients: dict[TableGroup, Tensor]) -> RowGradients:
         return {
-            group: (rows.flatten(), gradients[group].reshape(rows.numel(), -1).to(group.weight.device))
+            group: (rows, gradients[group].reshape(*rows.shape, -1).to(group.weight.device))
             for group, rows in self.rows.items()
         }

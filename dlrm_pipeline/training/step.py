@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.model import inference
 from dlrm_pipeline.model.embeddings import TableGroup
 from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.training.distributed.lookup import ShardedLookup
 from dlrm_pipeline.training.distributed.world import World
@@ -39,26 +41,30 @@ class Step:
         # Down-sampling negatives multiplies the odds of a click. The loss allows for that, so the model's own logits
         # stay those of the full data.
         self.logit_shift = -math.log(data.options.keep_negatives)
-        dense = ((name, value) for name, value in model.named_parameters() if not name.startswith("embeddings."))
+        dense = model.dense_parameters().items()
         self.flat = FlatParameters((name, value) for name, value in dense if value.requires_grad)
         self.optimizer = DenseOptimizer(self.recipe.optimizer, self.flat.values, self.recipe.weight_decay)
         self.lookup, self._scoring_lookup = make_lookup(model, world, self.dtype), make_lookup(model, world)
+        self.logits: Callable[[Network, Tensors, SparseLookup], Tensor] = Network.logits
+        """The forward pass of training. A GPU's kernels replace it."""
         norms = (module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm))
         self._batch_norms = nn.ModuleList(norms)
         self.tables: dict[TableGroup, RowOptimizer] = {}
         self.use_fast_paths(False)
 
     def use_fast_paths(self, fast: bool) -> None:
-        """Optimizer state and rates carry over."""
         self.fast = fast
         self.model.use_fast_paths(fast)
-        recipe = dataclasses.replace(self.recipe, batch_size=self.full_batch)
         for group in self.lookup.groups:
-            old = self.tables.get(group)
-            if group.is_local and not (old and recipe.table_optimizer == "adam"):
-                self.tables[group] = new = row_optimizer(group.weight.detach(), recipe, fast)
-                if old:
-                    new.state, new.rate, new.steps = old.state, old.rate, old.steps
+            if group.is_local and not (group in self.tables and self.recipe.table_optimizer == "adam"):
+                self.set_row_optimizer(group, partial(row_optimizer, fast=fast))
+
+    def set_row_optimizer(self, group: TableGroup, make: Callable[[Tensor, Recipe], RowOptimizer]) -> None:
+        """Optimizer state and rates carry over."""
+        new = make(group.weight.detach(), dataclasses.replace(self.recipe, batch_size=self.full_batch))
+        if old := self.tables.get(group):
+            new.state, new.rate, new.steps = old.state, old.rate, old.steps
+        self.tables[group] = new
 
     def set_rates(self, factor: float) -> None:
         self.optimizer.rate.fill_(factor * self.recipe.learning_rate)
@@ -74,14 +80,14 @@ class Step:
         for group, (used, gradient) in self.lookup.route_gradients(gradients[: len(embeddings)]).items():
             # Adagrad multiplies by the full batch size to get the gradient of the summed loss.
             is_short = rows < self.full_batch and self.recipe.table_optimizer == "adagrad"
-            self.tables[group].update(used, gradient * (rows / self.full_batch) if is_short else gradient)
+            self.tables[group].update_batch(used, gradient * (rows / self.full_batch) if is_short else gradient)
         return loss.detach()
 
     def _loss(self, batch: Tensors) -> Tensor:
         labels = self.lookup.local_slice(batch["labels"])
         # One row has no variance, so batch norm uses its running statistics for it.
         with self._autocast(), inference.evaluating(self._batch_norms) if len(labels) == 1 else nullcontext():
-            logits = self.model.logits(batch, self.lookup).float()
+            logits = self.logits(self.model, batch, self.lookup).float()
         logits = logits + self.logit_shift if self.logit_shift else logits
         if "weights" not in batch and self.world.size == 1:
             return nn.functional.binary_cross_entropy_with_logits(logits, labels)

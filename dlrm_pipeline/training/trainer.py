@@ -29,7 +29,9 @@ from dlrm_pipeline.storage.run import RunFolder, Snapshot, create_run
 from dlrm_pipeline.storage.run_records import RUN, TENSORBOARD_FOLDER, Member, RunRecord
 from dlrm_pipeline.training import checkpoints
 from dlrm_pipeline.training.acceleration import accelerate
+from dlrm_pipeline.training.cpu.choice import announcing_compilation
 from dlrm_pipeline.training.distributed.world import World
+from dlrm_pipeline.training.gpu.choice import TunedStep
 from dlrm_pipeline.training.loop import Loop
 from dlrm_pipeline.training.planning import Plan
 from dlrm_pipeline.training.precision import uses_bf16, uses_tf32
@@ -113,7 +115,8 @@ class Trainer:
 
     def _set_up(self, member: Member, data: Data, run: RunFolder | None) -> tuple[Step, TrainingState]:
         model = self.build(Architecture.of(member.recipe, data.encoder, member.factored), data)
-        step = Step(model, self.world, data, uses_bf16(member.recipe, self.world.device))
+        dense_weights = sum(parameter.numel() for parameter in model.dense_parameters().values())
+        step = Step(model, self.world, data, uses_bf16(member.recipe, self.world.device, dense_weights))
         return step, self.world.run_on_all_ranks(lambda: self._starting_state(step, data, member, run))
 
     def _run(self, loop: Loop, workers: int) -> Loop:
@@ -122,7 +125,10 @@ class Trainer:
             step.model.use_fast_paths(not recipe.plain and device.type != "mps")
             return loop
         first_batch = to_device(to_tensors(data.train[: recipe.batch_size].arrays, FEED_IDS), device)
-        take_step, first_step = accelerate(step, first_batch), loop.state.step
+        with announcing_compilation(self.console):
+            take_step, first_step = accelerate(step, first_batch), loop.state.step
+        if isinstance(take_step, TunedStep) and not loop.title:
+            self.console.say(take_step.describe())
         feeds = Feeds(data.train, recipe.batch_size, recipe.stream_seed, first_step)
         try:
             with closing(feeds.fastest(device, free_device_memory(device), workers)) as batches:

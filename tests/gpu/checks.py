@@ -1,6 +1,5 @@
 """Checks that run both without a GPU and on one."""
 
-import dataclasses
 import itertools
 from unittest import mock
 
@@ -13,14 +12,8 @@ from dlrm_pipeline.loading import feed, order, upload
 from dlrm_pipeline.loading.collate import to_tensors
 from dlrm_pipeline.metrics import held_out as metrics_held_out
 from dlrm_pipeline.metrics import metrics
-from dlrm_pipeline.options.presets import PRESETS
 from dlrm_pipeline.training import held_out
 from dlrm_pipeline.training.distributed.world import World
-from dlrm_pipeline.training.optim.rows import RowOptimizer
-
-
-def recipe(kind):
-    return dataclasses.replace(PRESETS["mlperf"], table_optimizer=kind, batch_size=2, table_l2=0.1)
 
 
 def check_feeds(data, monkeypatch, device, batch_size, first_step):
@@ -58,19 +51,3 @@ def check_held_out_rows(data, monkeypatch, device, exact_rows, free_memory):
         (found, sample), (expected, expected_sample) = on_device.score(scorer, split), on_host.score(scorer, split)
         assert found == pytest.approx(expected, abs=1e-12)
         np.testing.assert_array_equal(sample, expected_sample)
-
-
-def check_kernels(device):
-    from dlrm_pipeline.training.optim.rows_triton import TritonRowOptimizer
-
-    torch.manual_seed(0)
-    for kind, (width, dtype) in itertools.product(("sgd", "adagrad"), ((16, torch.bfloat16), (21, torch.float32))):
-        start = torch.randn(40, width, device=device)
-        fast, plain = (TritonRowOptimizer(start.clone(), recipe(kind)), RowOptimizer(start.clone(), recipe(kind)))
-        for count in (101, 32, 1):
-            rows = (torch.rand(count, device=device) ** 4 * 40).long()  # One row fills several blocks.
-            gradient = torch.randn(count, width, device=device).to(dtype)
-            for optimizer in (fast, plain):
-                optimizer.rate.fill_(0.1)
-                optimizer.update(rows, gradient)
-        torch.testing.assert_close((fast.weight, fast.state), (plain.weight, plain.state), atol=1e-4, rtol=1e-4)

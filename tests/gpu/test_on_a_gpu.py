@@ -1,5 +1,6 @@
 """Run by `make gpu-check`, and skipped where there is no CUDA device."""
 
+import itertools
 from contextlib import redirect_stdout
 
 import numpy as np
@@ -7,7 +8,12 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
-from tests.gpu.checks import check_feeds, check_kernels, recipe
+from dlrm_pipeline.loading.collate import to_device, to_tensors
+from dlrm_pipeline.loading.upload import upload
+from dlrm_pipeline.model.uniform import fill_uniform
+from dlrm_pipeline.training.acceleration import accelerate
+from dlrm_pipeline.training.gpu.choice import Tuner
+from tests.gpu.checks import check_feeds, check_held_out_rows
 from tests.released.write_folders import InterruptAfterOneEpoch
 from tests.support import SMALL, Interrupting, assert_same_weights, finished, torchrun
 
@@ -17,17 +23,87 @@ pytestmark = [
 ]
 
 
-def test_the_kernels_match_plain_torch():
-    check_kernels("cuda")
+@pytest.fixture(scope="module")
+def checks():
+    """They import Triton."""
+    from tests.gpu import kernel_checks
+
+    return kernel_checks
+
+
+@pytest.fixture
+def every_kernel_is_faster(monkeypatch):
+    """A small model's timings could drop the kernels under test."""
+    seconds = itertools.count(10**6, -1)
+    monkeypatch.setattr(Tuner, "_seconds", lambda *_: next(seconds))
+
+
+def test_the_row_update_matches_plain_torch(checks):
+    checks.check_row_update("cuda")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_lookups_and_the_relu_match_plain_torch(checks, dtype):
+    checks.check_gather_and_dot("cuda", dtype, size=1000)
+    checks.check_relu("cuda", dtype)
+
+
+def test_whole_steps_with_every_kernel_match_the_plain_step(checks, data, own_data):
+    checks.check_whole_steps(data, own_data, "cuda", rows=500)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"interaction": "cross"}, {"optimizer": "adamw", "table_optimizer": "adagrad"}]
+)
+def test_every_kernel_passes_the_start_up_check_in_bf16_and_in_a_graph(checks, data, options):
+    step = checks.make_step(data, "cuda", bf16=True, embedding_dim=128, top_mlp=(256, 64), batch_size=2048, **options)
+    tuned = accelerate(step, to_device(to_tensors(data.train[:2048].arrays, torch.int32), step.world.device))
+    assert tuned.is_graphed and len(tuned.timings) == (4 if "interaction" in options else 5)
+    assert tuned.timings[tuple(tuned.kernels)] == min(tuned.timings.values())
+
+
+def test_the_lookups_read_a_row_past_element_2_to_the_31():
+    from dlrm_pipeline.training.gpu import fused_lookup
+
+    if torch.cuda.mem_get_info()[0] < 11e9:
+        pytest.skip("needs 11 GB of GPU memory")
+    table, rows = torch.zeros(2**24 + 9, 128, device="cuda"), torch.tensor([[2**24 + 5, 3]], device="cuda")
+    table[2**24 + 5], table[3] = 2, 1
+    assert fused_lookup.gather(table, rows, torch.bfloat16)[0, :, 0].tolist() == [2, 1]
+    embedded = fused_lookup.defer(table, rows, torch.bfloat16).requires_grad_()
+    product = fused_lookup.FusedDot.apply(embedded.new_empty(1, 0, 128), embedded, table, rows, 1)[0, 128]
+    assert product.item() == 256 and torch.autograd.grad(product, embedded)[0][0, :, 0].tolist() == [1, 2]
+
+
+def test_tables_start_with_the_same_values_as_on_a_cpu():
+    on_gpu, on_cpu = (torch.empty(2**21 + 1, 9, device=device) for device in ("cuda", "cpu"))
+    for table in (on_gpu, on_cpu):
+        fill_uniform(table, -0.1, 0.3, "seed")
+    torch.testing.assert_close(on_gpu.cpu(), on_cpu, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("exact_rows", "free_memory"), [(10**6, 10**9), (10, 0)])
+def test_metrics_on_the_device_equal_the_hosts(own_data, monkeypatch, exact_rows, free_memory):
+    check_held_out_rows(own_data, monkeypatch, torch.device("cuda"), exact_rows, free_memory)
+
+
+def test_uploads_stay_intact_while_the_device_is_far_behind():
+    """Each buffer is filled many times while earlier chunks still wait to be read."""
+    chunks = ([{"labels": np.full(1 << 20, number, np.float32)}] for number in range(40))
+    busy, sums = torch.zeros(4096, 4096, device="cuda"), []
+    for chunk in upload(chunks, 1 << 20, torch.device("cuda")):
+        busy = busy @ busy
+        sums.append(chunk["labels"].double().mean())
+    assert torch.stack(sums).tolist() == list(range(40))
 
 
 @pytest.mark.parametrize("kind", ["sgd", "adagrad"])
-def test_a_row_past_element_2_to_the_31(kind):
+def test_the_update_of_a_row_past_element_2_to_the_31(checks, kind):
     from dlrm_pipeline.training.optim.rows_triton import TritonRowOptimizer
 
     if torch.cuda.mem_get_info()[0] < 11e9:
         pytest.skip("needs 11 GB of GPU memory")
-    optimizer = TritonRowOptimizer(torch.zeros(2**24 + 9, 128, device="cuda"), recipe(kind))
+    optimizer = TritonRowOptimizer(torch.zeros(2**24 + 9, 128, device="cuda"), checks.recipe(kind))
     optimizer.rate.fill_(1.0)
     optimizer.update(torch.tensor([2**24 + 5, 3, 2**24 + 5], device="cuda"), torch.ones(3, 128, device="cuda"))
     assert optimizer.weight.sum(1).nonzero().flatten().tolist() == [3, 2**24 + 5]
@@ -39,18 +115,46 @@ def test_every_feed_gives_the_same_batches(own_data, monkeypatch, batch_size, fi
     check_feeds(own_data, monkeypatch, torch.device("cuda"), batch_size, first_step)
 
 
-@pytest.mark.parametrize("options", [{}, {"click_statistics": 5}, {"num_workers": 2}, {"host_tables_above": 20}])
-def test_the_fast_step_follows_the_cpu_through_a_short_last_batch(own_data, fit, options):
+@pytest.mark.usefixtures("every_kernel_is_faster")
+@pytest.mark.parametrize(
+    ("has_lists", "options"),
+    [
+        (False, {}),
+        (False, {"interaction": "concat"}),
+        (True, {}),
+        (True, {"click_statistics": 5}),
+        (True, {"num_workers": 2}),
+        (True, {"host_tables_above": 20}),
+    ],
+)
+def test_the_fast_step_follows_the_cpu_through_a_short_last_batch(data, own_data, fit, has_lists, options):
+    data = own_data if has_lists else data
     exact = {
         "optimizer": "sgd",
         "init": "reference",
         "precision": "float32",
-        "max_steps": 25,
+        "max_steps": 35,
         "validations_per_epoch": 1,
     }
-    assert_same_weights(dp.load(fit(own_data, gpu=True, **exact, **options).path), fit(own_data, **exact), 1e-4)
+    assert_same_weights(dp.load(fit(data, gpu=True, **exact, **options).path), fit(data, **exact, **options), 1e-4)
 
 
+def test_training_by_window_gives_the_weights_of_resident_training(data, fit, monkeypatch):
+    options = {"gpu": True, "precision": "float32", "optimizer": "sgd"}
+    monkeypatch.setattr("dlrm_pipeline.loading.order.BLOCK_ROWS", 64)
+    monkeypatch.setattr("dlrm_pipeline.loading.order.WINDOW_ROWS", 256)
+    resident = fit(data, **options)
+    monkeypatch.setattr("dlrm_pipeline.loading.feed._DEVICE_SHARE_FOR_DATA", 0)
+    assert_same_weights(fit(data, **options), resident, 1e-4)
+
+
+@pytest.mark.usefixtures("every_kernel_is_faster")
+def test_a_run_that_diverges_is_stopped_despite_the_fused_relu(data, fit):
+    with pytest.raises(dp.PipelineError, match="not finite"):
+        fit(data, gpu=True, optimizer="sgd", learning_rate=1e20)
+
+
+@pytest.mark.usefixtures("every_kernel_is_faster")
 def test_auc_and_scores_agree_with_a_cpu_run(prepare, tmp_path):
     log = dp.generate(tmp_path / "log.txt", rows=200_000, quiet=True)
     data = prepare(log)

@@ -1,10 +1,7 @@
 """The GPU path, as far as it can be checked on a CPU."""
 
 import dataclasses
-import os
 import platform
-import subprocess
-import sys
 from unittest import mock
 
 import pytest
@@ -22,11 +19,9 @@ from dlrm_pipeline.options.recipe import MODELS, Recipe
 from dlrm_pipeline.training import acceleration
 from dlrm_pipeline.training.distributed import world
 from dlrm_pipeline.training.distributed.world import World
-from dlrm_pipeline.training.optim import rows_numba
+from dlrm_pipeline.training.gpu.graph import can_capture
 from dlrm_pipeline.training.precision import uses_bf16, uses_tf32
 from dlrm_pipeline.training.step import Step
-from tests.gpu.checks import recipe
-from tests.support import ROOT
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 
@@ -46,7 +41,7 @@ CPU, META = torch.device("cpu"), torch.device("meta")
 def test_the_step_reads_nothing_back_and_has_no_stray_tensor(own_data, choices, fast):
     """On the meta device `.item()`, shapes that depend on values and CPU tensors all raise.
 
-    The fast paths here are those of the layers. The next test covers the tables' Triton optimizer.
+    The fast paths here are those of the layers. test_kernels.py covers the Triton kernels.
     """
     architecture = Architecture.of(choose_recipe(own_data, choices, None), own_data.encoder)
     step = Step(Network(architecture, Placement(META), None, fit_statistics(own_data, 5)), World(META), own_data)
@@ -54,114 +49,6 @@ def test_the_step_reads_nothing_back_and_has_no_stray_tensor(own_data, choices, 
     step.set_rates(0.5)
     loss = step(to_device(to_tensors(own_data.train[:64].arrays, torch.int32), META))
     assert loss.is_meta and loss.shape == ()
-
-
-class Launches:
-    """Stands in for a Triton kernel, and keeps the arguments of each launch."""
-
-    def __init__(self):
-        self.arguments = []
-
-    def __getitem__(self, grid):
-        return lambda *arguments, **_: self.arguments.append(arguments)
-
-
-@pytest.mark.parametrize(
-    ("kind", "rows", "index_type"),
-    [("sgd", 2**31 - 1, torch.int32), ("sgd", 2**31, torch.int64), ("adagrad", 2**31, torch.int64)],
-)
-def test_the_triton_optimizer_reads_nothing_back_and_keeps_large_row_numbers(monkeypatch, kind, rows, index_type):
-    pytest.importorskip("triton")
-    from dlrm_pipeline.training.optim import rows_triton
-
-    add, apply = Launches(), Launches()
-    monkeypatch.setattr(rows_triton, "add_segments", add)
-    monkeypatch.setattr(rows_triton, "apply_adagrad", apply)
-    optimizer = rows_triton.TritonRowOptimizer(torch.empty(rows, 8, device=META), recipe(kind))
-    optimizer.update(torch.empty(40, dtype=torch.int64, device=META), torch.empty(40, 8, device=META))
-    tensors = [value for launch in add.arguments + apply.arguments for value in launch if torch.is_tensor(value)]
-    assert len(add.arguments) == 1 and all(tensor.is_meta for tensor in tensors)
-    assert (apply.arguments[0][3] if kind == "adagrad" else add.arguments[0][1]).dtype == index_type
-
-
-def test_the_kernels_match_plain_torch_in_the_interpreter():
-    pytest.importorskip("triton")
-    code = "from tests.gpu.checks import check_kernels; check_kernels('cpu')"
-    done = subprocess.run(
-        [sys.executable, "-c", code],
-        cwd=ROOT,
-        env=os.environ | {"TRITON_INTERPRET": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.parametrize("capability", [80, 90])
-def test_the_kernels_compile_with_64_bit_addresses(capability):
-    triton = pytest.importorskip("triton")
-    from triton.backends.compiler import GPUTarget
-
-    from dlrm_pipeline.training.optim import rows_triton
-
-    constants = {"WIDTH": 128, "LANES": 128, "BLOCK_SIZE": rows_triton.BLOCK_SIZE}
-    kernels = {
-        rows_triton.add_segments: ["*fp32", "*i32", "*i64", "*bf16", "*fp32", "i32"],
-        rows_triton.apply_adagrad: [
-            "*fp32",
-            "*fp32",
-            "*i32",
-            "*i32",
-            "*i64",
-            "*fp32",
-            "*i32",
-            "*fp32",
-            "fp32",
-            "fp32",
-            "i32",
-        ],
-    }
-    for kernel, types in kernels.items():
-        signature = dict(zip(kernel.arg_names, types + ["constexpr"] * 3, strict=True))
-        compiled = triton.compile(
-            triton.compiler.ASTSource(kernel, signature, constants), target=GPUTarget("cuda", capability, 32)
-        )
-        products = [line for line in compiled.asm["ttir"].splitlines() if "arith.muli" in line]
-        assert compiled.asm["cubin"] and products and all("i64" in line for line in products)
-
-
-def fails(*_):
-    raise RuntimeError("no kernel image is available")
-
-
-@pytest.mark.parametrize(
-    ("update", "capture", "message"),
-    [
-        (None, None, None),
-        (fails, None, "fast kernels cannot be used here .RuntimeError: no kernel image"),
-        (lambda *_: None, None, "fast kernels cannot be used here .its update differs"),
-        (None, fails, "CUDA graph cannot be used here .RuntimeError"),
-        (None, lambda *_: lambda batch: torch.zeros(()), "CUDA graph cannot be used here .its update differs"),
-    ],
-)
-def test_the_check_at_the_start_leaves_the_weights_and_falls_back(data, monkeypatch, recwarn, update, capture, message):
-    if update:
-        monkeypatch.setattr(rows_numba.NumbaRowOptimizer, "update", update)
-    (step, untouched), batch = (
-        (Step(dp.DLRM(data), World(CPU), data) for _ in range(2)),
-        to_tensors(data.train[:128].arrays),
-    )
-    if message:
-        with pytest.warns(dp.PipelineWarning, match=f"{message}.*plain torch"):
-            runner = acceleration.use_checked_fast_paths(step, batch, capture)
-    else:
-        runner = acceleration.use_checked_fast_paths(step, batch, capture)
-        assert not recwarn.list
-    torch.testing.assert_close(step.model.state_dict(), untouched.model.state_dict(), rtol=0, atol=0)
-    untouched.set_rates(1.0)
-    torch.testing.assert_close(
-        [runner(batch) for _ in range(3)], [untouched(batch) for _ in range(3)], atol=1e-4, rtol=0
-    )
 
 
 def test_rows_past_32_bits_are_addressed_exactly(own_data):
@@ -174,8 +61,8 @@ def test_rows_past_32_bits_are_addressed_exactly(own_data):
 
 
 def test_a_custom_interaction_is_never_captured(data):
-    assert acceleration.can_capture(Step(dp.DLRM(data), World(CPU), data))
-    assert not acceleration.can_capture(Step(dp.DLRM(data, interaction=torch.nn.Flatten(1)), World(CPU), data))
+    assert can_capture(Step(dp.DLRM(data), World(CPU), data))
+    assert not can_capture(Step(dp.DLRM(data, interaction=torch.nn.Flatten(1)), World(CPU), data))
 
 
 @pytest.mark.parametrize(

@@ -9,26 +9,33 @@ from dlrm_pipeline.model.mlp import HasFastPath
 from dlrm_pipeline.options.recipe import Recipe
 
 
-class _PairProducts(torch.autograd.Function):
-    """The dot products of all pairs. They are symmetric, so the backward pass needs one gather and one product."""
+class _FastDot(torch.autograd.Function):
+    """The products are symmetric, so the backward pass needs one gather and one product.
+
+    The gradient of the passed vectors is added to that in place. Autograd would pad it to the size of all vectors.
+    """
 
     @staticmethod
-    def forward(context: Any, vectors: Tensor, pairs: Tensor, mirror: Tensor) -> Tensor:
+    def forward(context: Any, vectors: Tensor, passed: int, pairs: Tensor, mirror: Tensor) -> Tensor:
         context.save_for_backward(vectors, mirror)
-        return _pair_products(vectors, pairs)
+        context.passed = passed
+        return _dot_features(vectors, passed, pairs)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         vectors, mirror = context.saved_tensors
-        rows, count, _ = vectors.shape
-        square = gradient.gather(1, mirror.expand(rows, -1)).view(rows, count, count)
+        rows, count, width = vectors.shape
+        of_passed, of_pairs = gradient.tensor_split([context.passed * width], 1)
+        square = of_pairs.gather(1, mirror.expand(rows, -1)).view(rows, count, count)
         square.diagonal(dim1=1, dim2=2).zero_()
-        return torch.bmm(square.to(vectors.dtype), vectors), None, None
+        of_vectors = torch.bmm(square.to(vectors.dtype), vectors)
+        of_vectors[:, : context.passed].add_(of_passed.unflatten(1, (context.passed, width)))
+        return of_vectors, None, None, None
 
 
-def _pair_products(vectors: Tensor, pairs: Tensor) -> Tensor:
+def _dot_features(vectors: Tensor, passed: int, pairs: Tensor) -> Tensor:
     products = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1)
-    return products.gather(1, pairs.expand(products.shape[0], -1))
+    return torch.cat([vectors[:, :passed].flatten(1), products.gather(1, pairs.expand(products.shape[0], -1))], 1)
 
 
 class Dot(HasFastPath):
@@ -48,10 +55,8 @@ class Dot(HasFastPath):
 
     def forward(self, vectors: Tensor) -> Tensor:
         if self.fast and len(self.pairs):
-            products = _PairProducts.apply(vectors, self.pairs, self.mirror)
-        else:
-            products = _pair_products(vectors, self.pairs)
-        return torch.cat([vectors[:, : self.passed].flatten(1), products], 1)
+            return _FastDot.apply(vectors, self.passed, self.pairs, self.mirror)
+        return _dot_features(vectors, self.passed, self.pairs)
 
 
 class Cross(nn.Module):

@@ -55,9 +55,9 @@ class ShardedLookup(SparseLookup):
         routed = self.by_row(by_group)
         for group, (used, gradient) in routed.items():
             if group.place.owner is None:
-                dense = torch.zeros_like(group.weight).index_add_(0, used, gradient.float())
+                dense = torch.zeros_like(group.weight).index_add_(0, used.flatten(), gradient.float().flatten(0, 1))
                 summed = self.world.all_reduce(dense.to(self.device)).to(dense.device)
-                routed[group] = torch.arange(len(dense), device=dense.device), summed
+                routed[group] = torch.arange(len(dense), device=dense.device).unsqueeze(1), summed.unsqueeze(1)
         return routed
 
     def _size(self, group: TableGroup, rows: int) -> int:

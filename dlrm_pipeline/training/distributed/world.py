@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 import torch
@@ -16,13 +16,14 @@ from dlrm_pipeline.model.devices import choose_device
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
+@dataclass
 class World:
     device: torch.device
     rank: int = 0
     size: int = 1
     control: Any = None
     """A gloo group for small messages between hosts, which then never wait for a GPU."""
+    _exchanges: bool = field(default=True, init=False)
 
     @property
     def is_leader(self) -> bool:
@@ -45,8 +46,17 @@ class World:
     def local_slice(self, tensor: Tensor) -> Tensor:
         return tensor if self.size == 1 else self.padded(tensor).chunk(self.size)[self.rank]
 
+    @contextmanager
+    def without_exchanges(self) -> Iterator[None]:
+        """Within the block a training step waits for no other rank. Its shapes are right, and its values are not."""
+        self._exchanges = False
+        try:
+            yield
+        finally:
+            self._exchanges = True
+
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        if self.size > 1:
+        if self.size > 1 and self._exchanges:
             with _exchange():
                 distributed.all_reduce(tensor)
         return tensor
@@ -58,6 +68,8 @@ class World:
         return torch.cat(parts)
 
     def all_to_all(self, sent: Tensor, sent_sizes: list[int], received_sizes: list[int]) -> Tensor:
+        if not self._exchanges:
+            return sent.new_zeros(sum(received_sizes))
         received = sent.new_empty(sum(received_sizes))
         with _exchange():
             distributed.all_to_all_single(received, sent, received_sizes, sent_sizes)

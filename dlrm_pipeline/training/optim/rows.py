@@ -26,6 +26,10 @@ class RowOptimizer:
         if self.adagrad:
             self.state = {"squares": weight.new_ones(len(weight)), "last_used": self.steps.new_zeros(len(weight))}
 
+    def update_batch(self, rows: Tensor, gradient: Tensor) -> None:
+        """`update` for `rows` [B, S] and `gradient` [B, S, D]. The latter is copied if it is a slice of a wider one."""
+        self.update(rows.flatten(), gradient.flatten(0, 1))
+
     def update(self, rows: Tensor, gradient: Tensor) -> None:
         """`rows` [M] may repeat; `gradient` is [M, D]. A row whose gradients add up to zero counts as unused."""
         gradient = gradient.float()

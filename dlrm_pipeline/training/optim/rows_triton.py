@@ -20,9 +20,22 @@ BLOCK_SIZE = 16
 
 @triton.jit(do_not_specialize=["count"])
 def add_segments(
-    out, targets, order, gradient, factor, count, WIDTH: tl.constexpr, LANES: tl.constexpr, BLOCK_SIZE: tl.constexpr
+    out,
+    targets,
+    order,
+    gradient,
+    factor,
+    count,
+    SLOTS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
 ):
-    """out[targets[i]] += factor * gradient[order[i]], where equal targets are adjacent."""
+    """out[targets[i]] += factor * gradient[order[i]], where equal targets are adjacent.
+
+    `order` counts the vectors of `gradient` [B, SLOTS, WIDTH], whose examples are STRIDE elements apart.
+    """
     first = tl.program_id(0).to(tl.int64) * BLOCK_SIZE
     columns = tl.arange(0, LANES)
     end, scale = tl.minimum(first + BLOCK_SIZE, count), tl.load(factor)
@@ -33,7 +46,10 @@ def add_segments(
         target = tl.load(targets + index, mask=index < count, other=-1).to(tl.int64)
         following = tl.load(targets + index + 1, mask=index + 1 < end, other=-1).to(tl.int64)
         source = tl.load(order + index, mask=index < count, other=0).to(tl.int64)
-        total += tl.load(gradient + source * WIDTH + columns, mask=live, other=0.0).to(tl.float32)
+        start = source * WIDTH
+        if STRIDE != SLOTS * WIDTH:
+            start += source // SLOTS * (STRIDE - SLOTS * WIDTH)
+        total += tl.load(gradient + start + columns, mask=live, other=0.0).to(tl.float32)
         ends = tl.zeros([LANES], tl.int64) + following != target
         tl.atomic_add(out + target * WIDTH + columns, total * scale, mask=live & ends, sem="relaxed")
         total = tl.where(ends, 0.0, total)
@@ -80,18 +96,26 @@ def apply_adagrad(
 
 class TritonRowOptimizer(RowOptimizer):
     def update(self, rows: Tensor, gradient: Tensor) -> None:
-        count, width = gradient.shape
-        grid, gradient = (triton.cdiv(count, BLOCK_SIZE),), gradient.contiguous()
+        self.update_batch(rows.unsqueeze(1), gradient.unsqueeze(1))
+
+    def update_batch(self, rows: Tensor, gradient: Tensor) -> None:
+        """A slice of a wider gradient is read in place."""
+        count, (_, slots, width) = rows.numel(), gradient.shape
+        grid, gradient = (
+            (triton.cdiv(count, BLOCK_SIZE),),
+            gradient if gradient[0].is_contiguous() else gradient.contiguous(),
+        )
         shape = {"WIDTH": width, "LANES": triton.next_power_of_2(width), "BLOCK_SIZE": BLOCK_SIZE}
-        keys = rows.int() if len(self.weight) < 2**31 else rows  # A radix sort of half the bits is faster.
+        adding = shape | {"SLOTS": slots, "STRIDE": gradient.stride(0), "num_warps": 1}
+        keys = (rows.int() if len(self.weight) < 2**31 else rows).flatten()  # A radix sort of half the bits is faster.
         if not self.adagrad:
             ordered, order = keys.sort()
-            add_segments[grid](self.weight, ordered, order, gradient, -self.rate, count, **shape, num_warps=1)
+            add_segments[grid](self.weight, ordered, order, gradient, -self.rate, count, **adding)
             return
         self.steps += 1
         ordered, order, segments = segment(keys)
-        summed = torch.zeros_like(gradient, dtype=torch.float32)
-        add_segments[grid](summed, segments, order, gradient, torch.ones_like(self.rate), count, **shape, num_warps=1)
+        summed = self.weight.new_zeros(count, width)
+        add_segments[grid](summed, segments, order, gradient, torch.ones_like(self.rate), count, **adding)
         state = self.weight, self.state["squares"], self.state["last_used"]
         apply_adagrad[grid](
             *state, ordered, segments, summed, self.steps, self.rate, self.penalty, self.scale, count, **shape

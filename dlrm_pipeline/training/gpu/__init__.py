@@ -1,0 +1,1 @@
+"""The fast step on CUDA: Triton kernels, a graph, and the choice among them."""

@@ -1,0 +1,143 @@
+"""Choosing how to take a step on CUDA. Each fast path is checked against the plain step, and each kernel is timed.
+
+Every decision rests on results that all ranks have shared, so all take the same path and make the same exchanges.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+
+import torch
+from torch import Tensor
+
+from dlrm_pipeline.errors import warn
+from dlrm_pipeline.loading.collate import Tensors
+from dlrm_pipeline.training.gpu.checking import agree, loss_and_updates, rolled_back
+from dlrm_pipeline.training.step import Step, StepFunction
+
+Capture = Callable[[Step, Tensors], StepFunction]
+_ROUNDS, _ROUND_SECONDS, _MAX_ROUND_STEPS = 3, 0.03, 50
+
+
+@dataclass(frozen=True)
+class TunedStep:
+    """A `StepFunction`, and how it was chosen."""
+
+    function: StepFunction
+    kernels: list[str]
+    is_graphed: bool
+    timings: dict[tuple[str, ...], float]
+    """The seconds of a step with each set of kernels that was timed."""
+
+    def __call__(self, batch: Tensors) -> Tensor:
+        return self.function(batch)
+
+    def describe(self) -> str:
+        graph = "in a CUDA graph" if self.is_graphed else "with no CUDA graph"
+        if not self.kernels:
+            return f"Using no Triton kernel, {graph}."
+        ours, plain = (1000 * self.timings[names] for names in (tuple(self.kernels), ()))
+        return f"Using {', '.join(self.kernels)}, {graph}: {ours:.2f} ms a step, and {plain:.2f} without those kernels."
+
+
+class Tuner:
+    def __init__(self, step: Step, batch: Tensors, capture: Capture | None) -> None:
+        """`step` is still the plain one. Its weights and its optimizers' state stay as they are."""
+        self.step, self.batch, self.capture = step, batch, capture
+        self.timings: dict[tuple[str, ...], float] = {}
+        step.set_rates(1.0)
+        self._expected = loss_and_updates(step, step, batch)
+
+    def fastest(self) -> TunedStep:
+        self.step.use_fast_paths(True)
+        if self._is_right("The layers' fast paths", self.step):
+            kernels = self._choose_kernels()
+        else:
+            self.step.use_fast_paths(False)
+            kernels = []
+        graphed = self._graphed()
+        return TunedStep(graphed or self.step, kernels, graphed is not None, self.timings)
+
+    def _choose_kernels(self) -> list[str]:
+        """Each is added in turn to those that were kept, and stays if the step is then faster."""
+        if not self._succeeds("Triton", lambda: import_module("triton")):
+            return []
+        from dlrm_pipeline.training.gpu.kernels import candidates, use_kernels, with_kernel
+
+        kept: list[str] = []
+        self.timings[()] = self._seconds(self._graphed() or self.step)
+        for name in candidates(self.step):
+            use_kernels(self.step, tried := with_kernel(self.step, kept, name))
+            if (seconds := self._seconds_if_right(f"The {name} kernel")) is not None:
+                self.timings[tuple(tried)] = seconds
+                kept = tried if seconds < self.timings[tuple(kept)] else kept
+        use_kernels(self.step, kept)
+        return kept
+
+    def _seconds_if_right(self, name: str) -> float | None:
+        """A step is timed as it would run. Outside a graph, a small batch's time is that of Python."""
+        if not self._is_right(name, self.step):
+            return None
+        function = self._captured(f"{name} in a CUDA graph", self.capture) if self.capture else self.step
+        return None if function is None else self._seconds(function)
+
+    def _graphed(self) -> StepFunction | None:
+        """After one failure, no graph is tried again."""
+        graphed = self._captured("A CUDA graph", self.capture) if self.capture else None
+        if graphed is None:
+            self.capture = None
+        return graphed
+
+    def _captured(self, name: str, capture: Capture) -> StepFunction | None:
+        made: list[StepFunction] = []
+        is_captured = self._succeeds(name, lambda: made.append(capture(self.step, self.batch)))
+        return made[0] if is_captured and self._is_right(name, made[0]) else None
+
+    def _is_right(self, name: str, function: StepFunction) -> bool:
+        def rehearse() -> None:
+            with self.step.world.without_exchanges(), rolled_back(self.step, self.batch):
+                function(self.batch)
+
+        def compare() -> None:
+            if not agree(loss_and_updates(self.step, function, self.batch), self._expected):
+                raise _Differs
+
+        # A rank that failed in the middle of a step would leave the others waiting, so each first steps alone.
+        return (self.step.world.size == 1 or self._succeeds(name, rehearse)) and self._succeeds(name, compare)
+
+    def _succeeds(self, name: str, action: Callable[[], object]) -> bool:
+        """Whether the action succeeds on every rank. A failure is a warning."""
+        reason = None
+        try:
+            action()
+        except _Differs:
+            reason = "its update differs from the plain step's"
+        except Exception as error:  # Drivers and compilers fail in many ways, and plain torch works in all of them.
+            reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        if reasons := list(filter(None, self.step.world.all_gather_object(reason))):
+            warn(f"{name} cannot be used here ({reasons[0]}). Training goes on without it, and may be slower.")
+        return not reasons
+
+    def _seconds(self, function: StepFunction) -> float:
+        """Of one step: the best of a few rounds, on the slowest rank."""
+        synchronize = torch.get_device_module(self.step.world.device).synchronize
+
+        def mean_of(steps: int) -> float:
+            synchronize()
+            started = time.perf_counter()
+            for _ in range(steps):
+                function(self.batch)
+            synchronize()
+            return float(max(self.step.world.all_gather_object(time.perf_counter() - started))) / steps
+
+        self.step.set_rates(0.0)  # Many steps on one batch could diverge.
+        with rolled_back(self.step, self.batch):
+            steps = min(int(_ROUND_SECONDS / mean_of(1)) + 1, _MAX_ROUND_STEPS)
+            seconds = min(mean_of(steps) for _ in range(_ROUNDS))
+        self.step.set_rates(1.0)
+        return seconds
+
+
+class _Differs(Exception):
+    pass
