@@ -29,11 +29,11 @@ class RowEncoder:
             encoder.schema, labelled, tuple(keep), record.decimal_comma, record.composed_accents
         )
         # A name that a spreadsheet would run has an apostrophe before it in the files that we write.
-        self._names = [prefix + column.name for column in encoder.schema.columns for prefix in ("", "'")]
+        self._names = [*keep, *(f"'{column.name}" for column in encoder.schema.columns)]
 
     def open(self, inputs: Any, options: ReadOptions) -> list[tuple[Reader, Piece]]:
         """Check the columns of every input, and cut the inputs into pieces. No file is left open."""
-        groups = open_inputs(inputs, options, self._names)
+        groups = open_inputs(inputs, options, self._names, known=self.encoder.schema.columns)
         readers = [Reader(source, self.wanted) for group in groups for source in group]
         for reader in readers:
             reader.report_layout()

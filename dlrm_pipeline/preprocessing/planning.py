@@ -3,8 +3,10 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from dlrm_pipeline.base.files import as_path
@@ -19,7 +21,7 @@ from dlrm_pipeline.reading.binding import ColumnRequest, find_column
 from dlrm_pipeline.reading.inputs import open_inputs
 from dlrm_pipeline.reading.reader import Reader
 from dlrm_pipeline.reading.source import Source
-from dlrm_pipeline.schema import Schema
+from dlrm_pipeline.schema import Column, Schema, read_columns
 from dlrm_pipeline.storage.dataset import DATASET, Finding, Manifest
 from dlrm_pipeline.storage.encoder_files import open_encoder
 from dlrm_pipeline.storage.folder import Folder
@@ -87,18 +89,21 @@ class Job:
 def plan_job(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> Job:
     earlier = _earlier_encoder(options.extend) if options.extend else None
     options = _complete_options(options, earlier)
-    expected = named_columns(options) + [column.name for column in (earlier.schema.columns if earlier else ())]
-    groups, val_groups, test_groups = (
-        [] if given is None else open_inputs(given, options, expected, options.max_ind_range, sort_days=True)
-        for given in (inputs, val, test)
-    )
-    rule = SplitRule.parse(options, len(groups), bool(val_groups), bool(test_groups))
+
+    def open_groups(given: Any, known: Sequence[Column]) -> list[list[Source]]:
+        expected = named_columns(options)
+        return [] if given is None else open_inputs(given, options, expected, options.max_ind_range, True, known)
+
+    stated = read_columns(Path(options.schema)) if options.schema else ()
+    groups = open_groups(inputs, earlier.schema.columns if earlier else stated)
+    rule = SplitRule.parse(options, len(groups), val is not None, test is not None)
     if earlier:
         schema, table = earlier.schema, f"The columns and ids are those of {options.extend}, extended."
         doubts: tuple[Finding, ...] = ()
     else:
         roles = Roles([source for group in groups for source in group], options)
         schema, table, doubts = roles.schema, roles.table(), roles.doubts
+    val_groups, test_groups = open_groups(val, schema.columns), open_groups(test, schema.columns)
     split_time = _split_time(schema, options)
     wanted = ColumnRequest(
         schema,

@@ -91,3 +91,12 @@ def test_the_report_stands_alone_and_keeps_users_text_as_text(prepare, fit):
     for page in (report, *(Page(shown._repr_html_()) for shown in (data, run, dp.evaluate(run, frame, by="site")))):
         assert "script" not in page.tags and "table" in page.tags
     assert [len(chart.lines) > 0 for chart in run.plot().axes] == [True] * 4
+
+
+def test_slices_by_two_columns(own_run):
+    rows = own_log(200, seed=3).assign(size=lambda frame: frame.ad_id % 2)
+    slices = dp.evaluate(own_run, rows, by="site,size").slices
+    assert {name: found["rows"] for name, found in slices.items()} == {
+        f"{site} | {size}": count for (site, size), count in rows.groupby(["site", "size"]).size().items()
+    }
+    assert len(dp.evaluate(own_run, by="site,user_id").slices) > 100

@@ -1,3 +1,5 @@
+import gzip
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -161,3 +163,64 @@ def test_several_time_columns_each_take_a_form(prepare):
         "label,shown,signup\n0,01/02/2024,01/02/2024\n1,,\n", time="shown:day-first,signup:month-first", **AS_READ
     )
     assert [data.encoder.keys(f"{name}.weekday").tolist() for name in ("shown", "signup")] == [[ord("3")], [ord("1")]]
+
+
+def test_values_tell_ids_from_amounts_where_names_do_not(prepare):
+    random, rows = np.random.default_rng(0), 2000
+
+    def drawn(values):
+        return random.choice(values, rows, p=(shares := random.pareto(1.5, len(values))) / shares.sum())
+
+    ids = {
+        "RESOURCE": drawn(random.integers(0, 300_000, 500)),
+        "shuffled": drawn(np.arange(200)),
+        "weather": random.integers(5060, 5069, rows),
+        "205": random.integers(0, 10**6, rows),
+        "customer": random.integers(0, 300, rows),
+        "ship_to_city": random.integers(0, 300, rows),
+    }
+    amounts = {
+        "time_on_site": random.integers(0, 3000, rows),
+        "orders_last_campaign": random.poisson(3, rows),
+        "a": random.lognormal(4, 2, rows).astype(int),
+        "b": random.integers(1920, 2020, rows),
+        "d": drawn(random.integers(1, 90, 30) * 100 - 1),
+        "e": np.where(random.random(rows) < 0.9, 0, drawn(random.integers(100, 9000, 40))),
+        "f": drawn(random.lognormal(7, 2.5, 200).astype(int)),
+        "even": random.integers(0, 300, rows),
+    }
+    data = prepare(pd.DataFrame(ids | amounts | {"label": np.arange(rows) % 2}))
+    assert roles(data) == dict.fromkeys(ids, "categorical") | dict.fromkeys(amounts, "dense") | {"label": "label"}
+    assert [finding.columns for finding in data.findings if finding.kind == "role"] == [("even",)]
+
+
+def test_numbers_and_names_with_marks_in_them_are_not_lists(prepare):
+    random, rows = np.random.default_rng(0), 300
+    cents = random.integers(0, 10_000, rows)
+    frame = pd.DataFrame(
+        {
+            "a": [f"{value // 100},{value % 100:02}" for value in cents],
+            "b": [f"{value / 100:g}".replace(".", ",") for value in cents],
+            "place": random.choice(["Paris, France", "Lyon, France", "Rome", "New York"], rows),
+            "build": [f"{value % 3 + 1}.{value % 11 + 1}.{value % 17 + 10}" for value in cents],
+            "origin": random.choice(["(direct)", "(not set)"], rows),
+            "label": cents % 2,
+        }
+    )
+    assert list(roles(prepare(frame)).values()) == ["dense"] * 2 + ["categorical"] * 3 + ["label"]
+
+
+@pytest.mark.parametrize("pack", [str.encode, lambda text: gzip.compress(text.encode(), 1)], ids=["plain", "gzip"])
+def test_roles_come_from_the_whole_file(prepare, pack):
+    rows = np.arange(24_000)
+    frame = pd.DataFrame(
+        {
+            "label": rows % 2,
+            "after_na": np.where(rows < 20_000, "NA", rows / 8),
+            "seldom": np.where(rows == 17_001, "2.5", "NA"),
+            "later_text": np.where(rows < 12_000, rows % 5, "other"),
+            "later_lists": np.where(rows < 12_000, "a", "a|b"),
+        }
+    )
+    found = roles(prepare(pack(frame.to_csv(index=False))))
+    assert list(found.values()) == ["label", "dense", "dense", "categorical", "list"]

@@ -48,7 +48,10 @@ class _Sample:
         codes = row_codes(to_tensors(arrays))
         self.codes, self.folds = np.ascontiguousarray(codes.numpy().T), row_codes.folds(codes).numpy()
         self.labels = arrays["labels"].astype(np.float64)
-        self.prior = (self.labels.sum() + 0.5) / (len(self.labels) + 1)
+        weights = arrays["weights"].astype(np.float64) if "weights" in arrays else np.ones(len(self.labels))
+        self.weights = weights / (weights.mean() or 1)
+        self._amounts = self.weights if "weights" in arrays else None, self.weights * self.labels
+        self.prior = (self._amounts[1].sum() + 0.5) / (len(self.labels) + 1)
         self.used = slice(None, None, -(-len(self.labels) // _REGRESSION_ROWS))
         self._dictionary = Dictionary()
 
@@ -59,10 +62,11 @@ class _Sample:
         cells = entries * FOLDS + self.folds
         rows, clicks = (
             np.bincount(entries, values)[entries[self.used]] - np.bincount(cells, values)[cells[self.used]]
-            for values in (None, self.labels)
+            for values in self._amounts
         )
         features = np.stack([log_odds(rows, clicks, self.prior), np.log1p(rows)], dtype=np.float32)
-        return features - features.mean(1, keepdims=True)
+        weights = None if self._amounts[0] is None else (self.weights[self.used] + 1e-9).astype(np.float32)
+        return features - np.average(features, 1, weights, keepdims=True)
 
 
 _selections: weakref.WeakKeyDictionary[Data, Selection] = weakref.WeakKeyDictionary()
@@ -76,44 +80,46 @@ def select_statistics(data: Data) -> Selection:
 
 
 def _select(sample: _Sample) -> Selection:
-    labels, none = sample.labels[sample.used], len(sample.codes) - 1
+    labels, weights, none = sample.labels[sample.used], sample.weights[sample.used], len(sample.codes) - 1
     singles = {column: sample.features((column, none)) for column in range(none)}
     # Only a rate that goes with the label counts. A column with no signal has a slightly negative correlation.
     strength = {
-        column: float(features[0] @ labels / (np.linalg.norm(features[0]) + 1e-9))
+        column: float(features[0] @ (weights * labels) / (np.linalg.norm(features[0]) + 1e-9))
         for column, features in singles.items()
     }
     paired = sorted(singles, key=lambda column: -strength[column])[:_MAX_PAIRED_COLUMNS]
     base = np.concatenate([np.ones((1, len(labels)), np.float32), *(singles[column] for column in paired)])
-    predicted, pairs = _logistic_regression(base, labels), list(itertools.combinations(paired, 2))
+    predicted, pairs = _logistic_regression(base, labels, weights), list(itertools.combinations(paired, 2))
     design = np.concatenate([base, *map(sample.features, pairs)])
-    ranked = _forward_selection(design, len(base), predicted, labels)
+    ranked = _forward_selection(design, len(base), predicted, labels, weights)
     gains = list(itertools.takewhile(lambda gain: gain > _SIGNIFICANT_GAIN, ranked.values()))
-    constant, fitted = (_log_loss(guess, labels) for guess in (sample.prior, predicted))
+    constant, fitted = (_log_loss(guess, labels, weights) for guess in (sample.prior, predicted))
     candidates = [*((column, none) for column in paired), *(pairs[index] for index in ranked)]
-    return Selection(candidates, len(paired) + len(gains), 1 - fitted / constant, sum(gains) / fitted)
+    return Selection(candidates, len(paired) + len(gains), 1 - fitted / (constant or 1), sum(gains) / (fitted or 1))
 
 
-def _log_loss(predicted: np.ndarray | float, labels: np.ndarray) -> float:
-    return float(-np.log(np.where(labels > 0, predicted, 1 - predicted)).sum())
+def _log_loss(predicted: np.ndarray | float, labels: np.ndarray, weights: np.ndarray) -> float:
+    return float(-(weights * np.log(np.where(labels > 0, predicted, 1 - predicted))).sum())
 
 
-def _logistic_regression(design: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def _logistic_regression(design: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The fitted probabilities, by a few damped Newton steps with a small ridge penalty."""
-    rate = (labels.sum() + 0.5) / (len(labels) + 1)
+    rate = ((weights * labels).sum() + 0.5) / (weights.sum() + 1)
     logits = np.full(len(labels), np.log(rate / (1 - rate)))
     for damping in (0.5, 0.7, 1, 1, 1):
         predicted = np.clip(1 / (1 + np.exp(-logits)), 1e-4, 1 - 1e-4)
-        hessian = (design * (predicted * (1 - predicted)).astype(np.float32)) @ design.T + np.eye(len(design))
-        step = np.linalg.solve(hessian, design @ (labels - predicted).astype(np.float32))
+        hessian = (design * (weights * predicted * (1 - predicted)).astype(np.float32)) @ design.T + np.eye(len(design))
+        step = np.linalg.solve(hessian, design @ (weights * (labels - predicted)).astype(np.float32))
         logits = np.clip(logits + damping * (step.astype(np.float32) @ design), -30, 30)
     return np.clip(1 / (1 + np.exp(-logits)), 1e-4, 1 - 1e-4)
 
 
-def _forward_selection(design: np.ndarray, fixed: int, predicted: np.ndarray, labels: np.ndarray) -> dict[int, float]:
+def _forward_selection(
+    design: np.ndarray, fixed: int, predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray
+) -> dict[int, float]:
     """Each candidate, in the order chosen, with its gain in nats. A candidate is two rows after the `fixed` ones."""
-    gradient = (design @ (labels - predicted).astype(np.float32)).astype(np.float64)
-    design *= np.sqrt(predicted * (1 - predicted)).astype(np.float32)
+    gradient = (design @ (weights * (labels - predicted)).astype(np.float32)).astype(np.float64)
+    design *= np.sqrt(weights * predicted * (1 - predicted)).astype(np.float32)
     hessian = (design @ design.T).astype(np.float64) + np.eye(len(design))
 
     def gain(rows: slice) -> float:

@@ -1,12 +1,11 @@
 """The flags that name columns, parsed."""
 
 import re
-from pathlib import Path
 from typing import NamedTuple
 
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.options.data import NAMED_DELIMITERS, PreprocessOptions
-from dlrm_pipeline.schema import FORMS, read_columns
+from dlrm_pipeline.schema import FORMS
 
 _SEPARATORS = NAMED_DELIMITERS | {"caret": "^"}
 _LIST_ENTRY = re.compile(
@@ -52,9 +51,8 @@ def _list_flag(entry: str, role: str) -> Flag:
 
 
 def named_columns(options: PreprocessOptions) -> list[str]:
-    """Every column name that the options mention."""
-    stated = [column.name for column in read_columns(Path(options.schema))] if options.schema else []
-    return [*stated, *(flag.name for flag in role_flags(options)), *options.keep]
+    """Every column name that the flags mention."""
+    return [*(flag.name for flag in role_flags(options)), *options.keep]
 
 
 def named_times(options: PreprocessOptions) -> list[str]:

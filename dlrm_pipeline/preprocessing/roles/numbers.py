@@ -14,6 +14,7 @@ from dlrm_pipeline.reading.values.decimals import detect_decimal
 from dlrm_pipeline.schema import Column
 
 INTEGER = re.compile(r"-?\d+([.,]0+)?")
+_GROUPED = re.compile(r"[-+]?\d{1,3}([.,]\d{3})+([.,]\d+)?")
 _ID_DIGITS = re.compile(r"0\d+|-?\d{12,}|\d+e\d{3,}")
 _CURRENCY = (
     r"[A-Z]{0,2}[$¢-¥\u20a0-\u20bf]|USD|EUR|GBP|JPY|CNY|RMB|INR|BRL|CAD|AUD|CHF|SEK|NOK|DKK|PLN|RUB|KRW|MXN"
@@ -31,7 +32,9 @@ _FIRST_YEAR, _LAST_YEAR = 1800, 2200
 
 
 def is_number(cell: str) -> bool:
-    return bool(naming.NUMBER.fullmatch(cell)) and cell.count(".") < 3
+    """Not so a version or an IP address."""
+    marks = cell.count(".") + cell.count(",")
+    return bool(naming.NUMBER.fullmatch(cell) if marks < 2 else _GROUPED.fullmatch(cell) and cell.count(".") < 3)
 
 
 def guess_number(values: Values, named: bool) -> Guess | None:
@@ -115,7 +118,7 @@ def amount_column(values: Values, decimal: str | None, any_unit: bool) -> Column
     units -= {f"{unit}s" for unit in units}
     unit = next(iter(units), "")
     numbers = [re.sub(f"[{GROUP_MARKS}]", "", match["number"]) for match in found]
-    if len(units) > 1 or any(number.count(".") > 2 for number in numbers):
+    if len(units) > 1 or sum(not is_number(number) for number in numbers) > len(numbers) / 20:
         return None
     if not unit and all(is_number(match[0]) for match in found):
         return None
