@@ -5,7 +5,9 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from dlrm_pipeline.errors import NotEnoughRoom, PipelineError
 
 PathLike = str | os.PathLike[str]
 _READ_BYTES = 1 << 20
+_SECONDS_BETWEEN_FLUSHES = 0.05
 _sync_file_range, _SYNC_FILE_RANGE_WRITE = getattr(ctypes.CDLL(None), "sync_file_range", None), 2
 
 
@@ -84,6 +87,29 @@ def start_writeback(path: Path) -> None:
     if _sync_file_range:
         with path.open("rb") as file:
             _sync_file_range(file.fileno(), ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
+
+
+@contextmanager
+def flushing(paths: Sequence[Path]) -> Iterator[None]:
+    """Flush files again and again while the block writes them, so that the flush after it has little left to do.
+
+    `start_writeback` fills the disk's own cache, and only a flush makes the disk empty that.
+    """
+    finished = threading.Event()
+
+    def flush() -> None:
+        while not finished.wait(_SECONDS_BETWEEN_FLUSHES):
+            for path in paths:
+                if path.exists() and not finished.is_set():
+                    fsync(path)
+
+    with ThreadPoolExecutor(1) as thread:
+        flushed = thread.submit(flush)
+        try:
+            yield
+        finally:
+            finished.set()
+        flushed.result()  # The system reports a failed write to one flush only.
 
 
 @contextmanager

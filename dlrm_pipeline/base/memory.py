@@ -1,9 +1,10 @@
-"""How much memory this process may still take."""
+"""How much memory this process may still take, and how it gets it."""
 
 import resource
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 
@@ -15,6 +16,14 @@ def free_host_memory() -> int:
             limits.append(limit - taken)
     limits += [limit - (used.rss - getattr(used, "shared", 0)) for limit in _cgroup_limits()]
     return max(int(min(limits)), 0)
+
+
+def reuse_large_buffers() -> None:
+    """Have glibc keep freed buffers for the next task, which otherwise gets fresh pages and pays to have them zeroed.
+
+    Its limits for that follow the largest block of under 32 MiB that was ever freed (mallopt(3), M_MMAP_THRESHOLD).
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def _cgroup_limits() -> list[int]:

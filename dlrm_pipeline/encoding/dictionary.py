@@ -5,6 +5,8 @@ import numpy as np
 from dlrm_pipeline.base.compiled import inline, kernel, prefetch
 
 _LOOKAHEAD = 16
+# The slots of fewer keys than this stay in the cache, and prefetching them only costs time.
+_CACHED_KEYS = 1 << 15
 
 
 @inline
@@ -26,12 +28,15 @@ def _add(
     slots: np.ndarray, keys: np.ndarray, shift: np.uint64, size: int, queries: np.ndarray, codes: np.ndarray
 ) -> int:
     for index in range(len(queries)):
-        prefetch(slots, np.int64(_hash_slot(queries[min(index + _LOOKAHEAD, len(queries) - 1)], shift)))
+        if size > _CACHED_KEYS:
+            prefetch(slots, np.int64(_hash_slot(queries[min(index + _LOOKAHEAD, len(queries) - 1)], shift)))
         slot = _probe(slots, keys, shift, queries[index])
-        if slots[slot] < 0:
-            slots[slot], keys[size] = size, queries[index]
+        code = slots[slot]
+        if code < 0:
+            code = slots[slot] = size
+            keys[size] = queries[index]
             size += 1
-        codes[index] = slots[slot]
+        codes[index] = code
     return size
 
 

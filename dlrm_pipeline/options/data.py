@@ -181,6 +181,14 @@ class PreprocessOptions(ReadOptions):
     )
 
     threads: int | None = option(None, "threads to use (default: all cores)", "resources", least=1, most=MAX_THREADS)
+    work_memory: int | None = option(
+        None,
+        "megabytes of working data to keep in memory. A job that needs more works on the disk, and can resume after "
+        "a kill (default: 1000, or a quarter of the free memory if that is less)",
+        "resources",
+        least=0,
+        metavar="MB",
+    )
     cluster: str | None = option(None, "run on this Dask scheduler", "resources", metavar="ADDRESS")
 
 

@@ -11,18 +11,23 @@ from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline.base.arrays import read_at, write_at
-from dlrm_pipeline.base.compiled import kernel, mix_array
+from dlrm_pipeline.base.arrays import write_at
+from dlrm_pipeline.base.compiled import kernel, mix
 from dlrm_pipeline.encoding.dictionary import Dictionary
 from dlrm_pipeline.preprocessing.splits import DOWNSAMPLED, TEST, TRAIN, VAL, Splitter
+from dlrm_pipeline.preprocessing.working_files import WorkingFiles
 from dlrm_pipeline.reading.reader import Reader, RowBlock
 from dlrm_pipeline.reading.source import Piece
 from dlrm_pipeline.schema import ArraySpec, Schema
 
+_SHORT_CODES = 1 << 16
+
 
 def _code_type(key_starts: list[int]) -> np.dtype[Any]:
     """Codes are most of a chunk's bytes, and nearly always fit in two."""
-    return np.dtype(np.uint16 if all(stop - start <= 1 << 16 for start, stop in pairwise(key_starts)) else np.int32)
+    return np.dtype(
+        np.uint16 if all(stop - start <= _SHORT_CODES for start, stop in pairwise(key_starts)) else np.int32
+    )
 
 
 def _stored_arrays(schema: Schema) -> dict[str, ArraySpec]:
@@ -31,9 +36,10 @@ def _stored_arrays(schema: Schema) -> dict[str, ArraySpec]:
 
 @dataclass
 class Chunk:
-    """The file holds codes [S, rows], the schema's arrays except `sparse`, any seconds, then the keys."""
+    """The file holds the keys, any seconds, codes [S, rows], then the schema's arrays except `sparse`."""
 
-    path: Path
+    files: WorkingFiles
+    name: str
     rows: int
     key_starts: list[int]
     """Where each feature's keys begin among all of the chunk's, and then their total."""
@@ -42,25 +48,26 @@ class Chunk:
     first_row: int
 
     def __post_init__(self) -> None:
-        widths = {"codes": _code_type(self.key_starts).itemsize * self.schema.slot_count}
-        widths |= {
+        self._code_type = _code_type(self.key_starts)
+        row_bytes = {"seconds": 8 * self.timed, "codes": self._code_type.itemsize * self.schema.slot_count}
+        row_bytes |= {
             name: np.dtype(spec.dtype).itemsize * spec.width for name, spec in _stored_arrays(self.schema).items()
         }
-        widths |= {"seconds": 8 * self.timed, "keys": 0}
-        self._offsets = dict(
-            zip(widths, accumulate((self.rows * width for width in widths.values()), initial=0), strict=False)
-        )
-        self.counts_path = self.path.with_suffix(".counts")
+        sizes = (_padded(self.rows * size) for size in row_bytes.values())
+        self._offsets = dict(zip(row_bytes, accumulate(sizes, initial=8 * self.key_starts[-1]), strict=False))
+
+    def _read(self, part: str, dtype: Any, *shape: int) -> np.ndarray:
+        return self.files.read(f"{self.name}.rows", self._offsets[part], dtype, *shape)
 
     def codes(self) -> np.ndarray:
-        return read_at(self.path, 0, _code_type(self.key_starts), self.schema.slot_count, self.rows)
+        return self._read("codes", self._code_type, self.schema.slot_count, self.rows)
 
     def array(self, name: str) -> np.ndarray:
         spec = self.schema.arrays[name]
-        return read_at(self.path, self._offsets[name], spec.dtype, self.rows, *spec.row_shape)
+        return self._read(name, spec.dtype, self.rows, *spec.row_shape)
 
     def seconds(self) -> np.ndarray | None:
-        return read_at(self.path, self._offsets["seconds"], np.float64, self.rows) if self.timed else None
+        return self._read("seconds", np.float64, self.rows) if self.timed else None
 
     def slot_starts(self) -> np.ndarray:
         """For each slot, where its feature's keys begin."""
@@ -73,58 +80,67 @@ class Chunk:
         return self.key_starts[feature + 1] - self.key_starts[feature]
 
     def keys(self, feature: int) -> np.ndarray:
-        return read_at(
-            self.path, self._offsets["keys"] + 8 * self.key_starts[feature], np.uint64, self.key_count(feature)
-        )
+        return self.files.read(f"{self.name}.rows", 8 * self.key_starts[feature], np.uint64, self.key_count(feature))
 
-    def counts(self, feature: int) -> np.ndarray:
-        """int32 [keys, 2]: how often each key comes in training and in validation rows."""
-        return read_at(self.counts_path, 8 * self.key_starts[feature], np.int32, self.key_count(feature), 2)
+    def counts(self, feature: int, split: int) -> np.ndarray:
+        """How often each key comes in the training rows, or in the validation rows."""
+        offset = 4 * (split * self.key_starts[-1] + self.key_starts[feature])
+        return self.files.read(f"{self.name}.counts", offset, np.int32, self.key_count(feature))
 
     def remove(self) -> None:
-        for suffix in (".rows", ".counts", ".kept"):
-            self.path.with_suffix(suffix).unlink(missing_ok=True)
+        for suffix in ("rows", "counts", "kept"):
+            self.files.remove(f"{self.name}.{suffix}")
 
 
-def scan_piece(reader: Reader, piece: Piece, stem: Path) -> dict[str, Any]:
+def _padded(size: int) -> int:
+    """Each array begins at a multiple of eight bytes, so that one in memory can be used where it is."""
+    return size + -size % 8
+
+
+def scan_piece(reader: Reader, piece: Piece, files: WorkingFiles, stem: str) -> dict[str, Any]:
     """Task: read one piece of a source into chunks."""
     chunks, notes, skipped = [], Counter[str](), 0
     dictionary = Dictionary()
     for number, block in enumerate(reader.read(piece)):
-        path = stem.with_name(f"{stem.name}-{number}.rows")
+        name = f"{stem}-{number}"
         notes.update(block.notes)
         if block.skipped:
-            write_at(path.with_suffix(".skipped"), 0, [np.frombuffer("".join(block.skipped).encode(), np.uint8)])
+            write_at(files.folder / f"{name}.skipped", 0, [np.frombuffer("".join(block.skipped).encode(), np.uint8)])
             skipped += len(block.skipped)
         if block.kept:
             from dlrm_pipeline.preprocessing.kept import save_kept
 
-            save_kept(block.kept, reader.keep, path.with_suffix(".kept"))
-        chunks.append(
-            {"name": path.name, "rows": len(block), "key_starts": _save(block, reader.schema, dictionary, path)}
-        )
+            save_kept(block.kept, reader.keep, files.folder / f"{name}.kept")
+        codes, keys = _code_keys(block, reader.schema, dictionary)
+        seconds = [] if block.seconds is None else [block.seconds]
+        arrays = [*seconds, codes, *(block.arrays[name] for name in _stored_arrays(reader.schema))]
+        padded = [part for array in arrays for part in (array, np.zeros(-array.nbytes % 8, np.uint8))]
+        files.write(f"{name}.rows", 0, [*keys, *padded])
+        chunks.append({"name": name, "rows": len(block), "key_starts": list(accumulate(map(len, keys), initial=0))})
     return {"chunks": chunks, "notes": notes, "skipped": skipped}
 
 
-def _save(block: RowBlock, schema: Schema, dictionary: Dictionary, path: Path) -> list[int]:
-    codes, keys = np.empty(block.keys.shape, np.int32), []
+def _code_keys(block: RowBlock, schema: Schema, dictionary: Dictionary) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Codes [S, rows], and each feature's keys in the order of their codes."""
+    codes: np.ndarray = np.empty(block.keys.shape, np.uint16)
+    keys, found = [], np.empty(len(block), np.int32)
     for feature in schema.features:
         dictionary.clear()
         for slot in range(feature.start, feature.start + feature.length):
-            dictionary.add(block.keys[slot], codes[slot])
+            dictionary.add(block.keys[slot], found)
+            if dictionary.size > _SHORT_CODES:
+                codes = codes.astype(np.int32, copy=False)
+            codes[slot] = found
         keys.append(dictionary.keys)
-    key_starts = list(accumulate(map(len, keys), initial=0))
-    arrays = [block.arrays[name] for name in _stored_arrays(schema)]
-    seconds = [] if block.seconds is None else [block.seconds]
-    write_at(path, 0, [codes.astype(_code_type(key_starts), copy=False), *arrays, *seconds, *keys])
-    return key_starts
+    return codes, keys
 
 
 def write_kept(chunks: list[Chunk], splitter: Splitter, split: int, names: tuple[str, ...], path: Path) -> None:
     """Task: write the columns of --keep for one split."""
     from dlrm_pipeline.preprocessing.kept import gather_kept
 
-    gather_kept(((chunk.path.with_suffix(".kept"), chunk.splits(splitter) == split) for chunk in chunks), names, path)
+    parts = ((chunk.files.folder / f"{chunk.name}.kept", chunk.splits(splitter) == split) for chunk in chunks)
+    gather_kept(parts, names, path)
 
 
 def count_times(chunk: Chunk) -> list[list[int]]:
@@ -135,12 +151,16 @@ def count_times(chunk: Chunk) -> list[list[int]]:
 
 
 @kernel
-def _count_codes(codes: np.ndarray, starts: np.ndarray, splits: np.ndarray, counts: np.ndarray) -> None:
+def _count_codes(codes: np.ndarray, starts: np.ndarray, rows: np.ndarray, counts: np.ndarray) -> None:
+    """Count the codes of these rows, which ascend."""
     for slot in range(len(codes)):
         slot_counts, column = counts[starts[slot] :], codes[slot]
-        for row in range(len(splits)):
-            if splits[row] <= VAL:
-                slot_counts[np.uint32(column[row]), splits[row]] += 1
+        if len(rows) == len(column):  # As in most chunks, and twice as fast.
+            for row in range(len(column)):
+                slot_counts[np.uint32(column[row])] += 1
+        else:
+            for index in range(len(rows)):
+                slot_counts[np.uint32(column[np.uint64(rows[index])])] += 1
 
 
 @kernel
@@ -154,12 +174,15 @@ def count_chunk(chunk: Chunk, splitter: Splitter) -> dict[str, Any]:
     """Task: count a chunk's rows and keys by split, which is known only once all rows are counted."""
     schema = chunk.schema
     splits, codes, dense = chunk.splits(splitter), chunk.codes(), chunk.array("dense")
-    counts, missing = np.zeros((chunk.key_starts[-1], 2), np.int32), np.zeros(len(schema.dense), np.int64)
-    _count_codes(codes, chunk.slot_starts(), splits, counts)
-    write_at(chunk.counts_path, 0, [counts])
+    counts, missing = np.zeros((2, chunk.key_starts[-1]), np.int32), np.zeros(len(schema.dense), np.int64)
+    for split in (TRAIN, VAL):
+        _count_codes(codes, chunk.slot_starts(), np.flatnonzero(splits == split), counts[split])
+    chunk.files.write(f"{chunk.name}.counts", 0, [counts])
     _count_missing(dense, splits, missing)
-    training = splits == TRAIN
-    empty = [int(np.count_nonzero((codes[feature.start] == 0) & training)) for feature in schema.features]
+    empty = [
+        int(counts[TRAIN, start] if feature.length == 1 else np.sum((codes[feature.start] == 0) & (splits == TRAIN)))
+        for feature, start in zip(schema.features, chunk.key_starts, strict=False)
+    ]
     by_label = np.bincount(2 * splits + chunk.array("labels"), minlength=2 * (DOWNSAMPLED + 1)).reshape(-1, 2)
     return {
         "rows": by_label.sum(axis=1).tolist(),
@@ -167,9 +190,7 @@ def count_chunk(chunk: Chunk, splitter: Splitter) -> dict[str, Any]:
         "missing": [*missing.tolist(), *empty],
         "largest_weights": _largest_weights(chunk, splits),
         "days": list(splitter.training_rows_by_day(chunk.first_row, splits).items()),
-        "checksums": [
-            _checksums(chunk, schema, codes, dense, np.flatnonzero(splits == split)) for split in (VAL, TEST)
-        ],
+        "checksums": [_checksums(chunk, codes, dense, np.flatnonzero(splits == split)) for split in (VAL, TEST)],
     }
 
 
@@ -178,14 +199,28 @@ def _largest_weights(chunk: Chunk, splits: np.ndarray) -> list[float]:
     return [float(weights[splits == split].max(initial=0)) for split in (TRAIN, VAL, TEST)]
 
 
-def _checksums(chunk: Chunk, schema: Schema, codes: np.ndarray, dense: np.ndarray, rows: np.ndarray) -> list[int]:
+@kernel
+def _sum_numbers(bits: np.ndarray, rows: np.ndarray, sums: np.ndarray) -> None:
+    for row in rows:
+        for column in range(bits.shape[1]):
+            value = bits[np.uint64(row), column]
+            sums[column] += np.uint32(1) if value & 0x7FFFFFFF > 0x7F800000 else value  # Every NaN counts as 1.
+
+
+@kernel
+def _sum_keys(keys: np.ndarray, codes: np.ndarray, rows: np.ndarray) -> np.uint64:
+    total = np.uint64(0)
+    for row in rows:
+        total += mix(keys[np.uint32(codes[np.uint64(row)])])
+    return total
+
+
+def _checksums(chunk: Chunk, codes: np.ndarray, dense: np.ndarray, rows: np.ndarray) -> list[int]:
     """A sum over each column's raw values. It tells whether two datasets hold out the same rows."""
-    if not len(rows):
-        return [0] * (len(schema.dense) + len(schema.features))
-    held = dense[rows]
-    bits = np.where(held == held, held.view(np.uint32), 1)  # NaNs differ in their bits, so all count as 1.
-    numbers = bits.sum(axis=0, dtype=np.uint64).tolist()
+    numbers, features = np.zeros(dense.shape[1], np.uint64), chunk.schema.features
+    _sum_numbers(dense.view(np.uint32), rows, numbers)
     keys = [
-        mix_array(chunk.keys(index))[codes[feature.start][rows]].sum() for index, feature in enumerate(schema.features)
+        int(_sum_keys(chunk.keys(index), codes[feature.start], rows)) if len(rows) else 0
+        for index, feature in enumerate(features)
     ]
-    return [*numbers, *map(int, keys)]
+    return [*numbers.tolist(), *keys]

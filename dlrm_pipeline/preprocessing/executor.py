@@ -1,7 +1,7 @@
 """Where tasks run: on this machine's threads or on a Dask cluster.
 
-A task is a function that reads and writes files in the working folder and returns JSON. It may run twice.
-Its result is saved beside its files, so that a job that was killed does not repeat it.
+A task is a function that reads and writes working files and returns JSON. It may run twice. Where those files are
+on the disk, its result is saved beside them, so that a job that was killed does not repeat it.
 """
 
 import json
@@ -11,12 +11,15 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dlrm_pipeline.base.console import Console
+from dlrm_pipeline.base.memory import reuse_large_buffers
 from dlrm_pipeline.errors import PipelineError, import_extra
 from dlrm_pipeline.options.data import PreprocessOptions
+from dlrm_pipeline.preprocessing.working_files import WorkingFiles
 
 Task = Callable[[], Any]
 
@@ -29,9 +32,9 @@ def _run_once(task: Task, result_path: Path) -> Any:
     with suppress(FileNotFoundError):
         return json.loads(result_path.read_bytes())
     text = json.dumps(task())
-    partial = result_path.with_suffix(f".{uuid.uuid4().hex}")
-    partial.write_text(text)
-    partial.replace(result_path)
+    unfinished = result_path.with_suffix(f".{uuid.uuid4().hex}")
+    unfinished.write_text(text)
+    unfinished.replace(result_path)
     return json.loads(text)
 
 
@@ -39,7 +42,7 @@ def _run_once(task: Task, result_path: Path) -> Any:
 class Executor:
     pool: Any
     """Anything with the `submit` of `concurrent.futures`."""
-    work: Path
+    files: WorkingFiles
     console: Console
 
     def run(self, stage: str, tasks: Sequence[Task], after: Callable[[int], None] | None = None) -> list[Any]:
@@ -47,8 +50,10 @@ class Executor:
 
         `after` is called with each task's number once its result is saved.
         """
-        result_paths = [self.work / f"{stage}-{number}.done" for number in range(len(tasks))]
-        futures = [self.pool.submit(_run_once, *pair) for pair in zip(tasks, result_paths, strict=True)]
+        if self.files.durable:
+            folder = self.files.folder
+            tasks = [partial(_run_once, task, folder / f"{stage}-{number}.done") for number, task in enumerate(tasks)]
+        futures = [self.pool.submit(task) for task in tasks]
         try:
             with self.console.progress(stage, len(tasks), "tasks") as progress:
                 results = []
@@ -64,10 +69,11 @@ class Executor:
 
 
 @contextmanager
-def open_executor(options: PreprocessOptions, work: Path, console: Console) -> Iterator[Executor]:
+def open_executor(options: PreprocessOptions, files: WorkingFiles, console: Console) -> Iterator[Executor]:
     if options.cluster is None:
+        reuse_large_buffers()
         with ThreadPoolExecutor(options.threads or available_cores()) as pool:
-            yield Executor(pool, work, console)
+            yield Executor(pool, files, console)
         return
     distributed = import_extra("distributed", "dask")
     try:
@@ -75,10 +81,11 @@ def open_executor(options: PreprocessOptions, work: Path, console: Console) -> I
     except (OSError, ValueError) as error:
         raise PipelineError(f"No Dask scheduler answers at {options.cluster}: {error}. Check the address.") from error
     with client:
+        work = files.folder
         if cut_off := [worker for worker, sees in client.run(os.path.isdir, str(work)).items() if not sees]:
             raise PipelineError(f"The worker {cut_off[0]} cannot see {work.parent}. Put --out on shared storage.")
         try:
-            yield Executor(client.get_executor(pure=False), work, console)
+            yield Executor(client.get_executor(pure=False), files, console)
         except distributed.KilledWorker as error:
             raise ClusterFailure(
                 "Workers died again and again on one task, most likely for lack of memory. Give them more, then "

@@ -19,6 +19,7 @@ from dlrm_pipeline.preprocessing.executor import ClusterFailure, open_executor
 from dlrm_pipeline.preprocessing.planning import Job, plan_job
 from dlrm_pipeline.preprocessing.review.review import review
 from dlrm_pipeline.preprocessing.stages import Stages
+from dlrm_pipeline.preprocessing.working_files import FilesInMemory, WorkingFiles, memory_budget
 from dlrm_pipeline.reading.inputs import logs_in, named_files
 from dlrm_pipeline.storage import writing
 from dlrm_pipeline.storage.dataset import DATASET, SCHEMA_FILE, SKIPPED_FILE, SPLITS, Data, open_data
@@ -27,7 +28,9 @@ from dlrm_pipeline.storage.stored_split import row_bytes
 RAW_FOLDER = Path("data/raw")
 _GENERATED = Path("data/generated.txt")
 # Increment this when the working files change, so that a job never goes on from those of an earlier layout.
-_WORK_LAYOUT = 2
+_WORK_LAYOUT = 3
+# At their peak the working files hold each row once, beside the keys of each chunk and their ids.
+_WORKING_BYTES_PER_BYTE = 1.35
 
 
 @with_options(PreprocessOptions)
@@ -92,14 +95,20 @@ def _check_inputs_are_outside(out: Path, inputs: list[Path]) -> None:
 
 def _build(job: Job, out: Path, console: Console) -> None:
     signature = f"{job.digest} {job.options.chunk_size} {__version__} {_WORK_LAYOUT} {_boot_id()}"
-    with _working_folder(out, signature, console) as work, open_executor(job.options, work, console) as executor:
-        _announce(job, work, console)
+    rows = sum(reader.source.estimated_rows() for reader in job.readers)
+    fits = _WORKING_BYTES_PER_BYTE * rows * row_bytes(job.schema) < (budget := memory_budget(job.options))
+    with (
+        _working_files(out, signature, budget if fits else 0, console) as working,
+        open_executor(job.options, working, console) as executor,
+    ):
+        _announce(job, rows, working, console)
+        work = working.folder
         built = work / "dataset"
         built.mkdir(exist_ok=True)
         manifest = review(job, Stages(job, executor, built).run(), built)
         (built / SCHEMA_FILE).write_text(job.schema.to_toml(), encoding="utf-8")
         # The results of finished tasks describe files that are about to move, so no later job may reuse them.
-        (work / "signature").unlink()
+        (work / "signature").unlink(missing_ok=True)
         arrays = [f"{split}/{name}.npy" for split in SPLITS for name in job.schema.arrays]
         contents = writing.record_files(built, arrays, checksums=False)
         contents |= writing.record_files(built, [name for name in files.files_below(built) if name not in contents])
@@ -115,8 +124,11 @@ def _boot_id() -> str:
 
 
 @contextmanager
-def _working_folder(out: Path, signature: str, console: Console) -> Iterator[Path]:
-    """A hidden folder that outlives a kill or an interrupt, so that the same job can resume from it."""
+def _working_files(out: Path, signature: str, budget: int, console: Console) -> Iterator[WorkingFiles]:
+    """They are in memory if there is a budget for that.
+
+    Otherwise they are in a hidden folder that outlives a kill or an interrupt, so that the same job can resume.
+    """
     work, resumed = writing.build_path(out), False
     with suppress(OSError):
         resumed = (work / "signature").read_text() == signature
@@ -125,25 +137,24 @@ def _working_folder(out: Path, signature: str, console: Console) -> Iterator[Pat
     else:
         shutil.rmtree(work, ignore_errors=True)
         work.mkdir()
+    working = FilesInMemory(work, budget) if budget and not resumed else WorkingFiles(work)
     try:
-        if not resumed:
+        if working.durable and not resumed:
             (work / "signature").write_text(signature)
-        yield work
-    except (PipelineError, OSError) as error:
-        if not isinstance(error, ClusterFailure):
+        yield working
+    except BaseException as error:
+        is_final = isinstance(error, PipelineError | OSError) and not isinstance(error, ClusterFailure)
+        if is_final or not working.durable:
             shutil.rmtree(work, ignore_errors=True)
         raise
     shutil.rmtree(work, ignore_errors=True)
 
 
-def _announce(job: Job, work: Path, console: Console) -> None:
-    sources = [reader.source for reader in job.readers]
-    rows = sum(source.estimated_rows() for source in sources)
-    # At the peak each row is on disk twice, beside the ids of each chunk's keys.
-    needed = int(2.35 * rows * row_bytes(job.schema))
+def _announce(job: Job, rows: int, working: WorkingFiles, console: Console) -> None:
+    needed = int((1 + _WORKING_BYTES_PER_BYTE * working.durable) * rows * row_bytes(job.schema))
     console.say(
-        f"Reading {listing((source.name for source in sources), 3)}: about {rows:,} rows, which need "
+        f"Reading {listing((reader.source.name for reader in job.readers), 3)}: about {rows:,} rows, which need "
         f"{format_bytes(needed)} of disk space at the peak."
     )
-    written = sum(path.stat().st_size for path in work.rglob("*"))
-    files.require_space(work.parent, needed - written, "Preprocessing", "Free some, or choose another --out.")
+    written = sum(path.stat().st_size for path in working.folder.rglob("*"))
+    files.require_space(working.folder.parent, needed - written, "Preprocessing", "Free some, or choose another --out.")

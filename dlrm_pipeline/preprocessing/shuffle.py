@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlrm_pipeline.base.arrays import Arrays, read_into, write_at
+from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.base.compiled import kernel, mix, mix_array, prefetch
 from dlrm_pipeline.preprocessing.array_writer import ArrayWriter
 from dlrm_pipeline.preprocessing.chunks import Chunk
 from dlrm_pipeline.preprocessing.splits import Destinations, Splitter
-from dlrm_pipeline.preprocessing.vocabulary import ids_path
+from dlrm_pipeline.preprocessing.vocabulary import ids_file
+from dlrm_pipeline.preprocessing.working_files import WorkingFiles
 from dlrm_pipeline.schema import ArraySpec, Schema
 from dlrm_pipeline.storage.dataset import SPLITS
 from dlrm_pipeline.storage.stored_split import block_checksums, checksum_block_rows
@@ -46,7 +47,7 @@ class Shuffle:
     schema: Schema
     splitter: Splitter
     destinations: Destinations
-    work: Path
+    files: WorkingFiles
     out: Path
 
     @property
@@ -78,16 +79,26 @@ class Shuffle:
 
     def locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The bucket of each position and the place within it. Position -1 gets a bucket past the last."""
-        sizes = np.array(self.destinations.sizes)
-        split = (positions >= sizes[0]).view(np.uint8) + (positions >= sizes[:2].sum())
-        within = positions - (np.cumsum(sizes) - sizes)[split]
-        bucket = within // self.bucket_rows
-        counts = -(-sizes // self.bucket_rows)
-        numbered = np.where(positions < 0, counts.sum(), bucket + (np.cumsum(counts) - counts)[split])
-        return numbered, within - bucket * self.bucket_rows
+        buckets, places = np.empty(len(positions), np.int32), np.empty(len(positions), np.int32)
+        _locate(positions, np.array(self.destinations.sizes), self.bucket_rows, len(self.buckets), buckets, places)
+        return buckets, places
 
     def writer(self, split: int) -> ArrayWriter:
-        return ArrayWriter(self.schema, self.destinations.sizes[split], self.out / SPLITS[split], self.work)
+        return ArrayWriter(self.schema, self.destinations.sizes[split], self.out / SPLITS[split], self.files.folder)
+
+
+@kernel
+def _locate(
+    positions: np.ndarray, sizes: np.ndarray, bucket_rows: int, beyond: int, buckets: np.ndarray, places: np.ndarray
+) -> None:
+    for row in range(len(positions)):
+        within, first_bucket, split = positions[row], 0, 0
+        while within >= sizes[split]:
+            within -= sizes[split]
+            first_bucket += (sizes[split] + bucket_rows - 1) // bucket_rows
+            split += 1
+        buckets[row] = first_bucket + within // bucket_rows if within >= 0 else beyond
+        places[row] = within % bucket_rows
 
 
 @kernel
@@ -123,7 +134,7 @@ def _partition_rows(
                 record[np.uint64(1 + slots + column_index)] = numbers[column_index]
 
 
-def partition_rows(shuffle: Shuffle, group: list[ChunkPosition], path: Path) -> list[int]:
+def partition_rows(shuffle: Shuffle, group: list[ChunkPosition], number: int) -> list[int]:
     """Task: write the rows of some chunks to a spill file. Returns where each bucket begins, then the end."""
     located = [
         shuffle.locate(shuffle.destinations.of(position.chunk.splits(shuffle.splitter), position.rows_before))
@@ -135,19 +146,19 @@ def partition_rows(shuffle: Shuffle, group: list[ChunkPosition], path: Path) -> 
     tile = np.empty((_TILE, shuffle.schema.slot_count), np.int32)
     for position, (buckets, places) in zip(group, located, strict=True):
         chunk = position.chunk
-        floats = np.column_stack([chunk.array(name) for name in shuffle.float_arrays])
-        tags = (2 * places + chunk.array("labels")).astype(np.int32)
-        ids, id_starts = _read_ids(position, shuffle.work), chunk.slot_starts()
+        parts = [chunk.array(name) for name in shuffle.float_arrays]
+        floats, tags = np.column_stack(parts) if len(parts) > 1 else parts[0], 2 * places + chunk.array("labels")
+        ids, id_starts = _read_ids(position), chunk.slot_starts()
         _partition_rows(chunk.codes(), id_starts, ids, floats.view(np.int32), tags, buckets, cursors, tile, spill)
-    write_at(path, 0, [spill[: starts[-1]]])
+    shuffle.files.write(_spill_file(number), 0, [spill[: starts[-1]]])
     return starts.tolist()
 
 
-def _read_ids(position: ChunkPosition, work: Path) -> np.ndarray:
+def _read_ids(position: ChunkPosition) -> np.ndarray:
     starts = position.chunk.key_starts
     ids = np.empty(starts[-1], np.int32)
     for feature, before in enumerate(position.keys_before):
-        read_into(ids_path(work, feature), 4 * before, ids[starts[feature] : starts[feature + 1]])
+        position.chunk.files.read_into(ids_file(feature), 4 * before, ids[starts[feature] : starts[feature + 1]])
     return ids
 
 
@@ -181,8 +192,14 @@ def _order_rows(
     return digest
 
 
-def spill_path(work: Path, number: int) -> Path:
-    return work / f"spill-{number}.records"
+def _spill_file(number: int) -> str:
+    return f"spill-{number}.records"
+
+
+def discard_spilled(shuffle: Shuffle, rows: np.ndarray) -> None:
+    """`rows` counts the rows at the start of each spill file that are written."""
+    for number, count in enumerate(rows.tolist()):
+        shuffle.files.discard_before(_spill_file(number), 4 * shuffle.record_words * count)
 
 
 def write_bucket(shuffle: Shuffle, bucket: Bucket, parts: np.ndarray) -> dict[str, Any]:
@@ -191,7 +208,7 @@ def write_bucket(shuffle: Shuffle, bucket: Bucket, parts: np.ndarray) -> dict[st
     records = np.empty((bucket.rows, shuffle.record_words), np.int32)
     for number, (start, stop) in enumerate(parts.tolist()):
         if stop > start:
-            read_into(spill_path(shuffle.work, number), start * records.strides[0], records[filled:][: stop - start])
+            shuffle.files.read_into(_spill_file(number), start * records.strides[0], records[filled:][: stop - start])
             filled += stop - start
     assert filled == bucket.rows, "every place in a bucket gets exactly one row"
     sparse, labels = np.empty((filled, schema.slot_count), np.int32), np.empty(filled, np.uint8)

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from dlrm_pipeline.base.files import flushing
 from dlrm_pipeline.encoding.encoder import Encoder, EncoderRecord
 from dlrm_pipeline.errors import PipelineError, listing, warn
 from dlrm_pipeline.preprocessing.chunks import Chunk, count_chunk, count_times, scan_piece, write_kept
 from dlrm_pipeline.preprocessing.executor import Executor
 from dlrm_pipeline.preprocessing.planning import Job
-from dlrm_pipeline.preprocessing.shuffle import ChunkPosition, Shuffle, partition_rows, spill_path, write_bucket
+from dlrm_pipeline.preprocessing.shuffle import ChunkPosition, Shuffle, discard_spilled, partition_rows, write_bucket
 from dlrm_pipeline.preprocessing.splits import DOWNSAMPLED, TEST, TRAIN, VAL, Destinations, Splitter
 from dlrm_pipeline.preprocessing.vocabulary import VocabularyJob, fit_feature
 from dlrm_pipeline.reading.reader import report_notes
@@ -30,7 +31,7 @@ _SUSPICIOUS_WEIGHT = 1e30
 class Stages:
     def __init__(self, job: Job, executor: Executor, out: Path) -> None:
         self.job, self.options, self.schema = job, job.options, job.schema
-        self.executor, self.work, self.out = executor, executor.work, out
+        self.executor, self.files, self.out = executor, executor.files, out
         self.skipped = 0
 
     def run(self) -> Manifest:
@@ -70,7 +71,7 @@ class Stages:
             for piece in reader.source.pieces(self.options.chunk_size)
         ]
         tasks = [
-            partial(scan_piece, reader, piece, self.work / f"chunk-{number}")
+            partial(scan_piece, reader, piece, self.files, f"chunk-{number}")
             for number, (_, reader, piece) in enumerate(pieces)
         ]
         groups: list[list[Chunk]] = [[] for _ in self.job.groups]
@@ -78,8 +79,8 @@ class Stages:
         for (group, reader, _), result in zip(pieces, results, strict=True):
             notes.update(result["notes"])
             for found in (found for found in result["chunks"] if found["rows"]):
-                path, timed = self.work / found["name"], bool(reader.split_time)
-                groups[group].append(Chunk(path, found["rows"], found["key_starts"], self.schema, timed, first_row))
+                timed = bool(reader.split_time)
+                groups[group].append(Chunk(self.files, **found, schema=self.schema, timed=timed, first_row=first_row))
                 first_row += found["rows"]
         report_notes(notes)
         self._gather_skipped(results)
@@ -94,9 +95,7 @@ class Stages:
         self.skipped = sum(result["skipped"] for result in results)
         if not self.skipped:
             return
-        paths = [
-            (self.work / found["name"]).with_suffix(".skipped") for result in results for found in result["chunks"]
-        ]
+        paths = [self.files.folder / f"{found['name']}.skipped" for result in results for found in result["chunks"]]
         with (self.out / SKIPPED_FILE).open("wb") as gathered:
             for path in filter(Path.exists, paths):
                 with path.open("rb") as part:
@@ -149,7 +148,7 @@ class Stages:
     def _fit(self, chunks: list[Chunk], missing: list[int]) -> tuple[Encoder, list[dict[str, Any]]]:
         options = self.options
         job = VocabularyJob(chunks, options.min_count, options.hash_size, self.job.earlier, self.out)
-        tasks = [partial(fit_feature, job, feature, rows, self.work) for feature, rows in enumerate(missing)]
+        tasks = [partial(fit_feature, job, feature, rows, self.files) for feature, rows in enumerate(missing)]
         features = self.executor.run("vocabulary", tasks)
         sizes = [feature["size"] for feature in features]
         comma = any(reader.source.decimal == "," for reader in self.job.readers)
@@ -171,12 +170,9 @@ class Stages:
         day_rows = [0] * len(splitter.day_ends)
         for day, count in (pair for counted in counts for pair in counted["days"]):
             day_rows[day] += count
-        shuffle = Shuffle(self.schema, splitter, Destinations.plan(sizes, day_rows, self.options), self.work, self.out)
+        shuffle = Shuffle(self.schema, splitter, Destinations.plan(sizes, day_rows, self.options), self.files, self.out)
         groups = _grouped(chunks, counts, shuffle.bucket_rows)
-        tasks = [
-            partial(partition_rows, shuffle, group, spill_path(self.work, number))
-            for number, group in enumerate(groups)
-        ]
+        tasks = [partial(partition_rows, shuffle, group, number) for number, group in enumerate(groups)]
 
         def remove_chunks(number: int) -> None:
             """At once, so that the next spill file can take their place on the disk and in the page cache."""
@@ -194,7 +190,10 @@ class Stages:
             partial(write_bucket, without_cache, bucket, bucket_starts[:, number : number + 2])
             for number, bucket in enumerate(shuffle.buckets)
         ]
-        results = self.executor.run("write", tasks)
+        with flushing([self.out / SPLITS[TRAIN] / "sparse.npy"]):
+            results = self.executor.run(
+                "write", tasks, after=lambda done: discard_spilled(shuffle, bucket_starts[:, done + 1])
+            )
         checksums: list[list[list[int]]] = [[] for _ in writers]
         for bucket, result in zip(shuffle.buckets, results, strict=True):
             checksums[bucket.split] += result["checksums"]

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline.base.arrays import write_at
 from dlrm_pipeline.base.compiled import kernel
 from dlrm_pipeline.encoding.dictionary import Dictionary
 from dlrm_pipeline.encoding.encoder import Encoder
@@ -15,6 +14,7 @@ from dlrm_pipeline.encoding.lookups import Hashing, Vocabulary
 from dlrm_pipeline.options.data import SMALL_VOCABULARY, USUAL_MIN_COUNT
 from dlrm_pipeline.preprocessing.chunks import Chunk
 from dlrm_pipeline.preprocessing.splits import TRAIN, VAL
+from dlrm_pipeline.preprocessing.working_files import WorkingFiles
 from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID
 from dlrm_pipeline.storage.encoder_files import save_vocabulary
 
@@ -32,12 +32,12 @@ class VocabularyJob:
     """The dataset folder."""
 
 
-def ids_path(work: Path, feature: int) -> Path:
+def ids_file(feature: int) -> str:
     """The id of each of the feature's keys, chunk after chunk."""
-    return work / f"feature-{feature}.ids"
+    return f"feature-{feature}.ids"
 
 
-def fit_feature(job: VocabularyJob, feature: int, missing_rows: int, work: Path) -> dict[str, Any]:
+def fit_feature(job: VocabularyJob, feature: int, missing_rows: int, files: WorkingFiles) -> dict[str, Any]:
     """Task: choose the feature's ids, and translate each chunk's keys to them."""
     lookup: Hashing | Vocabulary
     if job.hash_size:
@@ -50,7 +50,7 @@ def fit_feature(job: VocabularyJob, feature: int, missing_rows: int, work: Path)
     written = unseen = present = 0
     for keys, in_validation in _batches(job.chunks, feature, VAL):
         ids = lookup(keys)
-        write_at(ids_path(work, feature), written, [ids])
+        files.write(ids_file(feature), written, [ids])
         written += ids.nbytes
         if in_validation.any():
             unseen += int(in_validation[ids == RARE_ID].sum())
@@ -111,5 +111,5 @@ def _batches(chunks: list[Chunk], feature: int, split: int) -> Iterator[tuple[np
         size += chunk.key_count(feature)
         if size >= _BATCH_KEYS or chunk is chunks[-1]:
             keys = np.concatenate([part.keys(feature) for part in batch])
-            yield keys, np.concatenate([part.counts(feature)[:, split] for part in batch])
+            yield keys, np.concatenate([part.counts(feature, split) for part in batch])
             batch, size = [], 0

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import mmap
 import os
 import resource
 import shutil
@@ -13,8 +14,10 @@ from distributed import Client, LocalCluster, WorkerPlugin
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.base import files
-from dlrm_pipeline.preprocessing import stages
-from tests.support import files_of, numbered, start
+from dlrm_pipeline.preprocessing import shuffle, stages, working_files
+from dlrm_pipeline.preprocessing.working_files import WorkingFiles
+from dlrm_pipeline.reading.tables import MemorySource
+from tests.support import assert_same_arrays, files_of, numbered, own_log, start
 
 
 def test_the_same_job_is_up_to_date_and_another_needs_overwrite(log, tmp_path, capsys):
@@ -61,7 +64,7 @@ def test_a_second_job_on_one_folder_is_refused(log, data, tmp_path):
                 job()
 
 
-def killed_in(function, call, log, out):
+def killed_in(function, call, log, out, work_memory=0):
     original, calls = getattr(stages, function), []
 
     def fatal(*arguments):
@@ -71,7 +74,7 @@ def killed_in(function, call, log, out):
         return original(*arguments)
 
     setattr(stages, function, fatal)
-    dp.preprocess(log, out, overwrite=True, chunk_size=100_000, threads=1, quiet=True)
+    dp.preprocess(log, out, overwrite=True, chunk_size=100_000, threads=1, work_memory=work_memory, quiet=True)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +96,30 @@ def test_a_kill_harms_nothing_and_finished_work_is_not_redone(log, tmp_path, mon
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data", "unbroken"]
 
 
+def test_a_job_that_was_killed_in_memory_starts_again(log, data, tmp_path):
+    process = start(killed_in, "write_bucket", 2, log, tmp_path / "data", 100)
+    process.join()
+    assert process.exitcode == -signal.SIGKILL and not list(tmp_path.rglob("*.rows"))
+    assert_same_arrays(dp.preprocess(log, tmp_path / "data", chunk_size=100_000, quiet=True), data)
+    assert [path.name for path in tmp_path.iterdir()] == ["data"]
+
+
+def test_the_bytes_are_the_same_in_memory_on_the_disk_and_when_memory_runs_out(prepare, monkeypatch):
+    frame, written, write = own_log(30_001), [], WorkingFiles.write
+    monkeypatch.setattr(WorkingFiles, "write", lambda *arguments: written.append(None) or write(*arguments))
+    # With pages this small, these rows are mapped and given back as those of a large job are.
+    monkeypatch.setattr(working_files, "_HUGE_PAGE_BYTES", mmap.PAGESIZE)
+    monkeypatch.setattr(shuffle, "BUCKET_BYTES", 1)
+    monkeypatch.setattr(shuffle, "MIN_READ_BYTES", 1)
+    monkeypatch.setattr(MemorySource, "estimated_rows", lambda _: 1)
+    options = {"weight": "w", "keep": "site", "split_by": "time", "keep_negatives": 0.9, "chunk_size": 100_000}
+    folders, writes = [], []
+    for megabytes in (0, 1, 100):
+        folders.append(files_of(prepare(frame, work_memory=megabytes, **options).path))
+        writes.append(len(written) - sum(writes))
+    assert folders[0] == folders[1] == folders[2] and writes[0] > writes[1] > writes[2] == 0
+
+
 def with_small_disk(log, out):
     resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -110,7 +137,7 @@ def test_a_failed_write_harms_nothing(log, tmp_path):
 def test_disk_space_is_checked_first(log, prepare, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
     with pytest.raises(dp.PipelineError, match=r"needs about 1\.8 MB.*1\.0 kB free"):
-        prepare(log)
+        prepare(log, work_memory=0)
 
 
 def test_damage_and_newer_formats_are_explained(data, tmp_path):

@@ -57,7 +57,7 @@ class BufferScanner:
     def _scan(self, request: FieldRequest) -> Iterator[Cells]:
         text, dialect = self.text, self.dialect
         fields = scanner.Fields(*(np.array(some, np.int64) for some in request[:3]))
-        edges = np.empty((scanner.TILE_ROWS, dialect.width + splitting.SPARE_EDGES), np.uint32)
+        tile = scanner.Tile.empty(dialect.width)
         originals = np.empty(text.stop if dialect.quoting else 0, np.uint8)
         while self.position < text.stop:
             # An odd count keeps the rows of `keys` from falling on the same cache sets.
@@ -72,7 +72,7 @@ class BufferScanner:
                 originals,
             )
             rows, rounded, line_breaks = scanner.scan(
-                text.data, self.position, text.stop, text.final, dialect, fields, edges, out
+                text.data, self.position, text.stop, text.final, dialect, fields, tile, out
             )
             if rows == 0:
                 return

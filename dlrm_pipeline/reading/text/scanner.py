@@ -1,32 +1,49 @@
 """The compiled scanner: delimited text to numbers, keys and the places of text cells.
 
-It splits a tile of rows, then parses the tile column by column. A column is first parsed with no branches, on the
-guess that its cells are short and plain, and is parsed again in full only if one was not.
+It splits a tile of rows, then parses the tile column by column. A column is first parsed with vector instructions,
+on the guess that its cells are short and plain, and is parsed again in full only if one was not.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlrm_pipeline.base.compiled import inline, kernel
-from dlrm_pipeline.reading.text.splitting import BAD_QUOTE, NEWLINE, QUOTE, UNFINISHED, Dialect, split_row, unquote
-from dlrm_pipeline.reading.values.cells import (
-    MAX_FLOAT32,
-    fold_booleans,
-    parse_key,
-    parse_number,
-    short_key,
-    short_number,
-    trim,
+from dlrm_pipeline.base.compiled import inline, kernel, load_word
+from dlrm_pipeline.reading.text.splitting import (
+    BAD_QUOTE,
+    NEWLINE,
+    QUOTE,
+    SPARE_EDGES,
+    UNFINISHED,
+    Dialect,
+    split_row,
+    unquote,
 )
+from dlrm_pipeline.reading.values.cells import MAX_FLOAT32, parse_key, parse_number, short_key, short_number, trim
 
-TILE_ROWS = 48
+TILE_ROWS = 96
 
 
 class Fields(NamedTuple):
     numbers: np.ndarray
     keys: np.ndarray
     texts: np.ndarray
+
+
+class Tile(NamedTuple):
+    """Room for the work on `TILE_ROWS` rows."""
+
+    edges: np.ndarray
+    """For each row, as `split_row` leaves them."""
+    words: np.ndarray
+    """The first eight bytes of each cell of one column."""
+    lengths: np.ndarray
+    numbers: np.ndarray
+
+    @classmethod
+    def empty(cls, width: int) -> "Tile":
+        edges = np.empty((TILE_ROWS, width + SPARE_EDGES), np.uint32)
+        return cls(edges, *(np.empty(TILE_ROWS, kind) for kind in (np.uint64, np.int64, np.float32)))
 
 
 class Scanned(NamedTuple):
@@ -54,32 +71,39 @@ def _cell(data: np.ndarray, edges: np.ndarray, row: int, field: int, dialect: Di
 
 
 @inline
+def _load_column(data: np.ndarray, tile: Tile, rows: int, field: int, dialect: Dialect) -> None:
+    for row in range(rows):
+        start, end = _cell(data, tile.edges, row, field, dialect)
+        tile.words[row], tile.lengths[row] = load_word(data, start), end - start
+
+
+@inline
 def _parse_numbers(
-    data: np.ndarray, edges: np.ndarray, field: int, dialect: Dialect, numbers: np.ndarray, status: np.ndarray
+    data: np.ndarray, tile: Tile, field: int, dialect: Dialect, numbers: np.ndarray, status: np.ndarray
 ) -> None:
+    _load_column(data, tile, len(numbers), field, dialect)
     all_short = True
     for row in range(len(numbers)):
-        start, end = _cell(data, edges, row, field, dialect)
-        numbers[row], is_short = short_number(data, start, end)
+        tile.numbers[row], is_short = short_number(tile.words[row], tile.lengths[row])
         all_short &= is_short
+    for row in range(len(numbers)):  # These are not adjacent, which would keep the loop above from vectorizing.
+        numbers[row] = tile.numbers[row]
     for row in range(0 if all_short else len(numbers)):
-        start, end = _cell(data, edges, row, field, dialect)
+        start, end = _cell(data, tile.edges, row, field, dialect)
         numbers[row] = value = parse_number(data, start, end, dialect.decimal, dialect.grouping)
         if abs(value) > MAX_FLOAT32 and status[row] < 0:
             status[row] = field
 
 
 @inline
-def _parse_keys(data: np.ndarray, edges: np.ndarray, field: int, dialect: Dialect, keys: np.ndarray) -> int:
+def _parse_keys(data: np.ndarray, tile: Tile, field: int, dialect: Dialect, keys: np.ndarray) -> int:
+    _load_column(data, tile, len(keys), field, dialect)
     all_short, rounded = True, 0
     for row in range(len(keys)):
-        start, end = _cell(data, edges, row, field, dialect)
-        keys[row], is_short = short_key(data, start, end)
+        keys[row], is_short = short_key(tile.words[row], tile.lengths[row])
         all_short &= is_short
-    for row in range(len(keys)):  # In a loop of its own, this becomes vector instructions.
-        keys[row] = fold_booleans(keys[row])
     for row in range(0 if all_short else len(keys)):
-        start, end = _cell(data, edges, row, field, dialect)
+        start, end = _cell(data, tile.edges, row, field, dialect)
         keys[row], is_rounded = parse_key(data, start, end, dialect.decimal)
         rounded += is_rounded
     return rounded
@@ -99,21 +123,14 @@ def _rewrite(data: np.ndarray, start: int, end: int, edges: np.ndarray, dialect:
 
 @kernel
 def scan(
-    data: np.ndarray,
-    start: int,
-    stop: int,
-    final: bool,
-    dialect: Dialect,
-    fields: Fields,
-    edges: np.ndarray,
-    out: Scanned,
+    data: np.ndarray, start: int, stop: int, final: bool, dialect: Dialect, fields: Fields, tile: Tile, out: Scanned
 ) -> tuple[int, int, int]:
     """Scan the lines of `data[start:stop]`, which ends in a newline, until `out` is full.
 
     Unless the text is `final`, a row whose quote is still open is left for the next call. Returns the counts of rows,
     of rounded ids and of line breaks inside quotes; `out.starts[rows]` is where scanning stopped.
     """
-    rows, rounded, line_breaks = 0, 0, 0
+    rows, rounded, line_breaks, edges = 0, 0, 0, tile.edges
     while True:
         first = rows
         while start < stop and rows < min(first + len(edges), len(out.status)):
@@ -129,9 +146,9 @@ def scan(
             out.starts[rows] = start
             return rows, rounded, line_breaks
         for index, field in enumerate(fields.numbers):
-            _parse_numbers(data, edges, field, dialect, out.numbers[first:rows, index], out.status[first:rows])
+            _parse_numbers(data, tile, field, dialect, out.numbers[first:rows, index], out.status[first:rows])
         for index, field in enumerate(fields.keys):
-            rounded += _parse_keys(data, edges, field, dialect, out.keys[index][first:rows])
+            rounded += _parse_keys(data, tile, field, dialect, out.keys[index][first:rows])
         for index, field in enumerate(fields.texts):
             for row in range(first, rows):
                 cell_start, cell_end = _cell(data, edges, row - first, field, dialect)

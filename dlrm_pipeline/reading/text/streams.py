@@ -62,10 +62,7 @@ class TextFile:
     @classmethod
     def detect(cls, file: InputFile) -> "TextFile":
         unpacked = cls.decompressed(file)
-        head = unpacked.head(1 << 16)
-        if head.startswith(b"PK\x03\x04") or head[257:262] == b"ustar":
-            raise PipelineError(f"{file.name} is an archive or a workbook. Unpack it, or save the sheet as CSV.")
-        return cls(file, unpacked.compression, _encoding(file.name, head))
+        return cls(file, unpacked.compression, _encoding(file.name, unpacked.head(1 << 16)))
 
     @property
     def seekable(self) -> bool:

@@ -14,8 +14,7 @@ LOWER_E, UPPER_E = b"eE"
 ZEROS = np.uint64(0x3030303030303030)
 HIGH_BITS = np.uint64(0x8080808080808080)
 LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
-TO_HIGH_BYTES = np.array([-8 * count % 64 for count in range(9)], np.uint64)
-NAN_IF_EMPTY = np.array([np.nan] + [0.0] * 8)
+ALL_BITS, MINUS_TO_ZERO = np.uint64(2**64 - 1), np.uint64(MINUS ^ ZERO)
 POWERS_OF_TEN = 10.0 ** np.arange(309)
 MAX_FLOAT32 = float(np.finfo(np.float32).max)
 MISSING_SPELLINGS = ("na", "n/a", "nan", "null", "none", "\\n", "<na>", "#n/a")
@@ -48,23 +47,32 @@ def _skip_digits(data: np.ndarray, position: int, end: int) -> int:
 
 
 @inline
-def short_number(data: np.ndarray, start: int, end: int) -> tuple[float, bool]:
-    """The value of a cell that is empty or an integer of up to eight digits, and whether it is one. No branches."""
-    negative = (data[np.uint64(start)] == MINUS) & (end - start > 1)
-    length = end - start - negative
-    fitting = np.uint64(min(length, 8))
-    digits = ((load_word(data, start + negative) ^ ZEROS) & LOW_BYTES[fitting]) << TO_HIGH_BYTES[fitting]
+def _low_bytes(word: Any, count: int) -> Any:
+    """The first bytes of a word, up to all eight. Two shifts are needed, since one of 64 bits is undefined."""
+    bits = np.uint64(4 * min(count, 8))
+    return word & ~(ALL_BITS << bits << bits)
+
+
+@inline
+def short_number(word: Any, length: int) -> tuple[float, bool]:
+    """The value of a cell that is empty or an integer of up to eight bytes, and whether it is one.
+
+    `word` holds the cell's first eight bytes. There are no branches, so that a loop over cells vectorizes.
+    """
+    negative = (word & np.uint64(0xFF) == np.uint64(MINUS)) & (length > 1)
+    digits = _low_bytes(word ^ ZEROS ^ (MINUS_TO_ZERO if negative else np.uint64(0)), length)
+    digits <<= np.uint64(-8 * length & 63)
     is_short = (length <= 8) & (((digits + np.uint64(0x7676767676767676)) | digits) & HIGH_BITS == 0)
     digits = (digits * np.uint64(2561) >> np.uint64(8)) & np.uint64(0x00FF00FF00FF00FF)
     digits = (digits * np.uint64(6553601) >> np.uint64(16)) & np.uint64(0x0000FFFF0000FFFF)
     value = np.int64(digits * np.uint64(42949672960001) >> np.uint64(32))
-    return float(-value if negative else value) + NAN_IF_EMPTY[fitting], is_short
+    return np.float64(np.int32(-value if negative else value)) if length else np.nan, is_short
 
 
 @inline
 def parse_number(data: np.ndarray, start: int, end: int, decimal: int, grouping: int) -> float:
     """The cell's value: NaN where it is missing, and infinity where it is no number."""
-    value, is_short = short_number(data, start, end)
+    value, is_short = short_number(load_word(data, start), end - start)
     if is_short:
         return value
     start, end = trim(data, start, end)
@@ -121,26 +129,26 @@ def _spells_missing(data: np.ndarray, start: int, end: int) -> bool:
 
 
 @inline
-def short_key(data: np.ndarray, start: int, end: int) -> tuple[Any, bool]:
-    """A cell's first eight bytes, and whether they are its key, but for the case of a boolean. No branches."""
-    mask = LOW_BYTES[np.uint64(min(end - start, 8))]
-    word = load_word(data, start) & mask
+def short_key(word: Any, length: int) -> tuple[Any, bool]:
+    """As `short_number`, for the key of a cell of up to eight bytes that needs no trimming."""
+    word = _low_bytes(word, length)
     # With no byte below "0" there is no space to trim, and no point or sign to look at.
-    return word, (end - start <= 8) & ((word - ZEROS) & ~word & HIGH_BITS & mask == 0)
+    is_short = (length <= 8) & (_low_bytes((word - ZEROS) & ~word & HIGH_BITS, length) == 0)
+    return _fold_booleans(word), is_short
 
 
 @inline
 def parse_key(data: np.ndarray, start: int, end: int, decimal: int) -> tuple[Any, bool]:
     """The cell's key, and whether it looks like an id that a spreadsheet rounded (`8.92E+12`)."""
-    word, is_short = short_key(data, start, end)
+    word, is_short = short_key(load_word(data, start), end - start)
     if is_short:
-        return fold_booleans(word), False
+        return word, False
     start, end = trim(data, start, end)
     return _text_key(data, start, _integer_end(data, start, end, decimal)), _is_rounded(data, start, end)
 
 
 @inline
-def fold_booleans(word: Any) -> Any:
+def _fold_booleans(word: Any) -> Any:
     word = TRUE if (word == TITLE_TRUE) | (word == UPPER_TRUE) else word
     return FALSE if (word == TITLE_FALSE) | (word == UPPER_FALSE) else word
 
@@ -148,7 +156,7 @@ def fold_booleans(word: Any) -> Any:
 @inline
 def _text_key(data: np.ndarray, start: int, end: int) -> Any:
     if end - start <= 8:
-        return fold_booleans(load_word(data, start) & LOW_BYTES[end - start])
+        return _fold_booleans(load_word(data, start) & LOW_BYTES[end - start])
     key = mix(end - start)
     for position in range(start, end, 8):
         key = mix(key ^ (load_word(data, position) & LOW_BYTES[min(end - position, 8)]))
