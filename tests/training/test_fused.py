@@ -10,7 +10,9 @@ import torch
 import dlrm_pipeline as dp
 from dlrm_pipeline.base.compiled import mix_array
 from dlrm_pipeline.loading.collate import to_tensors
+from dlrm_pipeline.model import devices
 from dlrm_pipeline.model.devices import CPU, using_threads
+from dlrm_pipeline.training import trainer
 from dlrm_pipeline.training.cpu.choice import fastest_cpu_step
 from dlrm_pipeline.training.cpu.fused import FusedStep
 from dlrm_pipeline.training.distributed.world import World
@@ -120,6 +122,33 @@ def test_resuming_on_several_threads_with_dropout_changes_no_bit(own_data, fit, 
         patch.setattr(FusedStep, "__call__", lambda *arguments: (next(steps), original(*arguments))[1])
         dp.train(own_data, tmp_path / "run", **SMALL | options)
     assert_same_weights(dp.train(own_data, tmp_path / "run", resume=True, **SMALL | options), fit(own_data, **options))
+
+
+@pytest.mark.parametrize("shape", [{"batch_norm": True}, {"qr_above": 20}, {"model": "deepfm"}])
+def test_other_models_are_left_to_torch(own_data, shape):
+    step = make_step(own_data, **shape)
+    assert fastest_cpu_step(step) is step and step.fast
+
+
+def test_vector_columns_are_left_to_torch(prepare):
+    rows = own_log(300)
+    step = make_step(prepare(rows.assign(image=[[0.5, n / 7] for n in range(300)]), vector="image"))
+    assert fastest_cpu_step(step) is step
+
+
+def test_bf16_is_the_default_for_large_products_on_a_processor_that_has_it(own_data, fit, monkeypatch):
+    def dtype(**options):
+        fit(own_data, **{"max_steps": 1, "top_mlp": "700-700", "batch_size": 1024} | options)
+        return dtypes.pop()
+
+    dtypes = []
+    monkeypatch.setattr(trainer, "accelerate", lambda step, _: dtypes.append(step.dtype) or (lambda _: torch.ones(())))
+    monkeypatch.setattr(devices, "supports_bf16", lambda _: True)
+    assert dtype() == torch.bfloat16
+    for change in ({"top_mlp": "64"}, {"batch_size": 512}, {"precision": "float32"}, {"plain": True}):
+        assert dtype(**change) == torch.float32
+    monkeypatch.setattr(devices, "supports_bf16", lambda _: False)
+    assert dtype() == torch.float32
 
 
 def test_its_threads_end_with_it(own_data):
