@@ -3,7 +3,7 @@
 A feature belongs to a group, such as a field or a namespace. A column's name says what it holds:
 
     ad:price    the value of one feature, and 0 in rows that lack it
-    ad          the names of the group's other features
+    ad          the names of the group's other features (one_hot.py may split them into several columns)
     ad (sum)    the sum of their values
 
 So a file that is scored needs only the names in the schema to be read as the training rows were.

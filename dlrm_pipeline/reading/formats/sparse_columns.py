@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from dlrm_pipeline.reading.file_names import natural_order
+from dlrm_pipeline.reading.formats.one_hot import Arrangement
 from dlrm_pipeline.reading.formats.sparse import LEADING, SUM_SUFFIX, Features, SparseRows
 from dlrm_pipeline.schema import MAX_LIST_LENGTH, Column
 
@@ -23,16 +24,18 @@ class _Group:
     """For the commonest features, how often each has a value other than 1."""
     plain: set[str] = field(default_factory=set)
     """Some of the features that had only the value 1 throughout a block."""
-    longest: int = 0
-    longest_plain: int = 0
+    arrangement: Arrangement = field(default_factory=Arrangement)
+    plain_arrangement: Arrangement = field(default_factory=Arrangement)
     uneven: bool = False
 
     @classmethod
-    def of(cls, features: Features) -> "_Group":
+    def of(cls, features: Features, name: str, rows: int) -> "_Group":
         valued = features.take(np.flatnonzero(features.values != 1)).counts()
         plain = features.take(np.flatnonzero(features.index_in(list(valued)) < 0)) if valued else features
         names = set(pc.unique(plain.names)[:_MAX_COUNTED].to_pylist())
-        return cls(valued, names, features.longest, plain.longest, bool(valued and features.uneven_rows))
+        arrangement = Arrangement.of(features, name, rows)
+        plain_arrangement = Arrangement.of(plain, name, rows) if valued else arrangement
+        return cls(valued, names, arrangement, plain_arrangement, bool(valued and features.uneven_rows))
 
     def add(self, other: "_Group") -> None:
         self.valued.update(other.valued)
@@ -40,10 +43,8 @@ class _Group:
             self.valued = Counter(dict(self.valued.most_common(_MAX_COUNTED)))
         if len(self.plain) < _MAX_COUNTED:
             self.plain |= other.plain
-        self.longest, self.longest_plain = (
-            max(self.longest, other.longest),
-            max(self.longest_plain, other.longest_plain),
-        )
+        self.arrangement.add(other.arrangement)
+        self.plain_arrangement.add(other.plain_arrangement)
         self.uneven |= other.uneven
 
     def columns(self, name: str, rows: int, asked: set[str]) -> list[Column]:
@@ -53,8 +54,14 @@ class _Group:
             numbers = asked | {feature for feature, count in self.valued.items() if self.uneven and 2 * count >= rows}
         columns = [Column(f"{name}:{feature}", "dense") for feature in sorted(numbers, key=natural_order)]
         has_sum = bool(self.valued.keys() - numbers)
-        if has_sum or self.plain - numbers:
-            length = min(self.longest if has_sum else self.longest_plain, MAX_LIST_LENGTH)
+        others = self.arrangement if has_sum else self.plain_arrangement
+        if not has_sum and not self.plain - numbers:
+            return columns
+        # Taking a feature out of its row would move those after it.
+        if fields := others.field_names(by_position_too=not (numbers if has_sum else asked)):
+            columns += [Column(field_name, "categorical") for field_name in fields]
+        else:
+            length = min(others.longest, MAX_LIST_LENGTH)
             columns.append(Column(name, "list", max_length=length) if length > 1 else Column(name, "categorical"))
         return columns + [Column(name + SUM_SUFFIX, "dense")] * has_sum
 
@@ -70,8 +77,9 @@ class Survey:
     @classmethod
     def of(cls, parsed: SparseRows) -> "Survey":
         leading = {name for name, array in parsed.leading.items() if array.null_count < len(array)}
-        groups = {name: _Group.of(features) for name, features in parsed.features.by_group().items()}
-        return cls(len(parsed.leading["label"]), leading, groups)
+        rows = len(parsed.leading["label"])
+        groups = {name: _Group.of(features, name, rows) for name, features in parsed.features.by_group().items()}
+        return cls(rows, leading, groups)
 
     def add(self, other: "Survey") -> None:
         self.rows += other.rows

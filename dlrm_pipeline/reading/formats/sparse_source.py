@@ -11,13 +11,15 @@ from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.options.data import ReadOptions
 from dlrm_pipeline.reading.formats.base import OpenRequest, map_in_threads
 from dlrm_pipeline.reading.formats.lines import WHOLE_FILE, LineFile, LineSource, ParsedLines
-from dlrm_pipeline.reading.formats.sparse import LEADING, SUM_SUFFIX, Features, Parser
+from dlrm_pipeline.reading.formats.one_hot import FIELD_NAME, count_short_rows, split_into_fields
+from dlrm_pipeline.reading.formats.sparse import DEFAULT_GROUP, LEADING, SUM_SUFFIX, Features, Parser
 from dlrm_pipeline.reading.formats.sparse_columns import Survey
 from dlrm_pipeline.reading.source import FieldRequest, Source, check_width
 from dlrm_pipeline.reading.values.arrow import TEXT
 from dlrm_pipeline.schema import Column
 
 _SURVEY_ROWS = 8192
+_SHORT_ROWS = "rows have fewer features than each training row had, so some may be read as those of another field"
 
 
 def open_sparse(files: Sequence[tuple[LineFile, Parser]], request: OpenRequest) -> list[Source]:
@@ -27,7 +29,7 @@ def open_sparse(files: Sequence[tuple[LineFile, Parser]], request: OpenRequest) 
 
 
 def _group_of(column: str) -> str:
-    return column.partition(":")[0].removesuffix(SUM_SUFFIX)
+    return DEFAULT_GROUP if FIELD_NAME.fullmatch(column) else column.partition(":")[0].removesuffix(SUM_SUFFIX)
 
 
 def _known_columns(files: Sequence[tuple[LineFile, Parser]], request: OpenRequest) -> list[Column]:
@@ -66,6 +68,7 @@ class SparseSource(LineSource):
         for name in self.names:
             if ":" in name:
                 self.numbers.setdefault(_group_of(name), []).append(name.partition(":")[2])
+        self.one_hot_fields = list(filter(FIELD_NAME.fullmatch, self.names))
         super().__init__(lines, self.names, options)
 
     def choose_decimal_mark(self, number_fields: Sequence[int], dot_is_ambiguous: bool) -> None:
@@ -85,12 +88,17 @@ class SparseSource(LineSource):
         for group, features in parsed.features.by_group().items():
             numbers, others = self._take_numbers(group, features, rows)
             arrays |= numbers
-            if group in wanted:
-                as_list = group in self.lists and wanted[group] in request.texts
-                arrays[group] = _lists(others, rows) if as_list else _first_names(group, others, rows, notes)
-                notes += self._values_left_out(group, others)
-            elif group not in self.names:
-                notes[f"features of {group} were not in the training rows, and are left out"] = len(others.rows)
+            parts = {group: others}
+            if group == DEFAULT_GROUP and self.one_hot_fields:
+                parts = dict(split_into_fields(others, self.one_hot_fields))
+                notes[_SHORT_ROWS] = count_short_rows(others, self.one_hot_fields)
+            for name, part in parts.items():
+                if name in wanted:
+                    as_list = name in self.lists and wanted[name] in request.texts
+                    arrays[name] = _lists(part, rows) if as_list else _first_names(name, part, rows, notes)
+                    notes.update(self._values_left_out(group, part))
+                elif name not in self.names:
+                    notes[f"features of {name} were not in the training rows, and are left out"] = len(part.rows)
             if group + SUM_SUFFIX in wanted:
                 arrays[group + SUM_SUFFIX] = pa.array(np.bincount(others.rows, others.values, rows).astype(float))
         found = {field: arrays[name] if name in arrays else _absent(name, rows) for name, field in wanted.items()}
@@ -120,7 +128,7 @@ class SparseSource(LineSource):
 def _absent(name: str, rows: int) -> Any:
     if name in LEADING:
         return pa.repeat(pa.scalar(LEADING[name][1], TEXT), rows)
-    return pa.nulls(rows, TEXT) if name == _group_of(name) else pa.array(np.zeros(rows))
+    return pa.array(np.zeros(rows)) if ":" in name or name.endswith(SUM_SUFFIX) else pa.nulls(rows, TEXT)
 
 
 def _lists(features: Features, rows: int) -> Any:
