@@ -27,7 +27,7 @@ FORMS = {
     "text": ("",),
     "time": (
         *("iso", "day-first", "month-first", "year-first", "month-name", "web-server"),
-        *("yymmddhh", "yyyymmdd", "compact", "epoch", "excel", "clock"),
+        *("yymmddhh", "yyyymmdd", "compact", "short-compact", "epoch", "excel", "clock"),
     ),
     "clock": ("",),
     "weight": ("",),

@@ -25,6 +25,7 @@ _TIME_FORMATS = {
     "yymmddhh": "%y%m%d%H",
     "yyyymmdd": "%Y%m%d",
     "compact": "%Y%m%d%H%M%S",
+    "short-compact": "%y%m%d%H%M",
     "clock": "%H:%M:%S",
 }
 

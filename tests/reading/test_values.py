@@ -31,6 +31,7 @@ def test_every_way_to_write_a_time(prepare):
         *("%Y%m%d%H%M", "%Y%m%d%H%M%S", "%Y%m%d%H%M%S123", "%Y%m%d%H", "%Y%m%dT%H%M%SZ", "%Y.%m.%d %H:%M"),
         *("%m/%d/%y %I:%M %p", "%d.%m.%y %H:%M", "%d %b %Y %H:%M", "%B %d, %Y at %I:%M %p", "%d-%b-%y %H:%M:%S"),
         *("%a, %d %b %Y %H:%M:%S GMT", "%a %b %d %H:%M:%S +0000 %Y", "[%d/%b/%Y:%H:%M:%S +0000]", "%y-%m-%d %H:%M"),
+        "%y%m%d%H%M%S",
     ]
     columns = {f"time{index}": [one.strftime(form) for one in MOMENTS] for index, form in enumerate(formats)}
     seconds = np.array([moment.timestamp() for moment in MOMENTS], np.int64)

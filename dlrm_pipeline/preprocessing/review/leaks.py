@@ -45,7 +45,7 @@ def _evidence(sampled: SampledInput, clicked: np.ndarray, weights: np.ndarray, c
             return f"it is empty only in {word} rows ({share:.0%} of them)"
     if sampled.is_numeric and sampled.values.shape[1] > 1:
         return None
-    if (accuracy := _accuracy(_binned(sampled), clicked, weights)) >= _TELLING_ACCURACY:
+    if (accuracy := _accuracy(_binned(sampled, clicked, weights), clicked, weights)) >= _TELLING_ACCURACY:
         return f"it alone tells the label of {accuracy:.0%} of the rows"
     for word, own in rare.items():
         if share := _share_if_exclusive(sampled.codes != np.bincount(sampled.codes[~own]).argmax(), own, 0.05):
@@ -63,12 +63,13 @@ def _share_if_exclusive(marked: np.ndarray, own: np.ndarray, least: float) -> fl
     return float(share) if share >= least and is_significant and others <= expected / 100 else 0.0
 
 
-def _binned(sampled: SampledInput) -> np.ndarray:
-    codes, bins = sampled.codes, min(_NUMBER_BINS, len(sampled.codes) // 8)
+def _binned(sampled: SampledInput, clicked: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Numbers in bins of equal weight, few enough for each to hold several rows of the rarer class."""
+    codes, bins = sampled.codes, min(_NUMBER_BINS, int(np.bincount(clicked).min()) // 3)
     if not sampled.is_numeric or codes.max() < bins:
         return codes
-    counts = np.bincount(codes)
-    return np.where(sampled.filled, ((np.cumsum(counts) - counts / 2) * bins / len(codes)).astype(int)[codes], bins)
+    totals = np.bincount(codes, weights)
+    return np.where(sampled.filled, ((np.cumsum(totals) - totals / 2) * bins).astype(int)[codes], bins + 1)
 
 
 def _accuracy(groups: np.ndarray, clicked: np.ndarray, weights: np.ndarray) -> float:

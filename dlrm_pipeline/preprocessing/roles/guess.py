@@ -10,7 +10,7 @@ from dlrm_pipeline.reading.source import Source
 from dlrm_pipeline.schema import Column
 
 _AMOUNT_OR_DATE = re.compile(
-    r"[$€£¥]?\s?[-+]?\d[\d.,\s']*(\s?[%$€£¥]|\s[A-Za-z]{1,3}|(?<=\.\d)[kKMB])?"
+    r"[$€£¥]?\s?[-+]?\d[\d.,\s']*(\s?[%$€£¥]|\s[A-Za-z]{1,3})?"
     r"|(\d\d?\.?[-\s][^\W\d]{3,}\.?|[A-Z][a-z]+\.? \d\d?,)[-\s]\d{2,4}\b.*|\d{1,4}[-/]\d\d?[-/]\d{2,4}[T ]\d\d?:\d\d.*"
 )
 
@@ -57,10 +57,11 @@ def _doubt_about_text(values: Values, source: Source) -> str:
                 f"Column {name} is read as categories, though it holds numbers except for {listing(map(repr, words))}. "
                 f"If that means no value, pass --missing '{','.join(words)}'; if not, pass --categorical {name}."
             )
-    if words and values.mostly(_AMOUNT_OR_DATE.fullmatch) and values.example.count(".") < 3:
+    has_units = len(words) >= 20 and values.mostly(numbers.has_unit, 0.6)
+    if has_units or (words and values.mostly(_AMOUNT_OR_DATE.fullmatch) and words[0].count(".") < 2):
         return (
             f"Column {name} is read as categories, though values such as {words[0]!r} may be amounts or dates. If they "
-            f"are, give them all one unit and pass --dense {name}, or save them as in 2024-03-31 09:30; if not, pass "
-            f"--categorical {name}."
+            f"are amounts in one unit, pass --dense {name}, and name any words among them with --missing. Save dates "
+            f"as in 2024-03-31 09:30. If they are categories, pass --categorical {name}."
         )
     return ""

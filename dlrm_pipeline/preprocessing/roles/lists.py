@@ -97,9 +97,10 @@ class _Split:
     def is_list(self, mark: str) -> bool:
         if self.are_ids:
             return self.varies_in_length or self.mixing >= 0.5 or len(self.rows[0]) > 3
-        # Names of several words are not lists: those have more distinct cells than items.
-        is_few_items = mark != " " or len(self.rows) > 2 * len(self.items)
-        return self.varies_in_length and self.mixing >= 0.5 and is_few_items and self.others.total() >= 3
+        # Lists of words have far more distinct cells than items, and names of several words do not.
+        has_few_items = len(self.rows) > 2 * len(self.items)
+        is_varied = has_few_items or (self.varies_in_length and mark != " ")
+        return is_varied and self.mixing >= 0.5 and self.others.total() >= 3
 
     def may_be_ids(self) -> bool:
         """For cells that are also numbers. Fractions and groups of thousands often begin with 0, and ids never do."""

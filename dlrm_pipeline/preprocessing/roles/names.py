@@ -7,7 +7,7 @@ _CODE_WORDS = re.compile(
     r"|slot|gender|sex|country|region|city|brand|campaign|creative|advertiser|publisher|channel|os|ip|app|site"
     r"|device|user|item|ad|sku|weekday|sparse|c|uid|adgroup|[a-z]+(?<!pa)(?<!val)(?<!b)id"
     r"|customer|client|member|visitor|account|buyer|seller|merchant|vendor|supplier|shop|store|product|offer|coupon"
-    r"|article|video|movie|song|track|album|artist|author|query|keyword|topic|tag|genre|cate|placement|banner|domain"
+    r"|article|video|movie|song|track|album|artist|author|creator|owner|query|keyword|topic|tag|genre|cate|placement|banner|domain"
     r"|exchange|adexchange|network|carrier|browser|platform|language|province|state|district|occupation|department"
 )
 _AMOUNT_WORDS = re.compile(
@@ -22,6 +22,7 @@ _MEASURE_WORDS = re.compile(
     r"|population|followers|likes|sales|orders|purchases|pages|sessions|points"
 )
 _CONNECTING_WORDS = frozenset(("on", "in", "to", "from", "at", "of", "by", "for", "with", "since", "last", "this"))
+_PLURAL = re.compile(r".{2,}(?<![su])(?<!id)s")
 _TIME_WORDS = re.compile(
     r"time|timestamp|ts|date|datetime|dt|hour|day|at|epoch|when|created|updated|stamp|unixtime|clock|[a-z]+(date|time)"
 )
@@ -53,9 +54,9 @@ def hinted_role(name: str) -> str | None:
     words = _words(name)
     if words[-1] in ("id", "code", "type") or name.replace("_", "").isdecimal():
         return "categorical"
-    # In time_on_site and orders_last_campaign, the word before the connecting one says what the column holds.
-    subject = next((words[index - 1] for index in range(1, len(words)) if words[index] in _CONNECTING_WORDS), "")
-    if _has(_AMOUNT_WORDS, words) or _MEASURE_WORDS.fullmatch(subject) or re.fullmatch(r".{2,}[^sud]s", subject):
+    # In time_on_site and orders_last_campaign, the words before the connecting one say what the column holds.
+    subject = next((words[:index] for index in range(1, len(words)) if words[index] in _CONNECTING_WORDS), [])
+    if _has(_AMOUNT_WORDS, words) or _has(_MEASURE_WORDS, subject) or _has(_PLURAL, subject[-1:]):
         return "dense"
     if _CODE_WORDS.fullmatch(words[-1]) or words[0] in ("c", "cat", "sparse", "id"):
         return "categorical"

@@ -29,6 +29,7 @@ _AMOUNT = re.compile(
     rf"|\d(?:[\d.,]*\d)?|\.\d+)(?:[{SPACES}]*(?P<after>{_USUAL_UNIT.pattern}|[^\W\d_]{{1,12}}))?\)?"
 )
 _FIRST_YEAR, _LAST_YEAR = 1800, 2200
+_NARROW_RANGE = 32
 
 
 def is_number(cell: str) -> bool:
@@ -63,23 +64,31 @@ def guess_number(values: Values, named: bool) -> Guess | None:
 
 
 def _sign_of_ids(counts: Counter[int]) -> str | None:
-    distinct, total, low, high = sorted(counts), counts.total(), min(counts), max(counts)
-    if low >= 100_000 and len(distinct) < total / 5:
+    sizes, total, low, high = sorted(map(abs, counts)), counts.total(), min(counts), max(counts)
+    median, repeats = sizes[len(sizes) // 2], len(sizes) < total / 5
+    if _looks_measured(counts) and (len(sizes) >= 10 or low < 100_000):
+        return None
+    if low >= 100_000 and repeats:
         return "a few large whole numbers that repeat"
-    if low < -1 or counts[0] > 0.3 * total or _FIRST_YEAR <= low <= high <= _LAST_YEAR:
-        return None
-    if low > _LAST_YEAR and high - low < low / 10 and len(distinct) < total / 5:
+    if low > _LAST_YEAR and high - low < _NARROW_RANGE and repeats:
         return "whole numbers in a narrow range that repeat"
-    # Amounts are often rounded to fives or end in 9, and their sizes differ by orders of magnitude.
-    is_rounded = max(sum(counts[value] for value in distinct if value % 5 == rest) for rest in (0, 4)) > 0.7 * total
-    is_skewed = distinct[len(distinct) // 2] < distinct[len(distinct) * 9 // 10] / 8
-    if is_skewed or (is_rounded and np.mean([value % 5 in (0, 4) for value in distinct]) > 0.55):
-        return None
-    if len(distinct) >= 20 and low >= 10**7 and len(str(low)) == len(str(high)) and len(distinct) < 0.95 * total:
+    if len(sizes) >= 20 and low >= 10**7 and len(str(low)) == len(str(high)):
         return "long whole numbers of one length"
-    if (len(distinct) >= 10 or distinct[len(distinct) // 2] >= 1000) and _is_scattered(counts):
+    # Small negative numbers are amounts, and large ones may be hashes.
+    if (low >= -1 or median >= 10**6) and (len(sizes) >= 10 or median >= 1000) and _is_scattered(counts):
         return "whole numbers that repeat, unlike their neighbours"
     return None
+
+
+def _looks_measured(counts: Counter[int]) -> bool:
+    """Years, and numbers that are often 0, are rounded to fives, end in 9, or differ by orders of magnitude."""
+    sizes, total = sorted(map(abs, counts)), counts.total()
+    is_rounded = any(
+        sum(counts[value] for value in own) > 0.7 * total and len(own) > 0.5 * len(counts)
+        for own in ([value for value in counts if value % 5 == rest] for rest in (0, 4))
+    )
+    is_skewed = sizes[len(sizes) // 2] < sizes[len(sizes) * 9 // 10] / 8
+    return is_rounded or is_skewed or counts[0] > 0.3 * total or _FIRST_YEAR <= sizes[0] <= sizes[-1] <= _LAST_YEAR
 
 
 def _is_scattered(counts: Counter[int]) -> bool:
@@ -88,7 +97,7 @@ def _is_scattered(counts: Counter[int]) -> bool:
     step = step if 0 < step <= 60 or step.bit_count() == 1 else 1
     # The commonest value may be a default, and the smallest counts fall too steeply to be compared.
     usual = counts.most_common(1)[0][0]
-    compared = [value for value in counts if value != usual and value > 2 * step]
+    compared = [value for value in counts if value != usual and abs(value) > 2 * step]
     equal = sum(counts[value] * (counts[value] - 1) for value in compared)
     adjacent = sum(counts[value] * (counts[value - step] + counts[value + step]) / 2 for value in compared)
     return sum(counts[value] > 1 for value in compared) >= 3 and equal > 2.5 * adjacent + 20
@@ -97,10 +106,14 @@ def _is_scattered(counts: Counter[int]) -> bool:
 def _is_spread_evenly(counts: Counter[int]) -> bool:
     """Like ids that were numbered from 0 or 1. Most amounts crowd around some value."""
     high = max(counts)
-    if min(counts) not in (0, 1) or high <= 101 or not high / 2 < len(counts) < counts.total() / 2:
+    if not 0 <= min(counts) < high / 50 or high <= 101 or not 50 <= len(counts) < 0.99 * counts.total():
         return False
     quarters = np.bincount([4 * value // (high + 1) for value in counts], list(counts.values()))
     return bool(quarters.max() < 1.5 * quarters.min())
+
+
+def has_unit(cell: str) -> bool:
+    return bool((found := _AMOUNT.fullmatch(cell)) and (found["before"] or found["after"]))
 
 
 def dense_column(values: Values, decimal: str | None) -> Column:

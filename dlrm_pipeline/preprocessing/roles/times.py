@@ -11,7 +11,7 @@ from dlrm_pipeline.reading import naming
 from dlrm_pipeline.reading.values.times import PATTERNS
 from dlrm_pipeline.schema import FORMS, Column
 
-_DIGITS_ONLY = ("yyyymmdd", "compact", "yymmddhh", "epoch", "excel")
+_DIGITS_ONLY = ("yyyymmdd", "compact", "yymmddhh", "short-compact", "epoch", "excel")
 _EPOCH = re.compile(r"([12]\d{9}|[3-9]\d{8})(\d{3}){0,3}(\.\d+)?")
 _RECENT_EPOCH = re.compile(r"(1[0-8]\d{8}|9\d{8})(\d{3})?")
 # The days of the years 1982 to 2064.
@@ -28,9 +28,18 @@ def _test(form: str) -> Callable[[str], Any]:
     return (_EPOCH if form == "epoch" else _EXCEL_DAY).fullmatch
 
 
+def _fits(values: Values, form: str) -> bool:
+    if not values.mostly(_test(form)):
+        return False
+    if form == "short-compact" and values.mostly(_RECENT_EPOCH.fullmatch):
+        # A few seconds since 1970 can pass for yymmddHHMM by chance. Many, over several days, cannot.
+        return len(values.counts) >= 50 and len({cell[:6] for cell in values.counts}) > 1
+    return form != "excel" or _has_excel_days(values)
+
+
 def _detect_form(values: Values, digits_too: bool) -> str | None:
     forms = [form for form in FORMS["time"] if form not in _DIGITS_ONLY] + list(_DIGITS_ONLY if digits_too else ())
-    shares = {form: values.share(test) for form in forms if values.mostly(test := _test(form))}
+    shares = {form: values.share(_test(form)) for form in forms if _fits(values, form)}
     best = [form for form in shares if shares[form] == max(shares.values())]
     if "year-first" in best and len(best) > 1:
         # Of a date's first and last number, the year is the one that changes less.
@@ -50,8 +59,6 @@ def guess_time(values: Values) -> Guess | None:
     if not hinted and values.mostly(_LIKE_A_VERSION.fullmatch) and not values.mostly(re.compile(r"\d{4}-").match):
         return None
     form = _detect_form(values, digits_too=hinted)
-    if form == "excel" and not _has_excel_days(values):
-        form = None
     if form == "clock":
         is_duration = names.hinted_role(re.sub("(?i)time", "", name)) == "dense"
         return None if is_duration else Guess(Column(name, "time", form), "times of day, used as the hour")
@@ -84,13 +91,11 @@ def _spans_like_a_log(values: Values) -> bool:
 def flagged_time(values: Values, form: str) -> Column:
     """The column for --time, with the form that the flag gives or else the one that fits."""
     name = values.name
-    if form == "epoch":
-        others = (other for other in _DIGITS_ONLY if other != form and values.mostly(_test(other)))
-        if other := next((other for other in others if other != "excel" or _has_excel_days(values)), None):
-            raise PipelineError(
-                f"Column {name} holds values such as {values.example}, which are not a count from 1970 but dates of "
-                f"the form {other}. Pass --time {name}:{other}."
-            )
+    if others := [other for other in _DIGITS_ONLY if form == "epoch" and other != form and _fits(values, other)]:
+        raise PipelineError(
+            f"Column {name} holds values such as {values.example}, which are not a count from 1970 but dates of "
+            f"the form {others[0]}. Pass --time {name}:{others[0]}."
+        )
     if not (found := form or _detect_form(values, digits_too=True)):
         raise PipelineError(
             f"Column {name} holds values such as {listing(map(repr, list(values.counts)[:2])) or 'none'}, which are "
@@ -102,6 +107,11 @@ def flagged_time(values: Values, form: str) -> Column:
 def is_date_alone(column: Column, values: Values) -> bool:
     if column.form == "excel":
         return values.mostly(re.compile(r"\d+([.,]0+)?").fullmatch, 1)
-    return column.form not in ("clock", "compact", "epoch", "yymmddhh", "web-server") and not values.share(
-        _TIME_OF_DAY.search
-    )
+    return column.form not in (
+        "clock",
+        "compact",
+        "short-compact",
+        "epoch",
+        "yymmddhh",
+        "web-server",
+    ) and not values.share(_TIME_OF_DAY.search)

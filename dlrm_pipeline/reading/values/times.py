@@ -39,6 +39,7 @@ PATTERNS = {
         rf"{_COMPACT_DATE}[-T _]?{_HOUR}(?::?(?P<minute>[0-5]\d)(?::?(?P<second>[0-5]\d)(?:\d{{3}})?)?)?"
         rf"(?:\.\d+)?{_ZONE}"
     ],
+    "short-compact": [rf"(?P<year>\d\d){_PADDED_DATE}{_HOUR}(?P<minute>[0-5]\d)(?P<second>[0-5]\d)?(?:\.0)?"],
     "clock": [_CLOCK],
 }
 
