@@ -1,81 +1,122 @@
-"""What the trainer's feeds cost the host, in rows for each CPU-second of all its threads.
+"""What the trainer's feeds cost the host, in rows for each CPU-second.
 
-Without --gpu, the meta device stands in for one: the host does all its own work, and nothing is sent or gathered there.
+Without --gpu, the meta device stands in for one. The prefetching thread then does all its usual work. The stepping
+thread calls the same torch operations, but sends nothing and launches no kernel.
 """
 
 import itertools
-import statistics
+import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import dlrm_pipeline as dp
-from benchmarks.measure import generated, in_turn, parser, workspace
+from benchmarks.measure import generated, in_turn, parser, print_rates, workspace
 from dlrm_pipeline.base.console import format_table
-from dlrm_pipeline.loading.dataset import ClickDataset
-from dlrm_pipeline.loading.feed import Feeds
+from dlrm_pipeline.loading.feed import Feed, Feeds
 from dlrm_pipeline.model.devices import choose_device, using_threads
 
-_LARGE, _SMALL = 65_536, 128
-Source = Callable[[ClickDataset, int], Iterator[Any]]
+_LARGE, _SMALL, _SMALL_BATCHES = 65_536, 128, 4096
 
 
-def loader(dataset: ClickDataset, batch_size: int) -> Iterator[Any]:
-    return dp.cycle(dp.make_loader(dataset, batch_size))
+class RememberedShapes(TorchDispatchMode):
+    """On the meta device, Python code works out each result's shape, at many times the cost of launching a kernel.
+
+    Within this mode it runs once for each operation and set of shapes.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.results: dict[Any, Any] = {}
+
+    def __torch_dispatch__(self, operation: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if operation.is_view or operation is torch.ops.aten.empty.memory_format:
+            return operation(*arguments, **keywords or {})
+        values = [item for value in arguments for item in (value if isinstance(value, list) else [value])]
+        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        key = operation, tuple((tensor.shape, tensor.dtype) for tensor in tensors) or arguments
+        if key not in self.results:
+            self.results[key] = operation(*arguments, **keywords or {})
+        return self.results[key]
 
 
-def two_epochs(path: Path, source: Source, batch_size: int, device: torch.device) -> list[float]:
-    """Rows for each CPU-second in the first epoch and in the second, and rows for each second in the second.
+def skip(batches: Iterator[Any], count: int) -> None:
+    for _ in itertools.islice(batches, count):
+        pass
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
-    The first also allocates the buffers, maps the files' pages and checks their checksums.
+
+def rates_of(batches: Iterator[Any], count: int, batch_size: int) -> list[float]:
+    """Rows for each CPU-second of all threads, for each of the threads that do not step, and for each second."""
+    stepping, whole, wall = time.thread_time(), time.process_time(), time.perf_counter()
+    skip(batches, count)
+    stepping, whole, wall = time.thread_time() - stepping, time.process_time() - whole, time.perf_counter() - wall
+    rows = count * batch_size
+    return [rows / whole, rows / (whole - stepping) if whole > 1.05 * stepping else math.nan, rows / wall]
+
+
+def two_epochs(path: Path, feed: Callable[[Feeds], Feed]) -> list[list[float]]:
+    """The first also maps the files' pages and checks their checksums.
+
+    The middle of each is timed. That leaves out allocating the buffers, and what is prefetched for another epoch.
     """
     dataset, rates = dp.open_data(path).train, []
-    with closing(source(dataset, batch_size)) as batches:
+    count = -(-len(dataset) // _LARGE)
+    margin = count // 4
+    with closing(feed(Feeds(dataset, _LARGE, 0))) as batches:
         for _ in range(2):
-            cpu, wall = time.process_time(), time.perf_counter()
-            for _ in itertools.islice(batches, -(-len(dataset) // batch_size)):
-                pass
-            if device.type == "cuda":
-                torch.cuda.synchronize()
-            rates.append(len(dataset) / (time.process_time() - cpu))
-        return [*rates, len(dataset) / (time.perf_counter() - wall)]
+            skip(batches, margin)
+            rates.append(rates_of(batches, count - 2 * margin, _LARGE))
+            skip(batches, margin)
+    return rates
 
 
-def measure_feeds(path: Path, device: torch.device, repeats: int) -> None:
-    sources: dict[tuple[str, int], Source] = {
-        ("make_loader", _LARGE): loader,
-        ("GPU, shuffled by window", _LARGE): lambda *batches: Feeds(*batches, 0).by_window(device),
-        ("GPU, gathered on the host", _LARGE): lambda *batches: Feeds(*batches, 0).gathered_on_host(device),
-        ("GPU, resident", _LARGE): lambda *batches: Feeds(*batches, 0).resident(device),
-        ("make_loader", _SMALL): loader,
-        ("CPU", _SMALL): lambda *batches: Feeds(*batches, 0).on_host(),
-    }
-    contenders = {
-        f"{name}, batch {size:,}": lambda source=source, size=size: two_epochs(path, source, size, device)
-        for (name, size), source in sources.items()
-    }
-    with using_threads(1):  # Idle OpenMP threads spin, which would count as work.
+def measure_gpu_feeds(path: Path, device: torch.device, repeats: int) -> None:
+    feeds = {"by window": Feeds.by_window, "gathered on the host": Feeds.gathered_on_host}
+    feeds |= {"resident": Feeds.resident} if device.type == "cuda" else {}
+    contenders = {name: partial(two_epochs, path, partial(feed, device=device)) for name, feed in feeds.items()}
+    # Idle OpenMP threads spin, which would count as work.
+    with using_threads(1), RememberedShapes() if device.type == "meta" else nullcontext():
         results = in_turn(contenders, repeats)
     rows = [
-        [name, *(f"{statistics.median(rates) / 1e6:.1f}" for rates in zip(*rounds, strict=True))]
+        [f"{name}, epoch {epoch}", *("-" if math.isnan(rate) else f"{rate / 1e6:.1f}" for rate in rates)]
         for name, rounds in results.items()
+        for epoch, rates in enumerate(np.median(rounds, axis=0), 1)
     ]
-    header = [f"M rows, to {device}", "a CPU-second, epoch 1", "epoch 2", "a second, epoch 2"]
+    header = [f"M rows to {device}, batch {_LARGE:,}", "a CPU-second", "the prefetching thread's", "a second"]
     print(format_table(header, rows), end="\n\n", flush=True)
 
 
+def measure_cpu_feed(path: Path, repeats: int) -> None:
+    dataset = dp.open_data(path).train
+    dataset.stored.verify()
+    sources = {
+        "make_loader": dp.cycle(dp.make_loader(dataset, _SMALL)),
+        "the trainer's": Feeds(dataset, _SMALL, 0).on_host(),
+    }
+    contenders = {name: partial(rates_of, own, _SMALL_BATCHES, _SMALL) for name, own in sources.items()}
+    with using_threads(1):
+        rates = {name: [own[0] for own in rounds] for name, rounds in in_turn(contenders, repeats).items()}
+    print_rates(f"on a CPU, batch {_SMALL}, in CPU time", rates, "make_loader")
+
+
 def main() -> None:
-    arguments = parser(__doc__)
+    arguments = parser(__doc__, repeats=5)
     arguments.add_argument("--rows", type=int, default=4_000_000)
     arguments.add_argument("--gpu", action="store_true")
     options = arguments.parse_args()
     with workspace(options.work) as scratch:
         data = dp.preprocess(generated(scratch, options.rows), scratch / "data", split="100/0/0", quiet=True)
-        measure_feeds(data.path, choose_device(True) if options.gpu else torch.device("meta"), options.repeats)
+        measure_gpu_feeds(data.path, choose_device(True) if options.gpu else torch.device("meta"), options.repeats)
+        measure_cpu_feed(data.path, options.repeats)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 import dlrm_pipeline as dp
-from benchmarks.feed import measure_feeds
+from benchmarks.feed import measure_gpu_feeds
 from benchmarks.measure import generated, in_turn, parser, print_rates, seconds_of, workspace
 from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.loading.feed import Feed, Feeds
@@ -167,7 +167,7 @@ def main() -> None:
         data = dp.preprocess(generated(scratch, 40 * options.batch_size), scratch / "data", quiet=True)
         measure_steps(data, device, options)
         free_device_memory(device)
-        measure_feeds(data.path, device, options.repeats)
+        measure_gpu_feeds(data.path, device, options.repeats)
         measure_job(data, scratch / "run", device, options)
 
 

@@ -103,9 +103,18 @@ class ClickDataset(torch.utils.data.Dataset[Sample]):
             # The mapping stays valid when its file is renamed or removed, and then there is nothing to open.
             with suppress(OSError), open(mapping.filename, "rb") as file:
                 for start, stop in ranges:
+                    if _is_cached(file.fileno(), mapping.offset + (start + stop) // 2 * row_bytes):
+                        continue
                     for offset in range(start * row_bytes, stop * row_bytes, _READ_AHEAD_BYTES):
                         length = min(_READ_AHEAD_BYTES, stop * row_bytes - offset)
                         os.posix_fadvise(file.fileno(), mapping.offset + offset, length, os.POSIX_FADV_WILLNEED)
+
+
+def _is_cached(descriptor: int, offset: int) -> bool:
+    """Whether a byte is known to be in memory. Asking costs far less than reading ahead what is already there."""
+    with suppress(OSError, AttributeError, NotImplementedError):
+        return os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT) == 1
+    return False
 
 
 _BATCH_OF_BATCHES = (

@@ -54,7 +54,7 @@ class Feeds:
 
     def gathered_on_host(self, device: torch.device, workers: int = 0) -> Feed:
         chunks = ([arrays] for arrays in self._host_chunks(workers))
-        with closing(upload(chunks, min(self._chunk_rows, len(self.dataset)), device)) as uploaded:
+        with closing(upload(chunks, self.dataset.stored, self._chunk_rows, device)) as uploaded:
             yield from self._from_chunks(cast_batch(chunk, FEED_IDS) for chunk in uploaded)
 
     def resident(self, device: torch.device) -> Feed:
@@ -65,8 +65,7 @@ class Feeds:
 
     def by_window(self, device: torch.device) -> Feed:
         """The host only copies each window's blocks, in order. The device shuffles and gathers the window's rows."""
-        most_rows = min(order.WINDOW_ROWS, len(self.dataset))
-        with closing(upload(self._host_windows(), most_rows, device)) as uploaded:
+        with closing(upload(self._host_windows(), self.dataset.stored, order.WINDOW_ROWS, device)) as uploaded:
             for epoch, start in self._epochs(device):
                 shuffled = (
                     _take(next(uploaded), epoch.permutation(number)[max(start - number * order.WINDOW_ROWS, 0) :])
@@ -106,11 +105,12 @@ class Feeds:
         )
         return ({name: tensor.numpy() for name, tensor in chunk.items()} for chunk in cycle(loader))
 
-    def _host_windows(self) -> Iterator[list[Arrays]]:
+    def _host_windows(self) -> Iterator[Iterator[Arrays]]:
+        """Each run is checked only as it is copied, so that the copy finds it in the processor's cache."""
         for epoch, start in self._epochs(None):
             for number in epoch.windows(start):
                 self.dataset.read_ahead(sorted(epoch.runs(number + 1)))
-                yield [self.dataset.stored.view(*run) for run in epoch.runs(number)]
+                yield itertools.starmap(self.dataset.stored.view, epoch.runs(number))
 
     def _from_chunks(self, chunks: Iterable[Tensors]) -> Iterator[Tensors]:
         """`chunks` begin with the one that holds the first step's batch."""

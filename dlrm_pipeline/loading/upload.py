@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 
@@ -11,6 +11,7 @@ import torch
 
 from dlrm_pipeline.base.arrays import Arrays, count_rows
 from dlrm_pipeline.loading.collate import Tensors
+from dlrm_pipeline.loading.uncached_copy import copy_uncached
 from dlrm_pipeline.storage.stored_split import Split
 
 _BUFFERS = 3
@@ -22,8 +23,10 @@ def rows_within(split: Split, size: int) -> int:
     return max(size * split.rows // max(split.nbytes, 1), 1)
 
 
-def upload(chunks: Iterator[Sequence[Arrays]], most_rows: int, device: torch.device) -> Generator[Tensors, None, None]:
-    """Each chunk's parts, end to end on the device, in their stored types. No chunk has more than `most_rows`.
+def upload(
+    chunks: Iterator[Iterable[Arrays]], split: Split, most_rows: int, device: torch.device
+) -> Generator[Tensors, None, None]:
+    """Each chunk's parts, end to end on the device, in their stored types. A chunk has up to `most_rows` of `split`.
 
     The thread advances `chunks`, so it also pays for their page faults and checksums. It makes no CUDA call.
     """
@@ -32,7 +35,9 @@ def upload(chunks: Iterator[Sequence[Arrays]], most_rows: int, device: torch.dev
         return
     chunks = itertools.chain([first], chunks)
     stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-    previous, *others = (_PinnedBuffer(first[0], most_rows, device, stream) for _ in range(_BUFFERS))
+    previous, *others = (
+        _PinnedBuffer(split.arrays, min(most_rows, split.rows), device, stream) for _ in range(_BUFFERS)
+    )
     with ThreadPoolExecutor(1, "prefetch") as thread:
         filling = deque((buffer, thread.submit(buffer.fill, chunks)) for buffer in others)
         while rows := filling[0][1].result():
@@ -46,7 +51,7 @@ def upload(chunks: Iterator[Sequence[Arrays]], most_rows: int, device: torch.dev
 
 def upload_blocks(split: Split, block_rows: int, device: torch.device) -> Generator[Tensors, None, None]:
     """All rows in order, `block_rows` at a time."""
-    return upload(([block] for block in split.blocks(block_rows)), min(block_rows, split.rows), device)
+    return upload(([block] for block in split.blocks(block_rows)), split, block_rows, device)
 
 
 def upload_whole(split: Split, device: torch.device) -> Tensors:
@@ -69,13 +74,13 @@ class _PinnedBuffer:
         self._tensors = {name: _empty_like(array, rows, host, stream is not None) for name, array in like.items()}
         self._arrays = {name: tensor.numpy() for name, tensor in self._tensors.items()}
 
-    def fill(self, chunks: Iterator[Sequence[Arrays]]) -> int:
+    def fill(self, chunks: Iterator[Iterable[Arrays]]) -> int:
         """Take the next chunk. Returns its count of rows, or 0 if there is none."""
         end = 0
         for part in next(chunks, ()):
             start, end = end, end + count_rows(part)
             for name, array in self._arrays.items():
-                array[start:end] = part[name]
+                copy_uncached(array[start:end], part[name])
         return end
 
     def send(self, rows: int) -> Tensors:

@@ -9,8 +9,9 @@ import torch
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.loading.collate import to_device, to_tensors
-from dlrm_pipeline.loading.upload import upload
+from dlrm_pipeline.loading.upload import upload_blocks
 from dlrm_pipeline.model.uniform import fill_uniform
+from dlrm_pipeline.storage.stored_split import Split
 from dlrm_pipeline.training.acceleration import accelerate
 from dlrm_pipeline.training.gpu.choice import Tuner
 from tests.gpu.checks import check_feeds, check_held_out_rows
@@ -89,9 +90,9 @@ def test_metrics_on_the_device_equal_the_hosts(own_data, monkeypatch, exact_rows
 
 def test_uploads_stay_intact_while_the_device_is_far_behind():
     """Each buffer is filled many times while earlier chunks still wait to be read."""
-    chunks = ([{"labels": np.full(1 << 20, number, np.float32)}] for number in range(40))
+    rows = Split({"labels": np.arange(40, dtype=np.float32).repeat(1 << 20)})
     busy, sums = torch.zeros(4096, 4096, device="cuda"), []
-    for chunk in upload(chunks, 1 << 20, torch.device("cuda")):
+    for chunk in upload_blocks(rows, 1 << 20, torch.device("cuda")):
         busy = busy @ busy
         sums.append(chunk["labels"].double().mean())
     assert torch.stack(sums).tolist() == list(range(40))

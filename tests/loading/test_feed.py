@@ -1,12 +1,18 @@
 import itertools
+import os
 import threading
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.loading import feed, order
 from dlrm_pipeline.loading.feed import Feeds
+from dlrm_pipeline.loading.uncached_copy import copy_uncached
 from tests.gpu.checks import check_feeds
 from tests.support import AS_READ, numbered
 
@@ -20,6 +26,22 @@ def prefetching():
 @pytest.mark.parametrize(("batch_size", "first_step"), [(500, 4), (7, 340), (5000, 1)])
 def test_every_feed_gives_the_batches_of_the_public_loader(own_data, monkeypatch, batch_size, first_step):
     check_feeds(own_data, monkeypatch, CPU, batch_size, first_step)
+
+
+@given(st.integers(0, 70), st.integers(0, 300), st.integers(1, 2))
+def test_an_uncached_copy_fills_its_target_at_any_alignment_and_nothing_else(start, size, stride):
+    memory, source = np.zeros(400, np.uint8), (np.arange(size * stride) % 255 + 1).astype(np.uint8)[::stride]
+    copy_uncached(memory[start : start + size], source)
+    assert memory.tolist() == [0] * start + source.tolist() + [0] * (400 - start - size) and source.flags.writeable
+
+
+def test_only_rows_that_are_not_in_memory_are_read_ahead(data, monkeypatch):
+    monkeypatch.setattr(os, "posix_fadvise", advise := mock.Mock(), raising=False)
+    monkeypatch.setattr(os, "RWF_NOWAIT", 8, raising=False)
+    for outcome, requests in ((lambda *_: 1, 0), (BlockingIOError, len(data.train.stored.arrays))):
+        monkeypatch.setattr(os, "preadv", mock.Mock(side_effect=outcome))
+        data.train.read_ahead([(0, 100)])
+        assert advise.call_count == requests
 
 
 def test_workers_give_the_same_batches(own_data):
