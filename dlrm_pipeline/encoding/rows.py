@@ -9,7 +9,7 @@ from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.options.data import ReadOptions
 from dlrm_pipeline.reading.binding import ColumnRequest
 from dlrm_pipeline.reading.inputs import open_inputs
-from dlrm_pipeline.reading.reader import Reader, report_notes
+from dlrm_pipeline.reading.reader import Reader, report_notes, share_decimal_marks
 from dlrm_pipeline.reading.source import Piece
 
 
@@ -34,7 +34,9 @@ class RowEncoder:
     def open(self, inputs: Any, options: ReadOptions) -> list[tuple[Reader, Piece]]:
         """Check the columns of every input, and cut the inputs into pieces. No file is left open."""
         groups = open_inputs(inputs, options, self._names, known=self.encoder.schema.columns)
-        readers = [Reader(source, self.wanted) for group in groups for source in group]
+        sources = [source for group in groups for source in group]
+        share_decimal_marks(sources, self.wanted)
+        readers = [Reader(source, self.wanted) for source in sources]
         for reader in readers:
             reader.report_layout()
         return [(reader, piece) for reader in readers for piece in reader.source.pieces(options.chunk_size)]

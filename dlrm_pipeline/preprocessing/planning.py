@@ -19,7 +19,7 @@ from dlrm_pipeline.preprocessing.roles.flags import named_columns, named_times
 from dlrm_pipeline.preprocessing.splits import SplitRule
 from dlrm_pipeline.reading.binding import ColumnRequest, find_column
 from dlrm_pipeline.reading.inputs import open_inputs
-from dlrm_pipeline.reading.reader import Reader
+from dlrm_pipeline.reading.reader import Reader, share_decimal_marks
 from dlrm_pipeline.reading.source import Source
 from dlrm_pipeline.schema import Column, Schema, read_columns
 from dlrm_pipeline.storage.dataset import DATASET, Finding, Manifest
@@ -111,6 +111,7 @@ def plan_job(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> Jo
         had_decimal_comma=bool(earlier and earlier.record.decimal_comma),
         compose_accents=not earlier or earlier.record.composed_accents,
     )
+    share_decimal_marks([source for group in (*groups, *val_groups, *test_groups) for source in group], wanted)
 
     def readers(sources: list[Source], split_time: str | None = None) -> list[Reader]:
         return [Reader(source, wanted, split_time, options.skip_bad_rows) for source in sources]

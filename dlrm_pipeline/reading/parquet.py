@@ -11,10 +11,14 @@ import pyarrow.parquet
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.options.data import ReadOptions
 from dlrm_pipeline.reading.input_file import InputFile
-from dlrm_pipeline.reading.source import Piece
+from dlrm_pipeline.reading.source import SAMPLE_ROWS, Piece
 from dlrm_pipeline.reading.tables import ArrowSource
 from dlrm_pipeline.reading.text.streams import DAMAGE_REMEDY
 from dlrm_pipeline.reading.values.nested import leaves
+
+# Text that is stored in fewer bytes a row than this has few distinct values, and each is then read only once a batch.
+_DICTIONARY_BYTES_PER_ROW = 2.5
+_TEXT = (pa.string(), pa.large_string())
 
 
 class ParquetSource(ArrowSource):
@@ -23,14 +27,17 @@ class ParquetSource(ArrowSource):
         with self._open() as parquet:
             self._stored, self._leaves = parquet.schema_arrow.names, leaves(parquet.schema_arrow)
             sizes = [parquet.metadata.row_group(index).num_rows for index in range(parquet.num_row_groups)]
+            self._repetitive = _repetitive_text(parquet) if sizes else []
         self._group_starts = np.cumsum([0, *sizes]).tolist()
         super().__init__(file.name, [leaf.name for leaf in self._leaves], sum(sizes), options)
 
     @contextmanager
-    def _open(self) -> Iterator[Any]:
+    def _open(self, dictionaries: list[str] | None = None) -> Iterator[Any]:
         try:
             with self.file.open() as stream:
-                yield pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+                yield pyarrow.parquet.ParquetFile(
+                    stream, buffer_size=1 << 20, pre_buffer=False, read_dictionary=dictionaries
+                )
         except (OSError, pa.ArrowException) as error:
             raise PipelineError(f"Cannot read {self.file.name}: {error} {DAMAGE_REMEDY}") from error
 
@@ -50,6 +57,16 @@ class ParquetSource(ArrowSource):
         groups = [index for index, start in enumerate(self._group_starts[:-1]) if piece[0] <= start < piece[1]]
         wanted = [self._leaves[field] for field in fields]
         names = list(dict.fromkeys(self._stored[leaf.column] for leaf in wanted))
-        with self._open() as parquet:
+        with self._open(self._repetitive if max_rows > SAMPLE_ROWS else None) as parquet:
             for batch in parquet.iter_batches(max_rows, groups, names, use_threads=False):
                 yield [leaf.of(batch[self._stored[leaf.column]]) for leaf in wanted]
+
+
+def _repetitive_text(parquet: Any) -> list[str]:
+    """The columns of text that are faster to read as dictionaries, by the first row group."""
+    group, text = parquet.metadata.row_group(0), {field.name for field in parquet.schema_arrow if field.type in _TEXT}
+    return [
+        column.path_in_schema
+        for column in map(group.column, range(group.num_columns))
+        if column.path_in_schema in text and column.total_uncompressed_size < _DICTIONARY_BYTES_PER_ROW * group.num_rows
+    ]

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from dlrm_pipeline.reading.source import SAMPLE_ROWS, Cells, FieldRequest, Piece, Source, normalize_names
 from dlrm_pipeline.reading.tables import MemorySource
+from dlrm_pipeline.reading.values.decimals import Marks
 
 
 def with_partition_columns(source: Source, constants: Mapping[str, str]) -> Source:
@@ -38,7 +39,11 @@ class _PartitionedSource(Source):
     def pieces(self, chunk_size: int) -> list[Piece]:
         return self.part.pieces(chunk_size)
 
+    def decimal_marks(self, number_fields: Sequence[int]) -> Marks:
+        return self.part.decimal_marks(self._own(number_fields))
+
     def choose_decimal_mark(self, number_fields: Sequence[int], dot_is_ambiguous: bool) -> None:
+        self.part.marks_in_job = self.marks_in_job
         self.part.choose_decimal_mark(self._own(number_fields), dot_is_ambiguous)
         self.decimal, self.grouping = self.part.decimal, self.part.grouping
 

@@ -1,7 +1,7 @@
 """Reading a source by a schema: blocks of labels, numbers and keys, with every bad row accounted for."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays, take_rows
 from dlrm_pipeline.errors import PipelineError, warn
-from dlrm_pipeline.reading.binding import ColumnRequest, bind_columns
+from dlrm_pipeline.reading.binding import Binding, ColumnRequest, bind_columns
 from dlrm_pipeline.reading.conversion import Conversion, mark_bad_rows
 from dlrm_pipeline.reading.source import Cells, Piece, RowProblem, Source
 from dlrm_pipeline.reading.values.labels import LabelRule, is_read_as_key
@@ -48,6 +48,28 @@ def report_notes(notes: Counter[str]) -> None:
             warn(f"{count:,} {words}.")
 
 
+def share_decimal_marks(sources: Sequence[Source], wanted: ColumnRequest) -> None:
+    """Call this before making the readers of one job, so that 1.234 is not read in two ways in silence."""
+    if len(sources) < 2 or sources[0].options.decimal:
+        return
+    shown = {
+        mark: source.name
+        for source in sources
+        if (mark := source.decimal_marks(_bind(source, wanted).number_fields).decimal)
+    }
+    if len(shown) > 1:
+        warn(f"{shown['.']} is read with a decimal point, and {shown[',']} with a decimal comma. Check both.")
+    for source in sources:
+        source.marks_in_job = tuple(shown)
+
+
+def _bind(source: Source, wanted: ColumnRequest) -> Binding:
+    try:
+        return bind_columns(wanted, tuple(source.columns), source.named)
+    except PipelineError as error:
+        raise PipelineError(f"{source.name} {error}") from None
+
+
 class Reader:
     """One source, with its columns bound and its own ways of writing numbers and labels detected."""
 
@@ -57,10 +79,7 @@ class Reader:
         """`skip_bad_rows` is None where the caller has no such option to suggest."""
         self.source, self.schema, self.split_time, self.skip_bad_rows = source, wanted.schema, split_time, skip_bad_rows
         self.wanted, self.keep = wanted, wanted.keep
-        try:
-            self.binding = bind_columns(wanted, tuple(source.columns), source.named)
-        except PipelineError as error:
-            raise PipelineError(f"{source.name} {error}") from None
+        self.binding = _bind(source, wanted)
         source.check_forms(self.schema.inputs)
         source.choose_decimal_mark(self.binding.number_fields, wanted.had_decimal_comma)
         label = self.schema.label

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.options.data import ReadOptions
-from dlrm_pipeline.reading.values.decimals import detect_decimal
+from dlrm_pipeline.reading.values.decimals import Marks
 from dlrm_pipeline.schema import CRITEO_CATEGORICAL, CRITEO_DENSE, MAX_COLUMNS, Column
 
 SAMPLE_ROWS = 5_000
@@ -85,6 +85,9 @@ class Source(ABC):
     options: ReadOptions = ReadOptions()
     decimal: str = "."
     grouping: bool = False
+    marks_in_job: Collection[str] = ()
+    """The decimal marks that the sources read together with this one show."""
+    _marks: tuple[Sequence[int], Marks] | None = None
     hex_keys: bool = False
     """Whether keys are made from the numbers that hexadecimal ids stand for, in place of their text."""
     notes: tuple[str, ...] = ()
@@ -112,14 +115,18 @@ class Source(ABC):
         """A sample of those of these fields that are held as text."""
         return {}
 
+    def decimal_marks(self, number_fields: Sequence[int]) -> Marks:
+        if self._marks is None or self._marks[0] != number_fields:
+            self._marks = number_fields, Marks.of(self.sample_number_text(number_fields))
+        return self._marks[1]
+
     def choose_decimal_mark(self, number_fields: Sequence[int], dot_is_ambiguous: bool) -> None:
         """Decide how numbers are written, now that it is known which fields hold them."""
         if self.options.decimal:
             self.decimal, self.grouping = {"point": ".", "comma": ","}[self.options.decimal], True
         else:
-            self.decimal, self.grouping = detect_decimal(
-                self.name, self.sample_number_text(number_fields), dot_is_ambiguous
-            )
+            marks = self.decimal_marks(number_fields)
+            self.decimal, self.grouping = marks.choose(self.name, dot_is_ambiguous, self.marks_in_job)
 
     def check_forms(self, columns: list[Column]) -> None:
         """Raise unless this source can give the model's input columns in their forms."""

@@ -23,8 +23,7 @@ from dlrm_pipeline.reading.source import (
     Source,
     normalize_names,
 )
-from dlrm_pipeline.reading.values import arrow, nested
-from dlrm_pipeline.reading.values.cells import MAX_FLOAT32
+from dlrm_pipeline.reading.values import accents, arrow, buffers, nested
 from dlrm_pipeline.schema import Column
 
 _BYTES_PER_CELL = 6
@@ -77,7 +76,7 @@ class ArrowSource(Source):
         sample: dict[str, list[str]] = {}
         for arrays in self._first_rows(fields, SAMPLE_ROWS):
             for field, array in zip(fields, arrays, strict=True):
-                if array.type in (pa.string(), arrow.TEXT):
+                if buffers.is_text(array) or array.type == pa.string_view() or pa.types.is_dictionary(array.type):
                     sample.setdefault(self.columns[field], []).extend(_sample_text(array))
         return sample
 
@@ -91,43 +90,48 @@ class ArrowSource(Source):
 
     def _cells(self, arrays: dict[int, Any], request: FieldRequest, place: Callable[[int], str]) -> Cells:
         rows = len(next(iter(arrays.values())))
+        for field in (*request.numbers, *request.keys, *request.texts):
+            if not arrow.has_text_form(arrays[field]):
+                raise self._unreadable(field, arrays[field])
+        numbers, problems = np.empty((len(request.numbers), rows), np.float32), dict[int, RowProblem]()
         try:
-            numbers = np.empty((rows, len(request.numbers)))
             for index, field in enumerate(request.numbers):
-                numbers[:, index] = arrow.to_numbers(arrays[field], self.decimal, self.grouping)
-            keys, rounded = arrow.to_keys([arrays[field] for field in request.keys], rows, self.decimal)
+                with np.errstate(over="ignore"):
+                    numbers[index] = arrow.to_numbers(arrays[field], self.decimal, self.grouping)
+            ids = [
+                accents.compose(arrays[field]) if request.compose_accents else arrays[field] for field in request.keys
+            ]
+            keys, rounded = arrow.to_keys(ids, rows, self.decimal)
         except pa.ArrowException as error:
-            raise self._unreadable(arrays, error) from error
+            raise PipelineError(f"Cannot read {self.name}: {error}.") from error
+        if (bad := np.isinf(numbers)).any():
+            numbers[bad] = 0
+            for row in np.flatnonzero(bad.any(axis=0)).tolist():
+                problems[row] = RowProblem(request.numbers[int(bad[:, row].argmax())], NOT_A_NUMBER, NUMBER_REMEDY)
 
         def values(row: int) -> list[str]:
             fields = range(len(self.columns))
             return [_sample_text(arrays[field].slice(row, 1))[0] if field in arrays else "" for field in fields]
 
-        bad = np.abs(numbers) > MAX_FLOAT32
-        numbers[bad] = 0
         texts = [arrays[field] for field in request.texts]
-        cells = Cells(numbers.astype(np.float32), keys, texts, place, values)
-        for row in np.flatnonzero(bad.any(axis=1)).tolist():
-            cells.problems[row] = RowProblem(request.numbers[bad[row].argmax()], NOT_A_NUMBER, NUMBER_REMEDY)
+        cells = Cells(np.ascontiguousarray(numbers.T), keys, texts, place, values, problems=problems)
         cells.count_rounded(rounded)
         cells.notes[_IMPRECISE] = sum(arrow.count_imprecise(arrays[field]) for field in request.keys)
         return cells
 
-    def _unreadable(self, arrays: dict[int, Any], error: Exception) -> PipelineError:
-        for field, array in arrays.items():
-            try:
-                arrow.as_text(array)
-            except pa.ArrowException:
-                return PipelineError(
-                    f"{self.name}, column {self.columns[field]}: values of type {array.type} cannot be read. "
-                    "Convert the column to text, or --ignore it."
-                )
-        return PipelineError(f"Cannot read {self.name}: {error}.")
+    def _unreadable(self, field: int, array: Any) -> PipelineError:
+        what = "a map" if pa.types.is_map(array.type) else f"a value of type {array.type}"
+        return PipelineError(
+            f"{self.name}, column {self.columns[field]}: {what} cannot be read. Convert the column to a struct, a "
+            "list or text, or --ignore it."
+        )
 
 
 def _sample_text(array: Any) -> list[str]:
     try:
-        values = arrow.as_text(array).to_pylist()
+        values = (
+            array if buffers.is_text(array) or pa.types.is_integer(array.type) else arrow.as_text(array)
+        ).to_pylist()
     except pa.ArrowException:
         values = array.to_pylist()
     return ["" if value is None else str(value).strip() for value in values]

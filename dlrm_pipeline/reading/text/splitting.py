@@ -85,7 +85,7 @@ def _at_cell_end(data: np.ndarray, position: int, delimiter: np.ndarray) -> bool
 @inline
 def _split_any(data: np.ndarray, start: int, stop: int, dialect: Dialect, edges: np.ndarray) -> tuple[int, int, int]:
     """Returns a row's status, its count of fields and its end, which may be on a later line."""
-    count, position, delimiter = 1, start, dialect.delimiter
+    count, position, delimiter, line_end = 1, start, dialect.delimiter, _line_end(data, start)
     while True:
         while data[position] == BLANK and (dialect.aligned or not _at_cell_end(data, position, delimiter)):
             position += 1
@@ -94,18 +94,18 @@ def _split_any(data: np.ndarray, start: int, stop: int, dialect: Dialect, edges:
         if dialect.quoting and data[position] == QUOTE:
             position = _closing_quote(data, position + 1, min(stop, start + MAX_LINE_BYTES)) + 1
             if position == 0:
-                return (UNFINISHED if stop < start + MAX_LINE_BYTES else BAD_QUOTE), count, _line_end(data, start)
+                return (UNFINISHED if stop < start + MAX_LINE_BYTES else BAD_QUOTE), count, line_end
             while not _at_cell_end(data, position, delimiter):
                 if data[position] != BLANK and data[position] != RETURN:
-                    return BAD_QUOTE, count, _line_end(data, start)
+                    return BAD_QUOTE, count, line_end
                 position += 1
         while not _at_cell_end(data, position, delimiter):
             position += 1
         if data[position] == NEWLINE:
             return GOOD, count, position
         # A row that has too many fields is bad already, and must not take further lines with it.
-        if count == dialect.width and position > _line_end(data, start):
-            return BAD_QUOTE, count, _line_end(data, start)
+        if count >= dialect.width and position > line_end:
+            return BAD_QUOTE, count, line_end
         position += len(delimiter)
         edges[min(count, dialect.width)] = position
         count += 1
@@ -157,7 +157,7 @@ def split_row(data: np.ndarray, start: int, stop: int, dialect: Dialect, edges: 
         status = WRONG_COUNT
     for field in range(count if status >= SHORT else 0, dialect.width + 1):
         edges[np.uint64(field)] = last + len(dialect.delimiter)
-    return status, end, dialect.quoting and not is_simple and status >= SHORT
+    return status, end, dialect.quoting and not is_simple
 
 
 @inline

@@ -1,23 +1,25 @@
-"""Arrow arrays to text, numbers and keys, through the same parsers as delimited text."""
+"""Arrow arrays to text, numbers and keys. A value gives what it would give if it were written in a CSV file."""
 
+import re
+import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from dlrm_pipeline.base.compiled import PADDING
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.reading.values import cells
+from dlrm_pipeline.reading.values import buffers, cells
+from dlrm_pipeline.reading.values.nested import is_list_type, with_items
 
 TEXT, _SHORT_TEXT = pa.large_string(), pa.string()
 _FEW_ROWS = 1000
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 
 
 def is_list(array: Any) -> bool:
-    kind = array.type
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+    return is_list_type(array.type)
 
 
 def from_values(values: Any) -> Any:
@@ -29,7 +31,7 @@ def from_values(values: Any) -> Any:
     if not isinstance(array, pa.ChunkedArray):
         return array
     # Joined chunks of text may be too long for 32-bit offsets.
-    return (array.cast(TEXT) if array.type == _SHORT_TEXT else array).combine_chunks()
+    return (array.cast(TEXT) if array.type in (_SHORT_TEXT, pa.string_view()) else array).combine_chunks()
 
 
 def _plain_text(value: Any) -> str | None:
@@ -41,21 +43,60 @@ def _plain_text(value: Any) -> str | None:
 
 def as_text(array: Any) -> Any:
     """The text that the values would have in a CSV file. Null stays null."""
-    if array.type == TEXT:
+    kind = array.type
+    if kind == TEXT:
         return array
-    if pa.types.is_dictionary(array.type):
+    import pyarrow.compute as pc
+
+    if pa.types.is_dictionary(kind):
         return as_text(array.dictionary).take(array.indices)
+    if pa.types.is_run_end_encoded(kind):
+        return as_text(pc.run_end_decode(array))
+    if isinstance(kind, pa.BaseExtensionType):
+        if kind.extension_name == "arrow.uuid":
+            return pa.array([value and str(uuid.UUID(bytes=value)) for value in array.storage.to_pylist()], TEXT)
+        return as_text(array.storage)
     if is_list(array):
-        items = array.cast(pa.large_list(TEXT))
+        items = array.flatten()
+        items = as_text(items).fill_null("nan" if pa.types.is_floating(items.type) else "")
         parts = [pa.scalar(text, TEXT) for text in ("[", ", ", "]", "")]
-        return pc.binary_join_element_wise(parts[0], pc.binary_join(items, parts[1]), *parts[2:])
-    if pa.types.is_floating(array.type):
+        return pc.binary_join_element_wise(parts[0], pc.binary_join(with_items(array, items), parts[1]), *parts[2:])
+    if pa.types.is_floating(kind):
         # Arrow writes large floats with an exponent, and the id 1e10 must equal 10000000000.
-        values = array.to_numpy(zero_copy_only=False).astype(np.float64)
+        values = to_numbers(array).astype(np.float64)
         whole = (values == np.trunc(values)) & (np.abs(values) < 2.0**63)
         integers = pa.array(np.where(whole, values, 0).astype(np.int64), mask=np.isnan(values)).cast(TEXT)
         return pc.if_else(pa.array(whole | np.isnan(values)), integers, array.cast(TEXT))
+    if pa.types.is_decimal(kind):  # With over six decimals, Arrow writes zero as 0E-10.
+        return pc.replace_substring_regex(array.cast(TEXT), r"^0E-\d+$", "0")
+    if "binary" in str(kind) and not pa.types.is_nested(kind):
+        return _binary_text(array.cast(pa.large_binary()))
     return array.cast(TEXT)
+
+
+def _binary_text(array: Any) -> Any:
+    """Some writers store text as bytes. A value that is not text is written in hexadecimal."""
+    import pyarrow.compute as pc
+
+    with suppress(pa.ArrowInvalid):
+        text = array.cast(TEXT)
+        if not pc.any(pc.match_substring_regex(text, _CONTROL_BYTE.pattern.decode())).as_py():
+            return text
+
+    def spelled(value: bytes) -> str:
+        with suppress(UnicodeDecodeError):
+            return value.hex() if _CONTROL_BYTE.search(value) else value.decode()
+        return value.hex()
+
+    return pa.array([None if value is None else spelled(value) for value in array.to_pylist()], TEXT)
+
+
+def has_text_form(array: Any) -> bool:
+    """False for maps and unions, and for lists of them."""
+    try:
+        return not pa.types.is_nested(array.type) or as_text(array.slice(0, 1)) is not None
+    except pa.ArrowException:
+        return False
 
 
 def kept_text(array: Any, name: str) -> Any:
@@ -72,38 +113,48 @@ def count_imprecise(array: Any) -> int:
     """Ids held as floats beyond the range where floats tell whole numbers apart."""
     if not pa.types.is_floating(array.type):
         return 0
-    values = array.to_numpy(zero_copy_only=False)
+    values = to_numbers(array)
     return int(np.count_nonzero(np.abs(values) > 2.0 ** (np.finfo(values.dtype).nmant + 1)))
-
-
-def _buffers(arrays: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
-    """The cells of all arrays end to end, as padded bytes and offsets."""
-    if len(arrays[0]) <= _FEW_ROWS and all(array.type == _SHORT_TEXT for array in arrays):
-        arrays = [pa.concat_arrays(arrays)]  # One cast for all: for a few rows, the calls are the cost.
-    text = pa.concat_arrays([as_text(array) for array in arrays])
-    if text.null_count:
-        text = text.fill_null("")
-    _, offset_buffer, data_buffer = text.buffers()
-    offsets = np.frombuffer(offset_buffer, np.int64)[text.offset : text.offset + len(text) + 1].copy()
-    data = np.empty(offsets[-1] + PADDING, np.uint8)
-    data[: offsets[-1]] = np.frombuffer(data_buffer or b"", np.uint8)[: offsets[-1]]
-    return data, offsets
 
 
 def to_keys(arrays: Sequence[Any], rows: int, decimal: str = ".") -> tuple[np.ndarray, int]:
     """uint64 [arrays, rows], and the count of ids that a spreadsheet rounded."""
     keys = np.empty((len(arrays), rows), np.uint64)
-    return keys, cells.parse_keys(*_buffers(arrays), ord(decimal), keys.ravel()) if keys.size else 0
+    if not keys.size:
+        return keys, 0
+    if rows <= _FEW_ROWS and all(array.type == arrays[0].type for array in arrays) and buffers.is_text(arrays[0]):
+        return keys, _write_keys(pa.concat_arrays(arrays), decimal, keys.ravel())  # Here the calls are the cost.
+    return keys, sum(_write_keys(array, decimal, out) for array, out in zip(arrays, keys, strict=True))
+
+
+def _write_keys(array: Any, decimal: str, out: np.ndarray) -> int:
+    """Returns the count of rounded ids."""
+    rounded = 0
+    if pa.types.is_dictionary(array.type) and 0 < len(array.dictionary) <= len(array):
+        distinct = np.empty(len(array.dictionary), np.uint64)
+        if _write_keys(array.dictionary, decimal, distinct):  # Rounded ids are counted by the row.
+            return _write_keys(as_text(array), decimal, out)
+        distinct.take(buffers.values(array.indices), out=out, mode="clip")
+    elif pa.types.is_integer(array.type):
+        out[:] = buffers.values(array)
+        cells.keys_of_integers(out, pa.types.is_signed_integer(array.type), np.zeros(4, np.uint64))
+    else:
+        array = array if buffers.is_text(array) else as_text(array)
+        rounded = cells.parse_keys(*buffers.text(array), ord(decimal), out)
+    out[buffers.nulls(array)] = 0
+    return rounded
 
 
 def to_numbers(array: Any, decimal: str = ".", grouping: bool = False) -> np.ndarray:
-    """float64, with NaN where a value is missing and infinity where it is no number."""
+    """Floats, with NaN where a value is missing and infinity where it is no number. Only floats keep their width."""
     kind = array.type
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
-        return array.to_numpy(zero_copy_only=False) + 0.0  # The sum turns -0.0 into 0.0, as parsing does.
     if pa.types.is_boolean(kind):
         return to_numbers(array.cast(pa.int8()))
-    numbers = np.empty(len(array), np.float64)
-    group_mark = ord(".,".replace(decimal, "")) if grouping else -1
-    cells.parse_numbers(*_buffers([array]), ord(decimal), group_mark, numbers)
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        numbers = buffers.values(array) + 0.0  # The sum turns -0.0 into 0.0, as parsing does.
+    else:
+        array, numbers = array if buffers.is_text(array) else as_text(array), np.empty(len(array), np.float64)
+        group_mark = ord(".,".replace(decimal, "")) if grouping else -1
+        cells.parse_numbers(*buffers.text(array), ord(decimal), group_mark, numbers)
+    numbers[buffers.nulls(array)] = np.nan
     return numbers

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline.base.compiled import inline, kernel, load_word, mix
+from dlrm_pipeline.base.compiled import inline, kernel, load_word, lowest_bit, mix
 
 SPACE, PLUS, COMMA, MINUS, POINT, ZERO, NINE = b" +,-.09"
 LOWER_E, UPPER_E = b"eE"
@@ -15,6 +15,7 @@ ZEROS = np.uint64(0x3030303030303030)
 HIGH_BITS = np.uint64(0x8080808080808080)
 LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 ALL_BITS, MINUS_TO_ZERO = np.uint64(2**64 - 1), np.uint64(MINUS ^ ZERO)
+HUNDRED_MILLION = np.uint64(10**8)
 POWERS_OF_TEN = 10.0 ** np.arange(309)
 MAX_FLOAT32 = float(np.finfo(np.float32).max)
 MISSING_SPELLINGS = ("na", "n/a", "nan", "null", "none", "\\n", "<na>", "#n/a")
@@ -199,8 +200,44 @@ def parse_numbers(data: np.ndarray, offsets: np.ndarray, decimal: int, grouping:
 @kernel
 def parse_keys(data: np.ndarray, offsets: np.ndarray, decimal: int, out: np.ndarray) -> int:
     """Cell i is `data[offsets[i]:offsets[i + 1]]`. Returns the count of rounded ids."""
-    rounded = 0
+    all_short, rounded = True, 0
     for index in range(len(out)):
+        out[index] = load_word(data, offsets[index])
+    for index in range(len(out)):
+        out[index], is_short = short_key(out[index], offsets[index + 1] - offsets[index])
+        all_short &= is_short
+    for index in range(0 if all_short else len(out)):
         out[index], is_rounded = parse_key(data, offsets[index], offsets[index + 1], decimal)
         rounded += is_rounded
     return rounded
+
+
+@inline
+def _eight_digits(value: Any) -> Any:
+    """The digits of a number below 10**8, one in each byte and the first in the lowest, by halving it three times."""
+    digits = value // np.uint64(10_000) | value % np.uint64(10_000) << np.uint64(32)
+    high = digits * np.uint64(10_486) >> np.uint64(20) & np.uint64(0x0000007F0000007F)
+    digits = high | digits - high * np.uint64(100) << np.uint64(16)
+    high = digits * np.uint64(103) >> np.uint64(10) & np.uint64(0x000F000F000F000F)
+    return high | digits - high * np.uint64(10) << np.uint64(8)
+
+
+@kernel
+def keys_of_integers(values: np.ndarray, signed: bool, words: np.ndarray) -> None:
+    """Replace the bits of each integer with the key of its decimal digits. `words` is room for four."""
+    text = words.view(np.uint8)
+    for index in range(len(values)):
+        value = values[index]
+        if value < HUNDRED_MILLION:
+            digits = _eight_digits(value)
+            values[index] = (digits | ZEROS) >> np.uint64(lowest_bit(digits | np.uint64(1 << 56)) & 56)
+            continue
+        negative = signed and np.int64(value) < 0
+        value = np.uint64(0) - value if negative else value
+        start = 0
+        for word in (2, 1, 0):
+            digits = _eight_digits(value % HUNDRED_MILLION)
+            start = 8 * word + lowest_bit(digits) // 8 if digits else start
+            words[word], value = digits | ZEROS, value // HUNDRED_MILLION
+        text[start - 1] = MINUS
+        values[index] = _text_key(text, start - int(negative), 24)

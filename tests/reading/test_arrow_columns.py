@@ -1,0 +1,84 @@
+"""Arrow's types give what their text gives."""
+
+import random
+import uuid
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import dlrm_pipeline as dp
+from dlrm_pipeline.reading.values import arrow
+from tests.support import AS_READ, assert_same_arrays
+
+pytestmark = pytest.mark.filterwarnings("ignore::dlrm_pipeline.PipelineWarning")
+CLICKS = [n % 2 for n in range(12)]
+UUIDS = [uuid.UUID(int=7**40 + n % 3) for n in range(12)]
+LISTS = [[n % 3, 7][: n % 3] for n in range(12)]
+
+
+def parquet(**columns):
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.table({"click": CLICKS} | columns), sink, row_group_size=5)
+    return sink.getvalue().to_pybytes()
+
+
+@pytest.mark.parametrize("kind", ["int8", "uint16", "int32", "int64", "uint64"])
+def test_the_key_of_an_integer_is_that_of_its_digits(kind):
+    draw, limits = random.Random(0), np.iinfo(kind)
+    near_powers = [sign * 10**power + step for sign in (1, -1) for power in range(20) for step in (-1, 0, 1)]
+    drawn = [draw.randrange(limits.min, limits.max) >> draw.randrange(limits.bits) for _ in range(3000)]
+    values = [0, None, limits.min, limits.max, *(n for n in near_powers if limits.min <= n <= limits.max), *drawn]
+    integers, texts = pa.array(values, kind)[1:], pa.array([None if n is None else str(n) for n in values])[1:]
+    keys = arrow.to_keys([integers, texts, texts.dictionary_encode(), integers.dictionary_encode()], len(texts))[0]
+    assert (keys == keys[1]).all() and len(set(keys[0].tolist())) == len(set(values[1:]))
+    np.testing.assert_array_equal(arrow.to_numbers(integers), np.array(values[1:], float))
+
+
+def test_a_null_is_missing_whatever_bytes_lie_under_it():
+    text = pa.array(["1", "2", "3"])
+    masked = pa.Array.from_buffers(pa.string(), 3, [pa.py_buffer(b"\x05"), *text.buffers()[1:]])[1:]
+    assert arrow.to_keys([masked], 2)[0].tolist() == [[0, ord("3")]]
+    np.testing.assert_array_equal(arrow.to_numbers(masked), [np.nan, 3])
+
+
+@pytest.mark.parametrize(
+    ("typed", "plain"),
+    [
+        ({"click": pa.array(map(Decimal, CLICKS), pa.decimal128(38, 10)), "x": LISTS}, {"x": LISTS}),
+        ({"x": pa.array(LISTS, pa.list_view(pa.int64()))}, {"x": LISTS}),
+        ({"x": pa.array([id.bytes for id in UUIDS], pa.uuid())}, {"x": list(map(str, UUIDS))}),
+        ({"x": pa.array([id.bytes for id in UUIDS], pa.binary(16))}, {"x": [id.hex for id in UUIDS]}),
+        ({"x": [b"\0\1", b"\0\2", b"text"] * 4}, {"x": ["0001", "0002", "text"] * 4}),
+        ({"x": pa.array(["e\u0301", "\xe9", None] * 4, pa.string_view())}, {"x": ["\xe9", "\xe9", ""] * 4}),
+        (
+            {"a": [{"b": {"c": "x"}, "d": 0.5}, {"b": None, "d": 1.5}, None] * 4},
+            {"a.b.c": ["x", None, None] * 4, "a.d": [0.5, 1.5, None] * 4},
+        ),
+        ({"a": [[{"id": n} for n in items] or None for items in LISTS]}, {"a.id": LISTS}),
+    ],
+    ids=["decimal label", "list view", "UUID", "binary", "binary or text", "accents", "struct", "list of structs"],
+)
+def test_typed_columns_in_parquet_and_in_memory(prepare, typed, plain):
+    expected = prepare(parquet(**plain), **AS_READ)
+    chunked = pa.concat_tables([pa.table({"click": CLICKS} | typed).slice(start, 6) for start in (0, 6)])
+    for inputs in (parquet(**typed), chunked):
+        data = prepare(inputs, **AS_READ)
+        assert_same_arrays(data, expected)
+        assert data.encoder.digest() == expected.encoder.digest()
+
+
+def test_a_map_is_refused_unless_it_is_ignored(prepare):
+    content = parquet(
+        site=["a", "b", "c"] * 4, x=pa.array([[("k", n)] for n in range(12)], pa.map_(pa.string(), pa.int8()))
+    )
+    with pytest.raises(dp.PipelineError, match=r"column x: a map cannot be read.*--ignore"):
+        prepare(content)
+    assert sum(prepare(content, ignore="x").rows.values()) == 12
+
+
+def test_large_nullable_ids_of_a_table_stay_apart(prepare):
+    table = pa.table({"click": CLICKS, "user_id": [None] * 4 + [2**62 + n for n in range(8)]})
+    assert prepare(table, **AS_READ).encoder.counts("user_id").tolist() == [4, 0] + [1] * 8
