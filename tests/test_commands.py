@@ -1,6 +1,8 @@
 """The command line, the scripts and the installed package, as a newcomer meets them."""
 
+import contextlib
 import inspect
+import io
 import os
 import re
 import shutil
@@ -31,6 +33,12 @@ def test_the_chain_from_a_csv_to_a_comparison(tmp_path, monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert pd.read_csv("scores.csv").shape == (1500, 2) and "\x1b" not in printed
     assert "AUC per user_id" in printed and re.search(r"--seed +1 +2", printed)
+
+
+def test_a_name_that_the_output_cannot_encode_is_escaped(prepare):
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as output:
+        prepare(own_log(100).rename(columns={"site": "Café"}), quiet=False)
+    assert b"Caf\\xe9" in output.buffer.getvalue()
 
 
 def test_with_no_arguments_it_generates_rows_and_says_so_until_there_are_logs(log, tmp_path, monkeypatch, capsys):

@@ -10,8 +10,13 @@ SECONDS_BETWEEN_LINES = 10.0
 
 
 def printable(text: str) -> str:
-    """Column names and values come from users' files, so control characters are escaped."""
-    return "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)
+    """Column names and values come from users' files, so control characters are escaped.
+
+    So are characters that the output's encoding lacks.
+    """
+    text = "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def format_bytes(size: float) -> str:
