@@ -22,7 +22,7 @@ def is_log(path: str) -> bool:
 
 def natural_order(path: object) -> list[Any]:
     """Sorts day_2 before day_10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", str(path)))]
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]{1,30})", str(path)))]
 
 
 def partition_values(folders: Iterable[str]) -> dict[str, str]:

@@ -41,6 +41,11 @@ def test_damaged_input_gives_rows_or_a_pipeline_error(name):
         target.read(mutated(generator.choice(target.examples), generator))
 
 
+def test_long_runs_of_one_character_are_no_trouble():
+    inputs = (b"{" + b"\n" * 60_000 + b"x", b"1 " + b"9" * 5000 + b":0.5\n0 1:2\n", b'{"a":' + b"[" * 50_000)
+    assert list(map(TARGETS["any_file"].read, inputs)) == [0, 2, 0]
+
+
 def read(path, text, role, chunk_size):
     """Each column of a file, as numbers or as keys."""
     path.write_bytes(text.encode())

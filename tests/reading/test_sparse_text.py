@@ -51,6 +51,16 @@ def test_libsvm_gives_back_the_matrix_that_scikit_learn_wrote(prepare):
             {"weight": "weight", "categorical": "features#0-8,features#9-"},
         ),
         (
+            "1 price:2 red:1\n0 price:1\n0 blue:1\n",
+            {"features:price": [2, 1, 0], "features": ["red", None, "blue"]},
+            {},
+        ),
+        (
+            "1 user:a:1 ad:x:1\n0 user:b:1\n0 ad:y:1\n",
+            {"field_ad": ["x", None, "y"], "field_user": ["a", "b", None]},
+            {},
+        ),
+        (
             "1:2 3:1\n0:0.5 4:1\n0:1 4:1\n",
             {"weight": [2, 0.5, 1], "features": ["3", "4", "4"]},
             {"weight": "weight", "categorical": "features"},

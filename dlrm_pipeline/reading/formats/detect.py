@@ -20,6 +20,8 @@ _HEAD_BYTES = 1 << 16
 _SNIFF_LINES = 20
 _NUMBER = r"[-+]?[\d.]++(?:[eE][-+]?\d+)?"
 _VALUE = rf"(?:{_NUMBER}|(?i:nan))"
+_NAME = r"[A-Za-z_][^\s:|]*+"
+_WEIGHTED_LABEL = rf"(?:{_NUMBER}(?::{_NUMBER}|(?:,\d++)++)?\s++)?"
 _LABELS = rf"(?:{_NUMBER} +){{1,3}}"
 _TAG = r"[^\s|,;]+ *"
 # Each has something that text separated by pipes lacks.
@@ -38,8 +40,8 @@ _VOWPAL_WABBIT_LINES = (
 _BY_BYTES = {rb"PAR1": PARQUET, rb"ARROW1\0\0|\xff\xff\xff\xff...\0": "arrow_ipc"}
 _BY_LINES = {
     r'\{\s*(?:".*|\})': "json_lines",
-    rf"(?:{_NUMBER}(?::{_NUMBER})?\s+)?(?:\d+:\d+:{_VALUE}\s*)++": "libffm",
-    rf"(?:{_NUMBER}(?::{_NUMBER})?\s+)?(?:qid:\S+\s+)?(?:\d+:{_VALUE}\s*)++(?:#.*)?": "libsvm",
+    rf"{_WEIGHTED_LABEL}(?:\d++:\d++:{_VALUE}\s*+)++|{_NUMBER}(?: ++(?:{_NAME}|\d++):[^\s:|]++:{_VALUE})++": "libffm",
+    rf"{_WEIGHTED_LABEL}(?:qid:\S+\s+)?(?:\d++:{_VALUE}\s*+)++(?:#.*)?|{_NUMBER}(?: ++{_NAME}:{_VALUE})++": "libsvm",
     "|".join(_VOWPAL_WABBIT_LINES): "vowpal_wabbit",
 }
 

@@ -29,7 +29,7 @@ def parse(lines: list[str]) -> SparseRows:
     is_label[words.starts] = triples.counts[words.starts] < 3
     labels = pa.array(words.starts, mask=~is_label[words.starts])
 
-    valid = (triples.counts == 3) & flags(pc.ascii_is_decimal(fields)) & ~np.isinf(values)
+    valid = (triples.counts == 3) & flags(pc.not_equal(fields, "")) & ~np.isinf(values)
     valid &= flags(pc.not_equal(names, "")) & flags(pc.not_equal(texts, ""))
     chosen = np.flatnonzero(valid)
     codes = fields.take(chosen).dictionary_encode()

@@ -60,7 +60,7 @@ def parse(lines: list[str], weighted: bool) -> SparseRows:
     }
 
     is_feature = ~is_label & ~is_qid
-    valid = (pairs.counts == 2) & flags(pc.ascii_is_decimal(names)) & flags(pc.not_equal(texts, "")) & ~np.isinf(values)
+    valid = (pairs.counts == 2) & flags(pc.not_equal(names, "")) & flags(pc.not_equal(texts, "")) & ~np.isinf(values)
     groups = pa.DictionaryArray.from_arrays(np.zeros(len(rows), np.int8), [DEFAULT_GROUP])
     features = Features(rows, groups, names, values).take(np.flatnonzero(is_feature & valid))
     return SparseRows(leading, features, bad_tokens(words.parts, rows, is_feature & ~valid, "libsvm's INDEX:VALUE"))

@@ -48,7 +48,7 @@ _BY_BYTES = {
 _BY_SUFFIX = {".snappy": "Snappy", ".lz4": "LZ4", ".deflate": "deflate", ".lzo_deflate": "LZO", ".br": "Brotli"}
 _BY_TEXT = {
     r"\[\s*[{\[\]]|\[\s*(\"|-?\d[\d.]*\s*,)[^\n]*\]\s*(\n|$)": ("a JSON array", AS_JSON_LINES),
-    r"\{\s*\n\s*[\"}]|\{\s*\"[^\n]*[,{\[]\s*\n\s*\"": ("a JSON document on several lines", AS_JSON_LINES),
+    r"\{[ \r]*+\n\s*+[\"}]|\{\s*+\"[^\n]*[,{\[][ \r]*+\n\s*+\"": ("a JSON document on several lines", AS_JSON_LINES),
     r"\{u?'[^'\n]*': ": ("lines of Python dicts", "Write each with json.dumps"),
     r"(?i:<!doctype html|<html)": ("an HTML page", "If a download failed, fetch the file again"),
     r"<\?xml|<[A-Za-z!].*(</|/>)": ("an XML document", CONVERT),
