@@ -36,9 +36,10 @@ def open_inputs(
     order, as a shell gives day_1, day_10, day_2.
     """
     if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping):
+        from dlrm_pipeline.reading.formats.records import flat_rows
         from dlrm_pipeline.reading.tables import MemorySource
 
-        return [[MemorySource.from_records(inputs, options)]]
+        return [[MemorySource.from_records(flat_rows(inputs, known), options)]]
     items = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
     if not items:
         raise PipelineError("No input was given. Name at least one file.")

@@ -108,6 +108,15 @@ def test_nested_and_late_keys_become_columns(prepare, tmp_path):
     np.testing.assert_array_equal(data.arrays["train"]["dense"][-3:, 0], [np.nan, 2.5, 2.5])
 
 
+def test_nested_dicts_are_read_as_their_json_is(prepare):
+    rows = [{"label": n % 2, "user": {"city": "ab"[n % 2]} if n else None, "ads": [{"id": "x"}] * n} for n in range(4)]
+    data = prepare(json_lines(rows), **AS_READ)
+    assert_same_arrays(prepare(rows, **AS_READ), data)
+    for row, expected in zip(rows, data.arrays["train"]["sparse"], strict=True):
+        (batch,) = dp.StreamingDataset([row], data.encoder)
+        assert batch.sparse.tolist() == [expected.tolist()]
+
+
 def test_a_json_file_that_is_scored_may_lack_a_key(own_run, tmp_path):
     frame = own_log(5)
     (tmp_path / "new.jsonl").write_text(json_lines(records(frame.drop(columns=["price", "clicked"]))))

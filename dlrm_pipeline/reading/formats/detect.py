@@ -76,6 +76,8 @@ def detect(file: InputFile, options: ReadOptions) -> Detected:
 
 def _format_of_lines(text: str, whole: bool) -> str:
     """A format is taken if it fits the first line and most others, so that one bad line is reported as such."""
+    if not any(mark in text for mark in "{:|"):
+        return DELIMITED
     if not whole:
         text = text.rpartition("\n" if "\n" in text else " ")[0] or text
     lines = [line.strip() for line in text.split("\n", 50 * _SNIFF_LINES)[: 50 * _SNIFF_LINES]]

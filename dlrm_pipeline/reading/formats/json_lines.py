@@ -6,7 +6,7 @@ Arrow parses blocks whose keys and types have been seen before. Python's parser 
 import io
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +17,7 @@ from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.reading.formats import unread
 from dlrm_pipeline.reading.formats.base import OpenRequest, map_in_threads
 from dlrm_pipeline.reading.formats.lines import WHOLE_FILE, LineFile, LineSource, ParsedLines
+from dlrm_pipeline.reading.formats.records import column_keys, flattened, has_value
 from dlrm_pipeline.reading.input_file import InputFile
 from dlrm_pipeline.reading.source import FieldRequest, RowProblem, Source
 from dlrm_pipeline.reading.text.splitting import MAX_LINE_BYTES
@@ -24,16 +25,13 @@ from dlrm_pipeline.reading.values import arrow, nested
 from dlrm_pipeline.schema import MAX_COLUMNS
 
 _SURVEY_ROWS = 4096
-_MAX_DEPTH = 32
 
 
 def open_files(files: Sequence[InputFile], request: OpenRequest) -> list[Source]:
     """Every file gets the keys of all, as a writer may leave out the keys that are null."""
     surveys = list(map_in_threads(_Survey, map(LineFile, files), request.threads))
     filled = {key for survey in surveys for key, has_values in survey.keys.items() if has_values}
-    keys = list(dict.fromkeys(key for survey in surveys for key in survey.keys))
-    parents = {key[:end] for key in keys for end, mark in enumerate(key) if mark == "."}
-    keys = [key for key in keys if key in filled or key not in parents]
+    keys = column_keys({key: key in filled for survey in surveys for key in survey.keys})
     present = {key.strip().lower() for key in keys}
     inputs = [column.name for column in request.known if column.role not in ("label", "weight", "ignore")]
     absent = [name for name in inputs if name.lower() not in present]
@@ -72,7 +70,7 @@ class _Survey:
                 found, row = _parse_line(line)
                 objects.append(found)
                 for key, value in row.items():
-                    self.keys[key] = self.keys.get(key, False) or value not in (None, [])
+                    self.keys[key] = self.keys.get(key, False) or has_value(value)
         self.is_nested = any(isinstance(value, dict | list) for found in objects[:1] for value in found.values())
         if len(self.keys) > MAX_COLUMNS:
             raise PipelineError(
@@ -137,7 +135,7 @@ def _parse_line(line: str) -> tuple[dict[str, Any], dict[str, Any]]:
         found = json.loads(line)
         if not isinstance(found, dict):
             raise ValueError("it is not an object")
-        row = dict(pairs := list(_flattened(found, "", 0)))
+        row = dict(pairs := list(flattened(found)))
         if len(row) < len(pairs):
             raise ValueError("a key with a dot in it has the name of a nested one")
         if "\\ud" in line or "\\uD" in line:
@@ -149,23 +147,6 @@ def _parse_line(line: str) -> tuple[dict[str, Any], dict[str, Any]]:
     except (ValueError, RecursionError) as error:
         raise ValueError(f"the line is not a row: {error}") from error
     return found, row
-
-
-def _flattened(found: dict[str, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
-    """A list of objects gives a list for each of their keys, and a list of lists gives all their items."""
-    for key, value in found.items():
-        if isinstance(value, dict | list) and depth > _MAX_DEPTH:
-            raise ValueError(f"it is nested more than {_MAX_DEPTH} deep")
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.", depth + 1)
-        elif isinstance(value, list) and any(isinstance(item, dict | list) for item in value):
-            lists: dict[str, list[Any]] = {}
-            for item in value:
-                for name, inner in _flattened({key: item}, prefix, depth + 1):
-                    lists.setdefault(name, []).extend(inner if isinstance(inner, list) else [inner])
-            yield from lists.items()
-        else:
-            yield prefix + key, value
 
 
 def _array(values: list[Any]) -> Any:

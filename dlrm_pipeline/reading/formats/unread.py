@@ -77,11 +77,13 @@ def refusal(name: str, what: str, remedy: str) -> PipelineError:
 
 
 def check_bytes(name: str, head: bytes) -> None:
+    if not re.search(rb"[\0-\x08\x80-\xff]", head):
+        return
     for pattern, (what, remedy) in _BY_BYTES.items():
         if re.match(pattern, head, re.DOTALL):
             raise refusal(name, what, remedy)
     for suffix, codec in _BY_SUFFIX.items():
-        if name.endswith(suffix) and not head[:64].decode(errors="replace").replace("\ufffd", "\0").isprintable():
+        if name.endswith(suffix):
             raise refusal(name, f"compressed with {codec}", _RECOMPRESS)
 
 
