@@ -48,7 +48,7 @@ class Sample:
         if first_rows == SAMPLE_ROWS or rows > 1.05 * first_rows + 25:
             with suppress(PipelineError):  # A damaged file is reported when it is read in order.
                 self._cells |= self._spread(names, rows)
-                self._cells |= self._later_values([name for name in names if not naming.present(self._cells[name])])
+                self._cells |= self._later_values([name for name in names if not _has_a_value(self._cells[name])])
 
     def _spread(self, names: list[str], rows: int) -> dict[str, list[str]]:
         sources = _evenly(self.sources, _PLACES)
@@ -66,10 +66,10 @@ class Sample:
                 chosen = (numbers < scanned) & (numbers * _GOLDEN_RATIO % 1 < share)
                 chosen[list(block.problems)] = False
                 for name, array in zip(names, block.texts, strict=True):
-                    found[name] += _texts(array, np.flatnonzero(chosen))
+                    found[name] += _texts(array, np.flatnonzero(chosen)) if chosen.any() else []
                 if (first := first + len(numbers)) >= scanned:
                     break
-        return {name: cells for name, cells in found.items() if naming.present(cells)}
+        return {name: cells for name, cells in found.items() if _has_a_value(cells)}
 
     def _later_values(self, names: list[str]) -> dict[str, list[str]]:
         """Read on for the first values of columns that have had none."""
@@ -84,6 +84,10 @@ class Sample:
                 if rows >= _MAX_ROWS_TO_SEARCH or all(len(cells) >= 1000 for cells in found.values()):
                     return found
         return found
+
+
+def _has_a_value(cells: list[str]) -> bool:
+    return bool(naming.present(cells[:1]) or naming.present(list(set(cells))))
 
 
 def _evenly(items: list[Item], most: int) -> list[Item]:
@@ -106,6 +110,11 @@ def _texts(array: Any, rows: np.ndarray) -> list[str]:
     """Empty for a type that has no text form. Reading it later gives the error."""
     import pyarrow as pa
 
+    if array.type == pa.large_string() and not array.null_count and len(array):
+        # Arrow's own `take` imports its compute module and pandas, which take longer than all the sampling.
+        offsets, data = np.frombuffer(array.buffers()[1], np.int64)[array.offset :], bytes(array.buffers()[2] or b"")
+        bounds = zip(offsets[rows].tolist(), offsets[rows + 1].tolist(), strict=True)
+        return [data[start:stop].decode(errors="replace").strip() for start, stop in bounds]
     from dlrm_pipeline.reading.values import arrow
 
     try:
