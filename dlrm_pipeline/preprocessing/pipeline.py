@@ -52,7 +52,7 @@ def preprocess(
         if not options.overwrite and DATASET.holds(out) and job.made((data := open_data(out)).record):
             shutil.rmtree(writing.build_path(out), ignore_errors=True)
             console.say(f"{out} is up to date.")
-            return _with_findings_shown(data)
+            return _with_findings_shown(data, job)
         writing.check_target(DATASET, out, options.overwrite, hint="as its inputs or options differ, ")
         _check_inputs_are_outside(out, [path for given in (inputs, val, test) for path in named_files(given)])
         console.say(f"{job.roles_table}\n")
@@ -61,12 +61,14 @@ def preprocess(
     if data.record.skipped_rows:
         warn(f"Skipped {data.record.skipped_rows:,} bad rows. They are in {out / SKIPPED_FILE}.")
     console.say(f"\n{data.summary()}\n\nWrote {out} in {time.monotonic() - started:.1f} s.")
-    return _with_findings_shown(data)
+    return _with_findings_shown(data, job)
 
 
-def _with_findings_shown(data: Data) -> Data:
+def _with_findings_shown(data: Data, job: Job) -> Data:
+    """A flag that only confirms a doubtful role leaves the dataset up to date, and ends that warning."""
     for finding in data.findings:
-        warn(finding.message)
+        if finding.kind != "role" or finding in job.doubts:
+            warn(finding.message)
     return data
 
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.reading import peers
 from dlrm_pipeline.reading.binding import Binding, ColumnRequest
 from dlrm_pipeline.reading.source import NOT_A_NUMBER, Cells, RowProblem, Source
@@ -27,20 +26,6 @@ class Conversion:
         self.texts = {column.name: text for column, text in zip(binding.derived, cells.texts, strict=False)}
         self.seconds: dict[str, np.ndarray] = {}
         """Of each time column."""
-        for name, array in self.texts.items():
-            self._check_type(name, array)
-
-    def _check_type(self, name: str, array: Any) -> None:
-        import pyarrow as pa
-
-        from dlrm_pipeline.reading.values import arrow
-
-        items = array.type.value_type if arrow.is_list(array) else array.type
-        if pa.types.is_nested(items):
-            raise PipelineError(
-                f"{self.source.name}, column {name}: values of type {array.type} cannot be read. Convert the column "
-                "to text, or --ignore it."
-            )
 
     def dense(self) -> np.ndarray:
         """float32 [rows, N]"""

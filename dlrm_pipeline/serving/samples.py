@@ -15,6 +15,7 @@ from dlrm_pipeline.serving.score_files import escape_formula
 from dlrm_pipeline.serving.scorer import Scorer
 
 _ROWS = 64
+_UNSEEN, _MAX_UNSEEN = "neverseenintraining", 4
 _TIME_FORMATS = {
     "iso": "%Y-%m-%dT%H:%M:%S",
     "day-first": "%d/%m/%Y %H:%M",
@@ -69,6 +70,10 @@ def _cells(scorer: Scorer, column: Column, arrays: Arrays) -> list[str]:
     else:
         ids = arrays["sparse"][:, (schema.arrays["sparse"].columns or {})[column.name]]
         items = [[_category(scorer, column, number) for number in row] for row in ids.tolist()]
+        # A few values without an id show how those are read. Many would draw a warning when the file is scored.
+        unseen = [(row, slot) for row in range(_ROWS) for slot, item in enumerate(items[row]) if item == _UNSEEN]
+        for row, slot in unseen[_MAX_UNSEEN:]:
+            items[row][slot] = ""
         join = {"categorical": lambda _, items, __: items[0], "list": _list, "text": _words}[column.role]
         cells = [join(column, row_items, row) for row, row_items in enumerate(items)]
     markers = [marker for marker in column.missing if escape_formula(marker) == marker]
@@ -87,8 +92,8 @@ def _vector(values: np.ndarray) -> str:
 
 
 def _list(column: Column, items: list[str], row: int) -> str:
-    """Lists of each length up to one too many, in each way that they can be written."""
-    items = [item for item in [*items, "extra"] if item][-1 - row // 4 % (column.max_length + 1) :]
+    """Lists of each length, in each way that they can be written."""
+    items = [item for item in items if item][: 1 + row // 4 % column.max_length]
     quoted = [f"'{item}'" for item in items]
     separator = "|" if column.form == "auto" else column.form
     opening, closing = column.brackets[0], column.brackets[1]
@@ -98,7 +103,7 @@ def _list(column: Column, items: list[str], row: int) -> str:
         f"{opening}{', '.join(quoted)}{closing}",
         f"[{' '.join(items)}]",
     )
-    return ways[row % 4] if row else ""
+    return ways[row % 4] if items else ""
 
 
 def _words(column: Column, words: list[str], row: int) -> str:
@@ -126,4 +131,4 @@ def _category(scorer: Scorer, column: Column, number: int) -> str:
         )
         if text.isascii() and text.isalnum():
             return text
-    return f"value-{number}"
+    return f"value-{number}" if scorer.encoder.hash_size else _UNSEEN

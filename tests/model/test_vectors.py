@@ -33,6 +33,7 @@ def test_a_vector_follows_the_numbers_however_it_is_written(prepare, frame):
         prepare(frame.assign(**{"=image": [*vectors[:-1], np.ones(4)]}))
 
 
+@pytest.mark.filterwarnings("error::dlrm_pipeline.PipelineWarning")
 def test_a_vector_is_learned_exported_and_scored(prepare, fit, frame, tmp_path):
     data = prepare(frame)
     run = fit(data, epochs=10, learning_rate=0.01)

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import dlrm_pipeline as dp
-from tests.support import own_log
+from tests.support import AS_READ, own_log
 
 pytestmark = pytest.mark.filterwarnings("ignore::dlrm_pipeline.PipelineWarning")
 
@@ -96,3 +96,11 @@ def test_training_the_report_and_scoring_repeat_the_warning(prepare, fit, frame)
     with warnings.catch_warnings(action="error", category=dp.PipelineWarning):
         run.predict(leaking)
         run.predict(leaking[:5].assign(**{name: None}))
+
+
+def test_a_flag_that_confirms_a_role_ends_its_warning(tmp_path):
+    frame = pd.DataFrame({"label": [0, 1] * 4, "price": ["?", "?", 1.5, 2, 3, 4, 5, 6]})
+    with pytest.warns(dp.PipelineWarning, match="--missing '\\?'"):
+        dp.preprocess(frame, tmp_path / "data", **AS_READ)
+    with warnings.catch_warnings(action="error", category=dp.PipelineWarning):
+        dp.preprocess(frame, tmp_path / "data", missing="?", **AS_READ)

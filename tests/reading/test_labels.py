@@ -19,6 +19,7 @@ def log(labels):
         (["click", "view", "buy", "skip"], "click, buy", [1, 0, 1, 0]),
         ([1, "", 1, ""], 1, [1, 0, 1, 0]),
         (["yes, sure", "yes", "sure", "no"], "yes, sure", [1, 0, 0, 0]),
+        (["cliqu\u00e9", "cliqu\u0065\u0301", "vu"], "cliqu\u0065\u0301", [1, 1, 0]),
         ([">50", "<=50"], ">50", [1, 0]),
     ],
 )

@@ -128,7 +128,7 @@ def test_words_and_a_title_with_a_comma(prepare):
 def test_accents_are_one_category_except_for_the_first_releases_encoders(prepare):
     spellings = ["café", unicodedata.normalize("NFD", "café")]
     frame = table(site=spellings, tags=[f"{one}|x" for one in spellings])
-    for given_as in [frame.to_csv(index=False)]:
+    for given_as in (frame, frame.to_csv(index=False)):
         data = prepare(given_as, **AS_READ)
         assert texts(data, "site") == [["café"]] * 2 and texts(data, "tags") == [["café", "x"]] * 2
     folders = ROOT / "tests/released/version_1"

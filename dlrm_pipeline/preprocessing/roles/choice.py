@@ -160,7 +160,7 @@ class Roles:
             column = lists.vector_column(unmarked)
         else:
             column = numbers.dense_column(unmarked, self.options.decimal)
-        return with_markers(Guess(column, reason), values, markers)
+        return with_markers(Guess(column, reason, times.doubt_about(column, unmarked)), values, markers)
 
     def _choose_label(self) -> None:
         if named := self._having("label"):

@@ -1,7 +1,7 @@
 """Finding the label, and what its values mean."""
 
-import dataclasses
 from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from dlrm_pipeline.preprocessing.roles.values import Guess, Values
 from dlrm_pipeline.reading import naming
 from dlrm_pipeline.reading.source import FieldRequest, Source, is_valid_unicode
 from dlrm_pipeline.reading.values.labels import THRESHOLD, positive_values
-from dlrm_pipeline.reading.values.markers import key_of
+from dlrm_pipeline.reading.values.markers import composed_key
 from dlrm_pipeline.schema import Column
 
 
@@ -91,37 +91,38 @@ def _with_positive(guess: Guess, sample: Sample, positive: str) -> Guess:
     if not is_valid_unicode(positive) or not positive.strip(", "):
         raise PipelineError(f"--positive {positive!r} is empty or is not valid Unicode. Type it again.")
     name = guess.column.name
-    label, seen = Column(name, "label", positive=positive), Counter(sample[name])
-    keys = {cell: key_of(cell) for cell in seen}
+    keys = {cell: composed_key(cell) for cell, _ in Counter(sample[name]).most_common()}
+    occurring, whole = set(keys.values()), composed_key(positive)
+    values = Values(name, sample[name])
+    is_numeric = not values or values.mostly(is_number, 0.5)
     # A value of the label may itself look like a threshold or hold a comma.
-    if key_of(positive) not in keys.values():
-        values = Values(name, sample[name])
-        if THRESHOLD.fullmatch(positive) and (not values or values.mostly(is_number, 0.5)):
-            return guess._replace(column=dataclasses.replace(label, form="threshold"))
-        several = dataclasses.replace(label, form="values")
-        wanted = {key_of(value) for value in (positive, *positive_values(several))} - {0}
-        is_settled = wanted - {key_of(positive)} and wanted - {key_of(positive)} <= {*keys.values()}
-        occurring = {*keys.values()} | (set() if is_settled else _occurring(sample, name, wanted - {*keys.values()}))
-        label = label if key_of(positive) in occurring or "," not in positive else several
-        if absent := [value for value in positive_values(label) if key_of(value) not in occurring or not value]:
-            held = listing((repr(cell[:30]) for cell, _ in seen.most_common()), 8)
-            problem = f"--positive names {listing(map(repr, absent))}, which never occurs in column {name}"
-            if len(absent) == len(positive_values(label)) or "" in absent:
-                raise PipelineError(f"{problem}. It holds {held}: name one or more of those.")
-            guess = guess._replace(doubt=f"{problem}. It holds {held}.")
+    if THRESHOLD.fullmatch(positive) and whole not in occurring and is_numeric:
+        return guess._replace(column=Column(name, "label", "threshold", positive=positive))
+    parts = {composed_key(part) for part in positive.split(",")} - {0}
+    if whole not in occurring and not parts <= occurring:
+        occurring |= _occurring(sample, name, {whole, *parts})
+    label = Column(name, "label", "values" if "," in positive and whole not in occurring else "", positive=positive)
     clicks = positive_values(label)
-    others = [cell for cell, _ in seen.most_common() if keys[cell] not in map(key_of, clicks)]
-    if alike := [cell for cell in others if cell.lower() in map(str.lower, clicks)]:
-        remedy = f"If it is a click, pass --positive '{positive},{alike[0]}'."
-        guess = guess._replace(doubt=f"The label {alike[0]!r} counts as not clicked. {remedy}")
-    return Guess(label, f"{guess.reason}; no click: {listing((repr(cell[:20]) for cell in others), 4)}", guess.doubt)
+    others = [cell for cell, key in keys.items() if key not in map(composed_key, clicks)]
+    doubt = guess.doubt
+    if absent := [value for value in clicks if composed_key(value) not in occurring]:
+        doubt = f"--positive names {_quoted(absent)}, which never occurs in column {name}. It holds {_quoted(keys)}."
+        if absent == clicks:
+            raise PipelineError(f"{doubt} Name one or more of those.")
+    elif alike := [cell for cell in others if cell.lower() in map(str.lower, clicks)]:
+        doubt = f"The label {alike[0]!r} counts as no click. If it is one, pass --positive '{positive},{alike[0]}'."
+    return Guess(label, f"{guess.reason}; no click: {_quoted(others, 4)}", doubt)
+
+
+def _quoted(cells: Iterable[str], most: int = 8) -> str:
+    return listing((repr(cell[:30]) for cell in cells), most)
 
 
 def _occurring(sample: Sample, name: str, wanted: set[int]) -> set[int]:
     """Those of some keys that the column holds anywhere, since clicks may be too rare for the sample."""
     found: set[int] = set()
     for source in sample.sources:
-        request = FieldRequest([], [source.columns.index(name)], [], len(source.columns))
+        request = FieldRequest([], [source.columns.index(name)], [], len(source.columns), compose_accents=True)
         for block in (block for piece in source.pieces(1 << 24) for block in source.cells(piece, request)):
             found |= {key for key in wanted if (block.keys[0] == np.uint64(key)).any()}
             if found == wanted:

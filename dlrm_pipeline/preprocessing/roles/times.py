@@ -60,8 +60,11 @@ def guess_time(values: Values) -> Guess | None:
         return None
     form = _detect_form(values, digits_too=hinted)
     if form == "clock":
-        is_duration = names.hinted_role(re.sub("(?i)time", "", name)) == "dense"
-        return None if is_duration else Guess(Column(name, "time", form), "times of day, used as the hour")
+        return (
+            None
+            if _is_named_like_a_duration(name)
+            else Guess(Column(name, "time", form), "times of day, used as the hour")
+        )
     if form:
         return Guess(Column(name, "time", form), _REASON)
     if hinted or names.hinted_role(name) or len(values.counts) < max(20, values.total / 2):
@@ -80,7 +83,13 @@ def guess_time(values: Values) -> Guess | None:
 def _has_excel_days(values: Values) -> bool:
     """Durations can be of the same size, but are not within a few years' worth of each other."""
     days = [naming.as_number(cell) for cell in filter(_EXCEL_DAY.fullmatch, values.counts)]
-    return "date" in values.name.lower() or max(days) - min(days) < 4000
+    return "date" in values.name.lower() or (
+        max(days) - min(days) < 4000 and not _is_named_like_a_duration(values.name)
+    )
+
+
+def _is_named_like_a_duration(name: str) -> bool:
+    return names.hinted_role(re.sub("(?i)time|bid", "", name)) == "dense"
 
 
 def _spans_like_a_log(values: Values) -> bool:
@@ -102,6 +111,16 @@ def flagged_time(values: Values, form: str) -> Column:
             f"not times of a known form. Pass --time {name}:FORM with one of {listing(FORMS['time'])}."
         )
     return Column(name, "time", found)
+
+
+def doubt_about(column: Column, values: Values) -> str:
+    """Seconds from the start of a log are no epoch, but are allowed, as they can still order its rows."""
+    if column.form != "epoch" or not values.mostly(lambda cell: abs(naming.as_number(cell)) < 1e8):
+        return ""
+    return (
+        f"Column {column.name} is read as seconds since 1970, and values such as {values.example} fall before 1974. "
+        f"Its hours and weekdays are wrong unless it counts seconds. If it is an amount, pass --dense {column.name}."
+    )
 
 
 def is_date_alone(column: Column, values: Values) -> bool:

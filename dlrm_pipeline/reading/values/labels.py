@@ -13,7 +13,7 @@ from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.reading import naming
 from dlrm_pipeline.reading.source import Source
 from dlrm_pipeline.reading.values import amounts
-from dlrm_pipeline.reading.values.markers import key_of
+from dlrm_pipeline.reading.values.markers import composed_key, key_of, keys_of
 from dlrm_pipeline.schema import Column
 
 THRESHOLD = re.compile(r"\s*([<>]=?)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)\s*")
@@ -29,7 +29,8 @@ def is_read_as_key(label: Column) -> bool:
 
 def positive_values(label: Column) -> list[str]:
     assert label.positive is not None
-    return [value.strip() for value in label.positive.split(",")] if label.form == "values" else [label.positive]
+    values = label.positive.split(",") if label.form == "values" else [label.positive]
+    return [value.strip() for value in values if value.strip()]
 
 
 def _is_in(keys: np.ndarray, known: list[int]) -> np.ndarray:
@@ -66,10 +67,6 @@ class LabelRule(ABC):
         """False where the cells that do not fit are plainly outcomes, so that skipping them would drop a class."""
         return True
 
-    def _usual_keys(self) -> tuple[list[str], Counter[int]]:
-        sample = self.source.sample(_SAMPLE_ROWS)[self.field]
-        return sample, Counter(key_of(cell, self.source.decimal) for cell in sample if cell)
-
     def _numbers(self, cells: Any) -> np.ndarray:
         return amounts.to_numbers(cells, "", self.source.decimal)
 
@@ -81,7 +78,8 @@ class _YesOrNo(LabelRule):
 
     def __init__(self, label: Column, source: Source, field: int) -> None:
         super().__init__(label, source, field)
-        sample, seen = self._usual_keys()
+        sample = source.sample(_SAMPLE_ROWS)[field]
+        seen = Counter(key_of(cell, source.decimal) for cell in sample if cell)
         clicks, zeros, minus_ones = ({*texts, *_exponent_spellings(sample, value)} for value, texts in _SPELLINGS)
         zero_count, minus_count = (sum(seen[key_of(text)] for text in texts) for texts in (zeros, minus_ones))
         others = zeros if zero_count >= minus_count else minus_ones
@@ -137,13 +135,18 @@ class _NamedValues(LabelRule):
 
     def __init__(self, label: Column, source: Source, field: int) -> None:
         super().__init__(label, source, field)
-        self.positives = [key_of(value) for value in positive_values(label)]
-        self.negatives = [key for key in self._usual_keys()[1] if key not in self.positives]
-        self.empty_is_usual = not self.negatives
+        self.positives = keys_of(tuple(positive_values(label))).tolist()
+        others = {composed_key(cell): cell for cell in source.sample(_SAMPLE_ROWS)[field] if cell}
+        others = {key: cell for key, cell in others.items() if key not in self.positives}
+        self.negatives = [
+            *keys_of(tuple(others.values())).tolist(),
+            *(key_of(one, source.decimal) for one in others.values()),
+        ]
+        self.empty_is_usual, self.has_two_values = not others, len(others) == 1
 
     def apply(self, cells: Any, weights: Any, notes: Counter[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         clicked, empty = _is_in(cells, self.positives), cells == 0
-        if len(self.negatives) == 1:
+        if self.has_two_values:
             third = f"rows have a third label value, and count as not clicked: only {self.label.positive} is a click"
             notes[third] += int(np.count_nonzero(~(clicked | empty | _is_in(cells, self.negatives))))
         return clicked.view(np.uint8), empty, np.zeros(len(cells), bool)

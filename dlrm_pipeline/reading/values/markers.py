@@ -1,5 +1,6 @@
 """The further spellings of a missing value that a column declares."""
 
+import unicodedata
 from functools import lru_cache
 from typing import Any
 
@@ -20,9 +21,14 @@ def key_of(text: str, decimal: str = ".") -> int:
     return int(key[0])
 
 
+def composed_key(text: str) -> int:
+    return key_of(unicodedata.normalize("NFC", text))
+
+
 @lru_cache(maxsize=1024)
 def keys_of(markers: tuple[str, ...]) -> np.ndarray:
-    return np.array([key_of(marker) for marker in markers], np.uint64)
+    """Each as it is written and with its accents composed, since encoders differ in that."""
+    return np.array(sorted({key(marker) for marker in markers for key in (key_of, composed_key)}), np.uint64)
 
 
 @lru_cache(maxsize=1024)
