@@ -100,15 +100,18 @@ def _operation_bytes(name: str, arguments: Sequence[Any], result: Any) -> int:
 
 
 def launch_bytes(launch: Launch, distinct_rows: int) -> int:
-    """A kernel reads or writes each tensor once, except that it touches only some rows of a table."""
-    given = dict(launch.arguments)
-    if launch.kernel.__name__ == "add_segments":
-        # There is one atomic add, a read and a write, for each distinct row, and one more where a block ends.
+    """A kernel reads or writes each tensor once, but for the cases below."""
+    given, name, more = dict(launch.arguments), launch.kernel.__name__, 0
+    if "table" in given:  # Only the rows used are read.
+        more += given["rows"].numel() * given.pop("table")[0].nbytes
+    if name == "dot_backward":  # Each pair's gradient is read twice.
+        more += _size(given["feature_gradient"][:, given["PASSED"] * given["WIDTH"] :])
+    if name == "add_segments":
+        # Each target is read twice. An atomic add reads and writes a row: one for each distinct row, and one more
+        # where a block ends.
         adds = min(given["count"], distinct_rows + triton.cdiv(given["count"], given["BLOCK_SIZE"]))
-        return 2 * adds * given.pop("out")[0].nbytes + _size(given)
-    if "table" in given:
-        return given["rows"].numel() * given.pop("table")[0].nbytes + _size(given)
-    return _size(given)
+        more += _size(given["targets"]) + 2 * adds * given.pop("out")[0].nbytes
+    return _size(given) + more
 
 
 def meta_batch(data: Data, rows: int) -> Tensors:

@@ -1,5 +1,6 @@
 """The whole step as one CUDA graph."""
 
+import gc
 import warnings
 
 import torch
@@ -32,6 +33,7 @@ class GraphedStep:
                     self._warm_up()
             finally:
                 main.wait_stream(side)
+        gc.collect()  # Freeing an earlier graph during this capture would break it.
         # The outer context restores the stream even where a failed capture does not.
         with torch.cuda.stream(main), torch.cuda.graph(self.graph):
             self.loss = step(self.inputs)
