@@ -1,5 +1,6 @@
 """The whole preprocess.py process beside pyarrow, for each form of a log; how it scales, and the time of --help."""
 
+import compileall
 import shutil
 import statistics
 import sys
@@ -92,6 +93,7 @@ def main() -> None:
     arguments.add_argument("--forms", nargs="+", choices=FORMS, default=list(FORMS), help="csv has its ids in quotes")
     arguments.add_argument("--scripts", action="store_true", help="also time whole scripts in pyarrow and polars")
     options = arguments.parse_args()
+    compileall.compile_dir(Path(dp.__file__).parent, quiet=1)  # As installing the package does.
     with workspace(options.work) as scratch:
         if options.scale:
             at_scale(scratch, (options.rows, 10 * options.rows), options.repeats)

@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -90,18 +90,20 @@ def start_writeback(path: Path) -> None:
 
 
 @contextmanager
-def flushing(paths: Sequence[Path]) -> Iterator[None]:
-    """Flush files again and again while the block writes them, so that the flush after it has little left to do.
+def flushing(folder: Path) -> Iterator[None]:
+    """Flush the files below a folder while the block writes them, so that the flush after it has little left to do.
 
     `start_writeback` fills the disk's own cache, and only a flush makes the disk empty that.
     """
-    finished = threading.Event()
+    finished, flushed_at = threading.Event(), dict[str, int]()
 
     def flush() -> None:
         while not finished.wait(_SECONDS_BETWEEN_FLUSHES):
-            for path in paths:
-                if path.exists() and not finished.is_set():
-                    fsync(path)
+            for name in files_below(folder):
+                modified = (folder / name).stat().st_mtime_ns
+                if flushed_at.get(name) != modified and not finished.is_set():
+                    flushed_at[name] = modified
+                    fsync(folder / name)
 
     with ThreadPoolExecutor(1) as thread:
         flushed = thread.submit(flush)

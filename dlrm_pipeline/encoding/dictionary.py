@@ -88,7 +88,7 @@ class Dictionary:
 
     def clear(self) -> None:
         self.size = 1
-        self._slots.fill(-1)
+        self._slots.view(np.int8).fill(-1)  # Bytes are filled several times as fast.
         self._slots[0] = 0
 
     def _reserve(self, more: int) -> None:

@@ -45,7 +45,9 @@ class Stages:
         )
         self._check_rows(rows, clicks)
         self._check_weights(rows, np.max([counted["largest_weights"] for counted in counts], axis=0))
-        encoder, features = self._fit(chunks, missing[len(self.schema.dense) :].tolist())
+        encoder, features = self._fit(
+            chunks, _holding(TRAIN, chunks, counts), missing[len(self.schema.dense) :].tolist()
+        )
         self._write_kept(chunks, splitter, counts)
         digest = self._shuffle(chunks, splitter, counts, rows[:DOWNSAMPLED].tolist())
         identity = digest, rows.tolist(), encoder.digest(), self.options.keep_negatives, self.options.randomize
@@ -145,9 +147,11 @@ class Stages:
         if largest.max() > _SUSPICIOUS_WEIGHT:
             warn(f"The weight {name} reaches {largest.max():.1e}, which may be a placeholder for no value. {remedy}")
 
-    def _fit(self, chunks: list[Chunk], missing: list[int]) -> tuple[Encoder, list[dict[str, Any]]]:
+    def _fit(
+        self, chunks: list[Chunk], training_chunks: list[Chunk], missing: list[int]
+    ) -> tuple[Encoder, list[dict[str, Any]]]:
         options = self.options
-        job = VocabularyJob(chunks, options.min_count, options.hash_size, self.job.earlier, self.out)
+        job = VocabularyJob(chunks, training_chunks, options.min_count, options.hash_size, self.job.earlier, self.out)
         tasks = [partial(fit_feature, job, feature, rows, self.files) for feature, rows in enumerate(missing)]
         features = self.executor.run("vocabulary", tasks)
         sizes = [feature["size"] for feature in features]
@@ -159,7 +163,7 @@ class Stages:
         tasks = []
         for split in (VAL, TEST) if self.options.keep else ():
             (self.out / SPLITS[split]).mkdir(exist_ok=True)
-            holding = [chunk for chunk, counted in zip(chunks, counts, strict=True) if counted["rows"][split]]
+            holding = _holding(split, chunks, counts)
             path = self.out / SPLITS[split] / KEPT_FILE
             tasks.append(partial(write_kept, holding, splitter, split, self.options.keep, path))
         if tasks:
@@ -190,7 +194,7 @@ class Stages:
             partial(write_bucket, without_cache, bucket, bucket_starts[:, number : number + 2])
             for number, bucket in enumerate(shuffle.buckets)
         ]
-        with flushing([self.out / SPLITS[TRAIN] / "sparse.npy"]):
+        with flushing(self.out):
             results = self.executor.run(
                 "write", tasks, after=lambda done: discard_spilled(shuffle, bucket_starts[:, done + 1])
             )
@@ -223,6 +227,10 @@ class Stages:
             name: ColumnStatistics(missing=float(rate), checksums={"val": f"{val:x}", "test": f"{test:x}"}, **counted)
             for name, counted, rate, (val, test) in zip(names, details, missing, checksums.T.tolist(), strict=True)
         }
+
+
+def _holding(split: int, chunks: list[Chunk], counts: list[dict[str, Any]]) -> list[Chunk]:
+    return [chunk for chunk, counted in zip(chunks, counts, strict=True) if counted["rows"][split]]
 
 
 def _grouped(chunks: list[Chunk], counts: list[dict[str, Any]], max_rows: int) -> list[list[ChunkPosition]]:

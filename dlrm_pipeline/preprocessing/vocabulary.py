@@ -24,6 +24,8 @@ _BATCH_KEYS = 1 << 17
 @dataclass(frozen=True)
 class VocabularyJob:
     chunks: list[Chunk]
+    training_chunks: list[Chunk]
+    """Those that hold a training row."""
     min_count: int | None
     """None lets each column have its own."""
     hash_size: int | None
@@ -66,7 +68,7 @@ def _choose_keys(job: VocabularyJob, feature: int) -> tuple[np.ndarray, np.ndarr
         name = earlier.schema.features[feature].name
         old_keys, old_counts = np.array(earlier.keys(name)), earlier.counts(name)
         dictionary.add(old_keys)
-    counts = _count_keys(job.chunks, feature, dictionary)
+    counts = _count_keys(job.training_chunks, feature, dictionary)
     first_new, distinct, total = 1 + len(old_keys), int(np.count_nonzero(counts[1:])), counts[1:].sum()
     min_count = job.min_count or _lowest_affordable_count(counts[first_new:], SMALL_VOCABULARY - len(old_keys))
     codes = first_new + np.flatnonzero(counts[first_new:] >= min_count)

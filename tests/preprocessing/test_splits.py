@@ -126,7 +126,7 @@ def test_row_numbers_are_right_beyond_32_bits(data, tmp_path):
     assert len(set(places)) == 5000 and 2**32 < places.max() < cut and places.min() >= 0
     shuffle = Shuffle(data.schema, splitter, destinations, tmp_path, tmp_path)
     assert [
-        shuffle.buckets[bucket].start + place for bucket, place in zip(*shuffle.locate(places), strict=True)
+        shuffle.buckets[bucket].start + int(place) for bucket, place in zip(*shuffle.locate(places), strict=True)
     ] == places.tolist()
 
 

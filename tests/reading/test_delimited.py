@@ -101,6 +101,8 @@ FORMS = {
     "names given": (joined("::", ROWS[1:]), {"columns": "click,site,price"}),
     "names given and written": (joined(","), {"columns": "click,site,price"}),
     "names replaced": (joined(",", [("a", "b", "c"), *ROWS[1:]]), {"columns": "click,site,price", "header": "yes"}),
+    "NULs after values": (joined(",").replace("s1", "s1\0\0"), {}),
+    "tabs, and a line break in quotes": (joined("\t").replace("s1", '"s1\n"'), {}),
     "padded gzip": (b"".join(gzip.compress(half) + bytes(600) for half in HALVES), {}),
     "padded xz": (b"".join(lzma.compress(half, preset=0) + bytes(1 << 17) for half in HALVES), {}),
     "pzstd": (b"".join(skippable_frame(pa.compress(half, "zstd", asbytes=True)) for half in HALVES), {}),

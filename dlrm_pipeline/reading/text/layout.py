@@ -144,9 +144,10 @@ def _quotes_cells(head: str, delimiter: str) -> bool:
     """Here a quote is usually just a character. Nearly every one that opens a cell must close it."""
     if '"' not in head:
         return False
-    opened = head.count(f'{delimiter}"') + head.count('\n"') + head.startswith('"')
-    quoted_cell = rf'(?m)(?:^|{delimiter})"(?:[^"\n]|"")*"(?={delimiter}|\r?$)'
-    return opened > 0 and len(re.findall(quoted_cell, head)) > 0.9 * opened
+    # A cell with both a line break and a delimiter is more likely to be two rows with stray quotes.
+    content = rf'(?:[^"\n]|"")*|(?:[^"{delimiter}]|"")*'
+    rest, closed = re.subn(rf'(?m)(?:^|{delimiter})"(?:{content})"(?={delimiter}|\r?$)', "", head)
+    return closed > 9 * len(re.findall(rf'(?m)(?:^|{delimiter})"', rest))
 
 
 def _usual_width(rows: naming.TextRows) -> int:
