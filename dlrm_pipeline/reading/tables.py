@@ -120,10 +120,9 @@ class ArrowSource(Source):
         return cells
 
     def _unreadable(self, field: int, array: Any) -> PipelineError:
-        what = "a map" if pa.types.is_map(array.type) else f"a value of type {array.type}"
         return PipelineError(
-            f"{self.name}, column {self.columns[field]}: {what} cannot be read. Convert the column to a struct, a "
-            "list or text, or --ignore it."
+            f"Column {self.columns[field]} has values of type {array.type} in {self.name}, which cannot be read. "
+            "Convert it to plain columns, lists or text, or --ignore it."
         )
 
 

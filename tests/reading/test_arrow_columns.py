@@ -74,7 +74,7 @@ def test_a_map_is_refused_unless_it_is_ignored(prepare):
     content = parquet(
         site=["a", "b", "c"] * 4, x=pa.array([[("k", n)] for n in range(12)], pa.map_(pa.string(), pa.int8()))
     )
-    with pytest.raises(dp.PipelineError, match=r"column x: a map cannot be read.*--ignore"):
+    with pytest.raises(dp.PipelineError, match=r"Column x has values of type map.*--ignore"):
         prepare(content)
     assert sum(prepare(content, ignore="x").rows.values()) == 12
 

@@ -1,5 +1,6 @@
 """Running the compiled scanner over one buffer of text, and describing the bad rows that it finds."""
 
+import mmap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -58,7 +59,8 @@ class BufferScanner:
         text, dialect = self.text, self.dialect
         fields = scanner.Fields(*(np.array(some, np.int64) for some in request[:3]))
         tile = scanner.Tile.empty(dialect.width)
-        originals = np.empty(text.stop if dialect.quoting else 0, np.uint8)
+        # Few rows are ever rewritten, and the pages of a mapping cost nothing until they are used.
+        originals = np.frombuffer(mmap.mmap(-1, len(text.data), mmap.MAP_PRIVATE), np.uint8)
         while self.position < text.stop:
             # An odd count keeps the rows of `keys` from falling on the same cache sets.
             room = min(request.max_rows, (text.stop - self.position) // dialect.min_width + 1) | 9

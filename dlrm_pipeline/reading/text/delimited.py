@@ -43,6 +43,7 @@ class TextSource(Source):
         *skipped, body = head.removeprefix(codecs.BOM_UTF8).split(b"\n", layout.skipped_lines)
         self._first_row = len(head) - (len(body) if len(skipped) == layout.skipped_lines else 0)
         self._lines_before = {self._first_row: layout.skipped_lines}
+        self._row_starts: dict[int, int] = {}
 
     @property
     def dialect(self) -> Dialect:
@@ -117,7 +118,10 @@ class TextSource(Source):
         if piece == _WHOLE_FILE:
             stream.read(self._first_row)
             return self._first_row, ranges.read_to_end(stream, max(self.options.chunk_size, _MIN_PIECE_BYTES))
-        start, stop = (ranges.row_start(stream, cut, self._first_row, self.size, self.dialect) for cut in piece)
+        for cut in piece:
+            if cut not in self._row_starts:  # Neighbouring pieces share a cut.
+                self._row_starts[cut] = ranges.row_start(stream, cut, self._first_row, self.size, self.dialect)
+        start, stop = (self._row_starts[cut] for cut in piece)
         return start, ranges.read_range(stream, start, stop, self.options.chunk_size + MAX_LINE_BYTES)
 
     def _check_last_line(self, block: Cells) -> None:
