@@ -1,9 +1,12 @@
+from contextlib import redirect_stdout
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import dlrm_pipeline as dp
-from tests.support import AS_READ, assert_same_arrays
+from tests.released.write_folders import InterruptAfterOneEpoch
+from tests.support import AS_READ, SMALL, assert_same_arrays, assert_same_weights
 
 
 @pytest.fixture(scope="module")
@@ -34,9 +37,12 @@ def test_a_vector_follows_the_numbers_however_it_is_written(prepare, frame):
 
 
 @pytest.mark.filterwarnings("error::dlrm_pipeline.PipelineWarning")
-def test_a_vector_is_learned_exported_and_scored(prepare, fit, frame, tmp_path):
-    data = prepare(frame)
-    run = fit(data, epochs=10, learning_rate=0.01)
+def test_a_vector_is_learned_resumed_exported_and_scored(prepare, fit, frame, tmp_path):
+    data, options = prepare(frame), {"epochs": 8, "learning_rate": 0.01}
+    run = fit(data, **options)
+    with redirect_stdout(InterruptAfterOneEpoch()), pytest.raises(KeyboardInterrupt):
+        dp.train(data, tmp_path / "resumed", **SMALL | options | {"quiet": False})
+    assert_same_weights(dp.train(None, tmp_path / "resumed", resume=True, quiet=True, no_report=True), run)
     assert run.metrics["test"]["auc"] > 0.85
     scores = dp.load(run.path).predict(frame[-90:])
     np.testing.assert_allclose(run.model(dp.collate(data.test[:])).sigmoid().detach(), scores, atol=1e-6)

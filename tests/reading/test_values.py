@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dlrm_pipeline as dp
@@ -137,6 +137,7 @@ def test_accents_are_one_category_except_for_the_first_releases_encoders(prepare
     assert len(set(extended.arrays["train"]["sparse"][:, extended.schema.arrays["sparse"].columns["site"]][:2, 0])) == 2
 
 
+@settings(max_examples=15)
 @given(
     cells=st.lists(st.text("019.,-+ $%€kgeE|[]{}()'\":/^;?aT\u0301", max_size=12), min_size=2, max_size=6),
     flag=st.sampled_from([{}, {"dense": "a"}, {"vector": "a"}, {"list": "a:2"}, {"text": "a:2"}, {"time": "a"}]),

@@ -8,7 +8,7 @@ from dlrm_pipeline.base.console import format_table
 from dlrm_pipeline.errors import PipelineError, suggestion
 from dlrm_pipeline.options.data import PreprocessOptions
 from dlrm_pipeline.preprocessing.review.leaks import leak_finding
-from dlrm_pipeline.preprocessing.roles import label, lists, names, numbers, times
+from dlrm_pipeline.preprocessing.roles import label, lists, names, numbers, times, vectors
 from dlrm_pipeline.preprocessing.roles.flags import Flag, role_flags
 from dlrm_pipeline.preprocessing.roles.guess import guess_role, with_markers
 from dlrm_pipeline.preprocessing.roles.sample import Sample
@@ -156,8 +156,8 @@ class Roles:
         unmarked = values.without(markers)
         if flag.role == "time":
             column = times.flagged_time(unmarked, flag.form)
-        elif flag.role == "vector" or lists.guess_vector(unmarked):
-            column = lists.vector_column(unmarked)
+        elif flag.role == "vector" or vectors.guess_vector(unmarked):
+            column = vectors.vector_column(unmarked)
         else:
             column = numbers.dense_column(unmarked, self.options.decimal)
         return with_markers(Guess(column, reason, times.doubt_about(column, unmarked)), values, markers)

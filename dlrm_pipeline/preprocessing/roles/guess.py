@@ -4,7 +4,7 @@ import dataclasses
 import re
 
 from dlrm_pipeline.errors import listing
-from dlrm_pipeline.preprocessing.roles import lists, names, numbers, times
+from dlrm_pipeline.preprocessing.roles import lists, names, numbers, times, vectors
 from dlrm_pipeline.preprocessing.roles.values import Guess, Values
 from dlrm_pipeline.reading.source import Source
 from dlrm_pipeline.schema import Column
@@ -24,7 +24,7 @@ def guess_role(values: Values, source: Source) -> Guess:
     unmarked = values.without(markers)
     guess = (
         times.guess_time(unmarked)
-        or lists.guess_vector(unmarked)
+        or vectors.guess_vector(unmarked)
         or lists.guess_list(unmarked, bool(decimal) or getattr(source, "delimiter", "") == ";")
         or numbers.guess_number(unmarked, source.named)
     )

@@ -1,4 +1,4 @@
-"""Telling lists, vectors and words from single values."""
+"""Telling lists and words from single values."""
 
 import dataclasses
 import re
@@ -7,16 +7,14 @@ from itertools import islice
 
 import numpy as np
 
-from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.preprocessing.roles.values import Guess, Values
-from dlrm_pipeline.reading.values import lists, vectors
+from dlrm_pipeline.preprocessing.roles.vectors import ONE_NUMBER, holds_fractions
+from dlrm_pipeline.reading.values import lists
 from dlrm_pipeline.schema import MAX_LIST_LENGTH, Column
 
 _MARKS = ("|", ",", ";", "^")
 _PADDINGS = ("0", "-1", "<pad>", "[PAD]")
 _ID = re.compile(r"[A-Za-z_]{0,12}[-_]?\d+|[0-9a-fA-F-]{6,}|(?=.*\d)[A-Z0-9]{6,}")
-_FLOAT = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|nan|null|none)", re.IGNORECASE)
-_ONE_NUMBER = re.compile(r"[-+]?(\d*(,\d+)?|\d{1,3}([ ,.]\d{3})+([.,]\d+)?|\d+\.\d+)")
 _WORD = re.compile(r"[^\W\d_]{2,}")
 _OTHER_BRACKETS = {"{}": re.compile(r"""\{(?!\s*["'][^"']*["']\s*:).*\}"""), "()": re.compile(r"\(.*\)")}
 _MIN_CELLS = 20
@@ -123,7 +121,7 @@ def guess_list(values: Values, commas_are_decimal: bool) -> Guess | None:
         if mark not in written or values.share(re.compile(re.escape(mark)).search) < 0.01:
             continue
         split = _Split(values, mark)
-        if not values.mostly(_ONE_NUMBER.fullmatch, 0.98):
+        if not values.mostly(ONE_NUMBER.fullmatch, 0.98):
             if split.is_list(mark):
                 return _list_guess(values, mark)
         elif split.may_be_ids() and not commas_are_decimal:
@@ -141,48 +139,11 @@ def guess_list(values: Values, commas_are_decimal: bool) -> Guess | None:
 
 def _list_guess(values: Values, separator: str) -> Guess:
     column, name = list_column(values, separator), values.name
-    items = [item for cell in islice(values.counts, 200) for item in _numbers_in(cell)]
-    has_fractions = sum(bool(_FLOAT.fullmatch(item)) and _is_fraction(item) for item in items) > len(items) / 2
     doubt = (
         f"Column {name} holds lists of fractions that differ in length, so each number is read as a category. Pad "
         f"them to one length and pass --vector {name}, or pass --ignore {name}."
     )
-    return Guess(column, "lists", doubt if has_fractions else "")
-
-
-def _numbers_in(cell: str) -> list[str]:
-    return re.split(vectors.SEPARATOR, text) if (text := cell.strip(vectors.ENCLOSING)) else []
-
-
-def _is_fraction(number: str) -> bool:
-    return number[-1].isdigit() and not float(number).is_integer()
-
-
-def _vector_rows(values: Values) -> list[list[str]]:
-    """The numbers of some cells, if nearly all cells hold the same count of them."""
-    cells = [cell for cell in islice(values.counts, 200) if cell.strip(vectors.ENCLOSING)]
-    rows = [row for row in map(_numbers_in, cells) if all(map(_FLOAT.fullmatch, row))]
-    width, count = Counter(map(len, rows)).most_common(1)[0] if rows else (0, 0)
-    return [row for row in rows if len(row) == width] if count >= 0.95 * len(cells) else []
-
-
-def guess_vector(values: Values) -> Guess | None:
-    rows = _vector_rows(values)
-    if not rows or values.mostly(_ONE_NUMBER.fullmatch) or (len(rows[0]) < 2 and values.example[0] != "["):
-        return None
-    numbers = {number for row in rows for number in row}
-    is_binary = len(rows[0]) > 2 and {float(number) for number in numbers if number[-1] in ".0123456789"} == {0, 1}
-    if not is_binary and not any(map(_is_fraction, numbers)):
-        return None
-    return Guess(Column(values.name, "vector", width=len(rows[0])), "lists of floats, all of one length")
-
-
-def vector_column(values: Values) -> Column:
-    """For --vector. Rows of another length than the commonest are reported when they are read."""
-    widths = Counter(len(row) for cell in islice(values.counts, 200) if (row := _numbers_in(cell)))
-    if not widths:
-        raise PipelineError(f"Column {values.name} is empty, so --vector cannot tell its length. Pass --ignore for it.")
-    return Column(values.name, "vector", width=widths.most_common(1)[0][0])
+    return Guess(column, "lists", doubt if holds_fractions(values) else "")
 
 
 def guess_text(values: Values) -> Guess | None:
