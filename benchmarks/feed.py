@@ -54,12 +54,11 @@ def skip(batches: Iterator[Any], count: int) -> None:
         torch.cuda.synchronize()
 
 
-def rates_of(batches: Iterator[Any], count: int, batch_size: int) -> list[float]:
+def rates_of(batches: Iterator[Any], count: int, rows: int) -> list[float]:
     """Rows for each CPU-second of all threads, for each of the threads that do not step, and for each second."""
     stepping, whole, wall = time.thread_time(), time.process_time(), time.perf_counter()
     skip(batches, count)
     stepping, whole, wall = time.thread_time() - stepping, time.process_time() - whole, time.perf_counter() - wall
-    rows = count * batch_size
     return [rows / whole, rows / (whole - stepping) if whole > 1.05 * stepping else math.nan, rows / wall]
 
 
@@ -70,11 +69,11 @@ def two_epochs(path: Path, feed: Callable[[Feeds], Feed]) -> list[list[float]]:
     """
     dataset, rates = dp.open_data(path).train, []
     count = -(-len(dataset) // _LARGE)
-    margin = count // 4
+    margin, timed = count // 4, count - count // 4 * 2
     with closing(feed(Feeds(dataset, _LARGE, 0))) as batches:
         for _ in range(2):
             skip(batches, margin)
-            rates.append(rates_of(batches, count - 2 * margin, _LARGE))
+            rates.append(rates_of(batches, timed, min(timed * _LARGE, len(dataset))))
             skip(batches, margin)
     return rates
 
@@ -102,7 +101,9 @@ def measure_cpu_feed(path: Path, repeats: int) -> None:
         "make_loader": dp.cycle(dp.make_loader(dataset, _SMALL)),
         "the trainer's": Feeds(dataset, _SMALL, 0).on_host(),
     }
-    contenders = {name: partial(rates_of, own, _SMALL_BATCHES, _SMALL) for name, own in sources.items()}
+    contenders = {
+        name: partial(rates_of, own, _SMALL_BATCHES, _SMALL_BATCHES * _SMALL) for name, own in sources.items()
+    }
     with using_threads(1):
         rates = {name: [own[0] for own in rounds] for name, rounds in in_turn(contenders, repeats).items()}
     print_rates(f"on a CPU, batch {_SMALL}, in CPU time", rates, "make_loader")
