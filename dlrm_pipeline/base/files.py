@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -98,11 +99,14 @@ def flushing(folder: Path) -> Iterator[None]:
     finished, flushed_at = threading.Event(), dict[str, int]()
 
     def flush() -> None:
-        while not finished.wait(_SECONDS_BETWEEN_FLUSHES):
-            for name in files_below(folder):
-                modified = (folder / name).stat().st_mtime_ns
-                if flushed_at.get(name) != modified and not finished.is_set():
-                    flushed_at[name] = modified
+        pause = _SECONDS_BETWEEN_FLUSHES
+        while not finished.wait(pause):
+            started = time.thread_time()
+            modified = {name: (folder / name).stat().st_mtime_ns for name in files_below(folder)}
+            pause = max(_SECONDS_BETWEEN_FLUSHES, 20 * (time.thread_time() - started))  # There may be thousands.
+            for name in modified:
+                if flushed_at.get(name) != modified[name] and not finished.is_set():
+                    flushed_at[name] = modified[name]
                     fsync(folder / name)
 
     with ThreadPoolExecutor(1) as thread:

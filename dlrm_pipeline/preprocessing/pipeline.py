@@ -107,7 +107,8 @@ def _build(job: Job, out: Path, console: Console) -> None:
         work = working.folder
         built = work / "dataset"
         built.mkdir(exist_ok=True)
-        manifest = review(job, Stages(job, executor, built).run(), built)
+        with files.flushing(built):
+            manifest = review(job, Stages(job, executor, built).run(), built)
         (built / SCHEMA_FILE).write_text(job.schema.to_toml(), encoding="utf-8")
         # The results of finished tasks describe files that are about to move, so no later job may reuse them.
         (work / "signature").unlink(missing_ok=True)

@@ -122,6 +122,8 @@ def _partition_rows(
                 tile[row, slot] = slot_ids[np.uint32(column[row])]
         for row in range(count):
             bucket = buckets[first + row]
+            if bucket == len(cursors) - 1:  # The row was down-sampled.
+                continue
             record = spill[cursors[bucket]]
             cursors[bucket] += 1
             for word in range(0, width, 16):
@@ -142,7 +144,7 @@ def partition_rows(shuffle: Shuffle, group: list[ChunkPosition], number: int) ->
     ]
     counts = np.sum([np.bincount(buckets, minlength=len(shuffle.buckets) + 1) for buckets, _ in located], axis=0)
     starts = np.cumsum(counts) - counts
-    spill, cursors = np.empty((counts.sum(), shuffle.record_words), np.int32), starts.copy()
+    spill, cursors = shuffle.files.buffer(np.int32, int(starts[-1]), shuffle.record_words), starts.copy()
     tile = np.empty((_TILE, shuffle.schema.slot_count), np.int32)
     for position, (buckets, places) in zip(group, located, strict=True):
         chunk = position.chunk
@@ -150,7 +152,7 @@ def partition_rows(shuffle: Shuffle, group: list[ChunkPosition], number: int) ->
         floats, tags = np.column_stack(parts) if len(parts) > 1 else parts[0], 2 * places + chunk.array("labels")
         ids, id_starts = _read_ids(position), chunk.slot_starts()
         _partition_rows(chunk.codes(), id_starts, ids, floats.view(np.int32), tags, buckets, cursors, tile, spill)
-    shuffle.files.write(_spill_file(number), 0, [spill[: starts[-1]]])
+    shuffle.files.write(_spill_file(number), 0, [spill])
     return starts.tolist()
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline.base.files import flushing
 from dlrm_pipeline.encoding.encoder import Encoder, EncoderRecord
 from dlrm_pipeline.errors import PipelineError, listing, warn
 from dlrm_pipeline.preprocessing.chunks import Chunk, count_chunk, count_times, scan_piece, write_kept
@@ -194,10 +193,9 @@ class Stages:
             partial(write_bucket, without_cache, bucket, bucket_starts[:, number : number + 2])
             for number, bucket in enumerate(shuffle.buckets)
         ]
-        with flushing(self.out):
-            results = self.executor.run(
-                "write", tasks, after=lambda done: discard_spilled(shuffle, bucket_starts[:, done + 1])
-            )
+        results = self.executor.run(
+            "write", tasks, after=lambda done: discard_spilled(shuffle, bucket_starts[:, done + 1])
+        )
         checksums: list[list[list[int]]] = [[] for _ in writers]
         for bucket, result in zip(shuffle.buckets, results, strict=True):
             checksums[bucket.split] += result["checksums"]

@@ -41,6 +41,10 @@ class WorkingFiles:
     def write(self, name: str, offset: int, arrays: Sequence[np.ndarray]) -> None:
         write_at(self.folder / name, offset, arrays)
 
+    def buffer(self, dtype: Any, *shape: int) -> np.ndarray:
+        """An empty array to fill and then write. In memory, it becomes the file with no copy."""
+        return np.empty(shape, dtype)
+
     def read(self, name: str, offset: int, dtype: Any, *shape: int) -> np.ndarray:
         return read_at(self.folder / name, offset, dtype, *shape)
 
@@ -72,8 +76,20 @@ class FilesInMemory(WorkingFiles):
                 self._room -= size
         if not fits:
             return super().write(name, offset, arrays)
-        data = np.concatenate(list(map(as_bytes, arrays)), out=_allocate(size))
+        if len(arrays) == 1 and isinstance(arrays[0].base, mmap.mmap):
+            data = np.ndarray(size, np.uint8, arrays[0].base)
+        else:
+            data = np.concatenate(list(map(as_bytes, arrays)), out=self.buffer(np.uint8, size))
         self._writes.setdefault(name, []).append((offset, data))
+
+    def buffer(self, dtype: Any, *shape: int) -> np.ndarray:
+        """Large arrays are mapped, in huge pages where there are some: `malloc` would keep their memory after use."""
+        if (size := np.dtype(dtype).itemsize * math.prod(shape)) < _HUGE_PAGE_BYTES:
+            return np.empty(shape, dtype)
+        mapping = mmap.mmap(-1, size + -size % _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE, 0, size - size % _HUGE_PAGE_BYTES)
+        return np.ndarray(shape, dtype, mapping)
 
     def _held(self, name: str, offset: int, size: int) -> np.ndarray | None:
         writes = self._writes.get(name, [])
@@ -102,13 +118,3 @@ class FilesInMemory(WorkingFiles):
         with self._lock:
             self._room += sum(len(data) for _, data in self._writes.pop(name, []))
         super().remove(name)
-
-
-def _allocate(size: int) -> np.ndarray:
-    """Large arrays are mapped, in huge pages where there are some: `malloc` would keep their memory after use."""
-    if size < _HUGE_PAGE_BYTES:
-        return np.empty(size, np.uint8)
-    mapping = mmap.mmap(-1, size + -size % _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE, 0, size - size % _HUGE_PAGE_BYTES)
-    return np.ndarray(size, np.uint8, mapping)
