@@ -59,7 +59,8 @@ def _with_outer_partitions(inputs: list[Input], wanted: Collection[str]) -> list
     """A shell turns `country=*` into paths, so a folder above the paths counts too if its value differs among them."""
 
     def values_of(part: Part) -> dict[str, str]:
-        return partition_values(PurePath(getattr(part.file, "path", part.file.name)).parts[:-1])
+        path = part.file.path if isinstance(part.file, LocalFile) else PurePath(part.file.name)
+        return partition_values(path.parts[:-1])
 
     values = [values_of(part) for found in inputs for part in found.parts]
     shared = [name for name in values[0] if all(name in others for others in values)] if values else []
@@ -80,12 +81,19 @@ def _matching_inputs(pattern: str) -> list[Input]:
     is_glob = list(map(PurePath, matches)) != [PurePath(pattern)]
     root = next((index for index, part in enumerate(folders) if is_glob and glob.has_magic(part)), len(folders))
     names = sorted(matches, key=natural_order)
-    if is_glob:  # `out/*` also matches Spark's markers, and `out/**` both a folder and its files.
-        below = {name: "/".join(PurePath(name).parts[root:]) + ("" if "" in matches[name] else "/x") for name in names}
-        names = [name for name in names if is_log(below[name].lstrip("/")) and matches[name]] or names
-        parents = {parent for name in names for parent in PurePath(name).parents}
-        names = [name for name in names if PurePath(name) not in parents]
+    names = _logs_among(names, matches, root) if is_glob else names
     return [found for name in names for found in _inputs_at(name, matches[name], root)]
+
+
+def _logs_among(names: list[str], matches: Mapping[str, Files], root: int) -> list[str]:
+    """`out/*` also matches Spark's markers, and `out/**` both a folder and its files."""
+
+    def holds_logs(name: str) -> bool:
+        return any(is_log(PurePath(*PurePath(name).parts[root:], path).as_posix()) for path in matches[name])
+
+    names = list(filter(holds_logs, names)) or names
+    parents = {parent for name in names for parent in PurePath(name).parents}
+    return [name for name in names if PurePath(name) not in parents]
 
 
 def _local_matches(pattern: str) -> tuple[str, dict[str, Files]]:

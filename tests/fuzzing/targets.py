@@ -146,7 +146,7 @@ def main(name, *arguments):
             if module_name.startswith(("dlrm_pipeline.reading", "dlrm_pipeline.preprocessing")):
                 for function in _functions(module):
                     atheris.instrument_func(function)
-        atheris.Setup([name, str(corpus), "-timeout=20", *arguments], TARGETS[name].read)
+        atheris.Setup([name, str(corpus), "-timeout=20", "-len_control=0", *arguments], TARGETS[name].read)
         atheris.Fuzz()
 
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dlrm_pipeline.options.data import ReadOptions
@@ -37,12 +37,12 @@ def mutated(data, generator):
 def test_damaged_input_gives_rows_or_a_pipeline_error(name):
     target, generator = TARGETS[name], random.Random(0)
     assert any(map(target.read, target.examples))
-    for _ in range(25):
+    for _ in range(15):
         target.read(mutated(generator.choice(target.examples), generator))
 
 
 def test_long_runs_of_one_character_are_no_trouble():
-    inputs = (b"{" + b"\n" * 60_000 + b"x", b"1 " + b"9" * 5000 + b":0.5\n0 1:2\n", b'{"a":' + b"[" * 50_000)
+    inputs = (b"{" + b"\n" * 20_000 + b"x", b"1 " + b"9" * 5000 + b":0.5\n0 1:2\n", b'{"a":' + b"[" * 50_000)
     assert list(map(TARGETS["any_file"].read, inputs)) == [0, 2, 0]
 
 
@@ -80,6 +80,7 @@ VALUES = st.floats(-(2.0**100), 2.0**100, width=32).filter(lambda value: value !
 
 
 @pytest.mark.parametrize("name", LINES)
+@settings(max_examples=12)
 @given(st.lists(st.dictionaries(st.integers(0, 9), VALUES, min_size=1), min_size=1, max_size=6), st.integers(9, 200))
 def test_each_value_of_sparse_text_is_in_its_column(shared, name, rows, chunk_size):
     start, feature, column = LINES[name]

@@ -66,6 +66,13 @@ def test_a_delta_table_gives_its_current_rows(prepare, tmp_path):
         prepare(table)
 
 
+def test_a_delta_table_that_marks_rows_as_deleted_is_refused(prepare, tmp_path):
+    configuration = {"delta.enableDeletionVectors": "true"}
+    pytest.importorskip("deltalake").write_deltalake(tmp_path / "t", pa.table(numbered(9)), configuration=configuration)
+    with pytest.raises(dp.PipelineError, match="deletion vectors"):
+        prepare(tmp_path / "t")
+
+
 @pytest.mark.parametrize(
     ("marker", "words"),
     [

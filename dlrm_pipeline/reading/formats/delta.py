@@ -42,7 +42,8 @@ def current_files(name: str, files: Mapping[str, InputFile]) -> list[tuple[Input
                 for column in (table.metadata().partition_columns if len(actions) else ())
             }
         except (OSError, deltalake.exceptions.DeltaError) as error:
-            raise PipelineError(f"Cannot read the log of the Delta table {name}: {error}. {_EXPORT}.") from error
+            reason = str(error).partition("\n")[0].rstrip(".")  # A backtrace of deltalake's may follow.
+            raise PipelineError(f"Cannot read the log of the Delta table {name}: {reason}. {_EXPORT}.") from error
     paths, written = [unquote(path) for path in actions["path"].to_pylist()], actions["modification_time"].to_pylist()
     if not paths:
         raise PipelineError(f"The Delta table {name} holds no rows. Leave it out.")
