@@ -22,9 +22,7 @@ def column_importance(score: ScoreFunction, data: Data, split: str) -> dict[str,
     order = np.random.default_rng(0).permutation(count_rows(sample))
 
     def loss(arrays: Arrays) -> float:
-        predictions = Predictions.for_rows(score(arrays), arrays)
-        weights = predictions.weights.astype(np.float64)
-        return float((predictions.losses() * weights).sum() / (weights.sum() or 1))
+        return Predictions.for_rows(score(arrays), arrays).mean_loss()
 
     intact, rises = loss(sample), {}
     for name, array, slots in columns:

@@ -45,6 +45,10 @@ class Predictions(NamedTuple):
         clipped = np.clip(self.probabilities.astype(np.float64), EPSILON, 1 - EPSILON)
         return -np.log(np.where(self.labels > 0, clipped, 1 - clipped))
 
+    def mean_loss(self) -> float:
+        weights = self.weights.astype(np.float64)
+        return float((self.losses() * weights).sum() / (weights.sum() or 1))
+
 
 @dataclass(frozen=True)
 class Ranking:

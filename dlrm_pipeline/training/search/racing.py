@@ -46,8 +46,7 @@ def choose_members(trials: list[Trial], load: Callable[[Trial], Predictions], co
 
     def loss_of(chosen: list[Trial]) -> float:
         mean = np.mean([predictions[trial.name].probabilities for trial in chosen], axis=0)
-        rows = predictions[chosen[0].name]._replace(probabilities=mean)
-        return float(np.average(rows.losses(), weights=rows.weights.astype(np.float64)))
+        return predictions[chosen[0].name]._replace(probabilities=mean).mean_loss()
 
     while waiting and len(members) < (count or DEFAULT_MAX_MEMBERS):
         best = min(waiting, key=lambda trial: loss_of([*members, trial]))
