@@ -9,10 +9,11 @@ import psutil
 import pytest
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.loading.dataset import ClickDataset
+from dlrm_pipeline.training.cpu.fused import FusedStep
 from tests.support import ROOT, SMALL, Interrupting, assert_same_weights, checkpoint, files_of, flags, start, wait_until
 
-LONG = SMALL | {"batch_size": 32, "epochs": 4}
+# Long enough that no run ends before its signal comes, even on a busy machine.
+LONG = SMALL | {"batch_size": 8, "epochs": 6}
 
 
 @pytest.fixture(scope="module")
@@ -63,10 +64,10 @@ def test_a_signal_to_every_process_saves_first(own_data, unbroken, tmp_path, mon
         printed = process.communicate(timeout=60)[0]
     step = int(checkpoint(out).removeprefix("step-"))
     assert process.returncode == 128 + number and f"saved at step {step}." in printed and "Traceback" not in printed
-    reads, original = [], ClickDataset.__getitems__
-    monkeypatch.setattr(ClickDataset, "__getitems__", lambda *arguments: reads.append(None) or original(*arguments))
+    steps, original = [], FusedStep.__call__
+    monkeypatch.setattr(FusedStep, "__call__", lambda *arguments: steps.append(None) or original(*arguments))
     assert_same_result(dp.train(None, out, resume=True, quiet=True), unbroken)
-    assert len(reads) == 300 - step
+    assert len(steps) == unbroken.metrics["train"]["steps"] - step
 
 
 @pytest.mark.parametrize(
