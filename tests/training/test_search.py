@@ -94,7 +94,7 @@ def test_a_search_that_is_killed_ends_as_an_unbroken_one_and_repeats_no_trial(la
         before = results()
         process = start(dp.train, large.path, out, resume=True, trials=5, members=3, checkpoint_every=9, **QUICK)
         wait_until(lambda done=done: len(results()) >= done, process.is_alive)
-        time.sleep(chance.random() * 0.2)
+        time.sleep(chance.random() * 0.05)
         process.kill()
         process.join()
         assert process.exitcode == -signal.SIGKILL and before.items() <= results().items()
