@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import shlex
 import warnings
 from collections.abc import Iterable
 from types import ModuleType
@@ -30,6 +31,12 @@ def listing(names: Iterable[object], most: int = 12) -> str:
     texts = [str(name) for name in names]
     rest = f" and {len(texts) - most} more" if len(texts) > most else ""
     return ", ".join(texts[:most]) + rest
+
+
+def typed(flag: str, *values: str) -> str:
+    """A flag with its values, as it can be pasted into a shell."""
+    text = ",".join(values)
+    return f"{flag}{'=' if text.startswith('-') else ' '}{shlex.quote(text)}"
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

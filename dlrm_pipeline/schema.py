@@ -20,7 +20,7 @@ MAX_LIST_LENGTH = 1_000
 # The forms that a column of each role can have in its source. The first is the default.
 FORMS = {
     "label": ("", "values", "threshold", "count", "rate"),
-    "dense": ("raw", "clipped", "logged", "amount", "amount-comma"),
+    "dense": ("raw", "clipped", "logged", "amount", "amount-comma", "duration"),
     "vector": ("",),
     "categorical": ("text", "hex", "ids"),
     "list": ("auto", "|", ",", ";", " ", "^"),

@@ -4,7 +4,7 @@ import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays, count_rows
 from dlrm_pipeline.encoding.encoder import Encoder
-from dlrm_pipeline.errors import listing, warn
+from dlrm_pipeline.errors import listing, typed, warn
 from dlrm_pipeline.schema import MISSING_ID, RARE_ID
 
 MIN_ROWS = 20
@@ -60,7 +60,7 @@ class ValueCounts:
         if names := self.emptied():
             warn(
                 f"These rows have no value in {listing(names)}, where the training rows had many. If that is filled in "
-                f"only after the outcome, the scores are wrong: preprocess with --ignore {','.join(names)} and train "
+                f"only after the outcome, the scores are wrong: preprocess with {typed('--ignore', *names)} and train "
                 "again."
             )
         if unseen := self.mostly_unseen():

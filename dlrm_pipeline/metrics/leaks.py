@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dlrm_pipeline.errors import typed
 from dlrm_pipeline.storage.dataset import DataReference
 
 _SUSPICIOUS_AUC = 0.995
@@ -19,7 +20,7 @@ def leak_warning(metrics: dict[str, Any], data: DataReference, importance: dict[
         return None
     leaks = [name for finding in data.findings if finding.kind == "leak" for name in finding.columns]
     if leaks:
-        remedy = f"The review of the data suspects {', '.join(leaks)}: preprocess with --ignore {','.join(leaks)}"
+        remedy = f"The review of the data suspects {', '.join(leaks)}: preprocess with {typed('--ignore', *leaks)}"
     elif importance:
         remedy = f"The model leans most on {next(iter(importance))}: if that is one, preprocess with --ignore"
     else:

@@ -88,7 +88,7 @@ def bind_columns(wanted: ColumnRequest, columns: tuple[str, ...], named: bool) -
 def _is_derived(column: Column) -> bool:
     if column.role == "dense":
         has_words = bool(column.missing) and bool(np.isinf(markers.numbers_of(column.missing)).any())
-        return has_words or column.form.startswith("amount")
+        return has_words or column.form.startswith(("amount", "duration"))
     return column.role != "categorical"
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from dlrm_pipeline.errors import typed
 from dlrm_pipeline.reading import peers
 from dlrm_pipeline.reading.binding import Binding, ColumnRequest
 from dlrm_pipeline.reading.source import NOT_A_NUMBER, Cells, RowProblem, Source
@@ -75,6 +76,11 @@ class Conversion:
         if column.role == "vector":
             numbers = vectors.to_numbers(self._text(column), column.width)
             description = f"is not a vector of {column.width} numbers"
+        elif column.form == "duration":
+            numbers, description = (
+                amounts.duration_seconds(self._text(column))[:, None],
+                "is not a duration like 1:09:55",
+            )
         elif column.form.startswith("amount"):
             decimal = source.decimal if source.options.decimal else "," if column.form == "amount-comma" else "."
             numbers = amounts.to_numbers(self._text(column), column.unit, decimal)[:, None]
@@ -91,10 +97,10 @@ class Conversion:
         keys, longer = lists.to_keys(self.texts[column.name], column, self.wanted.compose_accents)
         cells, items = ("lists", "items") if column.role == "list" else ("texts", "words")
         end, other_end = ("last", "first") if column.last else ("first", "last")
-        flag = f"--{column.role} {column.name}:MAX"
+        more, others = (typed(f"--{column.role}", f"{column.name}:MAX{end}") for end in ("", f":{other_end}"))
         self.cells.notes[
             f"{cells} in column {column.name} are longer than {column.max_length}, and keep their {end} {items}. When "
-            f"preprocessing, {flag} keeps more, and {flag}:{other_end} the {other_end}"
+            f"preprocessing, {more} keeps more, and {others} the {other_end}"
         ] += longer
         return keys
 

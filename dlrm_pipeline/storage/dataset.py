@@ -42,7 +42,7 @@ class Finding:
     """Something that the review of a dataset warns of."""
 
     kind: str
-    """`leak`, `role`, `few values kept`, `constant`, `duplicate`, `unseen` or `click rate`."""
+    """`leak`, `role`, `few values kept`, `constant`, `duplicate`, `unseen`, `click rate` or `total row`."""
     columns: tuple[str, ...]
     message: str
 

@@ -85,7 +85,7 @@ def test_held_out_rows_that_differ_from_the_training_rows(prepare, frame):
 def test_training_the_report_and_scoring_repeat_the_warning(prepare, fit, frame):
     name = "<i>paid_at"
     leaking = frame.assign(**{name: frame.when.where(frame.clicked == 1), "mobile": frame.ad_id > 5})
-    with pytest.warns(dp.PipelineWarning, match=f"AUC is 1.0000.*--ignore {name}"):
+    with pytest.warns(dp.PipelineWarning, match=f"AUC is 1.0000.*--ignore '{name}'"):
         run = fit(prepare(leaking), no_report=False, epochs=6)
     page = (run.path / "report.html").read_text()
     assert "Column &lt;i&gt;paid_at may leak" in page and "AUC is 1.0000" in page and name not in page

@@ -174,6 +174,7 @@ def test_values_tell_ids_from_amounts_where_names_do_not(prepare):
     ids = {
         "RESOURCE": drawn(random.integers(0, 300_000, 500)),
         "shuffled": drawn(np.arange(200)),
+        "or_unknown": np.where(random.random(rows) < 0.4, 0, drawn(random.integers(0, 10**6, 300))),
         "weather": random.integers(5060, 5069, rows),
         "205": random.integers(0, 10**6, rows),
         "customer": random.integers(0, 300, rows),
@@ -187,11 +188,12 @@ def test_values_tell_ids_from_amounts_where_names_do_not(prepare):
         "d": drawn(random.integers(1, 90, 30) * 100 - 1),
         "e": np.where(random.random(rows) < 0.9, 0, drawn(random.integers(100, 9000, 40))),
         "f": drawn(random.lognormal(7, 2.5, 200).astype(int)),
+        "sorted": np.sort(random.geometric(0.02, rows)),
         "even": random.integers(0, 300, rows),
     }
     data = prepare(pd.DataFrame(ids | amounts | {"label": np.arange(rows) % 2}))
     assert roles(data) == dict.fromkeys(ids, "categorical") | dict.fromkeys(amounts, "dense") | {"label": "label"}
-    assert [finding.columns for finding in data.findings if finding.kind == "role"] == [("even",)]
+    assert [finding.columns for finding in data.findings if finding.kind == "role"] == [("sorted",), ("even",)]
 
 
 def test_numbers_and_names_with_marks_in_them_are_not_lists(prepare):

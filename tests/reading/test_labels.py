@@ -39,10 +39,17 @@ def test_labels_that_count_as_no_by_default_are_counted(prepare):
 @pytest.mark.parametrize("skip", [False, True])
 @pytest.mark.parametrize(
     ("labels", "advice"),
-    [([0, 1, 2, 7], "--impressions.*'>=4'"), ([0, 0.25, 0.5], "--weight"), ([1, ""], "--positive 1")],
+    [
+        ([0, 1, 2, 7], "--impressions.*'>=4'"),
+        ([0, 0.25, 0.5], "--weight"),
+        ([1, ""], "--positive 1"),
+        ([1, 2], "--positive 2"),
+        ([0, 1] * 10 + [2], "--impressions"),
+        (["", 900], "'>0'"),
+    ],
 )
 def test_rows_are_never_dropped_for_an_outcome(prepare, labels, advice, skip):
-    with pytest.raises(dp.PipelineError, match=rf"line \d, column label.*{advice}") as error:
+    with pytest.raises(dp.PipelineError, match=rf"line \d+, column label.*{advice}") as error:
         prepare(log(labels * 5), skip_bad_rows=skip)
     assert "--skip-bad-rows" not in str(error.value)
 
@@ -105,7 +112,22 @@ def test_the_two_rows_of_a_count_stay_in_one_split(prepare, counted):
     assert pd.concat(parts).sort_index().tolist() == counted.shown.tolist()
 
 
-def test_a_rate_beside_its_counts_is_a_leak(prepare, counted):
-    with pytest.warns(dp.PipelineWarning, match="Column ctr may leak"):
-        data = prepare(counted.assign(ctr=(counted.label / counted.shown).round(3)), impressions="shown")
-    assert len(data.findings) == 1
+def test_a_reports_rate_cost_and_total_are_found(prepare, counted):
+    report = counted.assign(
+        shown=[f"{30 * count:,}" for count in counted.shown],
+        ctr=[f"{rate / 30:.3%}" for rate in counted.label / counted.shown],
+        cost=counted.label * np.random.default_rng(0).lognormal(0, 2, len(counted)),
+    )
+    report.loc[len(report)] = [0, "Total", 1.0, "350,000", 1000, "0.3%", 9.0]
+    with pytest.warns(dp.PipelineWarning):
+        data = prepare(report, impressions="shown", decimal="point", split_by="random")
+    assert [(one.kind, *one.columns) for one in data.findings] == [
+        ("leak", "ctr"),
+        ("leak", "cost"),
+        ("total row", "shown"),
+    ]
+
+
+def test_a_near_spelling_of_a_click_is_counted(prepare):
+    with pytest.warns(dp.PipelineWarning, match="2 rows have the label '>50K.'.*--positive '>50K,>50K.'"):
+        prepare(log([">50K", "<=50K", ">50K.", ">50K."]), positive=">50K", **AS_READ)

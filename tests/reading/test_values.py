@@ -1,3 +1,4 @@
+import shlex
 import unicodedata
 from datetime import UTC, datetime, timedelta
 
@@ -31,7 +32,7 @@ def test_every_way_to_write_a_time(prepare):
         *("%Y%m%d%H%M", "%Y%m%d%H%M%S", "%Y%m%d%H%M%S123", "%Y%m%d%H", "%Y%m%dT%H%M%SZ", "%Y.%m.%d %H:%M"),
         *("%m/%d/%y %I:%M %p", "%d.%m.%y %H:%M", "%d %b %Y %H:%M", "%B %d, %Y at %I:%M %p", "%d-%b-%y %H:%M:%S"),
         *("%a, %d %b %Y %H:%M:%S GMT", "%a %b %d %H:%M:%S +0000 %Y", "[%d/%b/%Y:%H:%M:%S +0000]", "%y-%m-%d %H:%M"),
-        "%y%m%d%H%M%S",
+        *("%y%m%d%H%M%S", "%Y-%m-%d %H"),
     ]
     columns = {f"time{index}": [one.strftime(form) for one in MOMENTS] for index, form in enumerate(formats)}
     seconds = np.array([moment.timestamp() for moment in MOMENTS], np.int64)
@@ -73,6 +74,21 @@ def test_amounts_lose_their_sign_or_unit(prepare):
         prepare(table(**columns, network="4G").assign(a="€5"), extend=data)
 
 
+def test_durations_versions_and_sparks_vectors(prepare):
+    frame = table(
+        date=["2024-03-04", "2024-03-05", "2024-03-05"],
+        time_on_site=["00:09:55", "1:00:01", ""],
+        app_ver=["1.1", "1.10", "1.1"],
+        features=["(3,[0,2],[1.0,0.5])", "[1.5,2.0,3.0]", "(3,[],[])"],
+    )
+    data = prepare(frame, **AS_READ)
+    expected = [[595, 1, 0, 0.5], [3601, 1.5, 2, 3], [np.nan, 0, 0, 0]]
+    np.testing.assert_array_equal(data.arrays["train"]["dense"], expected)
+    assert texts(data, "app_ver") == [["1.1"], ["1.10"], ["1.1"]]
+    with pytest.raises(dp.PipelineError, match=r"row 1, column features.*not a vector of 3"):
+        prepare(frame.assign(features="(3,[3],[1.0])"))
+
+
 def test_markers_are_missing_values(prepare):
     frame = table(
         a=[1.5, "void", -999, 2], b=[-999, 1, 2.5, 0], c=["void", "x", "y", "x"], d=["x|void", "0|y", "", "y"]
@@ -90,7 +106,10 @@ def test_a_usual_marker_is_read_as_missing_and_any_other_is_named(prepare):
     data = prepare(table(a=marked("?"), b=marked("#DIV/0!"), c=marked("inf"), d=marked("tbd")), **AS_READ)
     assert np.isnan(data.arrays["train"]["dense"]).sum(axis=0).tolist() == [5, 5, 5]
     doubts = [finding.message for finding in data.findings if finding.kind == "role"]
-    assert all(f"--missing '{one}'" in doubt for one, doubt in zip(("?", "#DIV/0!", "inf", "tbd"), doubts, strict=True))
+    assert all(
+        f"--missing {shlex.quote(one)}" in doubt
+        for one, doubt in zip(("?", "#DIV/0!", "inf", "tbd"), doubts, strict=True)
+    )
 
 
 def test_every_way_to_write_a_list(prepare):

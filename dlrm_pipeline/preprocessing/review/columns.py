@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dlrm_pipeline.errors import listing
+from dlrm_pipeline.errors import listing, typed
 from dlrm_pipeline.preprocessing.review.sample import SampledInput, inputs_of
 from dlrm_pipeline.schema import RARE_ID, Schema
 from dlrm_pipeline.storage.dataset import Finding
@@ -33,8 +33,8 @@ def find_few_values_kept(
     message = (
         f"{_subject(names, 'keeps', 'keep')} almost no values that come again: "
         f"{min(unseen_shares[name] for name in names):.0%} or more of those in new rows will have no id. If they are "
-        f"amounts, times, lists or words, say so with --dense, --time, --list or --text; if not, pass --ignore "
-        f"{','.join(names)}."
+        f"amounts, times, lists or words, say so with --dense, --time, --list or --text; if not, pass "
+        f"{typed('--ignore', *names)}."
     )
     return [Finding("few values kept", tuple(names), message)]
 
@@ -50,10 +50,12 @@ def find_redundant(schema: Schema, train: Split, inputs: list[SampledInput], ski
     checked = len(rows["labels"])
     where = "the training rows" if checked == train.rows else f"a sample of {checked:,} training rows"
     if names := _constant(inputs):
-        message = f"{_subject(names, 'is', 'are')} constant or empty in {where}. Pass --ignore {','.join(names)}."
+        message = f"{_subject(names, 'is', 'are')} constant or empty in {where}. Pass {typed('--ignore', *names)}."
         yield Finding("constant", tuple(names), message)
     for first, *copies in _duplicates(inputs):
-        message = f"{_subject(copies, 'duplicates', 'duplicate')} {first} in {where}. Pass --ignore {','.join(copies)}."
+        message = (
+            f"{_subject(copies, 'duplicates', 'duplicate')} {first} in {where}. Pass {typed('--ignore', *copies)}."
+        )
         yield Finding("duplicate", (first, *copies), message)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays
+from dlrm_pipeline.errors import typed
 from dlrm_pipeline.preprocessing.review.sample import SampledInput
 from dlrm_pipeline.storage.dataset import Finding
 
@@ -15,7 +16,7 @@ _NUMBER_BINS = 64
 
 
 def leak_finding(column: str, evidence: str) -> Finding:
-    remedy = f"Unless it is known before the outcome, pass --ignore {column}."
+    remedy = f"Unless it is known before the outcome, pass {typed('--ignore', column)}."
     return Finding("leak", (column,), f"Column {column} may leak the label: {evidence}. {remedy}")
 
 
@@ -38,22 +39,22 @@ def _evidence(sampled: SampledInput, clicked: np.ndarray, weights: np.ndarray, c
     classes = (("clicked", clicked, click_rate), ("unclicked", ~clicked, 1 - click_rate))
     rare = {word: own for word, own, rate in classes if rate < _COMMON_CLASS}
     for word, own in ({"clicked": clicked} | rare).items():
-        if share := _share_if_exclusive(sampled.filled, own, 0.01):
+        if share := share_if_exclusive(sampled.filled, own, 0.01):
             return f"it has a value only in {word} rows ({share:.0%} of them)"
     for word, own in rare.items():
-        if share := _share_if_exclusive(~sampled.filled, own, 0.05):
+        if share := share_if_exclusive(~sampled.filled, own, 0.05):
             return f"it is empty only in {word} rows ({share:.0%} of them)"
     if sampled.is_numeric and sampled.values.shape[1] > 1:
         return None
     if (accuracy := _accuracy(_binned(sampled, clicked, weights), clicked, weights)) >= _TELLING_ACCURACY:
         return f"it alone tells the label of {accuracy:.0%} of the rows"
     for word, own in rare.items():
-        if share := _share_if_exclusive(sampled.codes != np.bincount(sampled.codes[~own]).argmax(), own, 0.05):
+        if share := share_if_exclusive(sampled.codes != np.bincount(sampled.codes[~own]).argmax(), own, 0.05):
             return f"it departs from its usual value only in {word} rows ({share:.0%} of them)"
     return None
 
 
-def _share_if_exclusive(marked: np.ndarray, own: np.ndarray, least: float) -> float:
+def share_if_exclusive(marked: np.ndarray, own: np.ndarray, least: float) -> float:
     """The marked share of one class, if chance would mark many rows of the other class and next to none are."""
     count, others = np.count_nonzero(marked & own), np.count_nonzero(marked & ~own)
     share = count / np.count_nonzero(own)

@@ -11,6 +11,7 @@ from dlrm_pipeline.options.data import USUAL_MIN_COUNT
 from dlrm_pipeline.preprocessing.planning import Job
 from dlrm_pipeline.preprocessing.review.columns import find_few_values_kept, find_redundant
 from dlrm_pipeline.preprocessing.review.leaks import find_leaks
+from dlrm_pipeline.preprocessing.review.reports import find_restated_clicks, find_total_row
 from dlrm_pipeline.preprocessing.review.sample import both_classes, inputs_of
 from dlrm_pipeline.preprocessing.review.splits import find_shifts
 from dlrm_pipeline.schema import FIRST_ID, RARE_ID
@@ -49,6 +50,11 @@ def _findings(job: Job, manifest: Manifest, encoder: Encoder, splits: dict[str, 
     filled_rows = {name: share * train.rows for name, share in record.filled_shares.items()}
     unclicked, clicked = manifest.totals_before_downsampling("train")
     findings = list(find_leaks(inputs, rows, clicked / (unclicked + clicked)))
+    if schema.counts_clicks:
+        restated = [
+            one for one in find_restated_clicks(job.readers[0]) if all(one.columns != old.columns for old in findings)
+        ]
+        findings += [*restated, *find_total_row(manifest, splits)]
     findings += find_few_values_kept(schema, record.unseen_shares, filled_rows)
     findings += find_redundant(schema, train, inputs, {name for finding in findings for name in finding.columns})
     for name, given in (("val", job.val), ("test", job.test)):

@@ -7,7 +7,6 @@ from pathlib import Path
 from dlrm_pipeline.base.console import format_table
 from dlrm_pipeline.errors import PipelineError, suggestion
 from dlrm_pipeline.options.data import PreprocessOptions
-from dlrm_pipeline.preprocessing.review.leaks import leak_finding
 from dlrm_pipeline.preprocessing.roles import label, lists, names, numbers, times, vectors
 from dlrm_pipeline.preprocessing.roles.flags import Flag, role_flags
 from dlrm_pipeline.preprocessing.roles.guess import guess_role, with_markers
@@ -42,12 +41,7 @@ class Roles:
 
     @property
     def doubts(self) -> tuple[Finding, ...]:
-        doubts = [Finding("role", (name,), guess.doubt) for name, guess in self.chosen.items() if guess.doubt]
-        # The review sees the stored rows, where a raw row's clicks and impressions are no longer side by side.
-        if (schema := self.schema).counts_clicks and schema.weight:
-            leaks = label.restatements(schema.label, schema.weight.name, list(schema.scalars), self.sample)
-            doubts += [leak_finding(name, "it rises and falls with the clicks or their rate") for name in leaks]
-        return tuple(doubts)
+        return tuple(Finding("role", (name,), guess.doubt) for name, guess in self.chosen.items() if guess.doubt)
 
     def table(self) -> str:
         rows: list[list[str]] = []

@@ -2,8 +2,9 @@
 
 import dataclasses
 import re
+from collections.abc import Iterable
 
-from dlrm_pipeline.errors import listing
+from dlrm_pipeline.errors import listing, typed
 from dlrm_pipeline.preprocessing.roles import lists, names, numbers, times, vectors
 from dlrm_pipeline.preprocessing.roles.values import Guess, Values
 from dlrm_pipeline.reading.source import Source
@@ -43,9 +44,15 @@ def with_markers(guess: Guess, values: Values, markers: tuple[str, ...]) -> Gues
     share = values.share(markers.__contains__)
     doubt = (
         f"Column {values.name} holds {listing(map(repr, markers))} in {share:.1%} of its sampled values, which is read "
-        f"as missing. Confirm that with --missing '{','.join(markers)}', or pass --categorical {values.name}."
+        f"as missing. Confirm that with {_missing_flag(values.name, markers)}, or pass "
+        f"{typed('--categorical', values.name)}."
     )
     return Guess(dataclasses.replace(guess.column, missing=markers), guess.reason, f"{guess.doubt} {doubt}".strip())
+
+
+def _missing_flag(name: str, markers: Iterable[str]) -> str:
+    """A marker such as -- would be taken for a flag, unless the column's name comes before it."""
+    return typed("--missing", *(f"{name}={marker}" if marker.startswith("-") else marker for marker in markers))
 
 
 def _doubt_about_text(values: Values, source: Source) -> str:
@@ -55,13 +62,18 @@ def _doubt_about_text(values: Values, source: Source) -> str:
         if rest and rest.column.role == "dense":
             return (
                 f"Column {name} is read as categories, though it holds numbers except for {listing(map(repr, words))}. "
-                f"If that means no value, pass --missing '{','.join(words)}'; if not, pass --categorical {name}."
+                f"If that means no value, pass {_missing_flag(name, words)}; if not, pass "
+                f"{typed('--categorical', name)}."
             )
     has_units = len(words) >= 20 and values.mostly(numbers.has_unit, 0.6)
-    if has_units or (words and values.mostly(_AMOUNT_OR_DATE.fullmatch) and words[0].count(".") < 2):
+    words = [
+        cell for cell in words if numbers.has_unit(cell) or (_AMOUNT_OR_DATE.fullmatch(cell) and cell.count(".") < 2)
+    ]
+    if has_units or (words and values.mostly(_AMOUNT_OR_DATE.fullmatch)):
         return (
             f"Column {name} is read as categories, though values such as {words[0]!r} may be amounts or dates. If they "
-            f"are amounts in one unit, pass --dense {name}, and name any words among them with --missing. Save dates "
-            f"as in 2024-03-31 09:30. If they are categories, pass --categorical {name}."
+            f"are amounts in one unit, pass {typed('--dense', name)}, and name any words among them with "
+            "--missing. Save dates as in 2024-03-31 09:30. If they are categories, pass "
+            f"{typed('--categorical', name)}."
         )
     return ""

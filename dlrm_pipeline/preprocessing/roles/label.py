@@ -5,14 +5,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from dlrm_pipeline.errors import PipelineError, listing
+from dlrm_pipeline.errors import PipelineError, listing, typed
 from dlrm_pipeline.options.data import PreprocessOptions
 from dlrm_pipeline.preprocessing.roles.numbers import is_number
 from dlrm_pipeline.preprocessing.roles.sample import Sample
 from dlrm_pipeline.preprocessing.roles.values import Guess, Values
 from dlrm_pipeline.reading import naming
 from dlrm_pipeline.reading.source import FieldRequest, Source, is_valid_unicode
-from dlrm_pipeline.reading.values.labels import THRESHOLD, positive_values
+from dlrm_pipeline.reading.values.labels import THRESHOLD, bare_spelling, positive_values
 from dlrm_pipeline.reading.values.markers import composed_key
 from dlrm_pipeline.schema import Column
 
@@ -36,7 +36,7 @@ def label_by_position(source: Source, free: list[str], sample: Sample) -> Guess:
         others = [name for name in two_valued if name != free[0] and naming.looks_like_label(sample[name])]
         doubt = (
             f"{source.name} has no header, so {free[0]} is taken as the label, though {listing(others, 4)} could be "
-            f"one too. Pass --label {free[0]} to confirm it, or name the other with --label."
+            f"one too. Pass {typed('--label', free[0])} to confirm it, or name the other with --label."
         )
         return Guess(Column(free[0], "label"), "first column, two values", doubt if others else "")
     described = [f"{name} ({' or '.join(repr(cell[:20]) for cell in sorted({*sample[name]}))})" for name in two_valued]
@@ -64,29 +64,6 @@ def with_meaning(guess: Guess, sample: Sample, options: PreprocessOptions, has_w
     return Guess(Column(label.name, "label", "count"), reason, doubt) if options.impressions else guess
 
 
-def restatements(label: Column, impressions: str, names: list[str], sample: Sample) -> list[str]:
-    """Those of these numeric columns that rise and fall with the clicks or the click rate, as a report's CTR does."""
-
-    def numbers(name: str) -> np.ndarray:
-        return np.array([naming.as_number(cell.strip("$€£¥% ")) for cell in sample[name]])
-
-    sample.read([label.name, impressions, *names])
-    written, shown = numbers(label.name), numbers(impressions)
-    if len(written) != len(shown):
-        return []
-    with np.errstate(all="ignore"):
-        outcomes = written, written * shown if label.form == "rate" else written / shown
-    return [name for name in names if any(_rank_correlation(numbers(name), one) > 0.98 for one in outcomes)]
-
-
-def _rank_correlation(first: np.ndarray, second: np.ndarray) -> float:
-    known = np.isfinite(first) & np.isfinite(second) if len(first) == len(second) else np.zeros(0, bool)
-    if known.sum() < 30:
-        return 0.0
-    ranks = [np.searchsorted(np.sort(values[known]), values[known]) for values in (first, second)]
-    return abs(float(np.corrcoef(ranks)[0, 1])) if all(one.any() for one in ranks) else 0.0
-
-
 def _with_positive(guess: Guess, sample: Sample, positive: str) -> Guess:
     if not is_valid_unicode(positive) or not positive.strip(", "):
         raise PipelineError(f"--positive {positive!r} is empty or is not valid Unicode. Type it again.")
@@ -109,8 +86,9 @@ def _with_positive(guess: Guess, sample: Sample, positive: str) -> Guess:
         doubt = f"--positive names {_quoted(absent)}, which never occurs in column {name}. It holds {_quoted(keys)}."
         if absent == clicks:
             raise PipelineError(f"{doubt} Name one or more of those.")
-    elif alike := [cell for cell in others if cell.lower() in map(str.lower, clicks)]:
-        doubt = f"The label {alike[0]!r} counts as no click. If it is one, pass --positive '{positive},{alike[0]}'."
+        # A second spelling may be meant for the held-out files.
+        if all(bare_spelling(value) in map(bare_spelling, {*clicks} - {*absent}) for value in absent):
+            doubt = guess.doubt
     return Guess(label, f"{guess.reason}; no click: {_quoted(others, 4)}", doubt)
 
 

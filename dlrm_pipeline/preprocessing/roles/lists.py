@@ -7,6 +7,7 @@ from itertools import islice
 
 import numpy as np
 
+from dlrm_pipeline.errors import typed
 from dlrm_pipeline.preprocessing.roles.values import Guess, Values
 from dlrm_pipeline.preprocessing.roles.vectors import ONE_NUMBER, holds_fractions
 from dlrm_pipeline.reading.values import lists
@@ -131,7 +132,7 @@ def guess_list(values: Values, commas_are_decimal: bool) -> Guess | None:
             if split.mixes_both_ways():
                 doubt = (
                     f"Column {values.name} is read as numbers with a decimal comma, though its cells may be pairs of "
-                    f"ids. If they are, pass --list {values.name}:2; if not, pass --decimal comma."
+                    f"ids. If they are, pass {typed('--list', values.name + ':2')}; if not, pass --decimal comma."
                 )
                 return Guess(Column(values.name, "dense"), "numbers", doubt)
     return None
@@ -141,7 +142,7 @@ def _list_guess(values: Values, separator: str) -> Guess:
     column, name = list_column(values, separator), values.name
     doubt = (
         f"Column {name} holds lists of fractions that differ in length, so each number is read as a category. Pad "
-        f"them to one length and pass --vector {name}, or pass --ignore {name}."
+        f"them to one length and pass {typed('--vector', name)}, or pass {typed('--ignore', name)}."
     )
     return Guess(column, "lists", doubt if holds_fractions(values) else "")
 

@@ -8,7 +8,7 @@ _CODE_WORDS = re.compile(
     r"|device|user|item|ad|sku|weekday|sparse|c|uid|adgroup|[a-z]+(?<!pa)(?<!val)(?<!b)id"
     r"|customer|client|member|visitor|account|buyer|seller|merchant|vendor|supplier|shop|store|product|offer|coupon"
     r"|article|video|movie|song|track|album|artist|author|creator|owner|query|keyword|topic|tag|genre|cate|placement|banner|domain"
-    r"|exchange|adexchange|network|carrier|browser|platform|language|province|state|district|occupation|department"
+    r"|exchange|adexchange|network|carrier|browser|platform|language|province|state|district|department|session"
 )
 _AMOUNT_WORDS = re.compile(
     r"i|int|dense|n|num|number|count|cnt|total|sum|mean|avg|price|cost|bid|amount|age|rate|ratio|score|ctr"
@@ -43,6 +43,10 @@ def _has(pattern: re.Pattern[str], words: list[str]) -> bool:
 
 def hints_at_time(name: str) -> bool:
     return _has(_TIME_WORDS, _words(name))
+
+
+def hints_at_version(name: str) -> bool:
+    return _words(name)[-1] in ("version", "ver", "osv", "sdk", "build")
 
 
 def mentions_a_code(name: str) -> bool:

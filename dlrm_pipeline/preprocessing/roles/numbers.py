@@ -6,10 +6,11 @@ from collections import Counter
 
 import numpy as np
 
+from dlrm_pipeline.errors import typed
 from dlrm_pipeline.preprocessing.roles import names
 from dlrm_pipeline.preprocessing.roles.values import Guess, Values
 from dlrm_pipeline.reading import naming
-from dlrm_pipeline.reading.values.amounts import GROUP_MARKS, SPACES
+from dlrm_pipeline.reading.values.amounts import DURATION, GROUP_MARKS, SPACES
 from dlrm_pipeline.reading.values.decimals import detect_decimal
 from dlrm_pipeline.schema import Column
 
@@ -46,6 +47,14 @@ def guess_number(values: Values, named: bool) -> Guess | None:
     dense, category = Column(name, "dense"), Column(name, "categorical")
     if any(map(_ID_DIGITS.fullmatch, numbers)) and values.mostly(INTEGER.fullmatch):
         return Guess(category, "digits with leading zeros, or too long for amounts")
+    if names.hints_at_version(name):
+        return Guess(category, "named as a version")
+    if len(numbers) <= 30 and (
+        merged := [cell for cell in numbers if re.fullmatch(r"\d+\.[1-9]", cell) and f"{cell}0" in numbers]
+    ):
+        remedy = f"If they are versions, pass {typed('--categorical', name)}."
+        doubt = f"Column {name} is read as amounts, so {merged[0]} and {merged[0]}0 are one value. {remedy}"
+        return Guess(dense, "numbers", doubt)
     hint = names.hinted_role(name) if named else None
     if hint == "dense" or max(map(len, numbers)) > 30 or not all(map(INTEGER.fullmatch, numbers)):
         return Guess(dense, "numbers")
@@ -57,10 +66,10 @@ def guess_number(values: Values, named: bool) -> Guess | None:
     if reason := _sign_of_ids(counts):
         return Guess(category, reason)
     doubt = (
-        f"Column {name} is read as amounts, though its whole numbers repeat and are spread evenly, as ids are. If they "
-        f"are ids, pass --categorical {name}; if not, pass --dense {name}."
+        f"Column {name} is read as amounts, though its whole numbers repeat, and are sorted or spread evenly, as ids "
+        f"are. If they are ids, pass {typed('--categorical', name)}; if not, pass {typed('--dense', name)}."
     )
-    return Guess(dense, "numbers", doubt if _is_spread_evenly(counts) else "")
+    return Guess(dense, "numbers", doubt if _is_spread_evenly(counts) or _is_sorted(counts) else "")
 
 
 def _sign_of_ids(counts: Counter[int]) -> str | None:
@@ -88,7 +97,9 @@ def _looks_measured(counts: Counter[int]) -> bool:
         for own in ([value for value in counts if value % 5 == rest] for rest in (0, 4))
     )
     is_skewed = sizes[len(sizes) // 2] < sizes[len(sizes) * 9 // 10] / 8
-    return is_rounded or is_skewed or counts[0] > 0.3 * total or _FIRST_YEAR <= sizes[0] <= sizes[-1] <= _LAST_YEAR
+    # Among large numbers, 0 may be the id of all that is unknown.
+    is_often_zero = counts[0] > 0.3 * total and sizes[len(sizes) // 2] < 50_000
+    return is_rounded or is_skewed or is_often_zero or _FIRST_YEAR <= sizes[0] <= sizes[-1] <= _LAST_YEAR
 
 
 def _is_scattered(counts: Counter[int]) -> bool:
@@ -101,6 +112,11 @@ def _is_scattered(counts: Counter[int]) -> bool:
     equal = sum(counts[value] * (counts[value] - 1) for value in compared)
     adjacent = sum(counts[value] * (counts[value - step] + counts[value + step]) / 2 for value in compared)
     return sum(counts[value] > 1 for value in compared) >= 3 and equal > 2.5 * adjacent + 20
+
+
+def _is_sorted(counts: Counter[int]) -> bool:
+    """Like the user ids of a log that is ordered by user. A Counter keeps the order in which its values first came."""
+    return 10 <= len(counts) < counts.total() / 1.5 and list(counts) == sorted(counts) and max(counts) > 31
 
 
 def _is_spread_evenly(counts: Counter[int]) -> bool:
@@ -118,6 +134,8 @@ def has_unit(cell: str) -> bool:
 
 def dense_column(values: Values, decimal: str | None) -> Column:
     """For --dense. A few cells with a unit among plain numbers are bad rows, unless the unit is a usual one."""
+    if values.mostly(re.compile(DURATION).fullmatch, 0.5):
+        return Column(values.name, "dense", "duration")
     any_unit = not values.mostly(is_number, 0.95)
     return amount_column(values, decimal, any_unit) or Column(values.name, "dense")
 

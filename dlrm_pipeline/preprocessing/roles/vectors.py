@@ -6,8 +6,8 @@ from itertools import islice
 
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.preprocessing.roles.values import Guess, Values
-from dlrm_pipeline.reading.values.vectors import ENCLOSING, SEPARATOR
-from dlrm_pipeline.schema import Column
+from dlrm_pipeline.reading.values.vectors import ENCLOSING, SEPARATOR, SPARK_SPARSE
+from dlrm_pipeline.schema import MAX_COLUMNS, Column
 
 _FLOAT = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|nan|null|none)", re.IGNORECASE)
 # Such as 1.234,5 or 1 234.5, which could also be split in two.
@@ -30,7 +30,20 @@ def _vector_rows(values: Values) -> list[list[str]]:
     return [row for row in rows if len(row) == width] if count >= 0.95 * len(cells) else []
 
 
+def _spark_vector(values: Values) -> Column | None:
+    if not (found := next(filter(None, map(re.compile(SPARK_SPARSE).match, islice(values.counts, 200))), None)):
+        return None
+    if (width := int(found["width"])) > MAX_COLUMNS:
+        raise PipelineError(
+            f"Column {values.name} holds Spark's sparse vectors of {width:,} numbers, over the limit of "
+            f"{MAX_COLUMNS:,}. Save the columns that they were made from, or save them as libsvm text."
+        )
+    return Column(values.name, "vector", width=width)
+
+
 def guess_vector(values: Values) -> Guess | None:
+    if column := _spark_vector(values):
+        return Guess(column, "Spark's vectors")
     rows = _vector_rows(values)
     if not rows or values.mostly(ONE_NUMBER.fullmatch) or (len(rows[0]) < 2 and values.example[0] != "["):
         return None
@@ -43,6 +56,8 @@ def guess_vector(values: Values) -> Guess | None:
 
 def vector_column(values: Values) -> Column:
     """For --vector. Rows of another length than the commonest are reported when they are read."""
+    if column := _spark_vector(values):
+        return column
     widths = Counter(len(row) for cell in islice(values.counts, 200) if (row := _numbers_in(cell)))
     if not widths:
         raise PipelineError(f"Column {values.name} is empty, so --vector cannot tell its length. Pass --ignore for it.")

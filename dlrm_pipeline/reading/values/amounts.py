@@ -1,4 +1,4 @@
-"""Numbers that are written with a currency sign, a unit or spaces between their thousands."""
+"""Numbers that are written with a currency sign, a unit or spaces between their thousands, and durations."""
 
 import re
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 SPACES = " \u00a0\u202f"
+DURATION = r"(?:(?P<hours>\d{1,6}):)?(?P<minutes>\d{1,6}):(?P<seconds>[0-5]\d(?:\.\d+)?)"
 GROUP_MARKS = SPACES + "'\u2019"
 
 
@@ -25,6 +26,18 @@ def bare_text(array: Any, unit: str) -> Any:
     for pattern, replacement in edits:
         text = pc.replace_substring_regex(text, pattern, replacement)
     return text
+
+
+def duration_seconds(array: Any) -> np.ndarray:
+    """Of h:mm:ss, m:ss or a plain number of seconds. Missing and bad values are as in `to_numbers`."""
+    import pyarrow.compute as pc
+
+    from dlrm_pipeline.reading.values import arrow
+
+    text = pc.utf8_trim_whitespace(arrow.as_text(array))
+    found = pc.extract_regex(text, f"^{DURATION}$")
+    hours, minutes, seconds = (np.nan_to_num(arrow.to_numbers(part)) for part in found.flatten())
+    return np.where(np.asarray(found.is_valid()), 3600 * hours + 60 * minutes + seconds, arrow.to_numbers(text))
 
 
 def to_numbers(array: Any, unit: str, decimal: str) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline.errors import PipelineError, listing
+from dlrm_pipeline.errors import PipelineError, listing, typed
 from dlrm_pipeline.reading import naming
 from dlrm_pipeline.reading.source import Source
 from dlrm_pipeline.reading.values import amounts
@@ -31,6 +31,10 @@ def positive_values(label: Column) -> list[str]:
     assert label.positive is not None
     values = label.positive.split(",") if label.form == "values" else [label.positive]
     return [value.strip() for value in values if value.strip()]
+
+
+def bare_spelling(value: str) -> str:
+    return value.strip(" .!'\"").casefold()
 
 
 def _is_in(keys: np.ndarray, known: list[int]) -> np.ndarray:
@@ -102,9 +106,16 @@ class _YesOrNo(LabelRule):
         if not naming.present(list(unfit)):
             click = next((cell for cell in seen if keys[cell] in self.positives), "1")
             has_negatives = any(key in self.negatives for key in keys.values())
-            return f"If a row with no label was not clicked, pass --positive {click}", has_negatives
+            return f"If a row with no label was not clicked, pass {typed('--positive', click)}", has_negatives
         numbers = [naming.as_number(cell) for cell in naming.present(list(unfit))]
         is_rare = unfit.total() < 0.1 * seen.total()
+        if len(seen) == 2 and all(map(str.isdecimal, seen)):
+            return (
+                f"The column has two values: name the click, as in {typed('--positive', max(seen, key=float))}",
+                False,
+            )
+        if "" in seen and seen[""] > 0.2 * seen.total() and all(number > 0 for number in numbers):
+            return "If any number means a click, and an empty label none, pass --positive '>0'", False
         if all(0 < number < 1 for number in numbers):
             remedy = "For click rates, name the column of their impressions with --weight, or pass --positive '>0'"
             return remedy, is_rare
@@ -112,7 +123,7 @@ class _YesOrNo(LabelRule):
             return (
                 "For counts of clicks, pass --impressions COL, or --positive '>0' if a row is one impression. For "
                 "ratings, pass a threshold such as --positive '>=4'"
-            ), is_rare
+            ), is_rare and 2 not in numbers
         values = listing((repr(cell[:30]) for cell, _ in seen.most_common()), 8)
         return f"The column holds {values}. Name those that mean a click with --positive", True
 
@@ -143,9 +154,20 @@ class _NamedValues(LabelRule):
             *(key_of(one, source.decimal) for one in others.values()),
         ]
         self.empty_is_usual, self.has_two_values = not others, len(others) == 1
+        clicks = positive_values(label)
+        spellings = {
+            *others.values(),
+            *(way for one in clicks for way in (f"{one}.", one.lower(), one.title(), one.upper())),
+        }
+        near = [one for one in sorted(spellings) if bare_spelling(one) in map(bare_spelling, clicks)]
+        self.near_spellings = {composed_key(one): one for one in near if composed_key(one) not in self.positives}
 
     def apply(self, cells: Any, weights: Any, notes: Counter[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         clicked, empty = _is_in(cells, self.positives), cells == 0
+        for key, spelling in self.near_spellings.items():
+            remedy = typed("--positive", *positive_values(self.label), spelling)
+            near = f"rows have the label {spelling!r}, and count as not clicked. If it means a click, pass {remedy}"
+            notes[near] += int(np.count_nonzero(cells == np.uint64(key)))
         if self.has_two_values:
             third = f"rows have a third label value, and count as not clicked: only {self.label.positive} is a click"
             notes[third] += int(np.count_nonzero(~(clicked | empty | _is_in(cells, self.negatives))))

@@ -22,7 +22,7 @@ _PADDED_DATE = r"(?P<month>0[1-9]|1[0-2])(?P<day>0[1-9]|[12]\d|3[01])"
 _COMPACT_DATE, _HOUR = rf"(?P<year>(?:19|20)\d\d){_PADDED_DATE}", r"(?P<hour>[01]\d|2[0-3])"
 # These must mean the same to Python's `re` and to Arrow's RE2.
 PATTERNS = {
-    "iso": [rf"{_LONG_YEAR}[-/.]{_MONTH}[-/.]{_DAY}{_THEN_CLOCK}"],
+    "iso": [rf"{_LONG_YEAR}[-/.]{_MONTH}[-/.]{_DAY}{_THEN_CLOCK}", rf"{_LONG_YEAR}-{_MONTH}-{_DAY}[T ]{_HOUR}"],
     "day-first": [rf"{_DAY}[-/.]{_MONTH}[-/.]{_YEAR}{_THEN_CLOCK}"],
     "month-first": [rf"{_MONTH}[-/]{_DAY}[-/]{_YEAR}{_THEN_CLOCK}"],
     "year-first": [rf"(?P<year>\d\d)[-/.]{_MONTH}[-/.]{_DAY}{_THEN_CLOCK}"],
