@@ -139,6 +139,20 @@ def test_a_field_of_many_features_keeps_each_name_and_value(prepare):
     assert data.encoder.table_sizes == [52]
 
 
+def test_sums_that_say_nothing_new_are_left_out(prepare):
+    rows = (f"{n % 2} 0:{n}:0.5 1:{n}:{n + 2} 2:{n}:{n + 2} 3:{n}:{n + 3}\n" for n in range(50))
+    assert prepare("".join(rows)).schema.dense == ("field_1 (sum)", "field_3 (sum)")
+
+
+def test_a_value_that_is_named_like_an_id_is_pointed_out(prepare):
+    text = "1 |u uid:709666 bid:2\n-1 |u uid:1085162 bid:3\n"
+    with pytest.warns(dp.PipelineWarning) as caught:
+        prepare(text, **AS_READ)
+        assert prepare(text, categorical="u:uid", **AS_READ).encoder.counts("u:uid").tolist() == [0, 0, 1, 1]
+    (said,) = (str(warning.message) for warning in caught if "named like an id" in str(warning.message))
+    assert "--categorical u:uid" in said
+
+
 def test_values_that_get_no_column_are_counted_and_can_be_asked_for(prepare):
     text = "".join(f"{n % 2} 0:{n + 2} {n + 1}:0.5 {n + 2}:0.25\n" for n in range(1100))
     with pytest.warns(dp.PipelineWarning, match="1,098 rows have unequal values in features.*--dense features:NAME"):

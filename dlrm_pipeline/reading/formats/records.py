@@ -1,6 +1,7 @@
 """Nested dicts as rows, whether they come from JSON or from Python: the key `b` under `a` is the column `a.b`."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from dlrm_pipeline.errors import PipelineError
@@ -28,12 +29,12 @@ def flattened(found: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Ite
 
 def flat_rows(rows: Sequence[Mapping[Any, Any]], known: Sequence[Column]) -> Sequence[Mapping[Any, Any]]:
     """A known column below a key that the rows have is missing where they lack it, as under an object that is None."""
-    has_objects = any(
-        isinstance(value[0] if isinstance(value, list) and value else value, dict)
-        for row in rows
-        for value in row.values()
-    )
-    keys = {key for row in rows for key in row}
+    values = list(chain.from_iterable(row.values() for row in rows))
+    kinds = set(map(type, values))  # Several times faster than a test of each value, and this is on a request's path.
+    if list in kinds:
+        kinds |= {type(value[0]) for value in values if type(value) is list and value}
+    has_objects = any(issubclass(kind, dict) for kind in kinds)
+    keys = set().union(*rows) if any("." in column.name for column in known) else set()
     below = [column.name for column in known if column.name not in keys and column.name.partition(".")[0] in keys]
     if not has_objects and not below:
         return rows

@@ -1,5 +1,6 @@
 """Choosing the columns of sparse text from a pass over all its rows. sparse.py says what their names mean."""
 
+import zlib
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -27,6 +28,9 @@ class _Group:
     arrangement: Arrangement = field(default_factory=Arrangement)
     plain_arrangement: Arrangement = field(default_factory=Arrangement)
     uneven: bool = False
+    sums: set[float] = field(default_factory=set)
+    """Some of the sums of a row's values, enough to tell whether they vary."""
+    sums_checksum: int = 0
 
     @classmethod
     def of(cls, features: Features, name: str, rows: int) -> "_Group":
@@ -35,7 +39,10 @@ class _Group:
         names = set(pc.unique(plain.names)[:_MAX_COUNTED].to_pylist())
         arrangement = Arrangement.of(features, name, rows)
         plain_arrangement = Arrangement.of(plain, name, rows) if valued else arrangement
-        return cls(valued, names, arrangement, plain_arrangement, bool(valued and features.uneven_rows))
+        uneven = bool(valued and features.uneven_rows)
+        sums = np.bincount(features.rows, features.values, rows)
+        extremes = {float(extreme(sums[features.rows])) for extreme in (np.min, np.max)}
+        return cls(valued, names, arrangement, plain_arrangement, uneven, extremes, zlib.crc32(sums.data))
 
     def add(self, other: "_Group") -> None:
         self.valued.update(other.valued)
@@ -46,8 +53,11 @@ class _Group:
         self.arrangement.add(other.arrangement)
         self.plain_arrangement.add(other.plain_arrangement)
         self.uneven |= other.uneven
+        self.sums |= other.sums if len(self.sums) < 2 else set()
+        self.sums_checksum = hash((self.sums_checksum, other.sums_checksum))
 
-    def columns(self, name: str, rows: int, asked: set[str]) -> list[Column]:
+    def columns(self, name: str, rows: int, asked: set[str], earlier_sums: set[int]) -> list[Column]:
+        """`earlier_sums` holds the checksums of other groups' sums that the model gets, and gains this one's."""
         if len(self.valued) <= (_MAX_NUMBERS if self.uneven else _MAX_NUMBERS_IF_EVEN):
             numbers = asked | set(self.valued)
         else:
@@ -63,7 +73,14 @@ class _Group:
         else:
             length = min(others.longest, MAX_LIST_LENGTH)
             columns.append(Column(name, "list", max_length=length) if length > 1 else Column(name, "categorical"))
-        return columns + [Column(name + SUM_SUFFIX, "dense")] * has_sum
+        if not has_sum:
+            return columns
+        if numbers:
+            return [*columns, Column(name + SUM_SUFFIX, "dense")]
+        # In normalised rows the sums are constant, or the same in every field.
+        is_redundant = len(self.sums) == 1 or self.sums_checksum in earlier_sums
+        earlier_sums.add(self.sums_checksum)
+        return [*columns, Column(name + SUM_SUFFIX, "ignore" if is_redundant else "dense")]
 
 
 @dataclass
@@ -90,7 +107,8 @@ class Survey:
     def columns(self, asked: Collection[str]) -> list[Column]:
         """A feature that `asked` names, as in `ad:price`, gets a column of its own in any case."""
         columns = [Column(name, role) for name, (role, _) in LEADING.items() if name in self.leading]
+        earlier_sums: set[int] = set()
         for name in sorted(self.groups, key=natural_order):
             features = {column.removeprefix(f"{name}:") for column in asked if column.startswith(f"{name}:")}
-            columns += self.groups[name].columns(name, self.rows, features)
+            columns += self.groups[name].columns(name, self.rows, features, earlier_sums)
         return columns

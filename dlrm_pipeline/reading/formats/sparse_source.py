@@ -1,5 +1,7 @@
 """Sparse text as a source. sparse.py says what the names of its columns mean."""
 
+import re
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -19,13 +21,21 @@ from dlrm_pipeline.reading.values.arrow import TEXT
 from dlrm_pipeline.schema import Column
 
 _SURVEY_ROWS = 8192
+_NAMED_AS_ID = re.compile(r"(?i:[:_.-](?:[uicps]|user|item|ad|site|app|device|campaign)?id|[:_.-]code)$|[a-z]I[dD]$")
 _SHORT_ROWS = "rows have fewer features than each training row had, so some may be read as those of another field"
 
 
 def open_sparse(files: Sequence[tuple[LineFile, Parser]], request: OpenRequest) -> list[Source]:
     """Every file gets the same columns: the schema's if there is one, and else those that all the rows need."""
     columns = _known_columns(files, request) or _surveyed_columns(files, request)
-    return [SparseSource(lines, parser, columns, request.options) for lines, parser in files]
+    sources: list[Source] = [SparseSource(lines, parser, columns, request.options) for lines, parser in files]
+    sources[0].notes = tuple(
+        f"Column {column.name} is read as amounts, as the format defines, though it is named like an id. If it holds "
+        f"ids, pass --categorical {shlex.quote(column.name)}; if not, pass --dense {shlex.quote(column.name)}."
+        for column in columns
+        if column.role == "dense" and _NAMED_AS_ID.search(column.name) and column.name not in request.expected
+    )
+    return sources
 
 
 def _group_of(column: str) -> str:
