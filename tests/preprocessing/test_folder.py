@@ -8,6 +8,8 @@ import resource
 import shutil
 import signal
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from distributed import Client, LocalCluster, WorkerPlugin
@@ -112,6 +114,8 @@ def test_the_bytes_are_the_same_in_memory_on_the_disk_and_when_memory_runs_out(p
     monkeypatch.setattr(shuffle, "BUCKET_BYTES", 1)
     monkeypatch.setattr(shuffle, "MIN_READ_BYTES", 1)
     monkeypatch.setattr(MemorySource, "estimated_rows", lambda _: 1)
+    # A task runs only when its result is asked for, so memory that is given back too early is always missed.
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", lambda _, task: SimpleNamespace(result=task, cancel=bool))
     options = {"weight": "w", "keep": "site", "split_by": "time", "keep_negatives": 0.9, "chunk_size": 100_000}
     folders, writes = [], []
     for megabytes in (0, 1, 100):
