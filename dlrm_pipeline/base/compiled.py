@@ -5,7 +5,6 @@ checks bounds: text buffers carry `PADDING` spare bytes, so that a wide load at 
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
@@ -14,6 +13,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from dlrm_pipeline.base import kernel_cache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 PADDING = 128
@@ -29,24 +30,9 @@ def kernel(function: Function) -> Function:
         dispatcher = numba.njit(cache=True, **_SETTINGS)(function)
     except RuntimeError:  # No folder for the cache is writable, as in a read-only container.
         return cast(Function, numba.njit(**_SETTINGS)(function))
-    _load_without_compiler(dispatcher)
+    kernel_cache.load_without_compiler(dispatcher)
+    kernel_cache.watch_called_files(dispatcher)
     return cast(Function, dispatcher)
-
-
-def _load_without_compiler(dispatcher: Any) -> None:
-    """Before numba loads a cached function it imports its whole compiler, and SciPy, for about 0.3 s.
-
-    That sets up its runtime, which kernels do not use. With a numba whose cache is built otherwise, nothing changes.
-    """
-    cache: Any = getattr(dispatcher, "_cache", None)
-    if not hasattr(cache, "_load_overload"):
-        return
-
-    def load_overload(signature: Any, context: Any) -> Any:
-        with suppress(OSError):
-            return cache._load_overload(signature, context)
-
-    cache.load_overload = load_overload
 
 
 def inline(function: Function) -> Function:
