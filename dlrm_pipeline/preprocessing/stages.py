@@ -124,11 +124,16 @@ class Stages:
                 f"The training rows hold one class only: {'all' if clicks[TRAIN] else 'none'} of them are clicks, so "
                 "a model can learn nothing. Check --label and --positive, or pass --split-by random if rows are sorted."
             )
-        for split in (VAL, TEST):
+        for split, given in ((VAL, self.job.val), (TEST, self.job.test)):
             if rows[split] and clicks[split] in (0, rows[split]):
+                remedy = (
+                    f"Check the labels in --{SPLITS[split]}, and --positive"
+                    if given
+                    else "If the rows are sorted by label, pass --split-by random"
+                )
                 warn(
-                    f"The {rows[split]:,} {SPLITS[split]} rows hold one class only, so they cannot judge a model. If "
-                    "the rows are sorted by label, pass --split-by random."
+                    f"The {rows[split]:,} {SPLITS[split]} rows hold one class only, so they cannot judge a model. "
+                    f"{remedy}."
                 )
         for split, share in enumerate(self.job.rule.shares):
             if share and not rows[split]:

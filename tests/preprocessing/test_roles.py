@@ -61,6 +61,7 @@ def test_avazus_layout_needs_no_flags(prepare, fit):
         codes + hashes, "categorical"
     )
     assert data.encoder.keys("hour.weekday").tolist() == [ord("1")]  # 21 October 2014 was a Tuesday.
+    assert not [finding for finding in data.findings if finding.kind == "leak"]
     assert fit(data).metrics["test"]["rows"] == 40
 
 
