@@ -92,7 +92,7 @@ def test_the_docs_name_only_flags_and_pages_that_exist():
         assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text)), page
         for target, anchor in re.findall(r"\]\(([^)#]*)#([^)]+)\)", text):
             headings = re.findall(r"^#+ (.+)", (page.parent / target if target else page).read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)
+            assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], (page, anchor)
         if page.stem not in (
             "moving-in",
             "speed",
