@@ -1,6 +1,7 @@
 """Arrays in files, read and written by position."""
 
 import io
+import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,6 +13,14 @@ from dlrm_pipeline.errors import PipelineError
 
 Arrays = dict[str, np.ndarray]
 """Some rows, as an array for each name in `Schema.arrays`. Unlabelled rows have the model's inputs only."""
+FLOATS_PER_LINE = 16
+
+
+def aligned_zeros(*shape: int) -> np.ndarray:
+    """float32, starting on a cache line. NumPy asks for huge pages, which make random reads faster."""
+    memory = np.zeros(math.prod(shape) + FLOATS_PER_LINE, np.float32)
+    start = -memory.ctypes.data % (4 * FLOATS_PER_LINE) // 4
+    return memory[start : start + math.prod(shape)].reshape(shape)
 
 
 def count_rows(arrays: Arrays) -> int:

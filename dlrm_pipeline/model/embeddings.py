@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dlrm_pipeline.base.arrays import aligned_zeros
 from dlrm_pipeline.model.architecture import Architecture, Table
 from dlrm_pipeline.model.uniform import fill_uniform
 from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID
@@ -64,10 +65,7 @@ class TableGroup(nn.Module):
 def _allocate(rows: int, width: int, device: torch.device) -> Tensor:
     if device.type != "cpu":
         return torch.empty(rows, width, device=device)
-    # NumPy asks for huge pages, which make random lookups faster. Rows start on cache lines.
-    memory = np.empty(rows * width + 16, np.float32)
-    start = -memory.ctypes.data % 64 // 4
-    return torch.from_numpy(memory[start : start + rows * width]).view(rows, width)
+    return torch.from_numpy(aligned_zeros(rows, width))
 
 
 class Lookup:

@@ -17,12 +17,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dlrm_pipeline.base.arrays import aligned_zeros
 from dlrm_pipeline.base.compiled import kernel
 from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.training.cpu import inputs, tiles, weights
 from dlrm_pipeline.training.cpu.interactions import DotScratch
 from dlrm_pipeline.training.cpu.layers import Tile
-from dlrm_pipeline.training.cpu.layout import DOT, Layout, aligned_zeros, lay_out
+from dlrm_pipeline.training.cpu.layout import DOT, Layout, lay_out
 from dlrm_pipeline.training.cpu.simd import at
 from dlrm_pipeline.training.cpu.team import ARRIVALS, FOREVER, NEXT_TASK, STEPS_BEGUN, Team, fetch_and_add, wait_for
 from dlrm_pipeline.training.optim.rows_numba import RowScratch, RowSettings, RowState, row_state, update_rows

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
+from dlrm_pipeline.base.arrays import FLOATS_PER_LINE
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.training.cpu.products import SPARE_ROWS
 from dlrm_pipeline.training.cpu.simd import PANEL_WIDTH
@@ -16,7 +17,6 @@ from dlrm_pipeline.training.optim.dense import FlatParameters
 
 CONCAT, DOT, CROSS = range(3)
 NO_BIAS = -1
-FLOATS_PER_LINE = 16
 
 
 class Matrix(NamedTuple):
@@ -74,13 +74,6 @@ class Layout(NamedTuple):
 
 def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
-
-
-def aligned_zeros(*shape: int) -> np.ndarray:
-    """float32, starting on a cache line."""
-    memory = np.zeros(int(np.prod(shape)) + FLOATS_PER_LINE, np.float32)
-    start = -memory.ctypes.data % (4 * FLOATS_PER_LINE) // 4
-    return memory[start : start + len(memory) - FLOATS_PER_LINE].reshape(shape)
 
 
 class _Space:

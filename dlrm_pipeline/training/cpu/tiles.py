@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dlrm_pipeline.base.arrays import FLOATS_PER_LINE
 from dlrm_pipeline.base.compiled import inline, prefetch
 from dlrm_pipeline.schema import MISSING_ID
 from dlrm_pipeline.training.cpu import inputs
@@ -16,7 +17,7 @@ from dlrm_pipeline.training.cpu.interactions import (
     dot_forward,
 )
 from dlrm_pipeline.training.cpu.layers import Tile, dropout_forward, linear_backward, linear_forward
-from dlrm_pipeline.training.cpu.layout import CROSS, DOT, FLOATS_PER_LINE, Layout
+from dlrm_pipeline.training.cpu.layout import CROSS, DOT, Layout
 from dlrm_pipeline.training.cpu.simd import add_scaled, at, copy_scaled
 
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from dlrm_pipeline.base.arrays import FLOATS_PER_LINE
 from dlrm_pipeline.base.compiled import inline, kernel, prefetch
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.training.cpu.simd import add_scaled, at, copy_scaled, sum_of_squares
 from dlrm_pipeline.training.optim.rows import RowOptimizer
 
 _LOOKAHEAD = 16
-_FLOATS_PER_LINE = 16
 
 
 class RowState(NamedTuple):
@@ -54,7 +54,7 @@ def row_state(optimizer: RowOptimizer) -> RowState:
 @inline
 def _prefetch_row(weight: np.ndarray, rows: np.ndarray, index: int, count: int) -> int:
     row, width = at(rows, min(index + _LOOKAHEAD, count - 1))[0], weight.shape[1]
-    for column in range(0, width, _FLOATS_PER_LINE):
+    for column in range(0, width, FLOATS_PER_LINE):
         prefetch(weight, row * width + column)
     return int(row)
 
