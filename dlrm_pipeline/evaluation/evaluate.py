@@ -169,7 +169,7 @@ def _break_down(
 
 def _slices(predictions: Predictions, values: Any) -> dict[str, dict[str, Any]]:
     codes = np.asarray(values.indices)
-    largest = np.argsort(-np.bincount(codes), kind="stable")
+    largest = np.argsort(-np.bincount(codes, predictions.weights), kind="stable")
     slices = {
         values.dictionary[code].as_py(): measure(predictions.take(codes == code)) for code in largest[:_MAX_SLICES]
     }

@@ -175,12 +175,16 @@ def count_chunk(chunk: Chunk, splitter: Splitter) -> dict[str, Any]:
     schema = chunk.schema
     splits, codes, dense = chunk.splits(splitter), chunk.codes(), chunk.array("dense")
     counts, missing = np.zeros((2, chunk.key_starts[-1]), np.int32), np.zeros(len(schema.dense), np.int64)
+    # A raw row with clicks is stored twice. If it counted twice, whether an id is rare would tell its label.
+    counted = np.where(chunk.array("labels"), TEST, splits) if splitter.paired else splits
     for split in (TRAIN, VAL):
-        _count_codes(codes, chunk.slot_starts(), np.flatnonzero(splits == split), counts[split])
+        _count_codes(codes, chunk.slot_starts(), np.flatnonzero(counted == split), counts[split])
     chunk.files.write(f"{chunk.name}.counts", 0, [counts])
     _count_missing(dense, splits, missing)
     empty = [
-        int(counts[TRAIN, start] if feature.length == 1 else np.sum((codes[feature.start] == 0) & (splits == TRAIN)))
+        int(counts[TRAIN, start])
+        if feature.length == 1 and not splitter.paired
+        else int(np.sum((codes[feature.start] == 0) & (splits == TRAIN)))
         for feature, start in zip(schema.features, chunk.key_starts, strict=False)
     ]
     by_label = np.bincount(2 * splits + chunk.array("labels"), minlength=2 * (DOWNSAMPLED + 1)).reshape(-1, 2)

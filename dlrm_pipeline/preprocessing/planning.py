@@ -103,6 +103,11 @@ def plan_job(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> Jo
     else:
         roles = Roles([source for group in groups for source in group], options)
         schema, table, doubts = roles.schema, roles.table(), roles.doubts
+    if schema.counts_clicks and options.keep_negatives < 1:
+        raise PipelineError(
+            "--keep-negatives would drop all unclicked impressions of a row at once, and counted rows are already "
+            "compact. Leave it out."
+        )
     val_groups, test_groups = open_groups(val, schema.columns), open_groups(test, schema.columns)
     split_time = _split_time(schema, options)
     wanted = ColumnRequest(

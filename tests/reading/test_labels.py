@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 
 import dlrm_pipeline as dp
+from dlrm_pipeline.training.search.folds import make_folds
 from tests.support import AS_READ, own_log
 
 
@@ -110,6 +111,24 @@ def test_the_two_rows_of_a_count_stay_in_one_split(prepare, counted):
     data = prepare(counted.assign(price=np.arange(600) / 2), impressions="shown", split_by="random", chunk_size=2000)
     parts = [pd.Series(one["weights"]).groupby(one["dense"][:, 0]).sum() for one in data.arrays.values()]
     assert pd.concat(parts).sort_index().tolist() == counted.shown.tolist()
+
+
+def test_they_stay_in_one_fold_of_a_search(prepare, counted):
+    folds = make_folds(prepare(counted.assign(price=np.arange(600) / 2), impressions="shown", split="100/0/0"))
+    held_out = [set(fold.data.splits["val"].arrays["dense"][:, 0]) for fold in folds]
+    assert sum(map(len, held_out)) == len(set.union(*held_out)) == 600 and min(map(len, held_out)) > 150
+
+
+def test_a_rows_clicks_do_not_decide_whether_its_id_is_rare(prepare, counted):
+    rows = counted.assign(user_id=[f"u{n}" if n % 4 else "" for n in range(600)])
+    data = prepare(rows, impressions="shown", split="100/0/0", min_count=2)
+    assert not len(data.encoder.keys("user_id")) and data.encoder.counts("ad_id").sum() == 600
+    assert data.record.columns["user_id"].missing == pytest.approx(0.25, abs=0.03)
+
+
+def test_counted_rows_are_not_down_sampled(prepare, counted):
+    with pytest.raises(dp.PipelineError, match="--keep-negatives would drop all"):
+        prepare(counted, impressions="shown", keep_negatives=0.5)
 
 
 def test_a_reports_rate_cost_and_total_are_found(prepare, counted):

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dlrm_pipeline.base.arrays import concatenate_rows, count_rows, take_rows
+from dlrm_pipeline.base.arrays import Arrays, concatenate_rows, count_rows, take_rows
+from dlrm_pipeline.base.compiled import mix_array
 from dlrm_pipeline.metrics.metrics import Predictions
 from dlrm_pipeline.storage.dataset import Data
 
@@ -29,7 +30,9 @@ def make_folds(data: Data) -> list[Fold]:
     train, val = (data.splits[name].sample(max(data.rows[name], 1)) for name in ("train", "val"))
     if not data.has_both_classes("val"):
         val = take_rows(val, slice(0))
-    parts = np.arange(count_rows(train)) * FOLDS // count_rows(train)
+    parts = (
+        _by_inputs(train) if data.schema.counts_clicks else np.arange(count_rows(train)) * FOLDS // count_rows(train)
+    )
     folds = []
     for number in range(FOLDS):
         held_out = take_rows(train, parts == number)
@@ -40,6 +43,12 @@ def make_folds(data: Data) -> list[Fold]:
         splits = {"train": take_rows(train, parts != number), "val": concatenate_rows([held_out, val])}
         folds.append(Fold(data.with_splits(splits), count_rows(held_out)))
     return folds
+
+
+def _by_inputs(rows: Arrays) -> np.ndarray:
+    """Folds by a hash of the inputs, which keeps the clicked and the unclicked part of a raw row together."""
+    words = np.hstack([rows["sparse"], np.nan_to_num(rows["dense"]).view(np.int32)]).astype(np.uint64)
+    return mix_array(words @ mix_array(np.arange(1, words.shape[1] + 1))) % FOLDS
 
 
 def pool(folds: list[Fold], predictions: list[Predictions]) -> Predictions:
