@@ -96,7 +96,9 @@ def test_counts_and_rates_give_the_metrics_of_the_rows_written_out(prepare, fit,
         (by_counts.metrics, written_out.metrics),
         (by_counts.slices["NA"], written_out.slices["NA"]),
     ]:
-        assert found | {"rows": 0} == pytest.approx(expected | {"rows": 0}, abs=1e-6)
+        # Copies of a row may score differently in the last bit, which breaks their ties in the ranking metrics.
+        assert found | {"rows": 0} == pytest.approx(expected | {"rows": 0}, abs=1e-4)
+        assert found["logloss"] == pytest.approx(expected["logloss"], abs=1e-6)
     assert by_counts["auc"] > 0.65 and 0.8 < by_counts["calibration"] < 1.25
     assert len(run.predict(counted[["ad_id", "site", "price"]])) == len(counted)
     assert data.summary().splits["click rate"]["train"] == pytest.approx(rows.label.mean(), abs=0.01)
