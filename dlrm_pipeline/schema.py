@@ -16,14 +16,18 @@ from dlrm_pipeline.errors import PipelineError, listing, suggestion
 MISSING_ID, RARE_ID, FIRST_ID = 0, 1, 2
 MAX_COLUMNS = 10_000
 MAX_LIST_LENGTH = 1_000
+# An item of a history brings along at most so many of the values of each of its attributes.
+MAX_ATTRIBUTE_LENGTH = 8
 
 # The forms that a column of each role can have in its source. The first is the default.
 FORMS = {
     "label": ("", "values", "threshold", "count", "rate"),
+    "target": ("raw", "amount", "amount-comma", "duration"),
     "dense": ("raw", "clipped", "logged", "amount", "amount-comma", "duration"),
     "vector": ("",),
     "categorical": ("text", "hex", "ids"),
     "list": ("auto", "|", ",", ";", " ", "^"),
+    "history": ("auto", "|", ",", ";", " ", "^"),
     "text": ("",),
     "time": (
         *("iso", "day-first", "month-first", "year-first", "month-name", "web-server"),
@@ -34,15 +38,22 @@ FORMS = {
     "ignore": ("",),
 }
 BRACKETS = ("[]", "{}", "()")
-INPUT_ROLES = ("dense", "vector", "categorical", "list", "text", "time", "clock")
+INPUT_ROLES = ("dense", "vector", "categorical", "list", "history", "text", "time", "clock")
+OUTCOME_ROLES = ("label", "target")
+LIST_ROLES = ("list", "history", "text")
 # The roles that each further setting of a column applies to.
 _SETTING_ROLES = {
-    "missing": INPUT_ROLES,
-    "unit": ("dense",),
+    "missing": (*INPUT_ROLES, *OUTCOME_ROLES),
+    "unit": ("dense", "target"),
     "width": ("vector",),
-    "last": ("list", "text"),
-    "brackets": ("list",),
+    "last": LIST_ROLES,
+    "brackets": ("list", "history"),
     "clock": ("time",),
+    "order": OUTCOME_ROLES,
+    "given": OUTCOME_ROLES,
+    "item": ("history",),
+    "attributes": ("history",),
+    "per": ("history",),
 }
 CRITEO_DENSE = tuple(f"I{number}" for number in range(1, 14))
 CRITEO_CATEGORICAL = tuple(f"C{number}" for number in range(1, 27))
@@ -69,18 +80,29 @@ class Column:
     """What may enclose a list. Square brackets always may."""
     clock: str = ""
     """For a date, the column that holds its time of day."""
+    order: int = 0
+    """Its place among the labels, or among the targets."""
+    given: str = ""
+    """For an outcome that can only follow a label, that label."""
+    item: str = ""
+    """For a history, the categorical column whose values it lists."""
+    attributes: tuple[str, ...] = ()
+    """For a history, the columns of side tables that each of its items brings along."""
+    per: str = ""
+    """For a history that is built from earlier rows, the column of the user."""
 
     def __post_init__(self) -> None:
         if self.role not in FORMS:
             raise PipelineError(f"Column {self.name!r} has the role {self.role!r}. {suggestion(self.role, FORMS)}")
         forms = FORMS[self.role]
         object.__setattr__(self, "form", self.form or forms[0])
-        if not isinstance(self.missing, list | tuple):
-            raise PipelineError(f'Column {self.name!r} must have a list as `missing`, as in ["?"].')
-        object.__setattr__(self, "missing", tuple(map(str, self.missing)))
-        if self.form not in forms and self.role != "list":  # Any text can separate the items of a list.
+        for setting, example in (("missing", "?"), ("attributes", "brand")):
+            if not isinstance(values := getattr(self, setting), list | tuple):
+                raise PipelineError(f'Column {self.name!r} must have a list as `{setting}`, as in ["{example}"].')
+            object.__setattr__(self, setting, tuple(map(str, values)))
+        if self.form not in forms and self.role not in ("list", "history"):  # Any text can separate a list's items.
             raise PipelineError(f"Column {self.name!r} has the form {self.form!r}. {suggestion(self.form, forms)}")
-        if not 1 <= self.max_length <= (MAX_LIST_LENGTH if self.role in ("list", "text") else 1):
+        if not 1 <= self.max_length <= (MAX_LIST_LENGTH if self.role in LIST_ROLES else 1):
             raise PipelineError(
                 f"Column {self.name!r} has a maximum length of {self.max_length:,}. Only lists and text have one, "
                 f"and the limit is 1 to {MAX_LIST_LENGTH:,}."
@@ -110,7 +132,9 @@ class Column:
         """The categorical features that this column gives."""
         if self.role == "time":
             return (f"{self.name}.hour", f"{self.name}.weekday")[: 1 if self.form == "clock" else 2]
-        return (self.name,) if self.role in ("categorical", "list", "text") else ()
+        if self.role == "history":
+            return (self.name, *(f"{self.name}.{attribute}" for attribute in self.attributes))
+        return (self.name,) if self.role in ("categorical", *LIST_ROLES) else ()
 
     def settings(self) -> dict[str, Any]:
         """What differs from a plain column of this role."""
@@ -126,10 +150,39 @@ class Feature:
     name: str
     start: int
     length: int
+    vocabulary: str = ""
+    """The feature whose vocabulary and table it uses: itself, unless it belongs to a history."""
+    history: str = ""
+    """The history that it belongs to. Each of that history's items then has an equal share of the slots, in order."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "vocabulary", self.vocabulary or self.name)
 
     @property
     def slots(self) -> slice:
         return slice(self.start, self.start + self.length)
+
+
+@dataclass(frozen=True)
+class History:
+    """A list of earlier items, oldest first, and the row's own item that they are compared with."""
+
+    items: Feature
+    candidate: Feature
+    attributes: tuple[tuple[Feature, Feature], ...]
+    """For each attribute of the items, its feature in the history and that of the candidate."""
+    per: str
+    """The column of the user, if the history is built from earlier rows."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Something to predict: a label of 0 or 1, or an amount."""
+
+    name: str
+    is_amount: bool = False
+    given: str | None = None
+    """The label without which it cannot occur. That label is an earlier outcome."""
 
 
 @dataclass(frozen=True)
@@ -151,8 +204,10 @@ class Schema:
     columns: tuple[Column, ...]
 
     def __post_init__(self) -> None:
-        if len(self.having("label")) != 1 or len(self.having("weight")) > 1:
-            raise PipelineError("A schema needs exactly one label column, and at most one weight column.")
+        if not self.outcomes or len(self.having("weight")) > 1:
+            raise PipelineError("A schema needs a label or target column, and at most one weight column.")
+        self._check_outcomes()
+        self._check_histories()
         if not self.dense and not self.features:
             raise PipelineError("No column is left to learn from. Name some with --dense or --categorical.")
         if self.counts_clicks and not self.weight:
@@ -170,12 +225,64 @@ class Schema:
                 f"{MAX_COLUMNS:,}. Give shorter maximum lengths with --list."
             )
 
+    def _check_outcomes(self) -> None:
+        counted = [column.name for column in self.having("label") if column.form in ("count", "rate")]
+        if counted and len(self.outcomes) > 1:
+            raise PipelineError(
+                f"The label {counted[0]} counts the clicks of many impressions, which does not tell what else "
+                "happened in the clicked ones. Predict it alone, or give a row for each impression."
+            )
+        labels = [outcome.name for outcome in self.outcomes if not outcome.is_amount]
+        for index, outcome in enumerate(self.outcomes):
+            if outcome.given is None or outcome.given in labels[:index]:
+                continue
+            if outcome.given == outcome.name:
+                problem = "itself. Name the label that comes before it"
+            elif outcome.given in labels:
+                problem = f"{outcome.given}, a later label. Name {outcome.given} before {outcome.name} in --label"
+            else:
+                problem = f"{outcome.given}, which is not a label. Add it to --label"
+            raise PipelineError(f"The outcome {outcome.name} cannot be given {problem}.")
+
+    def _check_histories(self) -> None:
+        roles = {column.name: column.role for column in self.columns}
+        for history in self.having("history"):
+            if roles.get(history.item) != "categorical":
+                raise PipelineError(
+                    f"The history {history.name} needs a categorical column as its item, and {history.item!r} is "
+                    "none. Name it with --categorical."
+                )
+            if history.per and roles.get(history.per) != "categorical":
+                raise PipelineError(
+                    f"The history {history.name} needs a categorical column as its user, and {history.per!r} is "
+                    "none. Name it with --categorical."
+                )
+            if unfit := [name for name in history.attributes if roles.get(name) not in ("categorical", "list", "text")]:
+                raise PipelineError(
+                    f"The attributes of the history {history.name} must be categories, lists or text, unlike "
+                    f"{listing(unfit)}. Remove those from its `attributes`."
+                )
+
+    def column(self, name: str) -> Column:
+        return next(column for column in self.columns if column.name == name)
+
     def having(self, *roles: str) -> list[Column]:
         return [column for column in self.columns if column.role in roles]
 
+    @cached_property
+    def outcome_columns(self) -> tuple[Column, ...]:
+        """The labels in their order, then the targets in theirs."""
+        return tuple(sorted(self.having(*OUTCOME_ROLES), key=lambda column: (column.role == "target", column.order)))
+
+    @cached_property
+    def outcomes(self) -> tuple[Outcome, ...]:
+        """The array `labels` holds the first, and the array `outcomes` any others."""
+        return tuple(Outcome(one.name, one.role == "target", one.given or None) for one in self.outcome_columns)
+
     @property
     def label(self) -> Column:
-        return self.having("label")[0]
+        """The column of the first outcome."""
+        return self.outcome_columns[0]
 
     @property
     def weight(self) -> Column | None:
@@ -210,10 +317,28 @@ class Schema:
     def features(self) -> tuple[Feature, ...]:
         features, start = [], 0
         for column in self.columns:
-            for name in column.feature_names:
-                features.append(Feature(name, start, column.max_length))
-                start += column.max_length
+            for index, name in enumerate(column.feature_names):
+                feature = Feature(name, start, column.max_length)
+                if column.role == "history":
+                    shared = self.column((column.item, *column.attributes)[index])
+                    length = column.max_length * min(shared.max_length, MAX_ATTRIBUTE_LENGTH)
+                    feature = Feature(name, start, length, shared.name, column.name)
+                features.append(feature)
+                start += feature.length
         return tuple(features)
+
+    @cached_property
+    def histories(self) -> tuple[History, ...]:
+        features = {feature.name: feature for feature in self.features}
+        return tuple(
+            History(
+                features[column.name],
+                features[column.item],
+                tuple((features[f"{column.name}.{name}"], features[name]) for name in column.attributes),
+                column.per,
+            )
+            for column in self.having("history")
+        )
 
     @cached_property
     def slot_count(self) -> int:
@@ -229,8 +354,10 @@ class Schema:
             "sparse": ArraySpec(
                 "int32", (self.slot_count,), {feature.name: feature.slots for feature in self.features}
             ),
-            "labels": ArraySpec("uint8"),
+            "labels": ArraySpec("float32" if self.outcomes[0].is_amount else "uint8"),
         }
+        if len(self.outcomes) > 1:
+            arrays["outcomes"] = ArraySpec("float32", (len(self.outcomes) - 1,))
         return arrays | ({"weights": ArraySpec("float32")} if self.weight else {})
 
     @cached_property

@@ -91,8 +91,8 @@ DATASET = FolderFormat(
     version=2,
     record_type=Manifest,
     file_names=re.compile(
-        rf"{ENCODER_FILES}|(train|val|test)/(dense|sparse|labels|weights|checksums)\.npy|(val|test)/kept\.parquet"
-        r"|schema\.toml|skipped_rows\.txt"
+        rf"{ENCODER_FILES}|(train|val|test)/(dense|sparse|labels|outcomes|weights|checksums)\.npy"
+        r"|(val|test)/kept\.parquet|schema\.toml|skipped_rows\.txt"
     ),
     remedy="Run preprocess first, or name the folder that it wrote.",
 )
