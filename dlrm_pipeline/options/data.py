@@ -195,6 +195,7 @@ class PreprocessOptions(ReadOptions):
 @dataclass(frozen=True, kw_only=True)
 class GenerateOptions(Options):
     rows: int = option(200_000, "rows to write", least=1)
+    shop: bool = option(False, "write a folder with a shop's users, items and events, in place of Criteo's layout")
     seed: int = option(0, "picks the rows; the planted signal stays the same", least=0)
     day: int = option(0, "later days drift: new values appear and effects change", least=0, most=100_000)
     overwrite: bool = option(False, "replace the file if it exists")
