@@ -18,7 +18,9 @@ class Table:
     name: str
     """For people, and for the tensors in the table's own file. Two tables may have the same."""
     rows: int
-    slots: range
+    width: int
+    slots: tuple[int, ...]
+    """In rising order. They are not adjacent where a history shares the table."""
     kind: str = "ids"
     """`ids`, `quotient`, `remainder` or `buckets`."""
 
@@ -81,20 +83,20 @@ class Architecture:
     @cached_property
     def tables(self) -> list[Table]:
         """Slots run through the sparse columns, then the buckets, then the remainders."""
-        tables, remainders, collisions = [], [], self.recipe.qr_collisions
+        tables, remainders = [], []
+        width, collisions = self.recipe.embedding_dim, self.recipe.qr_collisions
         end = self.schema.slot_count + self.bucketed
         for feature, ids in zip(self.schema.features, self.kept_ids, strict=True):
-            slots = range(feature.start, feature.start + feature.length)
+            slots = tuple(range(feature.start, feature.start + feature.length))
             if feature.name in self.factored:
-                tables.append(Table(f"{feature.name} (quotient)", -(-ids // collisions), slots, "quotient"))
-                remainders.append(
-                    Table(f"{feature.name} (remainder)", collisions, range(end, end + len(slots)), "remainder")
-                )
+                tables.append(Table(f"{feature.name} (quotient)", -(-ids // collisions), width, slots, "quotient"))
+                partners = tuple(range(end, end + len(slots)))
+                remainders.append(Table(f"{feature.name} (remainder)", collisions, width, partners, "remainder"))
                 end += len(slots)
             else:
-                tables.append(Table(feature.name, ids, slots))
+                tables.append(Table(feature.name, ids, width, slots))
         if self.bucketed:
-            slots = range(self.schema.slot_count, self.schema.slot_count + self.bucketed)
+            slots = tuple(range(self.schema.slot_count, self.schema.slot_count + self.bucketed))
             rows = self.bucketed * (self.recipe.numeric_buckets + 1) + self.recipe.numeric_values
-            tables.append(Table("(numeric buckets)", rows, slots, "buckets"))
+            tables.append(Table("(numeric buckets)", rows, width, slots, "buckets"))
         return tables + remainders

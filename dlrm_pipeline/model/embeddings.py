@@ -1,93 +1,21 @@
-"""Ids to vectors. Tables that are placed alike share one weight, so that one lookup serves them all."""
+"""Ids to vectors: each slot's row in its table, and from the rows one vector for each feature."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dlrm_pipeline.base.arrays import aligned_zeros
 from dlrm_pipeline.model.architecture import Architecture, Table
-from dlrm_pipeline.model.uniform import fill_uniform
+from dlrm_pipeline.model.tables import Lookup as Lookup
+from dlrm_pipeline.model.tables import Place as Place
+from dlrm_pipeline.model.tables import Placement as Placement
+from dlrm_pipeline.model.tables import TableGroup as TableGroup
+from dlrm_pipeline.model.tables import group_tables
 from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID
 
 _SMALL_BOUND = 0.017
-
-
-class Place(NamedTuple):
-    on_host: bool = False
-    owner: int | None = None
-    """The one rank that holds the table, or None where every rank does."""
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where each table lives, as one rank sees it."""
-
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    places: Mapping[Table, Place] = field(default_factory=dict)
-    rank: int = 0
-
-    def of(self, table: Table) -> Place:
-        return self.places.get(table, Place())
-
-
-class TableGroup(nn.Module):
-    """The tables of one place, end to end in `weight`. On a rank that is not their owner, `weight` is empty."""
-
-    slots: Tensor
-    offsets: Tensor
-
-    def __init__(self, tables: list[Table], width: int, place: Place, placement: Placement) -> None:
-        super().__init__()
-        self.tables, self.place, self.is_local = tables, place, place.owner in (None, placement.rank)
-        starts = [0, *torch.tensor([table.rows for table in tables]).cumsum(0).tolist()]
-        self.spans = {table: slice(start, start + table.rows) for table, start in zip(tables, starts, strict=False)}
-        device = torch.device("cpu") if place.on_host else placement.device
-        self.weight = nn.Parameter(_allocate(starts[-1] if self.is_local else 0, width, device))
-        self.slot_list = [slot for table in tables for slot in table.slots]
-        offsets = [self.spans[table].start for table in tables for _ in table.slots]
-        for name, values in (("slots", self.slot_list), ("offsets", offsets)):
-            self.register_buffer(name, torch.tensor(values, device=placement.device), persistent=False)
-
-    def rows(self, indices: Tensor) -> Tensor:
-        """The model's table indices [B, slots] to rows of `weight` [B, own slots], on its device."""
-        in_group = indices if len(self.slot_list) == indices.shape[1] else indices.index_select(1, self.slots)
-        return (in_group + self.offsets).to(self.weight.device)
-
-    def forward(self, indices: Tensor) -> Tensor:
-        return nn.functional.embedding(self.rows(indices), self.weight).to(indices.device)
-
-
-def _allocate(rows: int, width: int, device: torch.device) -> Tensor:
-    if device.type != "cpu":
-        return torch.empty(rows, width, device=device)
-    return torch.from_numpy(aligned_zeros(rows, width))
-
-
-class Lookup:
-    """How a model gets its embeddings. This is the plain way: one process, and tables that autograd updates."""
-
-    trusts_ids = False
-    """Whether every id is known to be within its table, as those of the model's own dataset are."""
-
-    def __init__(self, groups: Sequence[TableGroup]) -> None:
-        self.groups = groups
-
-    def __call__(self, indices: Tensor) -> list[Tensor]:
-        """For a batch's table indices, each group's embeddings [local rows, own slots, D]."""
-        return [group(indices) for group in self.groups]
-
-    def local_slice(self, tensor: Tensor) -> Tensor:
-        """The rows of a batch that this process computes."""
-        return tensor
-
-    def all_gather_rows(self, tensor: Tensor) -> Tensor:
-        """The local slices of all processes, joined. There may be padding at the end."""
-        return tensor
 
 
 class Embeddings(nn.Module):
@@ -103,15 +31,8 @@ class Embeddings(nn.Module):
     def __init__(self, architecture: Architecture, placement: Placement) -> None:
         super().__init__()
         self.architecture, self.placement, tables = architecture, placement, architecture.tables
-        places = sorted(
-            {placement.of(table) for table in tables},
-            key=lambda place: (place.on_host, place.owner is not None, place.owner),
-        )
-        width = architecture.recipe.embedding_dim
-        self.groups: Sequence[TableGroup] = nn.ModuleList(  # type: ignore[assignment]
-            TableGroup([table for table in tables if placement.of(table) == place], width, place, placement)
-            for place in places
-        )
+        groups = group_tables(tables, architecture.recipe.embedding_dim, placement)
+        self.groups: Sequence[TableGroup] = nn.ModuleList(groups)  # type: ignore[assignment]
         self.capped = architecture.kept_ids != list(architecture.id_counts)
         self.has_lists = any(feature.length > 1 for feature in architecture.schema.features)
         for name, values in self._index_buffers().items():
@@ -153,7 +74,7 @@ class Embeddings(nn.Module):
             # A remainder multiplies its quotient, so it starts near 1, and far enough from it to tell ids apart.
             low, high = (0.5, 1.5) if table.kind == "remainder" else (-bound, bound)
             seed = f"{recipe.stream_seed}/table/{self.architecture.tables.index(table)}"
-            fill_uniform(group.weight[group.spans[table]], low, high, seed)
+            group.fill_uniform(table, low, high, seed)
 
     def unknown_as_rare(self, sparse: Tensor) -> Tensor:
         """An id outside its column's range, as an extended dataset has, would read another column's rows."""
