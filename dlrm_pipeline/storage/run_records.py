@@ -72,6 +72,17 @@ class SearchSettings:
     """With no search, the further members to train."""
 
 
+@dataclass(frozen=True)
+class CalibrationRecord:
+    """What `calibrate` fitted. Each outcome's logit is multiplied by its slope, and its shift is added."""
+
+    slopes: tuple[float, ...]
+    shifts: tuple[float, ...]
+    rows: int
+    source: str
+    """The folder of the run that was calibrated."""
+
+
 def _versions() -> dict[str, str]:
     packages = {name: str(sys.modules[name].__version__) for name in ("dlrm_pipeline", "torch", "numpy")}
     return packages | {"python": platform.python_version()}
@@ -95,6 +106,7 @@ class RunRecord:
     """Set when a run with `search` is finished. They take the place of `best` and `checkpoint`."""
     replaces: str | None = None
     """The id of the run that --overwrite is to replace with this one."""
+    calibration: CalibrationRecord | None = None
 
     @classmethod
     def new(
@@ -120,7 +132,7 @@ RUN = FolderFormat(
     version=2,
     record_type=RunRecord,
     file_names=re.compile(
-        rf"{ENCODER_FILES}|{SNAPSHOT_FILES.pattern}|(metrics|history)\.json|scores\.npy|report\.html"
+        rf"{ENCODER_FILES}|{SNAPSHOT_FILES.pattern}|(metrics|history|profile)\.json|scores\.npy|report\.html"
         r"|statistics\.safetensors|tensorboard/events\.out\.tfevents\.[^/]+"
     ),
     remedy="Name a folder that train wrote.",
