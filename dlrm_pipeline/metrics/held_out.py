@@ -7,18 +7,31 @@ import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.metrics.metrics import MetricAccumulator, Predictions
+from dlrm_pipeline.metrics.outcomes import OutcomeAccumulator, Scores
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.run import scores_stride
 from dlrm_pipeline.storage.run_records import HeldOut
 
 ScoreFunction = Callable[[Arrays], np.ndarray]
-"""Stored arrays to probabilities."""
+"""Stored arrays to predictions [rows, K], or [rows] for one outcome."""
 _BLOCK_ROWS = 1 << 16
 
 
 def predict_split(score: ScoreFunction, data: Data, split: str) -> Iterator[Predictions]:
     for block in data.splits[split].blocks(_BLOCK_ROWS):
         yield Predictions.for_rows(score(block), block)
+
+
+def score_outcomes(score: ScoreFunction, data: Data, split: str) -> tuple[dict[str, Any], Scores]:
+    """The metrics of all rows, and an even sample of the scores: all of them, up to a million."""
+    outcomes = data.schema.outcomes
+    accumulator, sample, stride, done = OutcomeAccumulator(outcomes), [], scores_stride(data.rows[split]), 0
+    for block in data.splits[split].blocks(_BLOCK_ROWS):
+        scores = Scores.of(outcomes, score(block), block)
+        accumulator.add(scores)
+        sample.append(scores.take(np.arange(-done % stride, scores.rows, stride)))
+        done += scores.rows
+    return accumulator.result(), Scores.join(outcomes, sample)
 
 
 def score_split(score: ScoreFunction, data: Data, split: str) -> tuple[dict[str, Any], Predictions]:

@@ -6,13 +6,15 @@ multiplying all weights by a constant changes nothing.
 
 import numpy as np
 
-from dlrm_pipeline.metrics.metrics import Predictions, Ranking, entropy, measure
+from dlrm_pipeline.metrics.metrics import AmountPredictions, Predictions, Ranking, entropy, measure
 
 _NORMAL_QUANTILE = 1.959964
 
 
 def _influences(predictions: Predictions) -> dict[str, np.ndarray]:
     """How much each defined metric would move for each unit of weight added to a row."""
+    if isinstance(predictions, AmountPredictions):
+        return _amount_influences(predictions)
     metrics, labels = measure(predictions), predictions.labels.astype(np.float64)
     if metrics["logloss"] is None:
         return {}
@@ -37,6 +39,20 @@ def _influences(predictions: Predictions) -> dict[str, np.ndarray]:
         "pr_auc": (labels * (precision[level] - metrics["pr_auc"] + by_click[level]) - by_row[level]) / clicks,
         "calibration": (predictions.probabilities - metrics["calibration"] * labels) / clicks,
     }
+
+
+def _amount_influences(predictions: AmountPredictions) -> dict[str, np.ndarray]:
+    metrics, errors = measure(predictions), predictions.errors()
+    if metrics["rmse"] is None:
+        return {}
+    total = predictions.weights.sum(dtype=np.float64)
+    loss = (errors**2 - metrics["rmse"] ** 2) / total
+    found = {"rmse": loss / (2 * metrics["rmse"] or 1), "mae": (np.abs(errors) - metrics["mae"]) / total}
+    if metrics["r2"] is not None:
+        squares = (predictions.labels.astype(np.float64) - metrics["mean"]) ** 2
+        variance = np.average(squares, weights=predictions.weights)
+        found["r2"] = ((1 - metrics["r2"]) * (squares - variance) / total - loss) / variance
+    return found | {"bias": (errors - metrics["bias"]) / total}
 
 
 def margins(predictions: Predictions, rows: int, baseline: Predictions | None = None) -> dict[str, float]:

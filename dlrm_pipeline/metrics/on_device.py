@@ -1,12 +1,24 @@
 """Metrics of scores that stay on a GPU. The host reads nothing until all rows are added."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dlrm_pipeline.metrics import metrics
-from dlrm_pipeline.metrics.metrics import BINS, EPSILON, Ranking, bins_of, summarize
+from dlrm_pipeline.metrics.metrics import (
+    BINS,
+    EPSILON,
+    MetricAccumulator,
+    Predictions,
+    Ranking,
+    bins_of,
+    summarize,
+    summarize_amount,
+)
+from dlrm_pipeline.metrics.outcomes import OutcomeAccumulator, nest, table_rows, tasks_of
+from dlrm_pipeline.schema import Outcome
 
 
 class _DeviceRanking(Ranking):
@@ -18,26 +30,44 @@ class _DeviceRanking(Ranking):
 
 
 class DeviceAccumulator:
-    """Gives the results of `MetricAccumulator`. It is told the count of rows, and so whether to bin them, at once."""
+    """Gives the results of `MetricAccumulator`. It is told the most rows, and so whether to bin them, at once."""
 
-    def __init__(self, rows: int, device: torch.device) -> None:
-        self.rows, self._sums = rows, torch.zeros(4, dtype=torch.float64, device=device)
+    def __init__(self, rows: int, device: torch.device, is_amount: bool = False) -> None:
+        self.is_amount, self._rows = is_amount, torch.zeros((), dtype=torch.int64, device=device)
+        self._sums = torch.zeros(6 if is_amount else 4, dtype=torch.float64, device=device)
         self._held = [torch.zeros(3, 0, device=device)]
-        self._bins = self._sums.new_zeros(2 * BINS) if rows > metrics.EXACT_ROWS else None
+        self._bins = self._sums.new_zeros(2 * BINS) if rows > metrics.EXACT_ROWS and not is_amount else None
 
     def add(self, predictions: Tensor) -> None:
-        """float32 [3, rows]: probabilities, labels and weights."""
-        probabilities, labels, weights = predictions.double()
-        clipped = probabilities.clamp(EPSILON, 1 - EPSILON)
-        losses = -torch.where(labels > 0, clipped, 1 - clipped).log()
-        self._sums += (torch.stack([torch.ones_like(labels), labels, probabilities, losses]) * weights).sum(1)
-        if self._bins is None:
+        """float32 [3, rows]: predictions, observed values and weights. A row whose value is NaN is left out."""
+        present = ~predictions[1].isnan()
+        predictions = torch.where(present, predictions, 0)  # Selecting the rows would wait for the device.
+        predicted, observed, weights = predictions.double()
+        self._rows += present.sum()
+        self._sums += (torch.stack(self._summands(predicted, observed)) * weights).sum(1)
+        if self._bins is not None:
+            self._bins.index_add_(0, bins_of(predictions[0].view(torch.int32)) + BINS * (observed == 0), weights)
+        elif not self.is_amount:
             self._held.append(predictions)
-        else:
-            self._bins.index_add_(0, bins_of(predictions[0].view(torch.int32)) + BINS * (labels == 0), weights)
+
+    def _summands(self, predicted: Tensor, observed: Tensor) -> list[Tensor]:
+        shared = [torch.ones_like(observed), observed, predicted]
+        if self.is_amount:
+            return [*shared, (predicted - observed) ** 2, (predicted - observed).abs(), observed**2]
+        clipped = predicted.clamp(EPSILON, 1 - EPSILON)
+        return [*shared, -torch.where(observed > 0, clipped, 1 - clipped).log()]
 
     def result(self) -> dict[str, Any]:
-        return summarize(self.rows, self._sums.tolist(), self._ranking())
+        if self.is_amount:
+            return summarize_amount(int(self._rows), self._sums.tolist())
+        return summarize(int(self._rows), self._sums.tolist(), self._ranking())
+
+    def to_host(self) -> MetricAccumulator:
+        host = MetricAccumulator(self.is_amount)
+        host.rows, host.sums = int(self._rows), self._sums.cpu().numpy().copy()
+        host.held = [Predictions(*torch.cat(self._held, 1).cpu().numpy())]
+        host.bins = None if self._bins is None else self._bins.view(2, BINS).cpu().numpy().copy()
+        return host
 
     def _ranking(self) -> Ranking:
         if self._bins is not None:
@@ -47,3 +77,27 @@ class DeviceAccumulator:
         totals = self._sums.new_zeros(2 * len(distinct))
         totals.index_add_(0, levels + len(distinct) * (labels == 0), weights.double())
         return _DeviceRanking(*totals.view(2, len(distinct)))
+
+
+class DeviceOutcomeAccumulator:
+    """Gives the results of `OutcomeAccumulator`."""
+
+    def __init__(self, outcomes: Sequence[Outcome], rows: int, device: torch.device) -> None:
+        self.outcomes = tuple(outcomes)
+        self._parts = {task: DeviceAccumulator(rows, device, task.is_amount) for task in tasks_of(outcomes)}
+
+    def add(self, predictions: Tensor, batch: dict[str, Tensor]) -> Tensor:
+        """`predictions` is [rows, K]. Returns the rows' table, as `Scores` holds it."""
+        table = torch.stack(table_rows(predictions, batch, torch))
+        for task, part in self._parts.items():
+            part.add(torch.stack(task.select(table, torch)))
+        return table
+
+    def result(self) -> dict[str, Any]:
+        return nest({task: part.result() for task, part in self._parts.items()})
+
+    def to_host(self) -> OutcomeAccumulator:
+        """A copy that can be sent to other ranks, and merged there."""
+        host = OutcomeAccumulator(self.outcomes)
+        host.parts = {task: part.to_host() for task, part in self._parts.items()}
+        return host
