@@ -21,7 +21,7 @@ class Batch(NamedTuple):
     sparse: Tensor
     """int64 [B, S], each column's own ids"""
     label: Tensor
-    """float32 [B]"""
+    """float32 [B]: the first outcome"""
     weight: Tensor | None = None
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Batch":
@@ -49,6 +49,12 @@ def split_batches(chunk: Tensors, size: int) -> list[Tensors]:
     return [dict(zip(chunk, tensors, strict=True)) for tensors in parts]
 
 
+def outcome_columns(batch: Tensors) -> Tensor:
+    """All outcomes side by side, [B, K]. An empty cell is NaN."""
+    first = batch["labels"].unsqueeze(1)
+    return torch.cat([first, batch["outcomes"]], 1) if "outcomes" in batch else first
+
+
 def collate(rows: Sequence[Any]) -> Batch:
     """A `Batch` from gathered rows or from a list of `(dense, sparse, label)`."""
     arrays = _stacked(rows)
@@ -58,6 +64,13 @@ def collate(rows: Sequence[Any]) -> Batch:
         _tensor(arrays["labels"], np.float32),
         _tensor(arrays["weights"], np.float32) if "weights" in arrays else None,
     )
+
+
+def collate_outcomes(rows: Sequence[Any]) -> Batch:
+    """As `collate`, with every outcome in `label`: [B, K], as a model's logits are. An empty cell is NaN."""
+    arrays = _stacked(rows)
+    outcomes = to_tensors({name: arrays[name] for name in ("labels", "outcomes") if name in arrays})
+    return collate(GatheredRows(arrays))._replace(label=outcome_columns(outcomes).squeeze(1))
 
 
 def collate_offsets(rows: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor, Tensor]:

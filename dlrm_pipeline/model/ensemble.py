@@ -1,4 +1,4 @@
-"""Several models that score as one: the mean of their probabilities."""
+"""Several models that score as one: the mean of their predictions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -35,8 +35,7 @@ class Ensemble(ClickModel):
         logits = torch.stack(
             [network.logits(inputs, its_lookup) for network, its_lookup in zip(networks, lookups, strict=True)]
         )
-        # The logit of the mean probability. Both sums are taken, since 1 - p would lose its digits near 1.
-        return logits.sigmoid().sum(0).clamp(min=1e-30).log() - (-logits).sigmoid().sum(0).clamp(min=1e-30).log()
+        return networks[0].outputs.mean(logits)
 
 
 def combine(networks: Sequence[Network]) -> ClickModel:

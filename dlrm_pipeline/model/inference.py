@@ -1,4 +1,4 @@
-"""A model as a function from stored arrays to probabilities."""
+"""A model as a function from stored arrays to predictions."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -17,18 +17,27 @@ from dlrm_pipeline.model.network import ClickModel
 _CPU_SLICE_ROWS, _GPU_SLICE_ROWS = 1024, 16384
 
 
-def probabilities(model: ClickModel, arrays: Arrays, lookups: Sequence[Lookup] | None = None) -> np.ndarray:
-    """float32 [rows]. The model must be in evaluation mode."""
+def predictions(model: ClickModel, arrays: Arrays, lookups: Sequence[Lookup] | None = None) -> np.ndarray:
+    """float32 [rows, K]: each label's probability, and each amount. The model must be in evaluation mode."""
     lookups, device, size = lookups or model.plain_lookups(), model.device, _slice_rows(model.device)
-    scores = np.empty(count_rows(arrays), np.float32)
+    scores = np.empty((count_rows(arrays), len(model.encoder.schema.outcomes)), np.float32)
     for start in range(0, len(scores), size):
         part = {name: arrays[name][start : start + size] for name in model.encoder.schema.input_arrays}
         scores[start : start + size] = _score_slice(model, to_device(to_tensors(part), device), lookups).cpu().numpy()
     return scores
 
 
+def probabilities(model: ClickModel, arrays: Arrays, lookups: Sequence[Lookup] | None = None) -> np.ndarray:
+    """The first outcome's predictions."""
+    return np.ascontiguousarray(predictions(model, arrays, lookups)[:, 0])
+
+
 def probabilities_on_device(model: ClickModel, batch: Tensors, lookups: Sequence[Lookup]) -> Tensor:
-    """As `probabilities`, for rows that are on the model's device. The host does not wait for the result."""
+    return predictions_on_device(model, batch, lookups)[:, 0]
+
+
+def predictions_on_device(model: ClickModel, batch: Tensors, lookups: Sequence[Lookup]) -> Tensor:
+    """As `predictions`, for rows that are on the model's device. The host does not wait for the result."""
     slices = split_batches({name: batch[name] for name in model.encoder.schema.input_arrays}, _slice_rows(model.device))
     return torch.cat([_score_slice(model, inputs, lookups) for inputs in slices])
 
@@ -40,7 +49,7 @@ def _slice_rows(device: torch.device) -> int:
 def _score_slice(model: ClickModel, inputs: Tensors, lookups: Sequence[Lookup]) -> Tensor:
     with torch.no_grad(), tensor_float(False) if inputs["sparse"].is_cuda else nullcontext():
         logits = lookups[0].all_gather_rows(model.logits_with(inputs, lookups))
-    return logits[: len(inputs["sparse"])].sigmoid()
+    return model.predictions(logits[: len(inputs["sparse"])])
 
 
 @contextmanager

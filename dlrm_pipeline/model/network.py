@@ -17,6 +17,7 @@ from dlrm_pipeline.model.devices import note_threads_in_use
 from dlrm_pipeline.model.embeddings import Embeddings, Lookup, Placement
 from dlrm_pipeline.model.mlp import MLP, HasFastPath
 from dlrm_pipeline.model.numeric import NumericInput
+from dlrm_pipeline.model.outputs import Outputs
 from dlrm_pipeline.model.projections import Projections
 from dlrm_pipeline.model.statistics.tables import ClickStatistics
 from dlrm_pipeline.storage.dataset import Data, DataReference
@@ -40,10 +41,17 @@ class ClickModel(nn.Module):
         raise NotImplementedError
 
     def forward(self, dense: Tensor, sparse: Tensor | None = None) -> Tensor:
-        """Logits [B] from `dense` [B, N] and `sparse` [B, S] as a `Batch` holds them, or from a `Batch`."""
+        """Logits from `dense` [B, N] and `sparse` [B, S] as a `Batch` holds them, or from a `Batch`.
+
+        They are [B] for one outcome and [B, K] for several. An amount's logit is the amount itself.
+        """
         if sparse is None:
             dense, sparse = dense[0], dense[1]
         return self.logits_with({"dense": dense, "sparse": sparse}, self.plain_lookups())
+
+    def predictions(self, logits: Tensor) -> Tensor:
+        """This model's logits to [B, K]: each label's probability, and each amount."""
+        return self.networks[0].outputs.predictions(logits)
 
     def plain_lookups(self) -> list[Lookup]:
         return [Lookup(network.embeddings.groups) for network in self.networks]
@@ -76,19 +84,22 @@ class Network(ClickModel):
         super().__init__()
         note_threads_in_use()
         self.architecture, recipe = architecture, architecture.recipe
-        numbers, count = architecture.bottom_inputs, architecture.vectors
+        numbers, count, outcomes = architecture.bottom_inputs, architecture.vectors, len(architecture.schema.outcomes)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(recipe.stream_seed)
             self.numeric = NumericInput(architecture)
             self.bottom = MLP([numbers, *recipe.bottom_mlp, recipe.embedding_dim], relu_last=True) if numbers else None
             interaction = build_custom_interaction(custom, count, recipe)
             self.body: Body = (
-                body_class(recipe.model)(count, recipe) if interaction is None else DLRMBody(count, recipe, interaction)
+                body_class(recipe.model)(count, recipe, outcomes)
+                if interaction is None
+                else DLRMBody(count, recipe, outcomes, interaction)
             )
             for module in self.modules() if recipe.init == "reference" else ():
                 if isinstance(module, MLP):
                     module.initialize_as_reference()
             self.projections = Projections(architecture) if architecture.schema.vectors else None
+        self.outputs = Outputs(architecture.schema)
         self.statistics = statistics if recipe.click_statistics else None
         self.to(placement.device)
         self.embeddings = Embeddings(architecture, placement)
@@ -104,7 +115,7 @@ class Network(ClickModel):
     def logits(self, inputs: Tensors, lookup: Lookup) -> Tensor:
         """The one path from inputs to logits. Training and export each bring a `lookup` of their own."""
         computed, embedded = self.vector_parts(inputs, lookup)
-        return self.body(torch.cat(computed if embedded is None else [*computed, embedded], 1))
+        return self.outputs(self.body(torch.cat(computed if embedded is None else [*computed, embedded], 1)))
 
     def vector_parts(self, inputs: Tensors, lookup: Lookup) -> tuple[list[Tensor], Tensor | None]:
         """The body's vectors in parts of [B, K, D]: those that layers compute, and then those from the tables."""
@@ -140,9 +151,10 @@ class Network(ClickModel):
         self.numeric.fit(data.splits["train"])
         if self.projections:
             self.projections.fit(data.splits["train"])
+        mean_heads = self.outputs.fit(data)
         if self.architecture.recipe.init == "small":
             # Starting at the click rate saves the first steps from learning it.
-            self.body.output_bias.fill_(data.click_log_odds)
+            self.body.output_bias.copy_(mean_heads)
 
     def dense_parameters(self) -> dict[str, nn.Parameter]:
         """All parameters but the tables."""

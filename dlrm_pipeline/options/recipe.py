@@ -14,6 +14,8 @@ MODELS = {
     "finalmlp": "finalmlp.FinalMLP",
     "autoint": "autoint.AutoInt",
     "masknet": "masknet.MaskNet",
+    "mmoe": "mmoe.MMoE",
+    "ple": "ple.PLE",
 }  # fmt: skip
 
 CUSTOM = "custom "
@@ -88,6 +90,14 @@ class Recipe:
     cross_rank: int = option(
         64, "rank of each cross layer", "model", least=1, most=_MAX_WIDTH, tags=(*_SHAPE, BODY), needs=_NEEDS_CROSS
     )
+    experts: int = option(
+        4,
+        "experts that all outcomes share, in mmoe and ple (default: 4)",
+        "model",
+        least=1,
+        most=1000,
+        tags=(*_SHAPE, BODY),
+    )
     numeric: str = option(
         "log",
         "log: log(1 + x), missing and negative as 0; standard: asinh, standardised",
@@ -151,6 +161,14 @@ class Recipe:
 
     replica: int = option(
         0, "another random draw under the same --seed; trials and members each have one", "optimization", least=0
+    )
+    task_weights: tuple[float, ...] = option(
+        (),
+        "with several outcomes, the weight of each one's loss: labels, then targets (default: all 1)",
+        "optimization",
+        metavar="X,..",
+        least=0,
+        tags=(INHERITED,),
     )
     optimizer: str = option(
         "sgd", "for the MLPs", "optimization", choices=("sgd", "adamw", "adagrad"), tags=(INHERITED,)

@@ -27,12 +27,12 @@ class InteractingLayer(nn.Module):
 class AutoInt(Body):
     options = ("cross_layers", "dropout")
 
-    def __init__(self, count: int, recipe: Recipe) -> None:
-        super().__init__(count, recipe)
+    def __init__(self, count: int, recipe: Recipe, outcomes: int) -> None:
+        super().__init__(count, recipe, outcomes)
         head_width = recipe.embedding_dim
         widths = [head_width, *[_HEADS * head_width] * (recipe.cross_layers - 1)]
         self.layers = nn.Sequential(*(InteractingLayer(width, head_width, recipe.dropout) for width in widths))
-        self.output = nn.Linear(count * _HEADS * head_width, 1)
+        self.output = nn.Linear(count * _HEADS * head_width, outcomes)
 
     @property
     def output_bias(self) -> Tensor:

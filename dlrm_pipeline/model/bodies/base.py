@@ -9,21 +9,22 @@ from dlrm_pipeline.options.recipe import MODELS, Recipe
 
 
 class Body(nn.Module):
-    """Maps vectors [B, F, D] to logits [B]. With numeric columns, vector 0 is the bottom MLP's output.
+    """Maps vectors [B, F, D] to a head for each outcome: [B] for one, and [B, K] for several.
 
+    With numeric columns, vector 0 is the bottom MLP's output.
     To run on a GPU and to export, `forward` must not read values back to the host or branch on them.
     """
 
     options: ClassVar[tuple[str, ...]] = ()
     """The options tagged BODY that this body reads. Giving any other is an error."""
 
-    def __init__(self, count: int, recipe: Recipe) -> None:
-        """`count` is F, and `recipe.embedding_dim` is D."""
+    def __init__(self, count: int, recipe: Recipe, outcomes: int) -> None:
+        """`count` is F, `recipe.embedding_dim` is D, and `outcomes` is K."""
         super().__init__()
 
     @property
     def output_bias(self) -> Tensor:
-        """The parameter that is added to the logit last. Training starts it at the log odds of a click."""
+        """The parameter [K] that is added to the heads last. Training starts it at each outcome's mean."""
         raise NotImplementedError
 
 

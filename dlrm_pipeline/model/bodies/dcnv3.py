@@ -29,12 +29,12 @@ class MaskedCross(nn.Module):
 class DCNv3(Body):
     options = ("cross_layers", "dropout", "batch_norm")
 
-    def __init__(self, count: int, recipe: Recipe) -> None:
-        super().__init__(count, recipe)
+    def __init__(self, count: int, recipe: Recipe, outcomes: int) -> None:
+        super().__init__(count, recipe, outcomes)
         width = count * recipe.embedding_dim
         self.linear_layers = nn.ModuleList(MaskedCross(width, recipe) for _ in range(recipe.cross_layers))
         self.exponential_layers = nn.ModuleList(MaskedCross(width, recipe) for _ in range(recipe.cross_layers))
-        self.output = nn.Linear(2 * width, 1)
+        self.output = nn.Linear(2 * width, outcomes)
 
     @property
     def output_bias(self) -> Tensor:

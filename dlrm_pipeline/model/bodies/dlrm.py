@@ -13,12 +13,12 @@ from dlrm_pipeline.options.recipe import Recipe
 class DLRMBody(Body):
     options = ("top_mlp", "interaction", "cross_layers", "cross_rank", "dropout", "batch_norm")
 
-    def __init__(self, count: int, recipe: Recipe, interaction: nn.Module | None = None) -> None:
+    def __init__(self, count: int, recipe: Recipe, outcomes: int, interaction: nn.Module | None = None) -> None:
         """`interaction` is a module of the user's, in place of the one that the recipe names."""
-        super().__init__(count, recipe)
+        super().__init__(count, recipe, outcomes)
         self.interaction = built_in_interaction(count, recipe) if interaction is None else interaction
         self.top = MLP(
-            [_output_width(self.interaction, count, recipe.embedding_dim), *recipe.top_mlp, 1], recipe=recipe
+            [_output_width(self.interaction, count, recipe.embedding_dim), *recipe.top_mlp, outcomes], recipe=recipe
         )
 
     @property

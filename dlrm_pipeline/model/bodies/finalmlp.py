@@ -15,15 +15,17 @@ _MAX_HEADS = 8
 class FinalMLP(Body):
     options = ("top_mlp", "dropout", "batch_norm")
 
-    def __init__(self, count: int, recipe: Recipe) -> None:
-        super().__init__(count, recipe)
+    def __init__(self, count: int, recipe: Recipe, outcomes: int) -> None:
+        super().__init__(count, recipe, outcomes)
         widths = [count * recipe.embedding_dim, *recipe.top_mlp]
         # The paper can condition a gate on chosen columns. These are its gates with none: learned constants.
         self.gates = nn.Parameter(torch.zeros(2, widths[0]))
         self.streams = nn.ModuleList(MLP(widths, relu_last=True, recipe=recipe) for _ in range(2))
         heads = math.gcd(widths[-1], _MAX_HEADS)
-        self.bilinear = nn.Parameter(torch.randn(heads, widths[-1] // heads, widths[-1] // heads) / widths[-1])
-        self.output = nn.Linear(2 * widths[-1], 1)
+        head_width = widths[-1] // heads
+        # Each head has a square matrix for each outcome, side by side.
+        self.bilinear = nn.Parameter(torch.randn(heads, head_width, outcomes * head_width) / widths[-1])
+        self.output = nn.Linear(2 * widths[-1], outcomes)
 
     @property
     def output_bias(self) -> Tensor:
@@ -32,5 +34,6 @@ class FinalMLP(Body):
     def forward(self, vectors: Tensor) -> Tensor:
         flat, gates, heads = vectors.flatten(1), 2 * self.gates.sigmoid(), (len(self.bilinear), -1)
         left, right = self.streams[0](flat * gates[0]), self.streams[1](flat * gates[1])
-        projected = torch.einsum("bhi,hij->bhj", left.unflatten(1, heads), self.bilinear).flatten(1)
-        return self.output(torch.cat([left, right], 1)).squeeze(1) + (projected * right).sum(1)
+        projected = torch.einsum("bhi,hij->bhj", left.unflatten(1, heads), self.bilinear)
+        by_outcome = projected.unflatten(2, (self.output.out_features, -1)).transpose(1, 2).flatten(2)
+        return (self.output(torch.cat([left, right], 1)) + (by_outcome * right.unsqueeze(1)).sum(2)).squeeze(1)

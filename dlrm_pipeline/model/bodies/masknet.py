@@ -26,12 +26,12 @@ class MaskBlock(nn.Module):
 class MaskNet(Body):
     options = ("top_mlp", "dropout")
 
-    def __init__(self, count: int, recipe: Recipe) -> None:
-        super().__init__(count, recipe)
+    def __init__(self, count: int, recipe: Recipe, outcomes: int) -> None:
+        super().__init__(count, recipe, outcomes)
         widths = [count * recipe.embedding_dim, *recipe.top_mlp]
         self.vector_norm = nn.GroupNorm(count, widths[0])  # A layer norm of each vector, with its own scale and bias.
         self.blocks = nn.ModuleList(MaskBlock(widths[0], *pair, recipe.dropout) for pair in pairwise(widths))
-        self.output = nn.Linear(widths[-1], 1)
+        self.output = nn.Linear(widths[-1], outcomes)
 
     @property
     def output_bias(self) -> Tensor:

@@ -1,0 +1,133 @@
+"""From the body's heads to the model's logits, and from those to predictions.
+
+A label's logit is its log odds over all rows, also if it is `--given` another. An amount's is the amount itself, in the
+user's units. With one label, the head is the logit, and none of this has any state.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dlrm_pipeline.base.arrays import Arrays
+from dlrm_pipeline.loading.collate import outcome_columns, to_tensors
+from dlrm_pipeline.schema import Schema
+from dlrm_pipeline.storage.dataset import Data
+
+_SAMPLE_ROWS = 200_000
+_MIN_SKEWNESS = 1.0
+_MAX_EXPONENT = 20.0
+
+
+class Amount(nn.Module):
+    """Turns a head of about unit size into an amount. A skewed amount that is never negative has a log link."""
+
+    center: Tensor
+    """What a head of 0 stands for: the mean, among the rows that have the parent if there is one."""
+    spread: Tensor
+    """The standard deviation among the same rows."""
+    deviation: Tensor
+    """The standard deviation among all rows."""
+    is_skewed: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name, value in {"center": 0.0, "spread": 1.0, "deviation": 1.0, "is_skewed": False}.items():
+            self.register_buffer(name, torch.tensor(value))
+
+    def fit(self, values: np.ndarray, weights: np.ndarray, weights_given_parent: np.ndarray) -> None:
+        center, spread, skewness = _moments(values, weights_given_parent)
+        self.center.fill_(center)
+        self.spread.fill_(spread)
+        self.deviation.fill_(_moments(values, weights)[1])
+        self.is_skewed.fill_(bool(skewness > _MIN_SKEWNESS and values.min() >= 0))
+
+    def forward(self, head: Tensor) -> Tensor:
+        # A logit of 2 moves an even label by about one standard deviation. With the same scale, the same rates suit.
+        linear = self.center + self.spread * head / 2
+        return torch.where(self.is_skewed, self.center * head.clamp(-_MAX_EXPONENT, _MAX_EXPONENT).exp(), linear)
+
+
+class Outputs(nn.Module):
+    def __init__(self, schema: Schema) -> None:
+        super().__init__()
+        self.outcomes, names = schema.outcomes, [outcome.name for outcome in schema.outcomes]
+        self.parents = {number: names.index(one.given) for number, one in enumerate(self.outcomes) if one.given}
+        """For each outcome that is given another, the number of that one, which is a label and comes earlier."""
+        self.amounts = nn.ModuleDict({str(k): Amount() for k, one in enumerate(self.outcomes) if one.is_amount})
+
+    def amount(self, number: int) -> Amount:
+        amount = self.amounts[str(number)]
+        assert isinstance(amount, Amount)
+        return amount
+
+    def fit(self, data: Data) -> Tensor:
+        """Take the amounts' scales from the training rows. Returns the heads [K] that predict each outcome's mean."""
+        heads = [0.0 if self.outcomes[0].is_amount else data.click_log_odds]
+        if len(self.outcomes) == 1 and not self.amounts:
+            return torch.tensor(heads)
+        rows = data.splits["train"].sample(_SAMPLE_ROWS, in_runs=True)
+        values, weights = _values_and_weights(rows, data.options.keep_negatives)
+        heads += [0.0] * (len(self.outcomes) - 1)
+        for number, outcome in enumerate(self.outcomes):
+            given = weights[number] * (values[self.parents[number]] if outcome.given else 1)
+            if outcome.is_amount:
+                self.amount(number).fit(values[number], weights[number], given)
+            elif number:
+                positive = given @ values[number]
+                heads[number] = float(np.log((positive + 0.5) / (given.sum() - positive + 0.5)))
+        return torch.tensor(heads)
+
+    def forward(self, heads: Tensor) -> Tensor:
+        """The body's output, [B] or [B, K], to logits of the same shape."""
+        if not self.parents and not self.amounts:
+            return heads
+        columns = list(as_columns(heads).float().unbind(1))
+        for number, amount in self.amounts.items():
+            columns[int(number)] = amount(columns[int(number)])
+        for number, parent_number in self.parents.items():
+            own, parent = columns[number], columns[parent_number]
+            columns[number] = parent.sigmoid() * own if self.outcomes[number].is_amount else _both(parent, own)
+        return torch.stack(columns, 1).squeeze(1)
+
+    def predictions(self, logits: Tensor) -> Tensor:
+        """[B, K]: each label's probability, and each amount."""
+        columns = as_columns(logits)
+        return self._by_kind(columns.sigmoid(), columns)
+
+    def mean(self, logits: Tensor) -> Tensor:
+        """From the stacked logits of several models, the logits of their mean prediction."""
+        # Both sums are taken, since 1 - p would lose its digits near 1.
+        odds = logits.sigmoid().sum(0).clamp(min=1e-30).log() - (-logits).sigmoid().sum(0).clamp(min=1e-30).log()
+        return self._by_kind(as_columns(odds), as_columns(logits.mean(0))).squeeze(1) if self.amounts else odds
+
+    def _by_kind(self, for_labels: Tensor, for_amounts: Tensor) -> Tensor:
+        """Both are [B, K]. The labels come first among the outcomes."""
+        labels = len(self.outcomes) - len(self.amounts)
+        return torch.cat([for_labels[:, :labels], for_amounts[:, labels:]], 1) if self.amounts else for_labels
+
+
+def as_columns(logits: Tensor) -> Tensor:
+    """[B] or [B, K] to [B, K]."""
+    return logits.unsqueeze(1) if logits.dim() == 1 else logits
+
+
+def _both(first: Tensor, second: Tensor) -> Tensor:
+    """The logit of the product of two probabilities, from their logits (ESMM: Ma et al., arXiv:1804.07931)."""
+    return -torch.stack([-first, -second, -first - second], 1).logsumexp(1)
+
+
+def _values_and_weights(rows: Arrays, keep_negatives: float) -> tuple[np.ndarray, np.ndarray]:
+    """Both are [K, rows]. An empty cell has the value and the weight 0, and down-sampled rows count in full."""
+    values = outcome_columns(to_tensors(rows)).numpy().T.astype(np.float64)
+    weights = rows["weights"].astype(np.float64) if "weights" in rows else np.ones(values.shape[1])
+    weights = weights / (weights.mean() or 1) * np.where(values[0] == 0, 1 / keep_negatives, 1)
+    return np.nan_to_num(values), weights * ~np.isnan(values)
+
+
+def _moments(values: np.ndarray, weights: np.ndarray) -> tuple[float, float, float]:
+    """The mean, the standard deviation (1 for a constant) and the skewness."""
+    shares = weights / (weights.sum() or 1)
+    centred = values - (mean := shares @ values)
+    deviation = np.sqrt(shares @ centred**2)
+    deviation = deviation if deviation > 1e-9 * abs(mean) else 1.0
+    return float(mean), float(deviation), float(shares @ (centred / deviation) ** 3)
