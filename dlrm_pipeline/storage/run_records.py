@@ -142,12 +142,18 @@ RUN = FolderFormat(
 
 @dataclass(frozen=True)
 class _SplitMetrics:
+    """A label has the first five metrics, and an amount the other four."""
+
     rows: int
-    auc: float | None
-    logloss: float | None
-    normalized_entropy: float | None
-    pr_auc: float | None
-    calibration: float | None
+    auc: float | None = None
+    logloss: float | None = None
+    normalized_entropy: float | None = None
+    pr_auc: float | None = None
+    calibration: float | None = None
+    rmse: float | None = None
+    mae: float | None = None
+    r2: float | None = None
+    bias: float | None = None
 
 
 @dataclass(frozen=True)
