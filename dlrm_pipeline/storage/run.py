@@ -118,9 +118,9 @@ class RunFolder:
         return dict(self.metrics[self.held_out().split])
 
     def scores(self) -> np.ndarray:
-        """float32 [3, rows]: the probability, label and weight of held-out rows."""
+        """An even sample of the held-out rows, as `Scores.table`: float32 [2K + 1, rows] for K outcomes."""
         rows = self.held_out_metrics()["rows"]
-        shape = 3, len(range(0, rows, scores_stride(rows)))
+        shape = 2 * len(self.encoder.schema.outcomes) + 1, len(range(0, rows, scores_stride(rows)))
         return np.array(self.folder.map_array(SCORES_FILE, np.float32, shape))
 
     def training_data(self) -> Data:
