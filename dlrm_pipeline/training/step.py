@@ -1,7 +1,6 @@
 """One training step. Its shapes are fixed and it reads nothing back to the host, so a CUDA graph can hold it."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -20,6 +19,7 @@ from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.training.distributed.lookup import ShardedLookup
 from dlrm_pipeline.training.distributed.world import World
 from dlrm_pipeline.training.lookup import SparseLookup
+from dlrm_pipeline.training.loss import Loss
 from dlrm_pipeline.training.optim.choice import row_optimizer
 from dlrm_pipeline.training.optim.dense import DenseOptimizer, FlatParameters
 from dlrm_pipeline.training.optim.rows import RowOptimizer
@@ -38,9 +38,8 @@ class Step:
         self.model, self.world, self.recipe = model, world, model.architecture.recipe
         self.dtype: torch.dtype = torch.bfloat16 if bf16 else torch.float32
         self.full_batch = min(self.recipe.batch_size, data.rows["train"])
-        # Down-sampling negatives multiplies the odds of a click. The loss allows for that, so the model's own logits
-        # stay those of the full data.
-        self.logit_shift = -math.log(data.options.keep_negatives)
+        self.loss = Loss(model, data)
+        self.logit_shift = self.loss.logit_shift
         dense = model.dense_parameters().items()
         self.flat = FlatParameters((name, value) for name, value in dense if value.requires_grad)
         self.optimizer = DenseOptimizer(self.recipe.optimizer, self.flat.values, self.recipe.weight_decay)
@@ -88,13 +87,13 @@ class Step:
         # One row has no variance, so batch norm uses its running statistics for it.
         with self._autocast(), inference.evaluating(self._batch_norms) if len(labels) == 1 else nullcontext():
             logits = self.logits(self.model, batch, self.lookup).float()
-        logits = logits + self.logit_shift if self.logit_shift else logits
+        local = {name: self.lookup.local_slice(batch[name]) for name in ("labels", "outcomes") if name in batch}
         if "weights" not in batch and self.world.size == 1:
-            return nn.functional.binary_cross_entropy_with_logits(logits, labels)
+            return self.loss(logits, local)
         weights = batch["weights"] if "weights" in batch else torch.ones_like(batch["labels"])
         weights = weights / weights.max().clamp(min=1e-37)  # So that the sum cannot overflow.
         weights = self.lookup.local_slice(weights / weights.sum().clamp(min=1e-30))  # Padding gets the weight 0.
-        return nn.functional.binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum")
+        return self.loss(logits, local, weights)
 
     def _autocast(self) -> AbstractContextManager[object]:
         if self.dtype == torch.float32:

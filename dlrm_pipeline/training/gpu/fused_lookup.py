@@ -39,12 +39,13 @@ def defer(table: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
 
 def gathered_logits(model: Network, batch: Tensors, lookup: SparseLookup) -> Tensor:
     """`Network.logits`, with all vectors written once, into the tensor that the body reads."""
-    return model.body(GatherVectors.apply(*_operands(model, batch, lookup)))
+    return model.outputs(model.body(GatherVectors.apply(*_operands(model, batch, lookup))))
 
 
 def fused_dot_logits(model: Network, batch: Tensors, lookup: SparseLookup) -> Tensor:
     """`Network.logits` of a DLRM, with one kernel from the rows to the top MLP's input."""
-    return model.top(FusedDot.apply(*_operands(model, batch, lookup), model.interaction.passed)).squeeze(1)
+    features = FusedDot.apply(*_operands(model, batch, lookup), model.interaction.passed)
+    return model.outputs(model.top(features).squeeze(1))
 
 
 def _operands(model: Network, batch: Tensors, lookup: SparseLookup) -> tuple[Tensor, Tensor, Tensor, Tensor]:
