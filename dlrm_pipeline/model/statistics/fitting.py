@@ -8,7 +8,7 @@ from dlrm_pipeline.encoding.dictionary import Dictionary
 from dlrm_pipeline.loading.collate import to_tensors
 from dlrm_pipeline.model.key_table import CODE_BITS
 from dlrm_pipeline.model.statistics.selection import select_statistics
-from dlrm_pipeline.model.statistics.tables import FOLDS, ClickStatistics, Counts, RowCodes
+from dlrm_pipeline.model.statistics.tables import FOLDS, ClickStatistics, Counts, RowCodes, clicks_of
 from dlrm_pipeline.schema import Schema
 from dlrm_pipeline.storage.dataset import Data
 
@@ -37,7 +37,7 @@ def _add_rows(old: Counts, schema: Schema, arrays: Arrays) -> Counts:
     folds, codes = row_codes.folds(codes).numpy(), torch.t(codes).contiguous().numpy()
     weights = arrays["weights"].astype(np.float64) if "weights" in arrays else np.ones(len(folds))
     weights /= weights.mean() or 1
-    amounts = weights, weights * arrays["labels"]
+    amounts = weights, weights * clicks_of(schema, arrays)
 
     def count(entries: np.ndarray, size: int) -> np.ndarray:
         columns = [np.bincount(entries * np.int64(FOLDS) + folds, amount, size * FOLDS) for amount in amounts]

@@ -14,7 +14,7 @@ from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.encoding.dictionary import Dictionary
 from dlrm_pipeline.loading.collate import to_tensors
 from dlrm_pipeline.model.key_table import CODE_BITS
-from dlrm_pipeline.model.statistics.tables import FOLDS, MAX_STATISTICS, RowCodes, column_names, log_odds
+from dlrm_pipeline.model.statistics.tables import FOLDS, MAX_STATISTICS, RowCodes, clicks_of, column_names, log_odds
 from dlrm_pipeline.schema import Schema
 from dlrm_pipeline.storage.dataset import Data
 
@@ -47,7 +47,7 @@ class _Sample:
         row_codes = RowCodes(schema)
         codes = row_codes(to_tensors(arrays))
         self.codes, self.folds = np.ascontiguousarray(codes.numpy().T), row_codes.folds(codes).numpy()
-        self.labels = arrays["labels"].astype(np.float64)
+        self.labels = clicks_of(schema, arrays).astype(np.float64)
         weights = arrays["weights"].astype(np.float64) if "weights" in arrays else np.ones(len(self.labels))
         self.weights = weights / (weights.mean() or 1)
         self._amounts = self.weights if "weights" in arrays else None, self.weights * self.labels

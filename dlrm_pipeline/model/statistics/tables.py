@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.model.key_table import CODE_BITS, KeyTable, id_codes, value_codes
 from dlrm_pipeline.schema import Schema
@@ -27,6 +28,12 @@ FOLD_PRIME, FOLD_SHIFT = 2**31 - 1, 1_234_567_891
 def column_names(schema: Schema) -> list[str]:
     """The columns that can have statistics: all but the lists and vectors."""
     return [*schema.scalars, *(feature.name for feature in schema.features if feature.length == 1)]
+
+
+def clicks_of(schema: Schema, arrays: Arrays) -> np.ndarray:
+    """What the statistics count: the first outcome, or if that is an amount, whether it is above its mean."""
+    first = arrays["labels"]
+    return first > first.mean(dtype=np.float64) if schema.outcomes[0].is_amount else first
 
 
 class RowCodes(nn.Module):
