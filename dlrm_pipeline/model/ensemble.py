@@ -27,7 +27,7 @@ class Ensemble(ClickModel):
     def __getattr__(self, name: str) -> Any:
         return getattr(self.members[0], name) if name in _PARTS else super().__getattr__(name)
 
-    def logits_with(self, inputs: Tensors, lookups: Sequence[Lookup]) -> Tensor:
+    def uncalibrated_logits(self, inputs: Tensors, lookups: Sequence[Lookup]) -> Tensor:
         networks, lookup = self.networks, lookups[0]
         if shared := next((network for network in networks if network.statistics is not None), None):
             inputs = inputs if lookup.trusts_ids else shared.with_known_ids(inputs)

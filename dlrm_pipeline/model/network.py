@@ -12,6 +12,7 @@ from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.bodies.base import Body, body_class
 from dlrm_pipeline.model.bodies.dlrm import DLRMBody
+from dlrm_pipeline.model.calibration import Calibration
 from dlrm_pipeline.model.custom import CustomInteraction, build_custom_interaction
 from dlrm_pipeline.model.devices import note_threads_in_use
 from dlrm_pipeline.model.embeddings import Embeddings, Lookup, Placement
@@ -31,6 +32,11 @@ class ClickModel(nn.Module):
     """What users score with: one `Network`, or an ensemble of them."""
 
     data_reference: DataReference | None = None
+    calibration: Calibration | None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calibration = None
 
     @property
     def networks(self) -> list["Network"]:
@@ -38,6 +44,10 @@ class ClickModel(nn.Module):
 
     def logits_with(self, inputs: Tensors, lookups: Sequence[Lookup]) -> Tensor:
         """`lookups` has one for each network."""
+        logits = self.uncalibrated_logits(inputs, lookups)
+        return logits if self.calibration is None else self.calibration(logits)
+
+    def uncalibrated_logits(self, inputs: Tensors, lookups: Sequence[Lookup]) -> Tensor:
         raise NotImplementedError
 
     def forward(self, dense: Tensor, sparse: Tensor | None = None) -> Tensor:
@@ -109,7 +119,7 @@ class Network(ClickModel):
     def networks(self) -> list["Network"]:
         return [self]
 
-    def logits_with(self, inputs: Tensors, lookups: Sequence[Lookup]) -> Tensor:
+    def uncalibrated_logits(self, inputs: Tensors, lookups: Sequence[Lookup]) -> Tensor:
         return self.logits(inputs, lookups[0])
 
     def logits(self, inputs: Tensors, lookup: Lookup) -> Tensor:
