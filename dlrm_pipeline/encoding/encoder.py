@@ -1,18 +1,32 @@
 """The encoder: a schema, and for each categorical feature the mapping from keys to ids."""
 
 import hashlib
+import re
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 
+from dlrm_pipeline.base.arrays import map_array
 from dlrm_pipeline.errors import PipelineError, suggestion
 from dlrm_pipeline.schema import FIRST_ID, Schema
 
-ArrayLoader = Callable[[str, Any, tuple[int, ...]], np.ndarray]
-"""Gives the array in a file of the encoder, from the file's name and the array's dtype and shape."""
+VOCABULARY_FILES = re.compile(r"(keys|counts)-\d+\.npy")
+
+
+class EncoderFiles(Protocol):
+    """The files of an encoder, by name. None is opened until it is read."""
+
+    @property
+    def names(self) -> list[str]:
+        """Sorted, and without the record's own file."""
+
+    def reading(self, name: str, errors: tuple[type[Exception], ...] = ()) -> AbstractContextManager[Path]:
+        """Yield the path of a checked file. A failure to read it, or one of `errors`, is reported as damage."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +43,8 @@ class EncoderRecord:
     """For each input of the model, the share of training rows that have a value."""
     unseen_shares: dict[str, float] = field(default_factory=dict)
     """For each feature with a vocabulary, the share of values that will have no id in more rows of the same kind."""
+    number_ranges: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    """For each numeric column, the 1st and the 99th percentile of its training values other than 0."""
 
     def __post_init__(self) -> None:
         if len(self.table_sizes) != len(self.schema.features):
@@ -38,46 +54,62 @@ class EncoderRecord:
 class Encoder:
     """Turns the keys of raw values into ids. Vocabularies load on first use, and threads can share them."""
 
-    def __init__(self, record: EncoderRecord, load_array: ArrayLoader) -> None:
-        self.record, self._load_array = record, load_array
+    def __init__(self, record: EncoderRecord, files: EncoderFiles) -> None:
+        self.record, self.files = record, files
         self.schema, self.table_sizes = record.schema, record.table_sizes
         self.hash_size, self.min_count = record.hash_size, record.min_count
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Encoder, (self.record, self._load_array)
+        return Encoder, (self.record, self.files)
 
     def __repr__(self) -> str:
         return (
             f"Encoder({len(self.schema.dense)} numeric columns, {len(self.table_sizes)} categorical features, "
-            f"{sum(self.table_sizes):,} ids)"
+            f"{sum(self.table_sizes[index] for index in self.vocabularies.values()):,} ids)"
         )
+
+    @cached_property
+    def vocabularies(self) -> dict[str, int]:
+        """The name and index of each feature that has ids of its own. The others share those of one of them."""
+        return {one.name: index for index, one in enumerate(self.schema.features) if one.vocabulary == one.name}
+
+    @property
+    def attachments(self) -> list[str]:
+        """The names of the further files that travel with the encoder."""
+        return [name for name in self.files.names if not VOCABULARY_FILES.fullmatch(name)]
+
+    def array(self, name: str, dtype: Any = None, shape: tuple[int, ...] | None = None) -> np.ndarray:
+        """Map one of the encoder's .npy files, which must have the dtype and shape if they are given."""
+        with self.files.reading(name) as path:
+            return np.asarray(np.load(path, "r")) if shape is None else map_array(path, dtype, shape)
 
     def keys(self, name: str) -> np.ndarray:
         """The key of each id from 2 on."""
-        index = self._feature_index(name)
-        return self._load_array(f"keys-{index}.npy", np.uint64, (self.table_sizes[index] - FIRST_ID,))
+        index = self._vocabulary_index(name)
+        return self.array(f"keys-{index}.npy", np.uint64, (self.table_sizes[index] - FIRST_ID,))
 
     def counts(self, name: str) -> np.ndarray:
-        """How often each id occurs in the training rows."""
-        index = self._feature_index(name)
-        return self._load_array(f"counts-{index}.npy", np.int64, (self.table_sizes[index],))
+        """How often each id occurs in the training rows, in all the features that share the vocabulary."""
+        index = self._vocabulary_index(name)
+        return self.array(f"counts-{index}.npy", np.int64, (self.table_sizes[index],))
 
-    def _feature_index(self, name: str) -> int:
+    def _vocabulary_index(self, name: str) -> int:
         names = [feature.name for feature in self.schema.features]
         if name not in names:
             raise PipelineError(f"There is no categorical feature {name!r}. {suggestion(name, names)}")
         if self.hash_size:
             raise PipelineError("Hashed columns have no vocabulary. Preprocess without --hash-size to get one.")
-        return names.index(name)
+        return self.vocabularies[self.schema.features[names.index(name)].vocabulary]
 
     @cached_property
     def _lookups(self) -> list[Callable[[np.ndarray], np.ndarray]]:
         from dlrm_pipeline.encoding.lookups import Hashing, Vocabulary  # Opening a dataset need not import numba.
 
-        return [
-            Hashing(self.hash_size) if self.hash_size else Vocabulary(self.keys(feature.name))
-            for feature in self.schema.features
-        ]
+        lookups = {
+            name: Hashing(self.hash_size) if self.hash_size else Vocabulary(self.keys(name))
+            for name in self.vocabularies
+        }
+        return [lookups[feature.vocabulary] for feature in self.schema.features]
 
     def load(self) -> None:
         """Read the vocabularies now, so that the folder is no longer needed."""
@@ -92,8 +124,11 @@ class Encoder:
 
     def digest(self) -> str:
         digest = hashlib.sha256(repr(([_input_columns(self.schema)], self.hash_size)).encode())
-        for feature in () if self.hash_size else self.schema.features:
-            digest.update(self.keys(feature.name).data)
+        for name in () if self.hash_size else self.vocabularies:
+            digest.update(self.keys(name).data)
+        for name in self.attachments:
+            with self.files.reading(name) as path, path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
 
     def difference_from(self, earlier: "Encoder") -> str | None:
@@ -102,10 +137,10 @@ class Encoder:
             return "their columns differ"
         if self.hash_size != earlier.hash_size:
             return "their --hash-size differs"
-        for feature in () if self.hash_size else self.schema.features:
-            old = earlier.keys(feature.name)
-            if not np.array_equal(self.keys(feature.name)[: len(old)], old):
-                return f"the vocabulary of column {feature.name} gives ids to other values"
+        for name in () if self.hash_size else self.vocabularies:
+            old = earlier.keys(name)
+            if not np.array_equal(self.keys(name)[: len(old)], old):
+                return f"the vocabulary of column {name} gives ids to other values"
         return None
 
 

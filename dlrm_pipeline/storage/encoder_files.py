@@ -1,59 +1,106 @@
 """The `encoder/` folder inside a dataset, run or export."""
 
 import json
-from functools import partial
+import re
+import shutil
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dlrm_pipeline.base import records
-from dlrm_pipeline.base.arrays import map_array, save_array
+from dlrm_pipeline.base.arrays import save_array
 from dlrm_pipeline.base.files import write_json
 from dlrm_pipeline.encoding.encoder import Encoder, EncoderRecord
 from dlrm_pipeline.storage.folder import Folder
 
-ENCODER_FILES = r"encoder/(encoder\.json|(keys|counts)-\d+\.npy)"
+_FILE_NAME = r"[a-z]+-\d+(-[a-z0-9]+)*\.(npy|parquet|json)"
+ENCODER_FILES = rf"encoder/(encoder\.json|{_FILE_NAME})"
 _FOLDER, _RECORD_FILE = "encoder", "encoder/encoder.json"
-# Larger vocabularies are checked when they are first read, so that opening a folder stays instant.
+# Larger files are checked when they are first read, so that opening a folder stays instant.
 _CHECKED_ON_OPENING = 1 << 16
 
 
+@dataclass(frozen=True)
+class _CheckedFiles:
+    folder: Folder[Any]
+
+    @property
+    def names(self) -> list[str]:
+        """A folder of the first release lists no files, and has only vocabularies."""
+        paths = (name for name in self.folder.files if re.fullmatch(f"{_FOLDER}/{_FILE_NAME}", name))
+        return sorted(name.removeprefix(f"{_FOLDER}/") for name in paths)
+
+    def reading(self, name: str, errors: tuple[type[Exception], ...] = ()) -> AbstractContextManager[Path]:
+        return self.folder.reading(f"{_FOLDER}/{name}", errors)
+
+
+@dataclass(frozen=True)
+class _UncheckedFiles:
+    """Those of a folder that is being built, and so has no marker to check them against."""
+
+    parent: Path
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(path.name for path in (self.parent / _FOLDER).iterdir() if re.fullmatch(_FILE_NAME, path.name))
+
+    def reading(self, name: str, errors: tuple[type[Exception], ...] = ()) -> AbstractContextManager[Path]:
+        return nullcontext(self.parent / _FOLDER / name)
+
+
 def open_encoder(folder: Folder[Any]) -> Encoder:
-    record = folder.read_json(_RECORD_FILE, EncoderRecord)
-    for index in range(0 if record.hash_size else len(record.table_sizes)):
-        folder.check(f"{_FOLDER}/keys-{index}.npy", _CHECKED_ON_OPENING)
-    return Encoder(record, partial(_map_checked, folder))
+    encoder = Encoder(folder.read_json(_RECORD_FILE, EncoderRecord), _CheckedFiles(folder))
+    keys = [] if encoder.hash_size else [f"keys-{index}.npy" for index in encoder.vocabularies.values()]
+    for name in (*keys, *encoder.attachments):
+        folder.check(f"{_FOLDER}/{name}", _CHECKED_ON_OPENING)
+    return encoder
 
 
-def _map_checked(folder: Folder[Any], name: str, dtype: Any, shape: tuple[int, ...]) -> np.ndarray:
-    return folder.map_array(f"{_FOLDER}/{name}", dtype, shape)
+def encoder_file(parent: Path, name: str) -> Path:
+    """Where to write a file of the encoder in a folder that is being built. Names are like `join-0-keys.npy`.
+
+    The file gets a checksum, counts towards the dataset's fingerprint, and is copied to runs and exports.
+    """
+    if not re.fullmatch(_FILE_NAME, name):
+        raise ValueError(f"{name} does not have the form {_FILE_NAME}")
+    (parent / _FOLDER).mkdir(exist_ok=True)
+    return parent / _FOLDER / name
 
 
 def save_vocabulary(parent: Path, feature: int, keys: np.ndarray, counts: np.ndarray) -> None:
     """`counts` has an entry for every id, the missing and the rare one too."""
-    (parent / _FOLDER).mkdir(exist_ok=True)
-    save_array(parent / _FOLDER / f"keys-{feature}.npy", keys)
-    save_array(parent / _FOLDER / f"counts-{feature}.npy", counts)
+    save_array(encoder_file(parent, f"keys-{feature}.npy"), keys)
+    save_array(encoder_file(parent, f"counts-{feature}.npy"), counts)
+
+
+def copy_file(encoder: Encoder, name: str, parent: Path) -> None:
+    target = encoder_file(parent, name)
+    with encoder.files.reading(name) as path:
+        source = path.open("rb")
+    # Outside the block above, so that a full disk is not reported as damage to the source.
+    with source, target.open("wb") as copy:
+        shutil.copyfileobj(source, copy, 1 << 20)
 
 
 def complete_encoder(parent: Path, record: EncoderRecord) -> Encoder:
     """Add the record to the saved vocabularies. The result is valid until `parent` is moved."""
     (parent / _FOLDER).mkdir(exist_ok=True)
     write_json(parent / _RECORD_FILE, records.to_json(record))
-    return _unchecked(parent, record)
+    return Encoder(record, _UncheckedFiles(parent))
 
 
 def unfinished_encoder(parent: Path) -> Encoder:
-    """The encoder of a folder that is being built, and so has no marker to check it against."""
-    return _unchecked(parent, records.from_json(EncoderRecord, json.loads((parent / _RECORD_FILE).read_bytes())))
-
-
-def _unchecked(parent: Path, record: EncoderRecord) -> Encoder:
-    return Encoder(record, lambda name, dtype, shape: map_array(parent / _FOLDER / name, dtype, shape))
+    """The encoder of a folder that is being built."""
+    record = records.from_json(EncoderRecord, json.loads((parent / _RECORD_FILE).read_bytes()))
+    return Encoder(record, _UncheckedFiles(parent))
 
 
 def save_encoder(encoder: Encoder, parent: Path) -> None:
-    for index, feature in enumerate(() if encoder.hash_size else encoder.schema.features):
-        save_vocabulary(parent, index, encoder.keys(feature.name), encoder.counts(feature.name))
+    for name, index in () if encoder.hash_size else encoder.vocabularies.items():
+        save_vocabulary(parent, index, encoder.keys(name), encoder.counts(name))
+    for name in encoder.attachments:
+        copy_file(encoder, name, parent)
     complete_encoder(parent, encoder.record)
