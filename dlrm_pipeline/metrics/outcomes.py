@@ -103,6 +103,18 @@ class Scores:
         empty = np.zeros((2 * len(outcomes) + 1, 0), np.float32)
         return cls(tuple(outcomes), np.concatenate([empty, *(part.table for part in parts)], axis=1))
 
+    @classmethod
+    def mean(cls, models: Sequence["Scores"]) -> "Scores":
+        """The mean of several models' predictions of the same rows."""
+        table = models[0].table.copy()
+        for index in range(len(models[0].outcomes)):
+            _pair(table, index)[0][:] = np.mean([_pair(model.table, index)[0] for model in models], axis=0)
+        return cls(models[0].outcomes, table)
+
+    @property
+    def weights(self) -> np.ndarray:
+        return np.asarray(self.table[_WEIGHTS])
+
     @property
     def rows(self) -> int:
         return int(self.table.shape[1])
