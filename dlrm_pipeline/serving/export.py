@@ -14,7 +14,7 @@ from dlrm_pipeline.base import files
 from dlrm_pipeline.base.arrays import Arrays, take_rows
 from dlrm_pipeline.base.console import Console, format_bytes
 from dlrm_pipeline.errors import PipelineError, import_extra
-from dlrm_pipeline.metrics.held_out import score_split
+from dlrm_pipeline.metrics.held_out import score_outcomes
 from dlrm_pipeline.model import inference
 from dlrm_pipeline.model.mlp import HasFastPath
 from dlrm_pipeline.model.network import ClickModel
@@ -24,7 +24,7 @@ from dlrm_pipeline.serving import samples
 from dlrm_pipeline.serving.load import load
 from dlrm_pipeline.serving.onnx_scorer import Export, import_onnx_runtime
 from dlrm_pipeline.serving.run import Run
-from dlrm_pipeline.serving.scorer import Scorer
+from dlrm_pipeline.serving.scorer import PROBABILITY, Scorer
 from dlrm_pipeline.serving.torch_scorer import TorchScorer
 from dlrm_pipeline.storage import writing
 from dlrm_pipeline.storage.encoder_files import save_encoder
@@ -35,6 +35,7 @@ from dlrm_pipeline.storage.export import (
     TABLES_FILE,
     ExportRecord,
     QuantizationEffect,
+    save_arrays,
 )
 
 TOLERANCE = 1e-5
@@ -80,7 +81,7 @@ def _write(source: Scorer, model: ClickModel, folder: Path, int8: bool) -> Expor
     from dlrm_pipeline.serving.onnx_graph import ExportModule, write_model
 
     module, sample = ExportModule(model, int8), samples.sample_arrays(model.networks[0])
-    write_model(module, sample, folder)
+    write_model(module, sample, source.output_names, folder)
     save_encoder(source.encoder, folder)
     record = ExportRecord(
         tables="int8" if int8 else "float32",
@@ -91,21 +92,24 @@ def _write(source: Scorer, model: ClickModel, folder: Path, int8: bool) -> Expor
     contents = writing.record_files(folder)
     writing.write_marker(EXPORT, folder, record, contents)
     written = Export(folder)
-    expected = module.score_arrays(sample) if int8 else source.score_arrays(sample)
+    expected = module.score_outcomes(sample) if int8 else source.score_outcomes(sample)
     difference = _check(written, sample, expected)
-    np.savez(folder / SAMPLE_ARRAYS_FILE, probability=expected, **sample)  # type: ignore[arg-type]
+    save_arrays(folder / SAMPLE_ARRAYS_FILE, dict(zip(source.output_names, expected.T, strict=True)) | sample)
     samples.write_raw_rows(written, sample, folder / SAMPLE_ROWS_FILE)
-    auc = _quantization_effect(source, written) if int8 else None
-    record = dataclasses.replace(record, largest_difference=difference, auc=auc)
+    effects = _quantization_effects(source, written) if int8 else {}
+    auc = next((effect for name, effect in effects.items() if name == PROBABILITY), None)
+    others = {name: effect for name, effect in effects.items() if name != PROBABILITY}
+    record = dataclasses.replace(record, largest_difference=difference, auc=auc, outcomes=others)
     contents |= writing.record_files(folder, {*files.files_below(folder)} - {*contents, EXPORT.marker})
     writing.write_marker(EXPORT, folder, record, contents)
     return record
 
 
 def _check(written: Export, sample: Arrays, expected: np.ndarray) -> float:
-    batches = [slice(1), slice(7), slice(None)]
+    """The largest difference. That of an amount is taken as a share of the largest amount."""
+    batches, scale = [slice(1), slice(7), slice(None)], np.abs(expected).max(0).clip(min=1)
     difference = np.max(
-        [np.abs(written.score_arrays(take_rows(sample, rows)) - expected[rows]).max() for rows in batches]
+        [(np.abs(written.score_outcomes(take_rows(sample, rows)) - expected[rows]) / scale).max() for rows in batches]
     )
     if not difference <= TOLERANCE:
         raise PipelineError(
@@ -115,18 +119,28 @@ def _check(written: Export, sample: Arrays, expected: np.ndarray) -> float:
     return float(difference)
 
 
-def _quantization_effect(source: Scorer, written: Export) -> QuantizationEffect | None:
+def _quantization_effects(source: Scorer, written: Export) -> dict[str, QuantizationEffect]:
+    """For each output that held-out rows can measure."""
     try:
         data = source.training_data()
     except PipelineError:
-        return None
-    split = "val" if data.rows["val"] else "test"
-    before, after = (score_split(scorer.score_arrays, data, split)[0]["auc"] for scorer in (source, written))
-    return None if before is None else QuantizationEffect(split, before, after)
+        return {}
+    split, effects = "val" if data.rows["val"] else "test", {}
+    results = [score_outcomes(scorer.score_outcomes, data, split)[0] for scorer in (source, written)]
+    for number, (name, outcome) in enumerate(zip(source.output_names, data.schema.outcomes, strict=True)):
+        metric = "rmse" if outcome.is_amount else "auc"
+        before, after = ((result["outcomes"][outcome.name] if number else result)[metric] for result in results)
+        if before is not None:
+            effects[name] = QuantizationEffect(split, before, after, metric)
+    return effects
 
 
 def _describe_int8(record: ExportRecord) -> str:
-    shrunk = f"int8 makes the tables {record.float32_table_bytes / max(record.table_bytes, 1):.1f}x smaller."
-    if (auc := record.auc) is None:
-        return f"{shrunk} The change in AUC is not known, for lack of held-out rows: evaluate both on labelled files."
-    return f"{shrunk} AUC on {auc.split} rows: {auc.float32:.5f} to {auc.int8:.5f} ({auc.int8 - auc.float32:+.5f})."
+    lines = [f"int8 makes the tables {record.float32_table_bytes / max(record.table_bytes, 1):.1f}x smaller."]
+    effects = ({"": record.auc} if record.auc else {}) | {f" of {name}": one for name, one in record.outcomes.items()}
+    for whose, effect in effects.items():
+        change = f"{effect.float32:.5f} to {effect.int8:.5f} ({effect.int8 - effect.float32:+.5f})"
+        lines.append(f"{effect.metric.upper()}{whose} on {effect.split} rows: {change}.")
+    if not effects:
+        lines.append("The change in accuracy is not known, for lack of held-out rows: evaluate both on labelled files.")
+    return "\n".join(lines)

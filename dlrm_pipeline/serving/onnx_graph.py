@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -45,25 +45,35 @@ class ExportModule(nn.Module):
     def __init__(self, model: ClickModel, int8: bool) -> None:
         super().__init__()
         self.unregistered = (model,)  # In a tuple it is no submodule, so its tables are not parameters of this one.
-        layers = (child for one in model.networks for child in one.children() if child is not one.embeddings)
-        self.layers = nn.ModuleList(dict.fromkeys(layers))
+        self.layers = nn.ModuleList(dict.fromkeys(_without_tables(model)))
         self.tables: dict[str, Tensor] = {}
         for number, network in enumerate(model.networks):
             for group in network.embeddings.groups:  # On one CPU there is at most one.
                 parts = _quantized(group.weight.detach()) if int8 else (group.weight.detach(),)
                 self.tables |= zip(_table_names(number), parts, strict=False)
 
-    def forward(self, inputs: Tensors, tables: Tensors) -> Tensor:
-        return self.unregistered[0].logits_with(inputs, self._lookups(tables)).sigmoid()
+    def forward(self, inputs: Tensors, tables: Tensors) -> tuple[Tensor, ...]:
+        """A prediction [B] for each outcome."""
+        model = self.unregistered[0]
+        return model.predictions(model.logits_with(inputs, self._lookups(tables))).unbind(1)
 
-    def score_arrays(self, arrays: Arrays) -> np.ndarray:
-        return inference.probabilities(self.unregistered[0], arrays, self._lookups(self.tables))
+    def score_outcomes(self, arrays: Arrays) -> np.ndarray:
+        return inference.predictions(self.unregistered[0], arrays, self._lookups(self.tables))
 
     def _lookups(self, tables: Tensors) -> list[Lookup]:
         return [
             _GivenTables(network.embeddings.groups, [tables[name] for name in _table_names(number) if name in tables])
             for number, network in enumerate(self.unregistered[0].networks)
         ]
+
+
+def _without_tables(module: nn.Module) -> Iterator[nn.Module]:
+    """The largest parts of a module that hold no table."""
+    if not any(isinstance(part, TableGroup) for part in module.modules()):
+        yield module
+    elif not isinstance(module, TableGroup):
+        for child in module.children():
+            yield from _without_tables(child)
 
 
 def _table_names(member: int) -> tuple[str, str]:
@@ -80,7 +90,7 @@ def _quantized(weight: Tensor) -> tuple[Tensor, Tensor]:
     return integers, scales
 
 
-def write_model(module: ExportModule, example: Arrays, folder: Path) -> None:
+def write_model(module: ExportModule, example: Arrays, output_names: Sequence[str], folder: Path) -> None:
     """`example` holds some rows of the model's input arrays."""
     model, offset = _traced(module, to_tensors(take_rows(example, slice(3)))), 0
     (folder / TABLES_FILE).touch()
@@ -97,9 +107,20 @@ def write_model(module: ExportModule, example: Arrays, folder: Path) -> None:
         for key, value in {"location": TABLES_FILE, "offset": offset, "length": array.nbytes}.items():
             tensor.external_data.add(key=key, value=str(value))
         offset += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
+    _name_outputs(model.graph, output_names)
     for node in model.graph.node:
         del node.metadata_props[:]  # They hold stack traces, with paths of the exporting machine.
     (folder / MODEL_FILE).write_bytes(model.SerializeToString())
+
+
+def _name_outputs(graph: Any, names: Sequence[str]) -> None:
+    """An outcome may have the name of a value inside the graph, such as `view`. That value is renamed."""
+    renamed = {name: f"inner/{name}" for name in names}
+    renamed |= {output.name: name for output, name in zip(graph.output, names, strict=True)}
+    for value in (*graph.output, *graph.initializer, *graph.value_info):
+        value.name = renamed.get(value.name, value.name)
+    for values in (values for node in graph.node for values in (node.input, node.output)):
+        values[:] = [renamed.get(name, name) for name in values]
 
 
 def _traced(module: ExportModule, example: Tensors) -> Any:
@@ -112,7 +133,6 @@ def _traced(module: ExportModule, example: Tensors) -> Any:
                 module.eval(),
                 kwargs={"inputs": example, "tables": module.tables},
                 input_names=[*example, *module.tables],
-                output_names=["probability"],
                 opset_version=_OPSET,
                 dynamo=True,
                 verbose=False,

@@ -59,14 +59,14 @@ class Export(Scorer):
         with self.folder.reading(TABLES_FILE) as path:
             return path.stat().st_size
 
-    def score_arrays(self, arrays: Arrays) -> np.ndarray:
-        scores, session = np.empty(count_rows(arrays), np.float32), self.session
+    def score_outcomes(self, arrays: Arrays) -> np.ndarray:
+        scores, session = np.empty((count_rows(arrays), len(self.output_names)), np.float32), self.session
         for start in range(0, len(scores), _SLICE_ROWS):
             inputs = {name: arrays[name][start : start + _SLICE_ROWS] for name in self.encoder.schema.input_arrays}
             # The graphs of the first release do not check their ids.
             ids = inputs["sparse"].astype(np.int64)
             inputs["sparse"] = np.where((ids >= 0) & (ids < self._id_counts), ids, RARE_ID)
-            scores[start : start + _SLICE_ROWS] = session.run(None, inputs)[0]
+            scores[start : start + _SLICE_ROWS] = np.column_stack(session.run(None, inputs))
         return scores
 
     def __repr__(self) -> str:

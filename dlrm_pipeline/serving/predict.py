@@ -1,6 +1,7 @@
-"""`predict`: raw rows to a file of probabilities, a block at a time."""
+"""`predict`: raw rows to a file of predictions, a block at a time."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,8 @@ from dlrm_pipeline.options.base import with_options
 from dlrm_pipeline.options.serving import PredictOptions
 from dlrm_pipeline.reading.inputs import named_files
 from dlrm_pipeline.serving.load import load
-from dlrm_pipeline.serving.score_files import COLUMN, mark_as_ours, write_csv, write_parquet, written_by_predict
-from dlrm_pipeline.serving.scorer import Scorer
+from dlrm_pipeline.serving.score_files import mark_as_ours, write_csv, write_parquet, written_by_predict
+from dlrm_pipeline.serving.scorer import PROBABILITY, Scorer
 
 
 @with_options(PredictOptions)
@@ -26,7 +27,7 @@ def predict(run: Any, inputs: Any, out: files.PathLike | None = None, **keywords
     """Score paths, a DataFrame or a list of dicts with a run, an export or a `DLRM`: one probability per row.
 
     With `out`, a .csv or .parquet file, the scores are written there and its path is returned. Without it
-    they are returned as an array.
+    they are returned as an array. The file has a column for each outcome, and the array holds the first.
     """
     options = PredictOptions.parse(keywords)
     scorer = load(run, gpu=options.gpu)
@@ -35,29 +36,35 @@ def predict(run: Any, inputs: Any, out: files.PathLike | None = None, **keywords
             raise PipelineError(f"{listing(unused)} is for a file of scores. Name one with out=.")
         return scorer.score_all(inputs, options)
     out, console = files.as_path(out, "--out"), Console(options.quiet)
-    _check_output(out, inputs, options)
+    _check_output(out, inputs, options, scorer.output_names)
+    kept = _kept_names(options.keep, scorer.output_names)
     counts = ValueCounts(scorer.encoder)
     with files.locked(out), files.replacing(out) as partial:
-        tables = _scored_tables(scorer, inputs, options, counts, console)
+        tables = _scored_tables(scorer, inputs, options, kept, counts, console)
         if out.suffix == ".csv":
-            write_csv(tables, partial, options)
+            write_csv(tables, partial, kept, scorer.output_names, options.allow_formulas)
         else:
-            write_parquet(tables, partial, options)
+            write_parquet(tables, partial, kept, scorer.output_names)
         mark_as_ours(partial)
-    console.say(f"{_describe_unseen(counts)}Wrote {counts.rows:,} probabilities to {out}.")
+    what = "probabilities" if scorer.output_names == (PROBABILITY,) else f"rows of {listing(scorer.output_names)}"
+    console.say(f"{_describe_unseen(counts)}Wrote {counts.rows:,} {what} to {out}.")
     return out
 
 
-def _check_output(out: Path, inputs: Any, options: PredictOptions) -> None:
+def _kept_names(keep: Sequence[str], outputs: Sequence[str]) -> list[str]:
+    """An outcome's prediction bears its name, so its kept values are written as `actual_NAME`."""
+    names = [f"actual_{name}" if name in outputs and name != PROBABILITY else name for name in keep]
+    if repeated := [name for name, count in Counter([*names, *outputs]).items() if count > 1]:
+        raise PipelineError(f"With --keep, the file would have two columns named {listing(repeated)}. Leave one out.")
+    return names
+
+
+def _check_output(out: Path, inputs: Any, options: PredictOptions, outputs: Sequence[str]) -> None:
     if out.suffix not in (".csv", ".parquet"):
         raise PipelineError(f"--out must end in .csv or .parquet, and {out} does not.")
-    if COLUMN in options.keep or len(set(options.keep)) < len(options.keep):
-        raise PipelineError(
-            f"--keep names a column twice, or the column {COLUMN}, which the scores take. Leave it out."
-        )
     if out.exists() and any(map(out.samefile, named_files(inputs))):
         raise PipelineError(f"{out} is one of the inputs. Choose another --out.")
-    if out.exists() and not options.overwrite and not written_by_predict(out, options.keep):
+    if out.exists() and not options.overwrite and not written_by_predict(out, options.keep, outputs):
         raise PipelineError(
             f"{out} exists and does not hold scores as predict writes them. Pass --overwrite, or choose another --out."
         )
@@ -71,9 +78,9 @@ def _describe_unseen(counts: ValueCounts) -> str:
 
 
 def _scored_tables(
-    scorer: Scorer, inputs: Any, options: PredictOptions, counts: ValueCounts, console: Console
+    scorer: Scorer, inputs: Any, options: PredictOptions, kept: list[str], counts: ValueCounts, console: Console
 ) -> Iterator[Any]:
     with console.progress("predict", None, "rows") as progress:
-        for block, probabilities in scorer.score_rows(inputs, options, keep=options.keep, counts=counts):
-            progress.advance(len(probabilities))
-            yield pa.table([*block.kept, probabilities], names=[*options.keep, COLUMN])
+        for block, scores in scorer.score_blocks(inputs, options, keep=options.keep, counts=counts):
+            progress.advance(len(scores))
+            yield pa.table([*block.kept, *scores.T], names=[*kept, *scorer.output_names])

@@ -12,6 +12,7 @@ from dlrm_pipeline.base.records import to_json
 from dlrm_pipeline.metrics.metrics import describe_metrics
 from dlrm_pipeline.metrics.report import Results
 from dlrm_pipeline.model.architecture import Architecture
+from dlrm_pipeline.model.calibration import Calibration
 from dlrm_pipeline.model.custom import CustomInteraction, build_custom_interaction
 from dlrm_pipeline.model.devices import choose_device
 from dlrm_pipeline.model.ensemble import combine
@@ -60,6 +61,8 @@ class Run(TorchScorer):
     def model(self) -> ClickModel:
         """The best weights as an `nn.Module`, loaded on first use. An ensemble has its models in `members`."""
         model = self.folder.read_best(self._load_members)
+        if found := self.folder.record.calibration:
+            model.calibration = Calibration(found.slopes, found.shifts).to(model.device)
         model.data_reference = self.folder.record.data
         model.use_fast_paths(self.device.type != "mps")
         return model.eval()

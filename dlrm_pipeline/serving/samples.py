@@ -54,10 +54,11 @@ def write_raw_rows(scorer: Scorer, arrays: Arrays, path: Path) -> None:
         return
     columns = {column.name: _cells(scorer, column, arrays) for column in schema.inputs}
     rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+    scores = scorer.predict_outcomes(rows)
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
-        writer.writerow([*map(escape_formula, columns), "expected_probability"])
-        writer.writerows([*row.values(), score] for row, score in zip(rows, scorer.predict(rows), strict=True))
+        writer.writerow([*map(escape_formula, columns), *(f"expected_{name}" for name in scores)])
+        writer.writerows(zip(*columns.values(), *scores.values(), strict=True))
 
 
 def _cells(scorer: Scorer, column: Column, arrays: Arrays) -> list[str]:

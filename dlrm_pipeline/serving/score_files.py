@@ -17,12 +17,10 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from dlrm_pipeline.errors import PipelineError, warn
-from dlrm_pipeline.options.serving import PredictOptions
 from dlrm_pipeline.reading.values.arrow import TEXT, kept_text
 
-COLUMN = "probability"
 _FORMULA, _NUMBER = r"^(?:[\t\r]|\s*[-+=@])", r"^[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?$"
-_QUOTED_CELL, _SCORE_CELL = rb'"(?:[^"]|"")*+",', rb"([01]|[\d.]+(?:e-\d+)?)\n"
+_QUOTED_CELL, _SCORE_CELL = rb'"(?:[^"]|"")*+",', rb"(-?[\d.]+(?:e[-+]?\d+)?)"
 _BYTES_TO_RECOGNISE = 4 << 20
 _MARK, _PARQUET_MARK = "user.dlrm-pipeline.scores", {b"written by": b"dlrm-pipeline predict"}
 
@@ -33,7 +31,7 @@ def mark_as_ours(path: Path) -> None:
         os.setxattr(path, _MARK, str(path.stat().st_size).encode())
 
 
-def written_by_predict(path: Path, keep: Sequence[str]) -> bool:
+def written_by_predict(path: Path, keep: Sequence[str], outputs: Sequence[str]) -> bool:
     """Whether a file has our mark, or else is exactly in the form that the functions below write."""
     with suppress(AttributeError, OSError):
         if os.getxattr(path, _MARK) == str(path.stat().st_size).encode():
@@ -42,26 +40,27 @@ def written_by_predict(path: Path, keep: Sequence[str]) -> bool:
         if not path.stat().st_size:
             return True
         if path.suffix == ".csv":
-            return _is_our_csv(path)
+            return _is_our_csv(path, outputs)
         schema = pyarrow.parquet.read_schema(path)
         if schema.metadata:
             return schema.metadata == _PARQUET_MARK
-        return schema.names == [*keep, COLUMN] and schema.types[-1] == pa.float32()  # As the first release wrote it.
+        return schema.names == [*keep, *outputs] and schema.types[-1] == pa.float32()  # As the first release did.
     except (OSError, ValueError, csv.Error, pa.ArrowException):
         return False
 
 
-def _is_our_csv(path: Path) -> bool:
+def _is_our_csv(path: Path, outputs: Sequence[str]) -> bool:
     """The header is bare, every kept cell is quoted, and each score has the shortest digits of a float32."""
     with path.open("rb") as file:
         header, text = file.readline(_BYTES_TO_RECOGNISE), file.read(_BYTES_TO_RECOGNISE)
-    *kept, last = next(csv.reader([header.decode()])) or [""]
-    if last != COLUMN or header != _header(kept):
+    kept = next(csv.reader([header.decode()]))[: -len(outputs)]
+    if header != _header([*kept, *map(escape_formula, outputs)]):
         return False
-    row, position, scores = re.compile(_QUOTED_CELL * len(kept) + _SCORE_CELL), 0, []
+    row = re.compile(_QUOTED_CELL * len(kept) + b",".join([_SCORE_CELL] * len(outputs)) + b"\n")
+    position, scores = 0, list[str]()
     while found := row.match(text, position):
         position = found.end()
-        scores.append(found[1].decode())
+        scores += map(bytes.decode, found.groups())
     if position < len(text) and (len(text) < _BYTES_TO_RECOGNISE or position < len(text) // 2):
         return False
     # Numbers that a person typed or rounded are the shortest digits of a float32 too, but are much shorter.
@@ -69,18 +68,18 @@ def _is_our_csv(path: Path) -> bool:
     return is_precise and all(float(str(np.float32(score))) == float(score) for score in scores[:1000])
 
 
-def _header(kept: list[str]) -> bytes:
+def _header(names: list[str]) -> bytes:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerow([*kept, COLUMN])
+    csv.writer(text, lineterminator="\n").writerow(names)
     return text.getvalue().encode()
 
 
-def write_parquet(tables: Iterator[Any], path: Path, options: PredictOptions) -> None:
+def write_parquet(tables: Iterator[Any], path: Path, kept: Sequence[str], outputs: Sequence[str]) -> None:
     first = next(tables, None)
     schema = (
         first.schema
         if first is not None
-        else pa.schema([*((name, TEXT) for name in options.keep), (COLUMN, pa.float32())])
+        else pa.schema([*((name, TEXT) for name in kept), *((name, pa.float32()) for name in outputs)])
     )
     with pyarrow.parquet.ParquetWriter(path, schema.with_metadata(_PARQUET_MARK)) as writer:
         for table in itertools.chain([] if first is None else [first], tables):
@@ -95,15 +94,17 @@ def escape_formula(text: str) -> str:
     return f"'{text}" if re.search(_FORMULA, text) and not re.search(_NUMBER, text) else text
 
 
-def write_csv(tables: Iterable[Any], path: Path, options: PredictOptions) -> None:
-    names = [name if options.allow_formulas else escape_formula(name) for name in options.keep]
-    changed = sum(new != old for new, old in zip(names, options.keep, strict=True))
+def write_csv(
+    tables: Iterable[Any], path: Path, kept: Sequence[str], outputs: Sequence[str], allow_formulas: bool
+) -> None:
+    names = [name if allow_formulas else escape_formula(name) for name in (*kept, *outputs)]
+    changed = sum(new != old for new, old in zip(names, (*kept, *outputs), strict=True))
     with path.open("wb") as file:
         file.write(_header(names))
         for table in tables:
-            for index in range(len(names)):
+            for index in range(len(kept)):
                 text = kept_text(table.column(index).combine_chunks(), names[index])
-                if not options.allow_formulas:
+                if not allow_formulas:
                     risky = pc.and_not(
                         pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _NUMBER)
                     )

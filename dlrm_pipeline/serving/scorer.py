@@ -12,11 +12,19 @@ from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.encoding.rows import EncodedBlock, RowEncoder
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.options.data import ReadOptions
-from dlrm_pipeline.schema import MISSING_ID, RARE_ID
+from dlrm_pipeline.schema import MISSING_ID, RARE_ID, Schema
 from dlrm_pipeline.storage.dataset import Data
 
+PROBABILITY = "probability"
 Context = Mapping[str, Any] | None
 """The values that all rows of a call share."""
+
+
+def output_names(schema: Schema) -> tuple[str, ...]:
+    """`probability` for the first label, and its own name for any other outcome, unless that name is taken."""
+    taken = (PROBABILITY, *schema.input_arrays)
+    names = [f"predicted_{outcome.name}" if outcome.name in taken else outcome.name for outcome in schema.outcomes]
+    return tuple(names) if schema.outcomes[0].is_amount else (PROBABILITY, *names[1:])
 
 
 class ScoredRequest(NamedTuple):
@@ -31,17 +39,17 @@ class ScoredRequest(NamedTuple):
 class Scorer(ABC):
     def __init__(self, encoder: Encoder) -> None:
         self.encoder, schema = encoder, encoder.schema
-        self.output_names = ("probability",)
+        self.output_names = output_names(schema)
         self.feature_names = tuple(name for array in ("dense", "sparse") for name in schema.arrays[array].columns or ())
         self._row_encoder = RowEncoder(encoder, labelled=False)
 
     @abstractmethod
-    def score_arrays(self, arrays: Arrays) -> np.ndarray:
-        """float32 [rows], for arrays as a dataset folder holds them. An id that the model lacks is read as rare."""
-
     def score_outcomes(self, arrays: Arrays) -> np.ndarray:
-        """As `score_arrays`, for every outcome: float32 [rows, K]."""
-        return self.score_arrays(arrays)[:, None]
+        """float32 [rows, K], for arrays as a dataset folder holds them. An id that the model lacks is read as rare."""
+
+    def score_arrays(self, arrays: Arrays) -> np.ndarray:
+        """As `score_outcomes`, for the first outcome: float32 [rows]."""
+        return np.ascontiguousarray(self.score_outcomes(arrays)[:, 0])
 
     def training_data(self) -> Data:
         raise PipelineError("This model knows no dataset. Give labelled files, or a dataset with --data.")

@@ -16,9 +16,9 @@ class TorchScorer(Scorer):
     @abstractmethod
     def model(self) -> ClickModel: ...
 
-    def score_arrays(self, arrays: Arrays) -> np.ndarray:
+    def score_outcomes(self, arrays: Arrays) -> np.ndarray:
         with inference.evaluating(self.model):
-            return inference.probabilities(self.model, arrays)
+            return inference.predictions(self.model, arrays)
 
 
 class InMemoryModel(TorchScorer):

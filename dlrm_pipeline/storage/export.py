@@ -1,8 +1,13 @@
 """The export folder."""
 
 import re
+import zipfile
 from dataclasses import dataclass, field
+from pathlib import Path
 
+import numpy as np
+
+from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.storage.encoder_files import ENCODER_FILES
 from dlrm_pipeline.storage.folder import FolderFormat
 
@@ -11,11 +16,12 @@ MODEL_FILE, TABLES_FILE, SAMPLE_ROWS_FILE, SAMPLE_ARRAYS_FILE = "model.onnx", "t
 
 @dataclass(frozen=True)
 class QuantizationEffect:
-    """The AUC on a split, before and after the tables were rounded."""
+    """A metric on a split, before and after the tables were rounded."""
 
     split: str
     float32: float
     int8: float
+    metric: str = "auc"
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,9 @@ class ExportRecord:
     largest_difference: float = 0.0
     """Between ONNX Runtime and torch, on the sample rows."""
     auc: QuantizationEffect | None = None
+    """Of the first label."""
+    outcomes: dict[str, QuantizationEffect] = field(default_factory=dict)
+    """Of each other outcome."""
 
 
 EXPORT = FolderFormat(
@@ -38,3 +47,11 @@ EXPORT = FolderFormat(
     file_names=re.compile(rf"{ENCODER_FILES}|model\.onnx|tables\.bin|sample\.(csv|npz)"),
     remedy="Name a folder that export wrote.",
 )
+
+
+def save_arrays(path: Path, arrays: Arrays) -> None:
+    """Write an .npz file. `np.savez` would take an array named `file` for its own argument."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.save(file, array, allow_pickle=False)
