@@ -19,12 +19,12 @@ from torch import Tensor
 
 from dlrm_pipeline.base.arrays import aligned_zeros
 from dlrm_pipeline.base.compiled import kernel
+from dlrm_pipeline.base.simd import at
 from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.training.cpu import inputs, tiles, weights
 from dlrm_pipeline.training.cpu.interactions import DotScratch
 from dlrm_pipeline.training.cpu.layers import Tile
 from dlrm_pipeline.training.cpu.layout import DOT, Layout, lay_out
-from dlrm_pipeline.training.cpu.simd import at
 from dlrm_pipeline.training.cpu.team import ARRIVALS, FOREVER, NEXT_TASK, STEPS_BEGUN, Team, fetch_and_add, wait_for
 from dlrm_pipeline.training.optim.rows_numba import RowScratch, RowSettings, RowState, row_state, update_rows
 from dlrm_pipeline.training.step import Step
@@ -168,7 +168,7 @@ class FusedStep:
 
 def _shared(step: Step, layout: Layout, threads: int) -> _Shared:
     recipe, schema, (table_optimizer,) = step.recipe, step.model.encoder.schema, step.tables.values()
-    model = tiles.Model(layout, table_optimizer.weight.numpy(), float(recipe.dropout), float(step.logit_shift))
+    model = tiles.Model(layout, table_optimizer.weight.numpy(), float(recipe.dropout), float(step.loss.logit_shift))
     rows, slots = step.full_batch, int(layout.slot_starts[-1])
     batch = tiles.Batch(
         np.zeros((rows, len(schema.dense)), np.float32),

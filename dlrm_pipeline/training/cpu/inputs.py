@@ -10,12 +10,12 @@ import numpy as np
 from torch import Tensor
 
 from dlrm_pipeline.base.compiled import inline
+from dlrm_pipeline.base.simd import Pointer, at
 from dlrm_pipeline.model.key_table import CODE_BITS, CODE_PRIME, KeyTable
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.numeric import CLIP_DEVIATIONS
 from dlrm_pipeline.model.statistics.tables import FOLD_PRIME, FOLD_SHIFT, FOLDS, PRIOR_ROWS, ClickStatistics
 from dlrm_pipeline.schema import FIRST_ID, RARE_ID
-from dlrm_pipeline.training.cpu.simd import Pointer, at
 
 
 class Keys(NamedTuple):

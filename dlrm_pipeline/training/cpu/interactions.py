@@ -6,10 +6,10 @@ import numpy as np
 
 from dlrm_pipeline.base.arrays import aligned_zeros
 from dlrm_pipeline.base.compiled import inline
+from dlrm_pipeline.base.simd import LANES, add_scaled, at, copy_scaled, tile_product, transpose_block
 from dlrm_pipeline.training.cpu.layers import Tile
 from dlrm_pipeline.training.cpu.layout import Layout, round_up
 from dlrm_pipeline.training.cpu.products import TILE_HEIGHT
-from dlrm_pipeline.training.cpu.simd import LANES, add_scaled, at, copy_scaled, tile_product, transpose_block
 
 _TILE_WIDTH = 16
 _product = tile_product(TILE_HEIGHT, _TILE_WIDTH)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dlrm_pipeline.base.compiled import inline, mix
+from dlrm_pipeline.base.simd import Pointer, add_scaled, at, copy_scaled, mask_scaled, rectify
 from dlrm_pipeline.training.cpu.layout import NO_BIAS, Layer
 from dlrm_pipeline.training.cpu.products import multiply_by_panels, multiply_transposed
-from dlrm_pipeline.training.cpu.simd import Pointer, add_scaled, at, copy_scaled, mask_scaled, rectify
 
 
 class Tile(NamedTuple):

@@ -10,9 +10,9 @@ import numpy as np
 from torch import nn
 
 from dlrm_pipeline.base.arrays import FLOATS_PER_LINE
+from dlrm_pipeline.base.simd import PANEL_WIDTH
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.training.cpu.products import SPARE_ROWS
-from dlrm_pipeline.training.cpu.simd import PANEL_WIDTH
 from dlrm_pipeline.training.optim.dense import FlatParameters
 
 CONCAT, DOT, CROSS = range(3)

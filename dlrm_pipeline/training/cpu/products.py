@@ -5,7 +5,7 @@ the product itself. Here the weights are laid out once for each step, and activa
 """
 
 from dlrm_pipeline.base.compiled import inline, kernel
-from dlrm_pipeline.training.cpu.simd import PANEL_WIDTH, Pointer, at, tile_product
+from dlrm_pipeline.base.simd import PANEL_WIDTH, Pointer, at, tile_product
 
 Rows = tuple[Pointer, int]
 """A matrix: its first element, and the stride of its rows."""

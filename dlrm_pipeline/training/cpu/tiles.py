@@ -7,6 +7,7 @@ import numpy as np
 
 from dlrm_pipeline.base.arrays import FLOATS_PER_LINE
 from dlrm_pipeline.base.compiled import inline, prefetch
+from dlrm_pipeline.base.simd import add_scaled, at, copy_scaled
 from dlrm_pipeline.schema import MISSING_ID
 from dlrm_pipeline.training.cpu import inputs
 from dlrm_pipeline.training.cpu.interactions import (
@@ -18,7 +19,6 @@ from dlrm_pipeline.training.cpu.interactions import (
 )
 from dlrm_pipeline.training.cpu.layers import Tile, dropout_forward, linear_backward, linear_forward
 from dlrm_pipeline.training.cpu.layout import CROSS, DOT, Layout
-from dlrm_pipeline.training.cpu.simd import add_scaled, at, copy_scaled
 
 
 class Model(NamedTuple):

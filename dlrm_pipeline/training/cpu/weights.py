@@ -7,8 +7,8 @@ import numpy as np
 
 from dlrm_pipeline.base.arrays import FLOATS_PER_LINE
 from dlrm_pipeline.base.compiled import inline, kernel
+from dlrm_pipeline.base.simd import LANES, PANEL_WIDTH, Pointer, add_scaled, at, copy_scaled, transpose_block
 from dlrm_pipeline.training.cpu.layout import NO_BIAS, Layer
-from dlrm_pipeline.training.cpu.simd import LANES, PANEL_WIDTH, Pointer, add_scaled, at, copy_scaled, transpose_block
 from dlrm_pipeline.training.optim.dense import ADAGRAD_EPSILON, ADAM_BETAS, ADAM_EPSILON
 
 OPTIMIZERS = ("sgd", "adagrad", "adamw")
