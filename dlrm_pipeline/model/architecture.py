@@ -1,6 +1,7 @@
 """The shape of a model: its recipe applied to a dataset's columns."""
 
 import dataclasses
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.options.recipe import Recipe
-from dlrm_pipeline.schema import FIRST_ID, Schema
+from dlrm_pipeline.schema import FIRST_ID, Feature, Schema
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,8 @@ class Architecture:
         architecture = cls(recipe, encoder, tuple(encoder.table_sizes), factored or ())
         if factored is not None or not recipe.qr_above:
             return architecture
-        sizes = zip(encoder.schema.features, architecture.kept_ids, strict=True)
-        return dataclasses.replace(
-            architecture, factored=tuple(feature.name for feature, ids in sizes if ids > recipe.qr_above)
-        )
+        sizes = architecture.table_ids.items()
+        return dataclasses.replace(architecture, factored=tuple(name for name, ids in sizes if ids > recipe.qr_above))
 
     @property
     def schema(self) -> Schema:
@@ -67,6 +66,17 @@ class Architecture:
         return [min(count, self.recipe.max_ids or count) for count in self.id_counts]
 
     @property
+    def table_ids(self) -> dict[str, int]:
+        """`kept_ids` of the features that have a table of their own."""
+        sizes = zip(self.schema.features, self.kept_ids, strict=True)
+        return {feature.name: ids for feature, ids in sizes if feature.vocabulary == feature.name}
+
+    @cached_property
+    def pooled_features(self) -> list[Feature]:
+        """Those that give the body one vector each: all but those of a history."""
+        return [feature for feature in self.schema.features if not feature.history]
+
+    @property
     def bottom_inputs(self) -> int:
         return len(self.schema.scalars) + 2 * self.recipe.click_statistics
 
@@ -77,8 +87,9 @@ class Architecture:
 
     @property
     def vectors(self) -> int:
-        """F: the bottom MLP's output, then one for each vector column, each feature and each bucketed number."""
-        return bool(self.bottom_inputs) + len(self.schema.vectors) + len(self.schema.features) + self.bucketed
+        """F: the bottom MLP's output, one for each vector column, feature and bucketed number, two for each history."""
+        computed = bool(self.bottom_inputs) + len(self.schema.vectors)
+        return computed + len(self.pooled_features) + self.bucketed + 2 * len(self.schema.histories)
 
     @cached_property
     def tables(self) -> list[Table]:
@@ -86,15 +97,18 @@ class Architecture:
         tables, remainders = [], []
         width, collisions = self.recipe.embedding_dim, self.recipe.qr_collisions
         end = self.schema.slot_count + self.bucketed
-        for feature, ids in zip(self.schema.features, self.kept_ids, strict=True):
-            slots = tuple(range(feature.start, feature.start + feature.length))
-            if feature.name in self.factored:
-                tables.append(Table(f"{feature.name} (quotient)", -(-ids // collisions), width, slots, "quotient"))
+        slots_of = defaultdict[str, list[int]](list)
+        for feature in self.schema.features:
+            slots_of[feature.vocabulary] += range(feature.start, feature.start + feature.length)
+        for name, ids in self.table_ids.items():
+            slots = tuple(slots_of[name])
+            if name in self.factored:
+                tables.append(Table(f"{name} (quotient)", -(-ids // collisions), width, slots, "quotient"))
                 partners = tuple(range(end, end + len(slots)))
-                remainders.append(Table(f"{feature.name} (remainder)", collisions, width, partners, "remainder"))
+                remainders.append(Table(f"{name} (remainder)", collisions, width, partners, "remainder"))
                 end += len(slots)
             else:
-                tables.append(Table(feature.name, ids, width, slots))
+                tables.append(Table(name, ids, width, slots))
         if self.bucketed:
             slots = tuple(range(self.schema.slot_count, self.schema.slot_count + self.bucketed))
             rows = self.bucketed * (self.recipe.numeric_buckets + 1) + self.recipe.numeric_values

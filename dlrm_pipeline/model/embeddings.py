@@ -13,7 +13,7 @@ from dlrm_pipeline.model.tables import Place as Place
 from dlrm_pipeline.model.tables import Placement as Placement
 from dlrm_pipeline.model.tables import TableGroup as TableGroup
 from dlrm_pipeline.model.tables import group_tables
-from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID
+from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID, Feature
 
 _SMALL_BOUND = 0.017
 
@@ -34,7 +34,7 @@ class Embeddings(nn.Module):
         groups = group_tables(tables, architecture.recipe.embedding_dim, placement)
         self.groups: Sequence[TableGroup] = nn.ModuleList(groups)  # type: ignore[assignment]
         self.capped = architecture.kept_ids != list(architecture.id_counts)
-        self.has_lists = any(feature.length > 1 for feature in architecture.schema.features)
+        self.has_lists = any(feature.length > 1 or feature.history for feature in architecture.schema.features)
         for name, values in self._index_buffers().items():
             self.register_buffer(
                 name, torch.tensor(values, dtype=torch.int64, device=placement.device), persistent=False
@@ -96,7 +96,7 @@ class Embeddings(nn.Module):
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
     def combine(self, embeddings: list[Tensor], sparse: Tensor) -> Tensor:
-        """Each group's rows [B, own slots, D] to one vector for each feature and bucketed number."""
+        """Each group's rows [B, own slots, D] to a vector for each feature, bucketed number and item of a history."""
         vectors = embeddings[0] if len(embeddings) == 1 else torch.cat(embeddings, 1).index_select(1, self.order)
         if self.architecture.factored:
             vectors, remainders = vectors[:, : len(self.partners)], vectors[:, len(self.partners) :]
@@ -104,12 +104,25 @@ class Embeddings(nn.Module):
         return self._pool(vectors, sparse) if self.has_lists else vectors
 
     def _pool(self, vectors: Tensor, sparse: Tensor) -> Tensor:
-        """The mean of each list's items. An empty list has the vector of the missing id."""
-        features = self.architecture.schema.features
-        *parts, buckets = vectors.split([*(feature.length for feature in features), self.architecture.bucketed], 1)
-        for index, feature in enumerate(features):
-            if feature.length > 1:
-                later = (sparse[:, feature.start + 1 : feature.start + feature.length] != MISSING_ID).to(vectors.dtype)
-                counted = nn.functional.pad(later, (1, 0), value=1.0).unsqueeze(2)
-                parts[index] = (parts[index] * counted).sum(1, keepdim=True) / counted.sum(1, keepdim=True)
-        return torch.cat([*parts, buckets], 1)
+        """A list gives the mean of its values. An item of a history gives its own vector plus those of its attributes."""
+        schema = self.architecture.schema
+        *split, buckets = vectors.split([*(feature.length for feature in schema.features), self.architecture.bucketed], 1)
+        parts = dict(zip(schema.features, split, strict=True))
+        pooled = [_means(parts[feature], sparse, feature, 1) for feature in self.architecture.pooled_features]
+        items = [
+            sum(
+                (_means(parts[feature], sparse, feature, history.items.length) for feature, _ in history.attributes),
+                start=parts[history.items],
+            )
+            for history in schema.histories
+        ]
+        return torch.cat([*pooled, buckets, *items], 1)
+
+
+def _means(vectors: Tensor, sparse: Tensor, feature: Feature, lists: int) -> Tensor:
+    """[B, lists, D], for a feature whose slots hold so many lists. An empty list has the vector of the missing id."""
+    if feature.length == lists:
+        return vectors
+    ids, values = sparse[:, feature.slots].unflatten(1, (lists, -1)), vectors.unflatten(1, (lists, -1))
+    counted = nn.functional.pad((ids[:, :, 1:] != MISSING_ID).to(vectors.dtype), (1, 0), value=1.0).unsqueeze(3)
+    return (values * counted).sum(2) / counted.sum(2)

@@ -1,0 +1,75 @@
+"""Attention over a user's history, with the candidate item as the query (DIN: Zhou et al., arXiv:1706.06978).
+
+An item's vector is its own embedding plus that of each of its attributes, in the history as for the candidate. Both
+come from the same tables, so the dot product of two such vectors says how well one item follows the other.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from dlrm_pipeline.model.architecture import Architecture
+from dlrm_pipeline.schema import MISSING_ID, History
+
+# The parameters here are single numbers that must travel further than a layer's weights, at the same learning rate.
+# Each is stored as a change from its usual value, which weight decay pulls it back to, and is multiplied by this.
+_GAIN = 5.0
+_NEVER = -1e4
+
+
+class HistoryAttention(nn.Module):
+    """An item's weight is a softmax of its match with the candidate plus a bias for its recency.
+
+    The softmax has one more entry, for no item. A history with nothing like the candidate, or an empty one, can thus
+    give a short vector, and several matching items give a longer one than a single match does.
+    """
+
+    positions: Tensor
+    usual_recency: Tensor
+
+    def __init__(self, history: History, architecture: Architecture) -> None:
+        super().__init__()
+        self.slots, self.length = history.items.slots, history.items.length
+        parts = (history.candidate, *(of_candidate for _, of_candidate in history.attributes))
+        self.candidate_parts = [architecture.pooled_features.index(feature) for feature in parts]
+        self.recency = nn.Parameter(torch.zeros(self.length))
+        self.sharpness = nn.Parameter(torch.zeros(1))
+        self.no_item = nn.Parameter(torch.zeros(1))
+        self.match_weights = nn.Parameter(torch.zeros(len(architecture.schema.outcomes)))
+        self.register_buffer("positions", torch.arange(self.length), persistent=False)
+        self.register_buffer("usual_recency", -0.5 * self.positions.float().log1p(), persistent=False)
+
+    def forward(self, features: Tensor, items: Tensor, sparse: Tensor) -> tuple[Tensor, Tensor]:
+        """From the features' vectors [B, F, D] and the items' [B, L, D] to vectors [B, 2, D] and logit terms [B, K]."""
+        candidate = torch.stack([features[:, index] for index in self.candidate_parts]).sum(0).unsqueeze(1)
+        matches = torch.bmm(candidate, items.transpose(1, 2)).squeeze(1).float()
+        weights = self.weights(matches, sparse[:, self.slots] != MISSING_ID)
+        interest = torch.bmm(weights.unsqueeze(1).to(items.dtype), items)
+        match = (weights * matches).sum(1, keepdim=True)
+        return torch.cat([interest, interest * candidate], 1), match * (1 + _GAIN * self.match_weights)
+
+    def weights(self, matches: Tensor, present: Tensor) -> Tensor:
+        """[B, L]. Padding gets 0, and the newest item has the age 0 however long the history is."""
+        ages = (present.sum(1, keepdim=True) - 1 - self.positions).clamp(min=0)
+        by_age = (self.usual_recency + _GAIN * self.recency).expand(present.shape[0], -1).gather(1, ages)
+        scores = torch.where(present, matches * (1 + _GAIN * self.sharpness) + by_age, _NEVER)
+        return nn.functional.pad(scores - _GAIN * self.no_item, (0, 1)).softmax(1)[:, :-1]
+
+
+class Histories(nn.Module):
+    """The attention of each history."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        histories = architecture.schema.histories
+        self.attentions = nn.ModuleList(HistoryAttention(history, architecture) for history in histories)
+        self.lengths = [history.items.length for history in histories]
+
+    def forward(self, embedded: Tensor, sparse: Tensor) -> tuple[Tensor, Tensor]:
+        """Replaces the items at the end of `embedded` by two vectors a history. Also gives a term for the logits.
+
+        With that term the tables learn from the first step, and need not wait for the body to find the product.
+        """
+        features, *items = embedded.split([embedded.shape[1] - sum(self.lengths), *self.lengths], 1)
+        attended = [attention(features, its, sparse) for attention, its in zip(self.attentions, items, strict=True)]
+        vectors, terms = zip(*attended, strict=True)
+        return torch.cat([features, *vectors], 1), torch.stack(terms).sum(0).squeeze(1)
