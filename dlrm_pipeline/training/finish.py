@@ -72,11 +72,15 @@ def _evaluate(
 ) -> tuple[Results, str | None]:
     """The results, and on the first rank the report's page. `more` is added to the metrics of the training."""
     data, wants_report = trainer.data, not trainer.options.no_report
-    importance = column_importance(score, data, "val") if wants_report and data.rows["val"] else {}
+    importance = (
+        column_importance(lambda rows: score(rows).reshape(len(rows["labels"]), -1)[:, 0], data, "val")
+        if wants_report and data.rows["val"]
+        else {}
+    )
     metrics = {split: split_metrics for split, (split_metrics, _) in scored.items()}
     metrics["train"] = _training_metrics(trainer, recipe, state) | more
     split = next((split for split in ("test", "val") if data.rows[split]), None)
-    results = Results(metrics, state.history, split, scored[split][1] if split else None)
+    results = Results(metrics, state.history, split, scored[split][1].first if split else None)
     if trainer.world.is_leader and (leak := leak_warning(metrics, trainer.plan.data.reference, importance)):
         warn(leak)
     if not wants_report or not trainer.world.is_leader:

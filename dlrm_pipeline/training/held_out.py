@@ -6,16 +6,15 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.loading.collate import Tensors, cast_batch, split_batches
 from dlrm_pipeline.loading.feed import FEED_IDS
 from dlrm_pipeline.loading.upload import rows_within, upload_blocks, upload_whole
-from dlrm_pipeline.metrics.held_out import score_split
-from dlrm_pipeline.metrics.metrics import Predictions
-from dlrm_pipeline.metrics.on_device import DeviceAccumulator
+from dlrm_pipeline.metrics.held_out import score_outcomes
+from dlrm_pipeline.metrics.on_device import DeviceOutcomeAccumulator
+from dlrm_pipeline.metrics.outcomes import Scores
 from dlrm_pipeline.model import inference
 from dlrm_pipeline.model.embeddings import Lookup
 from dlrm_pipeline.model.network import ClickModel
@@ -24,13 +23,21 @@ from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.run import scores_stride
 from dlrm_pipeline.training.distributed.world import World
 
-Scored = tuple[dict[str, Any], Predictions]
-"""The metrics of all rows of a split, and an even sample of the predictions."""
+Scored = tuple[dict[str, Any], Scores]
+"""The metrics of all rows of a split, and an even sample of their scores."""
 _BLOCK_BYTES = 32 << 20
 _DEVICE_SHARE_FOR_VALIDATION = 0.25
 
 
+class _Scores(Scores):
+    @property
+    def probabilities(self) -> np.ndarray:
+        return self.first.probabilities
+
+
 class Scorer(Protocol):
+    """Both methods give predictions [rows, K]."""
+
     def score_arrays(self, arrays: Arrays) -> np.ndarray: ...
 
     def score_tensors(self, batch: Tensors) -> Tensor: ...
@@ -44,10 +51,10 @@ class ModelScorer:
     lookups: Sequence[Lookup]
 
     def score_arrays(self, arrays: Arrays) -> np.ndarray:
-        return inference.probabilities(self.model, arrays, self.lookups)
+        return inference.predictions(self.model, arrays, self.lookups)
 
     def score_tensors(self, batch: Tensors) -> Tensor:
-        return inference.probabilities_on_device(self.model, batch, self.lookups)
+        return inference.predictions_on_device(self.model, batch, self.lookups)
 
 
 class HeldOutRows:
@@ -62,7 +69,8 @@ class HeldOutRows:
                 before_block()
             return scorer.score_arrays(arrays)
 
-        return score_split(score_block, self.data, split)
+        metrics, scores = score_outcomes(score_block, self.data, split)
+        return metrics, _Scores(scores.outcomes, scores.table)
 
 
 class HeldOutRowsOnDevice(HeldOutRows):
@@ -71,21 +79,20 @@ class HeldOutRowsOnDevice(HeldOutRows):
     _validation_rows: Tensors | None = None
 
     def score(self, scorer: Scorer, split: str, before_block: Callable[[], None] | None = None) -> Scored:
-        rows, device = self.data.rows[split], self.world.device
-        accumulator, stride, done = DeviceAccumulator(rows, device), scores_stride(rows), 0
-        sample = [torch.zeros(3, 0, device=device)]
+        rows, outcomes = self.data.rows[split], self.data.schema.outcomes
+        accumulator, stride, done = DeviceOutcomeAccumulator(outcomes, rows, self.world.device), scores_stride(rows), 0
+        sample = []
         with closing(self._blocks(split)) as blocks:
             for stored in blocks:
                 if before_block:
                     before_block()
                 block = cast_batch(stored, FEED_IDS)
-                weights = block["weights"] if "weights" in block else torch.ones_like(block["labels"])
-                predictions = torch.stack([scorer.score_tensors(block), block["labels"], weights])
-                accumulator.add(predictions)
-                sample.append(predictions[:, -done % stride :: stride].clone())
-                done += len(weights)
+                table = accumulator.add(scorer.score_tensors(block), block)
+                sample.append(table[:, -done % stride :: stride].clone())
+                done += table.shape[1]
+        scores = _Scores.join(outcomes, [Scores(outcomes, part.cpu().numpy()) for part in sample])
         # GPUs may add up in different orders, and all ranks must take the same decisions.
-        return self.world.all_gather_object(accumulator.result())[0], Predictions(*torch.cat(sample, 1).cpu().numpy())
+        return self.world.all_gather_object(accumulator.result())[0], scores
 
     def _blocks(self, split: str) -> Generator[Tensors, None, None]:
         """They are the same whether or not the rows fit, which may differ between ranks."""

@@ -50,4 +50,4 @@ def check_held_out_rows(data, monkeypatch, device, exact_rows, free_memory):
     for split in ("val", "test", "val"):
         (found, sample), (expected, expected_sample) = on_device.score(scorer, split), on_host.score(scorer, split)
         assert found == pytest.approx(expected, abs=1e-12)
-        np.testing.assert_array_equal(sample, expected_sample)
+        np.testing.assert_array_equal(sample.table, expected_sample.table)

@@ -6,7 +6,7 @@ import torch
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.loading.collate import to_device, to_tensors
-from dlrm_pipeline.metrics.on_device import DeviceAccumulator
+from dlrm_pipeline.metrics.on_device import DeviceOutcomeAccumulator
 from dlrm_pipeline.model import uniform
 from dlrm_pipeline.model.embeddings import Placement
 from dlrm_pipeline.model.network import Network
@@ -47,8 +47,8 @@ def test_scoring_a_block_and_adding_it_up_read_nothing_back(own_data, rows):
     step = Step(Network(dp.DLRM(own_data).architecture, Placement(META)), World(META), own_data)
     block = to_device(to_tensors(own_data.val[:64].arrays, torch.int32), META)
     scores = step.score_tensors(block)
-    DeviceAccumulator(rows, META).add(torch.stack([scores, block["labels"], block["weights"]]))
-    assert scores.is_meta and scores.shape == (64,)
+    DeviceOutcomeAccumulator(own_data.schema.outcomes, rows, META).add(scores, block)
+    assert scores.is_meta and len(scores) == 64
 
 
 def test_first_values_are_uniform_independent_and_the_same_in_parts_of_any_size(monkeypatch):

@@ -6,7 +6,7 @@ import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays, concatenate_rows, count_rows, take_rows
 from dlrm_pipeline.base.compiled import mix_array
-from dlrm_pipeline.metrics.metrics import Predictions
+from dlrm_pipeline.metrics.outcomes import Scores
 from dlrm_pipeline.storage.dataset import Data
 
 FOLDS = 3
@@ -14,8 +14,13 @@ _MAX_ROWS, _ENOUGH_OF_EACH_CLASS = 100_000, 500
 
 
 def needs_folds(data: Data) -> bool:
-    clicks = data.record.clicks["val"]
-    return data.rows["train"] <= _MAX_ROWS and min(clicks, data.rows["val"] - clicks) < _ENOUGH_OF_EACH_CLASS
+    return data.rows["train"] <= _MAX_ROWS and rows_of_rarer_class(data, "val") < _ENOUGH_OF_EACH_CLASS
+
+
+def rows_of_rarer_class(data: Data, split: str) -> int:
+    """Of the first outcome. An amount tells about as much as an even label."""
+    rows, clicks = data.rows[split], data.record.clicks[split]
+    return rows // 2 if data.schema.outcomes[0].is_amount else min(clicks, rows - clicks)
 
 
 @dataclass(frozen=True)
@@ -51,10 +56,10 @@ def _by_inputs(rows: Arrays) -> np.ndarray:
     return mix_array(words @ mix_array(np.arange(1, words.shape[1] + 1))) % FOLDS
 
 
-def pool(folds: list[Fold], predictions: list[Predictions]) -> Predictions:
+def pool(folds: list[Fold], scores: list[Scores]) -> Scores:
     """Every training row once, and each model's predictions of the validation rows at a share of their weight."""
     parts = []
-    for fold, part in zip(folds, predictions, strict=False):
-        is_held_out = np.arange(len(part.labels)) < fold.held_out_rows
-        parts.append(part._replace(weights=np.where(is_held_out, part.weights, part.weights / len(folds))))
-    return Predictions.join(parts)
+    for fold, part in zip(folds, scores, strict=False):
+        parts.append(Scores(part.outcomes, part.table.copy()))
+        parts[-1].weights[fold.held_out_rows :] /= len(folds)
+    return Scores.join(parts[0].outcomes, parts)

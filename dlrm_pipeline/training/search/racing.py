@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dlrm_pipeline.metrics.metrics import Predictions
+from dlrm_pipeline.metrics.outcomes import Scores
+from dlrm_pipeline.training.objective import Objective
 from dlrm_pipeline.training.search.trials import Trial, best_trial, ranked
 
 DEFAULT_MAX_MEMBERS = 5
@@ -35,18 +36,18 @@ def loses_on_folds(curve: list[list[float]], trials: list[Trial]) -> bool:
     return curve[-1][1] > best[len(curve) - 1][1] * (1 + 2 * _LOSING_MARGIN)
 
 
-def choose_members(trials: list[Trial], load: Callable[[Trial], Predictions], count: int | None) -> list[Trial]:
+def choose_members(trials: list[Trial], load: Callable[[Trial], Scores], count: int | None) -> list[Trial]:
     """The best trial, then each time the one that lowers the loss of the mean the most.
 
     With no `count`, members are added only while they help.
     """
     waiting = candidates(trials, count)
-    predictions = {trial.name: load(trial) for trial in waiting}
+    scores = {trial.name: load(trial) for trial in waiting}
+    objective = Objective(waiting[0].recipe.task_weights)
     members = [waiting.pop(0)]
 
     def loss_of(chosen: list[Trial]) -> float:
-        mean = np.mean([predictions[trial.name].probabilities for trial in chosen], axis=0)
-        return predictions[chosen[0].name]._replace(probabilities=mean).mean_loss()
+        return objective.loss_of_scores(Scores.mean([scores[trial.name] for trial in chosen]))
 
     while waiting and len(members) < (count or DEFAULT_MAX_MEMBERS):
         best = min(waiting, key=lambda trial: loss_of([*members, trial]))

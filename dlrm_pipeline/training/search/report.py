@@ -4,20 +4,25 @@ import shlex
 from typing import Any
 
 from dlrm_pipeline.base.records import to_json
+from dlrm_pipeline.metrics.metrics import describe_metrics
 from dlrm_pipeline.model.profile import reads_option
 from dlrm_pipeline.options.base import flag, options_of
 from dlrm_pipeline.options.recipe import CUSTOM, FIXED, Recipe
+from dlrm_pipeline.schema import Schema
 from dlrm_pipeline.storage.run_records import RunRecord
 from dlrm_pipeline.training.search.trials import Trial
 
 _NOT_SHOWN = ("replica", "warmup_steps", "validations_per_epoch")
+_SUMMARIZED = ("auc", "logloss", "rmse", "mae", "outcomes")
 
 
 def as_flags(recipe: Recipe, names: list[str]) -> str:
     words = []
     for name in names:
         value = getattr(recipe, name)
-        text = "-".join(map(str, value)) if isinstance(value, tuple) else str(value)
+        text = (
+            ("," if name == "task_weights" else "-").join(map(str, value)) if isinstance(value, tuple) else str(value)
+        )
         if value is not None and value is not False and reads_option(recipe, name) and not text.startswith(CUSTOM):
             words += [flag(name)] if value is True else [flag(name), shlex.quote(text)]
     return " ".join(words)
@@ -27,15 +32,22 @@ def changed_options(recipe: Recipe, base: Recipe) -> list[str]:
     return [name for name in options_of(Recipe) if getattr(recipe, name) != getattr(base, name)]
 
 
-def describe_trial(trial: Trial, first: Recipe, is_best: bool) -> str:
+def describe_trial(trial: Trial, first: Recipe, schema: Schema, is_best: bool) -> str:
     changes = as_flags(trial.recipe, [name for name in changed_options(trial.recipe, first) if name not in _NOT_SHOWN])
     if trial.loss is not None:
-        outcome = f"AUC {trial.auc:.4f}, log loss {trial.loss:.4f}" + (" (best)" if is_best else "")
+        total = f"; loss {trial.loss:.4f}" if len(schema.outcomes) > 1 else ""
+        outcome = describe_metrics(_metrics_of(trial)) + total + (" (best)" if is_best else "")
     elif trial.status == "dropped" and trial.curve:
-        outcome = f"dropped at {trial.curve[-1][0]:.0%}, with log loss {trial.curve[-1][1]:.4f}"
+        kind = "log loss" if [one.is_amount for one in schema.outcomes] == [False] else "loss"
+        outcome = f"dropped at {trial.curve[-1][0]:.0%}, with {kind} {trial.curve[-1][1]:.4f}"
     else:
         outcome = trial.status
     return f"{trial.name.replace('folds', 'trial').replace('-', ' ')}: {outcome}; {changes or 'the first recipe'}"
+
+
+def _metrics_of(trial: Trial) -> dict[str, Any]:
+    """A trial that was saved before there were several outcomes has only these two."""
+    return trial.metrics or {"auc": trial.auc, "logloss": trial.loss}
 
 
 def repeating_flags(winner: Recipe, run: RunRecord) -> str:
@@ -53,7 +65,8 @@ def summarize(trials: list[Trial], members: list[Trial], flags: str, folds: int)
         "flags": flags,
         "members": [member.name for member in members],
         "trials": [
-            {"name": trial.name, "status": trial.status, "logloss": trial.loss, "auc": trial.auc}
+            {"name": trial.name, "status": trial.status, "loss": trial.loss}
+            | {name: value for name, value in _metrics_of(trial).items() if name in _SUMMARIZED}
             | {"options": to_json(trial.recipe)}
             for trial in trials
         ],

@@ -11,19 +11,20 @@ from typing import Any
 
 from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.errors import NotEnoughRoom
-from dlrm_pipeline.metrics.metrics import Predictions, measure
+from dlrm_pipeline.metrics.outcomes import Scores
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.storage.run import RunFolder, Snapshot
 from dlrm_pipeline.storage.run_records import Member, SearchSettings
 from dlrm_pipeline.training.loop import Diverged, Loop
+from dlrm_pipeline.training.objective import Objective, measure_scores
 from dlrm_pipeline.training.search import budget, folds, racing, report
 from dlrm_pipeline.training.search.proposals import Proposer
 from dlrm_pipeline.training.search.trials import Trial, TrialStore, best_trial
 from dlrm_pipeline.training.trainer import Trainer
 
 _FIRST = "trial-1"
-Outcome = tuple[Trial, Predictions | None]
+Result = tuple[Trial, Scores | None]
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Search:
 
     def complete(self, first_loop: Loop) -> SearchResult:
         """`first_loop` has trained the first recipe, in the run's own folder."""
-        first = self._once(_FIRST, lambda: _outcome(_FIRST, first_loop))
+        first = self._once(_FIRST, lambda: _result(_FIRST, first_loop))
         if self.settings.trials == 1:
             members = self.trials = [first]
             for number, member in enumerate(self.settings.queued, 2):
@@ -79,7 +80,7 @@ class Search:
 
     def _add(self, trial: Trial) -> None:
         self.trials.append(trial)
-        self.console.say(report.describe_trial(trial, self.first, trial is best_trial(self.trials)))
+        self.console.say(report.describe_trial(trial, self.first, self.data.schema, trial is best_trial(self.trials)))
         if self.world.is_leader:
             candidates = racing.candidates(self.trials, self.settings.members)
             for loser in (other for other in self.trials if other not in candidates):
@@ -93,7 +94,7 @@ class Search:
 
     def _choose_members(self, first: Trial) -> list[Trial]:
         wanted = self.settings.members
-        chosen = self.world.run_on_leader(lambda: racing.choose_members(self.trials, self.store.predictions, wanted))
+        chosen = self.world.run_on_leader(lambda: racing.choose_members(self.trials, self.store.scores, wanted))
         recipes = [trial.recipe for trial in chosen]
         recipes += [
             dataclasses.replace(recipes[0], replica=len(self.trials) + extra)
@@ -118,8 +119,8 @@ class Search:
         return Member(recipe, Architecture.of(recipe, self.data.encoder).factored, "")
 
     def _train_member(self, name: str, member: Member) -> Trial:
-        trial = self._once(name, lambda: _outcome(name, self._train(name, member)))
-        self.console.say(report.describe_trial(trial, self.first, is_best=False))
+        trial = self._once(name, lambda: _result(name, self._train(name, member)))
+        self.console.say(report.describe_trial(trial, self.first, self.data.schema, is_best=False))
         return trial
 
     def _train_trial(self, name: str, recipe: Recipe) -> Trial:
@@ -127,8 +128,8 @@ class Search:
             if (curve := _curve(loop)) and racing.is_sure_loser(curve, self.trials):
                 raise _Dropped(curve)
 
-        def train() -> Outcome:
-            return _outcome(name, self._train(name, self._as_member(recipe), drop_if_losing))
+        def train() -> Result:
+            return _result(name, self._train(name, self._as_member(recipe), drop_if_losing))
 
         return self._once(name, lambda: _attempt(name, recipe, train))
 
@@ -138,27 +139,27 @@ class Search:
     def _cross_validate(self, name: str, recipe: Recipe) -> Trial:
         """Its curve has the mean loss after each fold."""
 
-        def run_folds() -> Outcome:
-            predictions, curve = [], []
+        def run_folds() -> Result:
+            scores, curve, objective = [], [], Objective(recipe.task_weights)
             for number, fold in enumerate(self.folds, 1):
-                predictions.append(self.trainer.train_on(fold.data, self._as_member(recipe), f"fold {number}"))
-                metrics = measure(pooled := folds.pool(self.folds, predictions))
-                curve.append([number / len(self.folds), metrics["logloss"]])
+                scores.append(self.trainer.train_on(fold.data, self._as_member(recipe), f"fold {number}"))
+                metrics = measure_scores(pooled := folds.pool(self.folds, scores))
+                curve.append([number / len(self.folds), objective.loss(metrics) or 0.0])
                 if self.trials and number < len(self.folds) and racing.loses_on_folds(curve, self.trials):
                     raise _Dropped(curve)
-            return Trial(name, recipe, "finished", metrics["logloss"], metrics["auc"], curve), pooled
+            return Trial(name, recipe, "finished", curve[-1][1], metrics.get("auc"), curve, metrics), pooled
 
         return self._once(name, (lambda: _attempt(name, recipe, run_folds)) if self.trials else run_folds)
 
-    def _once(self, name: str, compute: Callable[[], Outcome]) -> Trial:
+    def _once(self, name: str, compute: Callable[[], Result]) -> Trial:
         if (trial := self.world.run_on_leader(lambda: self.store.load(name))) is None:
-            outcome = compute()
-            self.world.run_on_leader(lambda: self.store.save(*outcome))
-            return outcome[0]
+            result = compute()
+            self.world.run_on_leader(lambda: self.store.save(*result))
+            return result[0]
         return trial
 
 
-def _attempt(name: str, recipe: Recipe, compute: Callable[[], Outcome]) -> Outcome:
+def _attempt(name: str, recipe: Recipe, compute: Callable[[], Result]) -> Result:
     try:
         return compute()
     except _Dropped as dropped:
@@ -170,11 +171,13 @@ def _attempt(name: str, recipe: Recipe, compute: Callable[[], Outcome]) -> Outco
 
 
 def _curve(loop: Loop) -> list[list[float]]:
-    validated = [entry for entry in loop.state.history if entry.val_logloss is not None]
-    return [[entry.step / loop.schedule.steps, entry.val_logloss or 0.0] for entry in validated]
+    # Checkpoints from before there were several outcomes have only the log loss.
+    losses = {entry.step: getattr(entry, "val_loss", None) or entry.val_logloss for entry in loop.state.history}
+    return [[step / loop.schedule.steps, loss] for step, loss in losses.items() if loss is not None]
 
 
-def _outcome(name: str, loop: Loop) -> Outcome:
-    metrics, predictions = loop.restore_best()
-    loss = None if metrics["auc"] is None else metrics["logloss"]
-    return Trial(name, loop.step.recipe, "finished", loss, metrics["auc"], _curve(loop)), predictions
+def _result(name: str, loop: Loop) -> Result:
+    metrics, scores = loop.restore_best()
+    objective = Objective(loop.step.recipe.task_weights)
+    loss = objective.loss(metrics) if objective.can_judge(metrics) else None
+    return Trial(name, loop.step.recipe, "finished", loss, metrics.get("auc"), _curve(loop), metrics), scores

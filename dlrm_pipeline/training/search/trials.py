@@ -4,12 +4,13 @@ import json
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from dlrm_pipeline.base import files, records
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.metrics.metrics import Predictions
+from dlrm_pipeline.metrics.outcomes import Scores
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.storage.run import RunFolder
 from dlrm_pipeline.storage.run_records import SEARCH_FOLDER
@@ -22,10 +23,12 @@ class Trial:
     status: str
     """`finished`, `dropped` early as a sure loser, `diverged`, or `too large` for the memory or the disk."""
     loss: float | None = None
-    """On the rows that judge it, for a finished trial that has such rows."""
+    """Its `Objective` on the rows that judge it, for a finished trial that has such rows."""
     auc: float | None = None
     curve: list[list[float]] | None = None
     """At each validation, the share of training that was done and the loss."""
+    metrics: dict[str, Any] | None = None
+    """Of every outcome, on the rows that judge it."""
 
 
 def ranked(trials: list[Trial]) -> list[Trial]:
@@ -42,16 +45,17 @@ class TrialStore:
 
     def __init__(self, run: RunFolder) -> None:
         self.path = run.path / f"{SEARCH_FOLDER}{run.record.id}"
+        self.outcomes = run.encoder.schema.outcomes
 
     def run_path(self, name: str) -> Path:
         """Where a trial trains, as a run of its own."""
         return self.path / name
 
-    def save(self, trial: Trial, predictions: Predictions | None) -> None:
+    def save(self, trial: Trial, scores: Scores | None) -> None:
         self.path.mkdir(exist_ok=True)
-        if predictions is not None:
+        if scores is not None:
             with files.replacing(self.path / f"{trial.name}.npz") as partial, partial.open("wb") as file:
-                np.savez(file, np.stack(predictions))  # A zip file has a checksum.
+                np.savez(file, scores.table)  # A zip file has a checksum.
         files.write_json(self.path / f"{trial.name}.json", records.to_json(trial))
 
     def load(self, name: str) -> Trial | None:
@@ -62,11 +66,11 @@ class TrialStore:
         except ValueError as error:
             raise self._damaged(path) from error
 
-    def predictions(self, trial: Trial) -> Predictions:
+    def scores(self, trial: Trial) -> Scores:
         path = self.path / f"{trial.name}.npz"
         try:
             with np.load(path) as file:
-                return Predictions(*file["arr_0"])
+                return Scores(self.outcomes, file["arr_0"])
         except Exception as error:  # The readers of zip and .npy files raise many kinds.
             raise self._damaged(path) from error
 
