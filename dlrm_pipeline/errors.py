@@ -19,6 +19,22 @@ class NotEnoughRoom(PipelineError):
     """A job will not fit in memory or on the disk."""
 
 
+class AbsentColumns(PipelineError):
+    """An input lacks columns that are needed."""
+
+    def __init__(self, message: str, columns: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.columns = tuple(columns)
+
+
+class BadValue(PipelineError):
+    """A row cannot be read. `column` is None where the row as a whole is bad."""
+
+    def __init__(self, message: str, column: str | None = None) -> None:
+        super().__init__(message)
+        self.column = column
+
+
 class PipelineWarning(UserWarning):
     """Something that the user should know of, and that does not stop the work."""
 

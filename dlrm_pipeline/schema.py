@@ -51,9 +51,11 @@ _SETTING_ROLES = {
     "clock": ("time",),
     "order": OUTCOME_ROLES,
     "given": OUTCOME_ROLES,
+    "empty_means_no": ("label",),
     "item": ("history",),
     "attributes": ("history",),
     "per": ("history",),
+    "time": ("history",),
 }
 CRITEO_DENSE = tuple(f"I{number}" for number in range(1, 14))
 CRITEO_CATEGORICAL = tuple(f"C{number}" for number in range(1, 27))
@@ -84,12 +86,16 @@ class Column:
     """Its place among the labels, or among the targets."""
     given: str = ""
     """For an outcome that can only follow a label, that label."""
+    empty_means_no: bool = False
+    """For a label after the first, whose empty cells are otherwise unknown."""
     item: str = ""
     """For a history, the categorical column whose values it lists."""
     attributes: tuple[str, ...] = ()
     """For a history, the columns of side tables that each of its items brings along."""
     per: str = ""
     """For a history that is built from earlier rows, the column of the user."""
+    time: str = ""
+    """For such a history, the time column that tells which rows are earlier."""
 
     def __post_init__(self) -> None:
         if self.role not in FORMS:
@@ -108,6 +114,8 @@ class Column:
                 f"and the limit is 1 to {MAX_LIST_LENGTH:,}."
             )
         self._check_settings()
+        if self.role == "history":
+            object.__setattr__(self, "last", True)
 
     def _check_settings(self) -> None:
         for setting, roles in _SETTING_ROLES.items():
@@ -257,6 +265,11 @@ class Schema:
                     f"The history {history.name} needs a categorical column as its user, and {history.per!r} is "
                     "none. Name it with --categorical."
                 )
+            if history.per and (roles.get(history.time) != "time" or self.outcomes[0].is_amount):
+                raise PipelineError(
+                    f"The history {history.name} is built from each user's earlier clicks, so it needs a label and "
+                    "one time column. Name them with --label and --time."
+                )
             if unfit := [name for name in history.attributes if roles.get(name) not in ("categorical", "list", "text")]:
                 raise PipelineError(
                     f"The attributes of the history {history.name} must be categories, lists or text, unlike "
@@ -339,6 +352,11 @@ class Schema:
             )
             for column in self.having("history")
         )
+
+    @property
+    def history_time(self) -> str | None:
+        """The time column that orders the rows for the histories that are built from them."""
+        return next((column.time for column in self.columns if column.per), None)
 
     @cached_property
     def slot_count(self) -> int:

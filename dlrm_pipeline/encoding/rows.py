@@ -26,7 +26,12 @@ class RowEncoder:
         self.encoder = encoder
         record = encoder.record
         self.wanted = ColumnRequest(
-            encoder.schema, labelled, tuple(keep), record.decimal_comma, record.composed_accents
+            encoder.schema,
+            labelled,
+            tuple(keep),
+            record.decimal_comma,
+            record.composed_accents,
+            needs_all_outcomes=False,
         )
         # A name that a spreadsheet would run has an apostrophe before it in the files that we write.
         self._names = [*keep, *(f"'{column.name}" for column in encoder.schema.columns)]

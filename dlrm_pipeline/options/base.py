@@ -31,6 +31,8 @@ class Option:
     most: float | None = None
     tags: tuple[str, ...] = ()
     """Marks that other code selects options by. The class that declares the option explains them."""
+    repeatable: bool = False
+    """Whether each use of the flag gives one entry, which commas do not split."""
     needs: tuple[str, Callable[[Any], bool]] | None = None
     """Without what the option has no effect: in words, and as a test of the other options."""
     name: str = ""
@@ -39,6 +41,10 @@ class Option:
 
     def convert(self, value: Any) -> Any:
         """A flag's text or a keyword's value as the declared type, within the declared bounds."""
+        if self.repeatable and isinstance(value, str | numbers.Real):
+            value = [value]
+        elif self.repeatable and isinstance(value, Mapping):
+            value = [f"{name}={item}" for name, item in value.items()]
         try:
             value = _convert(self.kind, value)
         except (TypeError, ValueError, OverflowError):

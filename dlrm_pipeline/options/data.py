@@ -84,7 +84,13 @@ class ReadOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class PreprocessOptions(ReadOptions):
-    label: str | None = option(None, "the column to predict (default: found by its name)", metavar="COL", tags=(ROLE,))
+    label: Names = option(
+        (),
+        "the yes-or-no column to predict, or several (default: found by its name)",
+        metavar="COL,..",
+        tags=(ROLE,),
+        repeatable=True,
+    )
     min_count: int | None = option(
         None,
         f"training rows that a value needs to get its own id (default: from 1 to {USUAL_MIN_COUNT}, by the column)",
@@ -124,12 +130,25 @@ class PreprocessOptions(ReadOptions):
         tags=(RECORDED,),
     )
 
-    positive: str | None = option(
-        None,
-        "what means a click: a label value, several as in 4,5, or a threshold as in '>=4'. Any other label means none",
+    positive: Names = option(
+        (),
+        "what means a click: a label value, several as in 4,5, or a threshold as in '>=4'. Any other label means none. "
+        "For a label after the first, repeat the flag with its name in front: paid=Y or 'stars>=4'",
         "columns",
         metavar="VALUES",
         tags=(ROLE,),
+        repeatable=True,
+    )
+    target: Names = option(
+        (), "amounts to predict, beside the labels or alone", "columns", metavar="COL,..", tags=(ROLE,)
+    )
+    given: Names = option(
+        (),
+        "an outcome that can only follow a label, as in purchase=click",
+        "columns",
+        metavar="COL=COL,..",
+        tags=(ROLE,),
+        repeatable=True,
     )
     impressions: str | None = option(
         None, "the column of impressions, where the label is a count of clicks", "columns", metavar="COL", tags=(ROLE,)
@@ -146,6 +165,20 @@ class PreprocessOptions(ReadOptions):
     )
     text: Names = option(
         (), "columns of words, each with the most words to keep", "columns", metavar="COL:MAX,..", tags=(ROLE,)
+    )
+    history: Names = option(
+        (),
+        "a list of earlier values of ITEM_COL, oldest first, whose last MAX items the model attends over",
+        "columns",
+        metavar="COL=ITEM_COL:MAX",
+        tags=(ROLE,),
+    )
+    per: str | None = option(
+        None,
+        "build each history that the input lacks from the earlier clicks of this column's user",
+        "columns",
+        metavar="COL",
+        tags=(ROLE,),
     )
     vector: Names = option((), "columns that hold a fixed count of numbers", "columns", metavar="COL,..", tags=(ROLE,))
     time: Names = option((), "timestamp columns; --split-by time takes the first", "columns", metavar="COL[:FORM],..")

@@ -108,6 +108,8 @@ def plan_job(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> Jo
             "--keep-negatives would drop all unclicked impressions of a row at once, and counted rows are already "
             "compact. Leave it out."
         )
+    if schema.outcomes[0].is_amount and options.keep_negatives < 1:
+        raise PipelineError("--keep-negatives thins the rows by the first label, and there is none. Leave it out.")
     val_groups, test_groups = open_groups(val, schema.columns), open_groups(test, schema.columns)
     split_time = _split_time(schema, options)
     wanted = ColumnRequest(

@@ -6,11 +6,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from dlrm_pipeline.errors import PipelineError, listing, suggestion
+from dlrm_pipeline.errors import AbsentColumns, listing, suggestion
 from dlrm_pipeline.reading.source import FieldRequest
 from dlrm_pipeline.reading.text.typed_header import bare_name
 from dlrm_pipeline.reading.values import labels, markers
-from dlrm_pipeline.schema import Column, Schema
+from dlrm_pipeline.schema import INPUT_ROLES, OUTCOME_ROLES, Column, Schema
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class ColumnRequest:
     """Whether the training rows had one. If so, 1.234 is ambiguous."""
     compose_accents: bool = False
     """Whether text is put in Unicode's form NFC before its key is made."""
+    needs_all_outcomes: bool = True
+    """If not, an outcome after the first may be absent, and is then empty."""
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,11 @@ class Binding:
     fields: dict[str, int]
     """The position of each wanted column."""
     derived: tuple[Column, ...]
-    """The columns that are read as text, and whose numbers or keys are derived from that."""
+    """The inputs and outcomes that are read as text, and whose numbers or keys are derived from that."""
     adjusted: tuple[Column, ...]
     """The columns that are read as numbers or keys, which are then changed."""
     request: FieldRequest
-    """Its numbers end with any weight. The label is the last key, or the text after the derived columns."""
+    """Its numbers end with any weight, its keys with the labels that are read so, and its texts with those to keep."""
     number_fields: tuple[int, ...]
     """The fields whose numbers have the source's decimal mark, whether they are read as numbers or as text."""
     unused: tuple[str, ...]
@@ -60,15 +62,18 @@ def find_column(name: str, columns: Sequence[str]) -> int | None:
 def bind_columns(wanted: ColumnRequest, columns: tuple[str, ...], named: bool) -> Binding:
     """The message of an error follows the input's name."""
     schema = wanted.schema
-    names = columns if named else _names_by_position(schema, columns)
-    derived = tuple(filter(_is_derived, schema.inputs))
-    direct = [column for column in schema.inputs if not _is_derived(column)]
+    names = columns if named else names_by_position(schema.columns, columns)
+    # A history that is built from earlier rows need not be given.
+    inputs = [column for column in schema.inputs if not column.per or find_column(column.name, names) is not None]
+    outcomes = schema.outcome_columns if wanted.labelled else ()
+    if not wanted.needs_all_outcomes:
+        outcomes = (*outcomes[:1], *(one for one in outcomes[1:] if find_column(one.name, names) is not None))
+    derived = (*filter(_is_derived, inputs), *(column for column in outcomes if not labels.is_read_as_key(column)))
+    direct = [column for column in inputs if not _is_derived(column)]
     numbers, keys = ([column.name for column in direct if column.role == role] for role in ("dense", "categorical"))
-    texts = [column.name for column in derived]
-    if wanted.labelled:
-        numbers += [schema.weight.name] if schema.weight else []
-        (keys if labels.is_read_as_key(schema.label) else texts).append(schema.label.name)
-    texts += wanted.keep
+    numbers += [schema.weight.name] if wanted.labelled and schema.weight else []
+    keys += [column.name for column in outcomes if labels.is_read_as_key(column)]
+    texts = [*(column.name for column in derived), *wanted.keep]
     fields = _find_all([*numbers, *keys, *texts], names, schema)
     request = FieldRequest(
         tuple(fields[name] for name in numbers),
@@ -80,8 +85,7 @@ def bind_columns(wanted: ColumnRequest, columns: tuple[str, ...], named: bool) -
     adjusted = tuple(column for column in direct if column.missing or column.form in ("clipped", "hex"))
     known = {find_column(column.name, names) for column in schema.columns}
     unused = tuple(name for field, name in enumerate(names) if field not in known)
-    numbers += [column.name for column in derived if column.role == "dense" and not column.form.startswith("amount")]
-    numbers += [schema.label.name] if wanted.labelled and not labels.is_read_as_key(schema.label) else []
+    numbers += [one.name for one in derived if one.role in ("dense", *OUTCOME_ROLES) and "amount" not in one.form]
     return Binding(names, fields, derived, adjusted, request, tuple(fields[name] for name in numbers), unused)
 
 
@@ -92,13 +96,14 @@ def _is_derived(column: Column) -> bool:
     return column.role != "categorical"
 
 
-def _names_by_position(schema: Schema, names: tuple[str, ...]) -> tuple[str, ...]:
-    """An input with no header takes the schema's names, with or without the label."""
-    unlabelled = [column for column in schema.columns if column.role != "label"]
+def names_by_position(known: Sequence[Column], names: tuple[str, ...]) -> tuple[str, ...]:
+    """An input with no header takes the names of the known columns, with or without the outcomes."""
+    columns = [column for column in known if not column.per]
+    unlabelled = [column for column in columns if column.role not in OUTCOME_ROLES]
     if all(column.name in names for column in unlabelled):
         return names
-    index = names[:1] if names[0].startswith("Unnamed") and schema.columns[0].name != names[0] else ()
-    for candidate in (schema.columns, unlabelled, schema.inputs):
+    index = names[:1] if names[0].startswith("Unnamed") and columns[0].name != names[0] else ()
+    for candidate in (columns, unlabelled, [column for column in columns if column.role in INPUT_ROLES]):
         if len(index) + len(candidate) == len(names):
             return (*index, *(column.name for column in candidate))
     return names
@@ -108,7 +113,7 @@ def _find_all(wanted: list[str], names: tuple[str, ...], schema: Schema) -> dict
     fields = {name: field for name in wanted if (field := find_column(name, names)) is not None}
     if missing := [name for name in wanted if name not in fields]:
         others = [name for name in names if name not in wanted] or names
-        what = "label column" if missing == [schema.label.name] else "column"
+        what = next((f"{one.role} column" for one in schema.outcome_columns if missing == [one.name]), "column")
         hint = suggestion(missing[0], others).replace("Choose from", "It has")
-        raise PipelineError(f"has no {what} {listing(missing)}. Add or rename it. {hint}")
+        raise AbsentColumns(f"has no {what} {listing(missing)}. Add or rename it. {hint}", missing)
     return fields

@@ -33,7 +33,7 @@ class Conversion:
         columns = self.schema.having("dense") + self.schema.having("vector") if self.texts else []
         if any(column.name in self.texts for column in columns):
             direct = iter(self.cells.numbers.T)
-            parts = [self._numbers(column) if column.name in self.texts else next(direct) for column in columns]
+            parts = [self.numbers(column) if column.name in self.texts else next(direct) for column in columns]
             dense = np.column_stack(parts)
         else:
             dense = np.ascontiguousarray(self.cells.numbers[:, : len(self.schema.dense)])
@@ -56,6 +56,7 @@ class Conversion:
         if len(keys) == self.schema.slot_count:
             return keys
         direct, convert = iter(keys), {"list": self._list_keys, "text": self._list_keys, "time": self._time_keys}
+        convert["history"] = self._history_keys
         return np.concatenate(
             [
                 next(direct)[None] if column.role == "categorical" else convert[column.role](column)
@@ -63,34 +64,35 @@ class Conversion:
             ]
         )
 
-    def _text(self, column: Column) -> Any:
+    def text(self, column: Column) -> Any:
         return markers.with_nulls(self.texts[column.name], column.missing)
 
     def _reject(self, column: Column, bad: np.ndarray, description: str, remedy: str) -> None:
         mark_bad_rows(self.cells, bad, RowProblem(self.binding.fields[column.name], description, remedy))
 
-    def _numbers(self, column: Column) -> np.ndarray:
+    def numbers(self, column: Column) -> np.ndarray:
+        """float32 [rows, width] of a column that is read as text."""
         from dlrm_pipeline.reading.values import arrow
 
         source, description = self.source, NOT_A_NUMBER
         if column.role == "vector":
-            numbers = vectors.to_numbers(self._text(column), column.width)
+            numbers = vectors.to_numbers(self.text(column), column.width)
             description = f"is not a vector of {column.width} numbers"
         elif column.form == "duration":
             numbers, description = (
-                amounts.duration_seconds(self._text(column))[:, None],
+                amounts.duration_seconds(self.text(column))[:, None],
                 "is not a duration like 1:09:55",
             )
         elif column.form.startswith("amount"):
             decimal = source.decimal if source.options.decimal else "," if column.form == "amount-comma" else "."
-            numbers = amounts.to_numbers(self._text(column), column.unit, decimal)[:, None]
+            numbers = amounts.to_numbers(self.text(column), column.unit, decimal)[:, None]
             description = f"is not an amount in {column.unit}" if column.unit else description
         else:
-            numbers = arrow.to_numbers(self._text(column), source.decimal, source.grouping)[:, None]
+            numbers = arrow.to_numbers(self.text(column), source.decimal, source.grouping)[:, None]
         bad = np.abs(numbers) > MAX_FLOAT32
         self._reject(column, bad.any(axis=1), description, "Correct it, or name it with --missing when preprocessing")
         result = np.where(bad, 0, numbers).astype(np.float32)
-        result[np.isin(result, markers.numbers_of(column.missing if column.role == "dense" else ()))] = np.nan
+        result[np.isin(result, markers.numbers_of(() if column.role == "vector" else column.missing))] = np.nan
         return result
 
     def _list_keys(self, column: Column) -> np.ndarray:
@@ -104,8 +106,16 @@ class Conversion:
         ] += longer
         return keys
 
+    def _history_keys(self, column: Column) -> np.ndarray:
+        """The slots of the items' attributes stay empty here, as do those of a history that is not given."""
+        slots = sum(feature.length for feature in self.schema.features if feature.history == column.name)
+        keys = np.zeros((slots, len(self.cells.numbers)), np.uint64)
+        if column.name in self.texts:
+            keys[: column.max_length] = lists.to_keys(self.texts[column.name], column, self.wanted.compose_accents)[0]
+        return keys
+
     def _seconds(self, column: Column, form: str) -> np.ndarray:
-        seconds = times.to_seconds(self._text(column), form)
+        seconds = times.to_seconds(self.text(column), form)
         remedy = "Correct it, or name it with --missing when preprocessing"
         self._reject(column, np.isinf(seconds), f"is not a time of the form {form}", remedy)
         return np.where(np.isinf(seconds), np.nan, seconds)
@@ -113,7 +123,7 @@ class Conversion:
     def _time_keys(self, column: Column) -> np.ndarray:
         seconds, has_hour = self._seconds(column, column.form), np.True_
         if column.clock:
-            clock = self._seconds(next(one for one in self.schema.columns if one.name == column.clock), "clock")
+            clock = self._seconds(self.schema.column(column.clock), "clock")
             # A clock cell may also hold a whole timestamp, as pandas and Excel make of one.
             clock = np.where(np.abs(clock) < 2 * times.DAY_SECONDS, clock, clock % times.DAY_SECONDS)
             seconds, has_hour = seconds - seconds % times.DAY_SECONDS + np.nan_to_num(clock), ~np.isnan(clock)

@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays, take_rows
-from dlrm_pipeline.errors import PipelineError, warn
+from dlrm_pipeline.errors import AbsentColumns, BadValue, warn
 from dlrm_pipeline.reading.binding import Binding, ColumnRequest, bind_columns
 from dlrm_pipeline.reading.conversion import Conversion, mark_bad_rows
+from dlrm_pipeline.reading.outcomes import OutcomeReader
 from dlrm_pipeline.reading.source import Cells, Piece, RowProblem, Source
-from dlrm_pipeline.reading.values.labels import LabelRule, is_read_as_key
-
-_EMPTY_LABELS = "rows have an empty label, and count as not clicked"
 
 
 @dataclass
@@ -29,7 +27,7 @@ class RowBlock:
     """An Arrow array for each column that is passed through."""
     notes: Counter[str]
     seconds: np.ndarray | None = None
-    """The time column that the rows are split by."""
+    """The time column that the rows are split by, or that histories are built by."""
     skipped: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
@@ -66,8 +64,8 @@ def share_decimal_marks(sources: Sequence[Source], wanted: ColumnRequest) -> Non
 def _bind(source: Source, wanted: ColumnRequest) -> Binding:
     try:
         return bind_columns(wanted, tuple(source.columns), source.named)
-    except PipelineError as error:
-        raise PipelineError(f"{source.name} {error}") from None
+    except AbsentColumns as error:
+        raise AbsentColumns(f"{source.name} {error}", error.columns) from None
 
 
 class Reader:
@@ -82,8 +80,8 @@ class Reader:
         self.binding = _bind(source, wanted)
         source.check_forms(self.schema.inputs)
         source.choose_decimal_mark(self.binding.number_fields, wanted.had_decimal_comma)
-        label = self.schema.label
-        self.label_rule = LabelRule.of(label, source, self.binding.fields[label.name]) if wanted.labelled else None
+        self.outcomes = OutcomeReader(self.schema, source, self.binding) if wanted.labelled else None
+        self.time_column = split_time or self.schema.history_time
 
     def report_layout(self) -> None:
         for note in self.source.notes:
@@ -92,51 +90,37 @@ class Reader:
     def read(self, piece: Piece) -> Iterator[RowBlock]:
         for cells in self.source.cells(piece, self.binding.request):
             kept = cells.texts[len(cells.texts) - len(self.keep) :]
-            labels = self._labels_and_weights(self.label_rule, cells) if self.label_rule else {}
             conversion = Conversion(cells, self.source, self.wanted, self.binding)
+            labels = self.outcomes.read(cells, conversion) if self.outcomes else {}
             block = RowBlock({"dense": conversion.dense(), **labels}, conversion.keys(), kept, cells.notes)
+            if self.time_column:
+                block.seconds = conversion.seconds[self.time_column]
             if self.split_time:
-                block.seconds = conversion.seconds[self.split_time]
                 problem = RowProblem(self.binding.fields[self.split_time], "is not a time to split by", "Correct it")
-                mark_bad_rows(cells, np.isnan(block.seconds), problem)
+                mark_bad_rows(cells, np.isnan(conversion.seconds[self.split_time]), problem)
             if cells.problems:
                 self._drop_bad_rows(cells, block)
             if labels and self.schema.counts_clicks:
                 _separate_clicks(block)
             yield block
 
-    def _labels_and_weights(self, rule: LabelRule, cells: Cells) -> Arrays:
-        weights = cells.numbers[:, -1].copy() if self.schema.weight else None
-        if weights is not None:
-            what = "count of impressions" if self.schema.counts_clicks else "weight"
-            problem = RowProblem(self.binding.request.numbers[-1], f"is not a {what} of 0 or more", "Correct it")
-            mark_bad_rows(cells, ~(weights >= 0), problem)
-        written = cells.keys[-1] if is_read_as_key(rule.label) else cells.texts[len(self.binding.derived)]
-        labels, empty, unfit = rule.apply(written, weights, cells.notes)
-        if unfit.any():
-            mark_bad_rows(cells, unfit, RowProblem(rule.field, rule.description, rule.remedy))
-        if empty.any():
-            _mark_blank_lines(cells, empty)
-            empty[list(cells.problems)] = False
-            cells.notes[_EMPTY_LABELS] += 0 if rule.empty_is_usual else int(np.count_nonzero(empty))
-        return {"labels": labels} | ({} if weights is None else {"weights": weights})
-
     def _drop_bad_rows(self, cells: Cells, block: RowBlock) -> None:
-        rule = self.label_rule
+        rule = self.outcomes.first_rule if self.outcomes else None
         for row, problem in sorted(cells.problems.items()):
             values = cells.values(row)
             if not any(values) and cells.line:
                 block.notes["blank lines were passed over"] += 1
                 continue
             message = self._describe(cells.place(row), problem, values)
+            column = None if problem.field is None else self.binding.names[problem.field]
             if rule and problem.field == rule.field:
                 # Rows that are dropped for their label change the click rate, so skipping is never suggested.
                 if not (self.skip_bad_rows and rule.may_skip):
-                    raise PipelineError(f"{message}. {problem.remedy}.")
+                    raise BadValue(f"{message}. {problem.remedy}.", column)
                 block.notes[f"rows were skipped for their label, which can distort the click rate. {rule.remedy}"] += 1
             elif not self.skip_bad_rows:
                 skip = "" if self.skip_bad_rows is None else "; --skip-bad-rows sets such rows aside"
-                raise PipelineError(f"{message}. {problem.remedy}{skip}.")
+                raise BadValue(f"{message}. {problem.remedy}{skip}.", column)
             line = cells.line(row) if cells.line else "\t".join(values) + "\n"
             block.skipped.append(f"# {message}\n{line}")
         block.take(np.delete(np.arange(len(block)), list(cells.problems)))
@@ -146,14 +130,6 @@ class Reader:
             return f"{place}: {problem.description}"
         value = values[problem.field] if problem.field < len(values) else ""
         return f"{place}, column {self.binding.names[problem.field]}: {value[:60]!r} {problem.description}"
-
-
-def _mark_blank_lines(cells: Cells, has_empty_label: np.ndarray) -> None:
-    """A line of delimiters alone is no row, even where an empty label means no click."""
-    blank = has_empty_label & ~cells.keys.any(axis=0) & np.isnan(cells.numbers).all(axis=1)
-    for row in np.flatnonzero(blank).tolist() if cells.line else ():
-        if not any(cells.values(row)):
-            cells.problems.setdefault(row, RowProblem(None, "the line is blank", "Remove it"))
 
 
 def _separate_clicks(block: RowBlock) -> None:

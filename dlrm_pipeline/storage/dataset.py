@@ -38,6 +38,16 @@ class ColumnStatistics:
 
 
 @dataclass(frozen=True)
+class OutcomeStatistics:
+    """Of one outcome in the rows of one split that have it."""
+
+    rows: int
+    mean: float | None = None
+    least: float | None = None
+    most: float | None = None
+
+
+@dataclass(frozen=True)
 class Finding:
     """Something that the review of a dataset warns of."""
 
@@ -51,6 +61,7 @@ class Finding:
 class Manifest:
     rows: dict[str, int]
     clicks: dict[str, int]
+    """Of the first label. All are 0 if there is none."""
     downsampled_rows: int = field(metadata={"key": "thinned_rows"})
     skipped_rows: int
     columns: dict[str, ColumnStatistics]
@@ -65,6 +76,8 @@ class Manifest:
     findings: tuple[Finding, ...] = ()
     weight_totals: dict[str, list[float]] | None = None
     """With a weight column: for each split, the total weight of its unclicked and of its clicked rows."""
+    outcomes: dict[str, dict[str, OutcomeStatistics]] = field(default_factory=dict)
+    """By outcome and split, unless there is just one label."""
 
     def __post_init__(self) -> None:
         if not self.rows.keys() == self.clicks.keys() == set(SPLITS):
@@ -175,7 +188,7 @@ class Data:
         other.__dict__ |= {name: value for name, value in vars(self).items() if name not in SPLITS}
         other.splits = self.splits | {name: Split(arrays) for name, arrays in splits.items()}
         other.rows = {name: split.rows for name, split in other.splits.items()}
-        clicks = self.record.clicks | {name: int(arrays["labels"].sum()) for name, arrays in splits.items()}
+        clicks = self.record.clicks | {name: int(is_clicked(arrays).sum()) for name, arrays in splits.items()}
         dropped = self.record.downsampled_rows * other.rows["train"] // self.rows["train"]
         totals = self.record.weight_totals
         totals = totals and totals | {name: weight_totals(arrays) for name, arrays in splits.items()}
@@ -185,6 +198,9 @@ class Data:
         return other
 
     def has_both_classes(self, split: str) -> bool:
+        """Whether a split can judge a model. Where only amounts are predicted, any rows can."""
+        if self.schema.outcomes[0].is_amount:
+            return self.rows[split] > 0
         return 0 < self.record.clicks[split] < self.rows[split]
 
     def verify(self) -> None:
@@ -219,6 +235,8 @@ class Data:
             {"split": str, "rows": count, "clicks": count, "click rate": percent},
             [[name, rows, self.record.clicks[name], rates[name]] for name, rows in self.rows.items()],
         )
+        if self.schema.outcomes[0].is_amount:
+            splits = DisplayTable({"split": str, "rows": count}, list(map(list, self.rows.items())))
         columns = DisplayTable(
             {
                 "column": str,
@@ -240,7 +258,18 @@ class Data:
             notes.append("Each raw row is stored as a clicked and an unclicked row, weighted by their impressions.")
         if self.record.weight_totals:
             notes.append("The click rate counts each row by its weight.")
-        return Summary({"splits": splits, "columns": columns}, notes)
+        outcomes = {"outcomes": self._outcome_table()} if self.record.outcomes else {}
+        return Summary({"splits": splits, **outcomes, "columns": columns}, notes)
+
+    def _outcome_table(self) -> DisplayTable:
+        rows = []
+        for outcome in self.schema.outcomes:
+            kind = ("target" if outcome.is_amount else "label") + (f", given {outcome.given}" if outcome.given else "")
+            splits = self.record.outcomes[outcome.name]
+            empty = 1 - sum(split.rows for split in splits.values()) / sum(self.record.rows.values())
+            rows.append([outcome.name, kind, empty, *(splits[name].mean for name in SPLITS)])
+        means = {f"mean in {name}": "{:.4g}".format for name in SPLITS}
+        return DisplayTable({"outcome": str, "kind": str, "empty": percent, **means}, rows, text_columns=2)
 
     def _column_statistics(self) -> dict[str, ColumnStatistics]:
         """With one entry for a vector, where the manifest has one for each of its numbers."""
@@ -257,11 +286,17 @@ class Data:
         return self.summary()._repr_html_() + Summary({}, [one.message for one in self.findings])._repr_html_()
 
 
+def is_clicked(arrays: Arrays) -> np.ndarray:
+    """uint8 [rows]: the first label, or 0 where `labels` holds an amount."""
+    labels = arrays["labels"]
+    return labels if labels.dtype == np.uint8 else np.zeros(len(labels), np.uint8)
+
+
 def weight_totals(arrays: Arrays) -> list[float]:
     """The total weight of the unclicked and of the clicked rows."""
     totals = np.zeros(2)
     for rows in Split(arrays).blocks(1 << 20):
-        totals += np.bincount(rows["labels"], rows["weights"], minlength=2)
+        totals += np.bincount(is_clicked(rows), rows["weights"], minlength=2)
     return [float(total) for total in totals]
 
 

@@ -50,8 +50,8 @@ def test_a_negative_layer_size_is_not_read_as_a_positive_one(own_data, sizes):
 
 def test_a_flag_that_is_given_twice_is_never_ignored_in_silence(tmp_path, capsys):
     with pytest.raises(SystemExit):
-        main(["preprocess", "--label", "a", "--label", "b"])
-    assert "--label is given twice, as 'a' and as 'b'" in capsys.readouterr().err
+        main(["preprocess", "--weight", "a", "--weight", "b"])
+    assert "--weight is given twice, as 'a' and as 'b'" in capsys.readouterr().err
     main(["generate", str(tmp_path / "rows.txt"), "--rows", "5", "--rows", "7"])
     assert "--rows is given twice" in capsys.readouterr().err and (tmp_path / "rows.txt").read_text().count("\n") == 7
 

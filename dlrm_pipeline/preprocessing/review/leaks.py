@@ -11,34 +11,55 @@ from dlrm_pipeline.storage.dataset import Finding
 
 _TELLING_ACCURACY = 0.95
 _COMMON_CLASS = 0.6
-_MIN_ROWS = 10
+TELLING_CORRELATION = 0.98
+_MIN_ROWS, _MIN_RANKED = 10, 30
 _NUMBER_BINS = 64
 
 
-def leak_finding(column: str, evidence: str) -> Finding:
+def leak_finding(column: str, evidence: str, outcome: str = "the label") -> Finding:
     remedy = f"Unless it is known before the outcome, pass {typed('--ignore', column)}."
-    return Finding("leak", (column,), f"Column {column} may leak the label: {evidence}. {remedy}")
+    return Finding("leak", (column,), f"Column {column} may leak {outcome}: {evidence}. {remedy}")
 
 
-def find_leaks(inputs: list[SampledInput], rows: Arrays, click_rate: float) -> Iterator[Finding]:
-    """`rows` hold both classes alike, and `click_rate` is that of all training rows."""
-    clicked = rows["labels"] > 0
+def find_leaks(
+    inputs: list[SampledInput], rows: Arrays, clicked: np.ndarray, click_rate: float, further: str | None
+) -> Iterator[Finding]:
+    """`rows` hold both classes alike, and `click_rate` is that of all training rows.
+
+    `further` is the label's name, unless it is the first.
+    """
     weights = rows["weights"].astype(np.float64) if "weights" in rows else np.ones(len(clicked))
     if min(np.count_nonzero(weights[clicked]), np.count_nonzero(weights[~clicked])) < _MIN_ROWS:
         return
     balanced = weights / np.where(clicked, weights[clicked].sum(), weights[~clicked].sum()) / 2
-    reported = set()
+    reported, words = set(), ("positive", "negative") if further else ("clicked", "unclicked")
     for sampled in inputs:
-        if sampled.column not in reported and (evidence := _evidence(sampled, clicked, balanced, click_rate)):
+        if sampled.column not in reported and (evidence := _evidence(sampled, clicked, balanced, click_rate, words)):
             reported.add(sampled.column)
-            yield leak_finding(sampled.column, evidence)
+            yield leak_finding(sampled.column, evidence, f"the label {further}" if further else "the label")
 
 
-def _evidence(sampled: SampledInput, clicked: np.ndarray, weights: np.ndarray, click_rate: float) -> str | None:
+def find_restated_amounts(inputs: list[SampledInput], amounts: np.ndarray, target: str) -> Iterator[Finding]:
+    known = ~np.isnan(amounts)
+    for sampled in inputs:
+        is_scalar = sampled.is_numeric and sampled.values.shape[1] == 1
+        if is_scalar and rank_correlation(sampled.values[known, 0], amounts[known]) > TELLING_CORRELATION:
+            yield leak_finding(sampled.column, "the two rise and fall together", f"the target {target}")
+
+
+def rank_correlation(values: np.ndarray, outcomes: np.ndarray) -> float:
+    known = ~np.isnan(values)
+    ranks = [np.searchsorted(np.sort(part[known]), part[known]) for part in (values, outcomes)]
+    return abs(float(np.corrcoef(ranks)[0, 1])) if known.sum() >= _MIN_RANKED and all(map(np.any, ranks)) else 0.0
+
+
+def _evidence(
+    sampled: SampledInput, clicked: np.ndarray, weights: np.ndarray, click_rate: float, words: tuple[str, str]
+) -> str | None:
     # Many honest values rule the rare outcome out, as a child has no income. None guarantees it.
-    classes = (("clicked", clicked, click_rate), ("unclicked", ~clicked, 1 - click_rate))
+    classes = ((words[0], clicked, click_rate), (words[1], ~clicked, 1 - click_rate))
     rare = {word: own for word, own, rate in classes if rate < _COMMON_CLASS}
-    for word, own in ({"clicked": clicked} | rare).items():
+    for word, own in ({words[0]: clicked} | rare).items():
         if share := share_if_exclusive(sampled.filled, own, 0.01):
             return f"it has a value only in {word} rows ({share:.0%} of them)"
     for word, own in rare.items():

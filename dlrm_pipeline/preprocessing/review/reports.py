@@ -4,7 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dlrm_pipeline.preprocessing.review.leaks import leak_finding, share_if_exclusive
+from dlrm_pipeline.preprocessing.review.leaks import (
+    TELLING_CORRELATION,
+    leak_finding,
+    rank_correlation,
+    share_if_exclusive,
+)
 from dlrm_pipeline.reading.reader import Reader
 from dlrm_pipeline.storage.dataset import Finding, Manifest
 from dlrm_pipeline.storage.stored_split import Split
@@ -21,16 +26,10 @@ def find_restated_clicks(reader: Reader) -> Iterator[Finding]:
     clicks = np.append(0, labels * weights)[last]
     rates = clicks / (clicks + weights[last])
     for name, values in zip(reader.schema.scalars, block.arrays["dense"][last].T, strict=False):
-        if max(_rank_correlation(values, clicks), _rank_correlation(values, rates)) > 0.98:
+        if max(rank_correlation(values, clicks), rank_correlation(values, rates)) > TELLING_CORRELATION:
             yield leak_finding(name, "it rises and falls with the clicks or their rate")
         elif 0 < np.mean(clicks > 0) < 1 and share_if_exclusive(np.nan_to_num(values) != 0, clicks > 0, 0.05):
             yield leak_finding(name, "it is 0 or empty in the rows that have no clicks, and not in others")
-
-
-def _rank_correlation(values: np.ndarray, outcomes: np.ndarray) -> float:
-    known = ~np.isnan(values)
-    ranks = [np.searchsorted(np.sort(part[known]), part[known]) for part in (values, outcomes)]
-    return abs(float(np.corrcoef(ranks)[0, 1])) if known.sum() >= _MIN_ROWS and all(map(np.any, ranks)) else 0.0
 
 
 def find_total_row(manifest: Manifest, splits: dict[str, Split]) -> Iterator[Finding]:

@@ -1,6 +1,7 @@
 """The last stage of preprocessing. It reads the counts and a few thousand rows, so it is quick at any size."""
 
 import dataclasses
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,10 @@ from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.options.data import USUAL_MIN_COUNT
 from dlrm_pipeline.preprocessing.planning import Job
 from dlrm_pipeline.preprocessing.review.columns import find_few_values_kept, find_redundant
-from dlrm_pipeline.preprocessing.review.leaks import find_leaks
+from dlrm_pipeline.preprocessing.review.leaks import find_leaks, find_restated_amounts
+from dlrm_pipeline.preprocessing.review.outcomes import describe_outcomes, find_constant_outcomes, outcome_values
 from dlrm_pipeline.preprocessing.review.reports import find_restated_clicks, find_total_row
-from dlrm_pipeline.preprocessing.review.sample import both_classes, inputs_of
+from dlrm_pipeline.preprocessing.review.sample import SampledInput, both_classes, inputs_of, rows_per_class
 from dlrm_pipeline.preprocessing.review.splits import find_shifts
 from dlrm_pipeline.schema import FIRST_ID, RARE_ID
 from dlrm_pipeline.storage.dataset import Finding, Manifest, weight_totals
@@ -36,6 +38,7 @@ def review(job: Job, manifest: Manifest, folder: Path) -> Manifest:
     if job.schema.weight:
         totals = {name: weight_totals(split.arrays) for name, split in splits.items()}
         manifest = dataclasses.replace(manifest, weight_totals=totals)
+    manifest = dataclasses.replace(manifest, outcomes=describe_outcomes(job.schema, splits))
     encoder = _complete_encoder(job, manifest, folder)
     found = _findings(job, manifest, encoder, splits) if splits["train"].rows >= _MIN_ROWS else []
     return dataclasses.replace(
@@ -45,21 +48,44 @@ def review(job: Job, manifest: Manifest, folder: Path) -> Manifest:
 
 def _findings(job: Job, manifest: Manifest, encoder: Encoder, splits: dict[str, Split]) -> list[Finding]:
     schema, train, record = job.schema, splits["train"], encoder.record
-    rows = both_classes(train, manifest.clicks["train"], is_shuffled=job.options.randomize == "total")
-    inputs = inputs_of(schema, rows)
+    samples, leaks = zip(*(_leaks(job, manifest, train, index) for index in range(len(schema.outcomes))), strict=True)
     filled_rows = {name: share * train.rows for name, share in record.filled_shares.items()}
-    unclicked, clicked = manifest.totals_before_downsampling("train")
-    findings = list(find_leaks(inputs, rows, clicked / (unclicked + clicked)))
+    first_leaks: dict[tuple[str, ...], Finding] = {}
+    for finding in chain(*leaks):
+        first_leaks.setdefault(finding.columns, finding)
+    findings = [*first_leaks.values(), *find_constant_outcomes(schema, manifest.outcomes)]
     if schema.counts_clicks:
         restated = [
             one for one in find_restated_clicks(job.readers[0]) if all(one.columns != old.columns for old in findings)
         ]
         findings += [*restated, *find_total_row(manifest, splits)]
     findings += find_few_values_kept(schema, record.unseen_shares, filled_rows)
-    findings += find_redundant(schema, train, inputs, {name for finding in findings for name in finding.columns})
+    findings += find_redundant(schema, train, samples[0], {name for finding in findings for name in finding.columns})
     for name, given in (("val", job.val), ("test", job.test)):
         findings += find_shifts(name, splits[name], manifest, encoder, job.options, bool(given))
     return findings
+
+
+def _leaks(job: Job, manifest: Manifest, train: Split, index: int) -> tuple[list[SampledInput], list[Finding]]:
+    """The rows that one outcome is reviewed on, and the columns that give it away."""
+    outcome = job.schema.outcomes[index]
+    if outcome.is_amount:
+        inputs = inputs_of(job.schema, rows := train.sample(2 * rows_per_class(train), in_runs=True))
+        return inputs, list(find_restated_amounts(inputs, outcome_values(rows, index), outcome.name))
+    if index:
+        statistics = manifest.outcomes[outcome.name]["train"]
+        known, rate = statistics.rows, statistics.mean or 0.0
+        clicks = round(known * rate)
+    else:
+        known, clicks = train.rows, manifest.clicks["train"]
+        unclicked, clicked = manifest.totals_before_downsampling("train")
+        rate = clicked / (unclicked + clicked)
+    is_shuffled = job.options.randomize == "total"
+    rows = both_classes(train, outcome_values(train.arrays, index), min(clicks, known - clicks), is_shuffled)
+    inputs = inputs_of(job.schema, rows)
+    return inputs, list(
+        find_leaks(inputs, rows, outcome_values(rows, index) > 0, rate, outcome.name if index else None)
+    )
 
 
 def _complete_encoder(job: Job, manifest: Manifest, folder: Path) -> Encoder:

@@ -39,25 +39,30 @@ class SampledInput:
 
 
 def inputs_of(schema: Schema, rows: Arrays) -> list[SampledInput]:
+    """Without the attributes of a history's items, which follow from the items."""
     owners = {name: column.name for column in schema.columns for name in column.feature_names}
+    attributes = {feature.name for history in schema.histories for feature, _ in history.attributes}
     return [
         SampledInput(owners[name] if array == "sparse" else name, name, rows[array][:, slots])
         for array in schema.input_arrays
         for name, slots in (schema.arrays[array].columns or {}).items()
+        if name not in attributes
     ]
 
 
-def both_classes(train: Split, clicks: int, is_shuffled: bool) -> Arrays:
-    """Up to the same count of clicked and of unclicked rows, however rare one class is."""
-    width = sum(array[0].size for array in train.arrays.values())
-    wanted = max(min(_ROWS_PER_CLASS, _MAX_CELLS // width), 200)
-    rarer = max(min(clicks, train.rows - clicks), 1)
+def rows_per_class(train: Split) -> int:
+    return max(min(_ROWS_PER_CLASS, _MAX_CELLS // sum(array[0].size for array in train.arrays.values())), 200)
+
+
+def both_classes(train: Split, all_labels: np.ndarray, rarer: int, is_shuffled: bool) -> Arrays:
+    """Up to the same count of rows of each class of a label, however rare one is. `rarer` counts that one's rows."""
+    wanted, rarer = rows_per_class(train), max(rarer, 1)
     searched = min(train.rows, _MAX_LABELS_TO_SEARCH, wanted * train.rows // rarer)
     if is_shuffled or searched == train.rows:
         rows = np.arange(searched)
     else:
         rows = np.unique(np.random.default_rng(0).integers(0, train.rows, searched))
-    labels = train.arrays["labels"][rows]
+    labels = all_labels[rows]
     chosen = [rows[labels == label] for label in (0, 1)]
     chosen = [own[:wanted] if is_shuffled else own[:: max(-(-len(own) // wanted), 1)] for own in chosen]
     return train.take(np.sort(np.concatenate(chosen)))

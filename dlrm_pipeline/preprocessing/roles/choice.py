@@ -3,19 +3,21 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from dlrm_pipeline.base.console import format_table
-from dlrm_pipeline.errors import PipelineError, suggestion
+from dlrm_pipeline.errors import PipelineError, suggestion, typed
 from dlrm_pipeline.options.data import PreprocessOptions
-from dlrm_pipeline.preprocessing.roles import label, lists, names, numbers, times, vectors
-from dlrm_pipeline.preprocessing.roles.flags import Flag, role_flags
+from dlrm_pipeline.preprocessing.roles import label, lists, names, numbers, outcomes, times, vectors
+from dlrm_pipeline.preprocessing.roles.flags import Flag, named_times, role_flags
 from dlrm_pipeline.preprocessing.roles.guess import guess_role, with_markers
+from dlrm_pipeline.preprocessing.roles.numbers import is_number
 from dlrm_pipeline.preprocessing.roles.sample import Sample
 from dlrm_pipeline.preprocessing.roles.values import Guess, Values
 from dlrm_pipeline.reading import naming
 from dlrm_pipeline.reading.binding import find_column
 from dlrm_pipeline.reading.source import Source, is_criteo, is_valid_unicode
-from dlrm_pipeline.schema import INPUT_ROLES, Column, Schema, criteo_columns, read_columns
+from dlrm_pipeline.schema import INPUT_ROLES, LIST_ROLES, OUTCOME_ROLES, Column, Schema, criteo_columns, read_columns
 from dlrm_pipeline.storage.dataset import Finding
 
 _TYPED, _IN_SCHEMA = "its type in the input", "in the schema"
@@ -30,13 +32,14 @@ class Roles:
         self.markers = self._markers()
         self._take_known_roles()
         self._take_flags()
-        self._choose_label()
+        self._choose_outcomes()
         self.sample.read(free := [name for name in self.first.columns if name not in self.chosen])
         for name in free:
             self._assign(self._infer(name))
         self._pair_dates_and_clocks()
+        self._complete_histories()
         # In the order of the schema file if there is one, else of the first input.
-        order = self.chosen if options.schema else self.first.columns
+        order = dict.fromkeys([*(() if options.schema else self.first.columns), *self.chosen])
         self.schema = Schema(tuple(self._with_markers(self.chosen[name].column) for name in order))
 
     @property
@@ -88,13 +91,18 @@ class Roles:
         return markers
 
     def _with_markers(self, column: Column) -> Column:
-        if column.role not in INPUT_ROLES:
-            return column
-        return dataclasses.replace(column, missing=tuple(dict.fromkeys([*column.missing, *self.markers[column.name]])))
+        markers = self.markers.get(column.name, []) if column.role in INPUT_ROLES else []
+        if column.role == "target" or (column.role == "label" and column.order):
+            # A number such as 0 or -1 that marks no value in all the inputs is a value of an outcome.
+            markers = [one for one in self.markers[column.name] if not (one in self.options.missing and is_number(one))]
+        return dataclasses.replace(column, missing=tuple(dict.fromkeys([*column.missing, *markers])))
 
     def _take_known_roles(self) -> None:
         if path := self.options.schema:
             for column in read_columns(Path(path)):
+                if column.per:
+                    self._assign(Guess(column, _IN_SCHEMA))
+                    continue
                 for name in self._matches(column.name) if column.role == "ignore" else self._resolve(column.name, path):
                     clock = self._resolve(column.clock, path)[0] if column.clock else ""
                     self._assign(Guess(dataclasses.replace(column, name=name, clock=clock), _IN_SCHEMA))
@@ -114,10 +122,10 @@ class Roles:
             self._assign(Guess(measured, _TYPED))
 
     def _take_flags(self) -> None:
-        flags = [
+        self.flags = flags = [
             flag._replace(name=name)
-            for flag in role_flags(self.options)
-            for name in self._resolve(flag.name, f"--{flag.option}")
+            for flag in role_flags(self.options, self.first.columns)
+            for name in ([flag.name] if self._is_built(flag) else self._resolve(flag.name, f"--{flag.option}"))
         ]
         self.sample.read([flag.name for flag in flags if self._needs_values(flag)])
         given: dict[str, str] = {}
@@ -125,22 +133,44 @@ class Roles:
             name, option = flag.name, flag.option
             if given.setdefault(name, option) != option:
                 raise PipelineError(f"Column {name} is named by both --{given[name]} and --{option}. Keep one.")
-            for other in self._having(flag.role) if flag.role in ("label", "weight") else ():
-                if other.name != name:
+            for other in self._having(flag.role) if flag.role in (*OUTCOME_ROLES, "weight") else ():
+                if other.name != name and (other.name not in given or flag.role == "weight"):
                     self._assign(Guess(Column(other.name, "ignore"), f"--{option} names another"))
             self._assign(self._flagged(flag, f"--{option}"))
+        if self.options.per and not any(map(self._is_built, flags)):
+            raise PipelineError(
+                "--per builds each column of --history that the input lacks, and there is none. Give --history a new "
+                f"name, as in --history clicked=ITEM_COL:20, or leave out {typed('--per', self.options.per)}."
+            )
+        for history in (flag for flag in flags if flag.role == "history"):
+            self._take_ids(history.item, "--history", given)
+        if self.options.per:
+            self._take_ids(self.options.per, "--per", given)
+
+    def _is_built(self, flag: Flag) -> bool:
+        return bool(flag.role == "history" and self.options.per and not self._matches(flag.name))
+
+    def _take_ids(self, named: str, option: str, given: dict[str, str]) -> None:
+        """The items and users of histories are categories, whatever they look like."""
+        name = self._resolve(named, option)[0]
+        if name not in given and not self._is_known(Flag(name, "categorical")):
+            self._assign(Guess(Column(name, "categorical"), option))
 
     def _is_known(self, flag: Flag) -> bool:
         """Whether the flag only repeats the role that the column has."""
         known = self.chosen.get(flag.name)
-        return bool(known and known.column.role == flag.role and flag.role not in ("list", "text") and not flag.form)
+        return bool(known and known.column.role == flag.role and flag.role not in LIST_ROLES and not flag.form)
 
     def _needs_values(self, flag: Flag) -> bool:
-        return flag.role in ("dense", "vector", "list", "time") and not self._is_known(flag)
+        return flag.role in ("dense", "target", "vector", "list", "history", "time") and not (
+            self._is_known(flag) or self._is_built(flag)
+        )
 
     def _flagged(self, flag: Flag, reason: str) -> Guess:
         if self._is_known(flag):
             return Guess(self.chosen[flag.name].column, reason)
+        if flag.role == "history":
+            return Guess(self._history(flag), reason)
         if not self._needs_values(flag):
             return Guess(Column(flag.name, flag.role, max_length=flag.max_length, last=flag.last), reason)
         values = self._values(flag.name)
@@ -150,23 +180,61 @@ class Roles:
         unmarked = values.without(markers)
         if flag.role == "time":
             column = times.flagged_time(unmarked, flag.form)
+        elif flag.role == "target":
+            column = dataclasses.replace(numbers.dense_column(unmarked, self.options.decimal), role="target")
         elif flag.role == "vector" or vectors.guess_vector(unmarked):
             column = vectors.vector_column(unmarked)
         else:
             column = numbers.dense_column(unmarked, self.options.decimal)
         return with_markers(Guess(column, reason, times.doubt_about(column, unmarked)), values, markers)
 
-    def _choose_label(self) -> None:
-        if named := self._having("label"):
-            guess = self.chosen[named[0].name]
-        else:
-            free = [
-                name for name in self.first.columns if name not in self.chosen or self.chosen[name].reason == _TYPED
-            ]
-            guess = label.label_by_name(self.first, free, self.sample) or label.label_by_position(
-                self.first, [name for name in free if not self._is_row_id(name)], self.sample
+    def _history(self, flag: Flag) -> Column:
+        item = self._resolve(flag.item, "--history")[0]
+        if self._is_built(flag):
+            per = self._resolve(self.options.per or "", "--per")[0]
+            return Column(flag.name, "history", max_length=flag.max_length, item=item, per=per)
+        listed = lists.list_column(self._values(flag.name), flag.form, flag.max_length)
+        return dataclasses.replace(listed, role="history", item=item)
+
+    def _complete_histories(self) -> None:
+        """Name the columns that a flagged history depends on, now that each has its role."""
+        dates = [column.name for column in self._having("time") if column.form != "clock"]
+        dates = [self._resolve(name, "--time")[0] for name in named_times(self.options)[:1]] or dates
+        for column in self._having("history"):
+            if self.chosen[column.name].reason != _IN_SCHEMA:
+                self._change(column.name, time=dates[0] if column.per and len(dates) == 1 else "")
+
+    def _change(self, name: str, **settings: Any) -> None:
+        self._assign(self.chosen[name]._replace(column=dataclasses.replace(self.chosen[name].column, **settings)))
+
+    def _choose_outcomes(self) -> None:
+        free = [name for name in self.first.columns if name not in self.chosen or self.chosen[name].reason == _TYPED]
+        if not self._having("label") and not self._having("target"):
+            self._assign(
+                label.label_by_name(self.first, free, self.sample)
+                or label.label_by_position(self.first, [one for one in free if not self._is_row_id(one)], self.sample)
             )
-        self._assign(label.with_meaning(guess, self.sample, self.options, bool(self._having("weight"))))
+        elif not self._having("label"):
+            for guess in label.unused_labels(free, self.sample):
+                self._assign(guess)
+        labels, targets = self._in_order("label"), self._in_order("target")
+        if self.options.impressions and not labels:
+            raise PipelineError("--impressions goes with a label that counts clicks. To weigh a target, use --weight.")
+        positives = outcomes.positives_by_label(self.options, labels, self.sample)
+        for name in labels:
+            guess, has_weight = self.chosen[name], bool(self._having("weight"))
+            self._assign(label.with_meaning(guess, self.sample, self.options, positives.get(name), has_weight))
+            if name in positives and name != labels[0] and label.names_only_clicks(self.chosen[name], self.sample):
+                self._change(name, empty_means_no=True)
+        for order, name in (*enumerate(labels), *enumerate(targets)):
+            self._change(name, order=order)
+        for name, condition in outcomes.conditions(self.options, labels + targets).items():
+            self._change(name, given=condition)
+
+    def _in_order(self, role: str) -> list[str]:
+        """The outcomes of one role, in the order of their flag, or else of the schema file."""
+        flagged = list(dict.fromkeys(flag.name for flag in self.flags if flag.role == role))
+        return flagged or [column.name for column in sorted(self._having(role), key=lambda column: column.order)]
 
     def _is_row_id(self, name: str) -> bool:
         cells = self.sample.head[name]

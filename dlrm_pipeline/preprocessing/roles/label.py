@@ -1,7 +1,7 @@
 """Finding the label, and what its values mean."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from dlrm_pipeline.preprocessing.roles.sample import Sample
 from dlrm_pipeline.preprocessing.roles.values import Guess, Values
 from dlrm_pipeline.reading import naming
 from dlrm_pipeline.reading.source import FieldRequest, Source, is_valid_unicode
-from dlrm_pipeline.reading.values.labels import THRESHOLD, bare_spelling, positive_values
+from dlrm_pipeline.reading.values.labels import THRESHOLD, bare_spelling, passes_threshold, positive_values
 from dlrm_pipeline.reading.values.markers import composed_key
 from dlrm_pipeline.schema import Column
 
@@ -47,15 +47,36 @@ def label_by_position(source: Source, free: list[str], sample: Sample) -> Guess:
     )
 
 
-def with_meaning(guess: Guess, sample: Sample, options: PreprocessOptions, has_weight: bool) -> Guess:
+def unused_labels(free: list[str], sample: Sample) -> Iterator[Guess]:
+    """Where only amounts are predicted, a column such as `click` is most likely an outcome too, and no input."""
+    for name in free:
+        if name.lower() in naming.LABEL_NAMES and naming.looks_like_label(sample.head[name]):
+            doubt = (
+                f"Column {name} looks like a label, and is left out. To predict it too, pass {typed('--label', name)}; "
+                f"to learn from it, {typed('--categorical', name)}; to confirm, {typed('--ignore', name)}."
+            )
+            yield Guess(Column(name, "ignore"), "a label that --label does not name", doubt)
+
+
+def names_only_clicks(guess: Guess, sample: Sample) -> bool:
+    """Whether every value of a label is one of --positive, so that an empty cell is its only way to say no."""
+    label, cells = guess.column, Values(guess.column.name, sample[guess.column.name]).counts
+    if label.form == "threshold":
+        return all(passes_threshold(label, np.array([naming.as_number(cell) for cell in cells])))
+    return set(map(composed_key, cells)) <= set(map(composed_key, positive_values(label)))
+
+
+def with_meaning(
+    guess: Guess, sample: Sample, options: PreprocessOptions, positive: str | None, has_weight: bool
+) -> Guess:
     """The label with the form that --positive, --impressions or its own values give it."""
     label, reason, doubt = guess
     if options.impressions and (clashing := options.changed_flags("positive", "weight")):
         raise PipelineError(
             f"--impressions counts the label's clicks and weighs the rows. Leave out {listing(clashing)}."
         )
-    if options.positive is not None:
-        return _with_positive(guess, sample, options.positive)
+    if positive is not None:
+        return _with_positive(guess, sample, positive)
     if options.impressions or (has_weight and not label.form and label.positive is None):
         values = Values(label.name, sample[label.name])
         fractions = values.share(lambda cell: 0 < naming.as_number(cell) < 1)

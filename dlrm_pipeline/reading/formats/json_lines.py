@@ -22,7 +22,7 @@ from dlrm_pipeline.reading.input_file import InputFile
 from dlrm_pipeline.reading.source import FieldRequest, RowProblem, Source
 from dlrm_pipeline.reading.text.splitting import MAX_LINE_BYTES
 from dlrm_pipeline.reading.values import arrow, nested
-from dlrm_pipeline.schema import MAX_COLUMNS
+from dlrm_pipeline.schema import INPUT_ROLES, MAX_COLUMNS
 
 _SURVEY_ROWS = 4096
 
@@ -33,7 +33,7 @@ def open_files(files: Sequence[InputFile], request: OpenRequest) -> list[Source]
     filled = {key for survey in surveys for key, has_values in survey.keys.items() if has_values}
     keys = column_keys({key: key in filled for survey in surveys for key in survey.keys})
     present = {key.strip().lower() for key in keys}
-    inputs = [column.name for column in request.known if column.role not in ("label", "weight", "ignore")]
+    inputs = [column.name for column in request.known if column.role in INPUT_ROLES and not column.per]
     absent = [name for name in inputs if name.lower() not in present]
     if absent == inputs:
         absent = []

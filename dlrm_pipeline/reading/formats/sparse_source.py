@@ -18,7 +18,7 @@ from dlrm_pipeline.reading.formats.sparse import DEFAULT_GROUP, LEADING, SUM_SUF
 from dlrm_pipeline.reading.formats.sparse_columns import Survey
 from dlrm_pipeline.reading.source import FieldRequest, Source, check_width
 from dlrm_pipeline.reading.values.arrow import TEXT
-from dlrm_pipeline.schema import Column
+from dlrm_pipeline.schema import OUTCOME_ROLES, Column
 
 _SURVEY_ROWS = 8192
 _NAMED_AS_ID = re.compile(r"(?i:[:_.-](?:[uicps]|user|item|ad|site|app|device|campaign)?id|[:_.-]code)$|[a-z]I[dD]$")
@@ -70,9 +70,9 @@ def _surveyed_columns(files: Sequence[tuple[LineFile, Parser]], request: OpenReq
 class SparseSource(LineSource):
     def __init__(self, lines: LineFile, parser: Parser, columns: list[Column], options: ReadOptions) -> None:
         self.parser, self.names = parser, [column.name for column in columns]
-        self.declared = tuple(column for column in columns if column.role != "label")
+        self.declared = tuple(column for column in columns if column.role not in OUTCOME_ROLES)
         # A list with a separator is one feature whose name holds the items, as in `tags=a,b`.
-        self.lists = {column.name for column in columns if column.role == "list" and column.form == "auto"}
+        self.lists = {column.name for column in columns if column.role in ("list", "history") and column.form == "auto"}
         self.numbers: dict[str, list[str]] = {}
         """For each group, the features that have columns of their own."""
         for name in self.names:

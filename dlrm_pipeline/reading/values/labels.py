@@ -13,6 +13,7 @@ from dlrm_pipeline.errors import PipelineError, listing, typed
 from dlrm_pipeline.reading import naming
 from dlrm_pipeline.reading.source import Source
 from dlrm_pipeline.reading.values import amounts
+from dlrm_pipeline.reading.values.cells import MISSING_SPELLINGS
 from dlrm_pipeline.reading.values.markers import composed_key, key_of, keys_of
 from dlrm_pipeline.schema import Column
 
@@ -20,17 +21,24 @@ THRESHOLD = re.compile(r"\s*([<>]=?)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1
 _COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
 _SPELLINGS = (("1", ("1", "+1", "true", "yes", "Yes", "YES")), ("0", ("0", "false", "no", "No", "NO")), ("-1", ("-1",)))
 _SAMPLE_ROWS = 200
+_NO_VALUE = tuple(way for word in sorted(MISSING_SPELLINGS) for way in (word, word.upper(), word.title(), "NaN"))
 
 
 def is_read_as_key(label: Column) -> bool:
     """A label is read as a key or, where it is a number, as text."""
-    return label.form in ("", "values")
+    return label.role == "label" and label.form in ("", "values")
 
 
 def positive_values(label: Column) -> list[str]:
     assert label.positive is not None
     values = label.positive.split(",") if label.form == "values" else [label.positive]
     return [value.strip() for value in values if value.strip()]
+
+
+def passes_threshold(label: Column, numbers: np.ndarray) -> np.ndarray:
+    if not (found := THRESHOLD.fullmatch(label.positive or "")):
+        raise PipelineError(f"The label's threshold is {label.positive!r}. Write it as in '>=4'.")
+    return np.asarray(_COMPARISONS[found[1]](numbers, float(found[2])))
 
 
 def bare_spelling(value: str) -> str:
@@ -49,18 +57,20 @@ class LabelRule(ABC):
     empty_is_usual = False
     """Whether an empty cell is this source's only way to say no, and so is not worth a warning."""
 
-    def __init__(self, label: Column, source: Source, field: int) -> None:
-        self.label, self.source, self.field = label, source, field
+    def __init__(self, label: Column, source: Source, field: int, is_first: bool) -> None:
+        """Only a label after the first may be unknown."""
+        self.label, self.source, self.field, self.is_first = label, source, field, is_first
+        self.empty_keys = [0, *keys_of(label.missing).tolist()]
 
     @staticmethod
-    def of(label: Column, source: Source, field: int) -> "LabelRule":
+    def of(label: Column, source: Source, field: int, is_first: bool) -> "LabelRule":
         if is_read_as_key(label):
-            return (_YesOrNo if label.positive is None else _NamedValues)(label, source, field)
-        return (_Threshold if label.form == "threshold" else _Clicks)(label, source, field)
+            return (_YesOrNo if label.positive is None else _NamedValues)(label, source, field, is_first)
+        return (_Threshold if label.form == "threshold" else _Clicks)(label, source, field, is_first)
 
     @abstractmethod
     def apply(self, cells: Any, weights: Any, notes: Counter[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The labels, whether each cell is empty and counts as no, and whether it does not fit."""
+        """The labels, whether each cell is empty, and whether it does not fit."""
 
     @property
     def remedy(self) -> str:
@@ -71,6 +81,10 @@ class LabelRule(ABC):
         """False where the cells that do not fit are plainly outcomes, so that skipping them would drop a class."""
         return True
 
+    def _positive_flag(self, *values: str) -> str:
+        name = "" if self.is_first else self.label.name + ("" if THRESHOLD.fullmatch(values[0]) else "=")
+        return typed("--positive", name + values[0], *values[1:])
+
     def _numbers(self, cells: Any) -> np.ndarray:
         return amounts.to_numbers(cells, "", self.source.decimal)
 
@@ -80,8 +94,8 @@ class _YesOrNo(LabelRule):
 
     description = "is not a label like the others: 0/1, -1/1, true/false or yes/no"
 
-    def __init__(self, label: Column, source: Source, field: int) -> None:
-        super().__init__(label, source, field)
+    def __init__(self, label: Column, source: Source, field: int, is_first: bool) -> None:
+        super().__init__(label, source, field, is_first)
         sample = source.sample(_SAMPLE_ROWS)[field]
         seen = Counter(key_of(cell, source.decimal) for cell in sample if cell)
         clicks, zeros, minus_ones = ({*texts, *_exponent_spellings(sample, value)} for value, texts in _SPELLINGS)
@@ -90,17 +104,22 @@ class _YesOrNo(LabelRule):
         if not zero_count and not minus_count:  # The sample holds clicks alone, so either may follow.
             others = zeros | minus_ones
         self.positives, self.negatives = (list(map(key_of, sorted(texts))) for texts in (clicks, others))
+        self.empty_keys = [] if is_first else [*self.empty_keys, *keys_of(_NO_VALUE).tolist()]
 
     def apply(self, cells: Any, weights: Any, notes: Counter[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        clicked = _is_in(cells, self.positives)
-        return clicked.view(np.uint8), np.zeros(len(cells), bool), ~(clicked | _is_in(cells, self.negatives))
+        clicked, empty = _is_in(cells, self.positives), _is_in(cells, self.empty_keys)
+        return clicked.view(np.uint8), empty, ~(clicked | empty | _is_in(cells, self.negatives))
 
     @cached_property
     def _diagnosis(self) -> tuple[str, bool]:
         """The remedy, and whether the cells that do not fit may be skipped. Worked out only for a bad row."""
         seen = Counter(self.source.sample()[self.field])
         keys = {cell: key_of(cell, self.source.decimal) for cell in seen}
-        unfit = Counter({cell: seen[cell] for cell in seen if keys[cell] not in self.positives + self.negatives})
+        fitting = self.positives + self.negatives + self.empty_keys
+        unfit = Counter({cell: seen[cell] for cell in seen if keys[cell] not in fitting})
+        if not self.is_first:
+            flag = self._positive_flag("VALUE")
+            return f"Correct it, name what means yes with {flag}, or pass {typed('--target', self.label.name)}", True
         if unfit.total() < 3:
             return "Correct it, or name the values that mean a click with --positive", True
         if not naming.present(list(unfit)):
@@ -144,8 +163,8 @@ def _exponent_spellings(sample: list[str], value: str) -> set[str]:
 class _NamedValues(LabelRule):
     """The values of --positive are clicks, and all others are not."""
 
-    def __init__(self, label: Column, source: Source, field: int) -> None:
-        super().__init__(label, source, field)
+    def __init__(self, label: Column, source: Source, field: int, is_first: bool) -> None:
+        super().__init__(label, source, field, is_first)
         self.positives = keys_of(tuple(positive_values(label))).tolist()
         others = {composed_key(cell): cell for cell in source.sample(_SAMPLE_ROWS)[field] if cell}
         others = {key: cell for key, cell in others.items() if key not in self.positives}
@@ -163,9 +182,9 @@ class _NamedValues(LabelRule):
         self.near_spellings = {composed_key(one): one for one in near if composed_key(one) not in self.positives}
 
     def apply(self, cells: Any, weights: Any, notes: Counter[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        clicked, empty = _is_in(cells, self.positives), cells == 0
+        clicked, empty = _is_in(cells, self.positives), _is_in(cells, self.empty_keys)
         for key, spelling in self.near_spellings.items():
-            remedy = typed("--positive", *positive_values(self.label), spelling)
+            remedy = self._positive_flag(*positive_values(self.label), spelling)
             near = f"rows have the label {spelling!r}, and count as not clicked. If it means a click, pass {remedy}"
             notes[near] += int(np.count_nonzero(cells == np.uint64(key)))
         if self.has_two_values:
@@ -177,22 +196,16 @@ class _NamedValues(LabelRule):
 class _Threshold(LabelRule):
     description = "is not a number to compare with the threshold of --positive"
 
-    def __init__(self, label: Column, source: Source, field: int) -> None:
-        super().__init__(label, source, field)
-        if not (found := THRESHOLD.fullmatch(label.positive or "")):
-            raise PipelineError(f"The label's threshold is {label.positive!r}. Write it as in '>=4'.")
-        self.compare, self.threshold = _COMPARISONS[found[1]], float(found[2])
-
     def apply(self, cells: Any, weights: Any, notes: Counter[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         numbers = self._numbers(cells)
-        return self.compare(numbers, self.threshold).view(np.uint8), np.isnan(numbers), np.isinf(numbers)
+        return passes_threshold(self.label, numbers).view(np.uint8), np.isnan(numbers), np.isinf(numbers)
 
 
 class _Clicks(LabelRule):
     """A count of clicks, or a rate. The weight is the count of impressions, and the result the count of clicks."""
 
-    def __init__(self, label: Column, source: Source, field: int) -> None:
-        super().__init__(label, source, field)
+    def __init__(self, label: Column, source: Source, field: int, is_first: bool) -> None:
+        super().__init__(label, source, field, is_first)
         self.description = {
             "count": "is not a count of clicks from 0 up to the row's impressions",
             "rate": "is not a click rate from 0 to 1, or from 0% to 100%",

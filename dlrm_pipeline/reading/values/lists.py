@@ -41,7 +41,7 @@ def _item_keys(array: Any, column: Column, compose_accents: bool) -> tuple[np.nd
 
     from dlrm_pipeline.reading.values import arrow
 
-    is_split = arrow.is_list(array) and column.role == "list"
+    is_split = arrow.is_list(array) and column.role != "text"
     if not is_split:
         text = arrow.as_text(markers.with_nulls(array, column.missing))
         array = _split_words(text) if column.role == "text" else _split_items(text, column)
