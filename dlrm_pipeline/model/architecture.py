@@ -86,10 +86,14 @@ class Architecture:
         return len(self.schema.scalars) if self.recipe.numeric_buckets else 0
 
     @property
+    def computed_vectors(self) -> int:
+        """The bottom MLP's output, then one for each vector column."""
+        return bool(self.bottom_inputs) + len(self.schema.vectors)
+
+    @property
     def vectors(self) -> int:
-        """F: the bottom MLP's output, one for each vector column, feature and bucketed number, two for each history."""
-        computed = bool(self.bottom_inputs) + len(self.schema.vectors)
-        return computed + len(self.pooled_features) + self.bucketed + 2 * len(self.schema.histories)
+        """F: the computed ones, one for each pooled feature and each bucketed number, then two for each history."""
+        return self.computed_vectors + len(self.pooled_features) + self.bucketed + 2 * len(self.schema.histories)
 
     @cached_property
     def tables(self) -> list[Table]:

@@ -104,9 +104,11 @@ class Embeddings(nn.Module):
         return self._pool(vectors, sparse) if self.has_lists else vectors
 
     def _pool(self, vectors: Tensor, sparse: Tensor) -> Tensor:
-        """A list gives the mean of its values. An item of a history gives its own vector plus those of its attributes."""
+        """A list gives the mean of its values, and an item of a history its own vector plus its attributes'."""
         schema = self.architecture.schema
-        *split, buckets = vectors.split([*(feature.length for feature in schema.features), self.architecture.bucketed], 1)
+        *split, buckets = vectors.split(
+            [*(feature.length for feature in schema.features), self.architecture.bucketed], 1
+        )
         parts = dict(zip(schema.features, split, strict=True))
         pooled = [_means(parts[feature], sparse, feature, 1) for feature in self.architecture.pooled_features]
         items = [

@@ -30,7 +30,9 @@ class HistoryAttention(nn.Module):
         super().__init__()
         self.slots, self.length = history.items.slots, history.items.length
         parts = (history.candidate, *(of_candidate for _, of_candidate in history.attributes))
-        self.candidate_parts = [architecture.pooled_features.index(feature) for feature in parts]
+        self.candidate_parts = [
+            architecture.computed_vectors + architecture.pooled_features.index(feature) for feature in parts
+        ]
         self.recency = nn.Parameter(torch.zeros(self.length))
         self.sharpness = nn.Parameter(torch.zeros(1))
         self.no_item = nn.Parameter(torch.zeros(1))
@@ -38,9 +40,9 @@ class HistoryAttention(nn.Module):
         self.register_buffer("positions", torch.arange(self.length), persistent=False)
         self.register_buffer("usual_recency", -0.5 * self.positions.float().log1p(), persistent=False)
 
-    def forward(self, features: Tensor, items: Tensor, sparse: Tensor) -> tuple[Tensor, Tensor]:
-        """From the features' vectors [B, F, D] and the items' [B, L, D] to vectors [B, 2, D] and logit terms [B, K]."""
-        candidate = torch.stack([features[:, index] for index in self.candidate_parts]).sum(0).unsqueeze(1)
+    def forward(self, vectors: Tensor, items: Tensor, sparse: Tensor) -> tuple[Tensor, Tensor]:
+        """From the other vectors [B, F, D] and the items' [B, L, D] to vectors [B, 2, D] and logit terms [B, K]."""
+        candidate = torch.stack([vectors[:, index] for index in self.candidate_parts]).sum(0).unsqueeze(1)
         matches = torch.bmm(candidate, items.transpose(1, 2)).squeeze(1).float()
         weights = self.weights(matches, sparse[:, self.slots] != MISSING_ID)
         interest = torch.bmm(weights.unsqueeze(1).to(items.dtype), items)
@@ -64,12 +66,12 @@ class Histories(nn.Module):
         self.attentions = nn.ModuleList(HistoryAttention(history, architecture) for history in histories)
         self.lengths = [history.items.length for history in histories]
 
-    def forward(self, embedded: Tensor, sparse: Tensor) -> tuple[Tensor, Tensor]:
-        """Replaces the items at the end of `embedded` by two vectors a history. Also gives a term for the logits.
+    def forward(self, vectors: Tensor, sparse: Tensor) -> tuple[Tensor, Tensor]:
+        """Replaces the items at the end of `vectors` by two vectors a history. Also gives a term for the logits.
 
         With that term the tables learn from the first step, and need not wait for the body to find the product.
         """
-        features, *items = embedded.split([embedded.shape[1] - sum(self.lengths), *self.lengths], 1)
-        attended = [attention(features, its, sparse) for attention, its in zip(self.attentions, items, strict=True)]
-        vectors, terms = zip(*attended, strict=True)
-        return torch.cat([features, *vectors], 1), torch.stack(terms).sum(0).squeeze(1)
+        others, *items = vectors.split([vectors.shape[1] - sum(self.lengths), *self.lengths], 1)
+        attended = [attention(others, its, sparse) for attention, its in zip(self.attentions, items, strict=True)]
+        interests, terms = zip(*attended, strict=True)
+        return torch.cat([others, *interests], 1), torch.stack(terms).sum(0).squeeze(1)

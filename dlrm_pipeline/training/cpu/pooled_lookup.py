@@ -1,4 +1,4 @@
-"""A lookup for models with a history, which pools rows as it reads them. Its cost follows the ids, and not the slots."""
+"""A lookup for models with a history. It pools rows as it reads them, so padding costs next to nothing."""
 
 from collections.abc import Sequence
 

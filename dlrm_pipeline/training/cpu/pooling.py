@@ -32,7 +32,7 @@ def list_terms(
     vectors: np.ndarray,
     shares: np.ndarray,
 ) -> int:
-    """Lists the terms of a batch: table row `rows[i]`, times `shares[i]`, is part of `vectors[i]`. Returns their count."""
+    """List a batch's terms, and return their count. Row `rows[i]` times `shares[i]` is part of `vectors[i]`."""
     terms = 0
     for number in range(len(indices)):
         slots, index = indices[number], 0

@@ -4,6 +4,7 @@ from itertools import pairwise
 
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.storage.dataset import Data
+from dlrm_pipeline.training.search.folds import rows_of_rarer_class
 
 # What a default search may cost: in estimated seconds of one processor core, and in runs of the first recipe.
 _MAX_SECONDS, _MAX_RUNS = 125.0, 10
@@ -14,8 +15,7 @@ _MIN_ROWS, _MIN_OF_EACH_CLASS, _MAX_ROWS = 1_000, 50, 5_000_000
 
 
 def is_worth_searching(data: Data) -> bool:
-    rows, clicks = data.rows["train"], data.record.clicks["train"]
-    return _MIN_ROWS <= rows <= _MAX_ROWS and min(clicks, rows - clicks) >= _MIN_OF_EACH_CLASS
+    return _MIN_ROWS <= data.rows["train"] <= _MAX_ROWS and rows_of_rarer_class(data, "train") >= _MIN_OF_EACH_CLASS
 
 
 def allowed_seconds(first_recipe_seconds: float) -> float:
