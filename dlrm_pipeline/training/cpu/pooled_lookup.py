@@ -10,11 +10,14 @@ from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.training.cpu.pooling import BAG, list_terms, pool_terms, spread_gradient
 from dlrm_pipeline.training.lookup import RowGradients, SparseLookup
+from dlrm_pipeline.training.step import Step
 
 
-def can_pool(model: Network) -> bool:
-    """Padding is told by the table index 0, which with quotient tables several ids have."""
-    return len(model.embeddings.groups) == 1 and not model.architecture.factored
+def use_pooled_lookups(step: Step) -> None:
+    """Where they suit the step. They tell padding by the table index 0, which several ids have in a quotient table."""
+    has_plain_tables = len(step.lookup.groups) == 1 and not step.model.architecture.factored
+    if has_plain_tables and step.world.size == 1 and step.dtype == torch.float32:
+        step.lookup, step.scoring_lookup = PooledLookup(step.model), PooledLookup(step.model)
 
 
 class PooledLookup(SparseLookup):
