@@ -1,5 +1,6 @@
-"""Generated click logs in Criteo's layout, with a planted signal, for demos, tests and benchmarks."""
+"""`generate`: click logs with a planted signal, for demos, tests and benchmarks. Criteo's layout is made here."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from dlrm_pipeline.base import files
 from dlrm_pipeline.base.compiled import mix_array
 from dlrm_pipeline.base.console import Console
-from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.options.base import with_options
 from dlrm_pipeline.options.data import GenerateOptions
 
@@ -30,14 +31,37 @@ _HEX = np.frombuffer(b"0123456789abcdef", np.uint8)
 
 @with_options(GenerateOptions)
 def generate(out: files.PathLike, **keywords: Any) -> Path:
-    """Write generated rows to the file `out`.
+    """Write generated rows to the file `out`, or with `shop=True` a shop's three tables to the folder `out`.
 
-    Clicks depend on each value, on curves of the numbers, and on pairs of columns.
+    In Criteo's layout, clicks depend on each value, on curves of the numbers, and on pairs of columns.
     """
     options, out = GenerateOptions.parse(keywords), files.as_path(out, "The output")
-    console = Console(options.quiet)
-    if out.exists() and not options.overwrite:
-        raise PipelineError(f"{out} exists. Pass --overwrite to replace it, or choose another name.")
+    (_write_shop if options.shop else _write_criteo)(out, options, Console(options.quiet))
+    return out
+
+
+def _check_absent(path: Path, options: GenerateOptions) -> None:
+    if path.exists() and not options.overwrite:
+        raise PipelineError(f"{path} exists. Pass --overwrite to replace it, or choose another name.")
+
+
+def _write_shop(out: Path, options: GenerateOptions, console: Console) -> None:
+    from dlrm_pipeline.preprocessing.shop import FILE_NAMES, write_shop  # It imports pandas.
+
+    if out.is_file():
+        raise PipelineError(f"{out} is a file, and --shop writes a folder. Choose another name.")
+    for name in FILE_NAMES:
+        _check_absent(out / name, options)
+    with files.locked(out), ExitStack() as stack:
+        with files.writing_to(out):
+            out.mkdir(exist_ok=True)
+        partials = [stack.enter_context(files.replacing(out / name)) for name in FILE_NAMES]
+        write_shop(partials, options.rows, options.seed, options.day)
+    console.say(f"Wrote {listing(FILE_NAMES)} to {out}, with {options.rows:,} generated events.")
+
+
+def _write_criteo(out: Path, options: GenerateOptions, console: Console) -> None:
+    _check_absent(out, options)
     with files.locked(out), files.replacing(out) as partial, partial.open("wb") as file:
         progress = console.progress("generate", options.rows, "rows")
         with progress:
@@ -47,7 +71,6 @@ def generate(out: files.PathLike, **keywords: Any) -> Path:
                 file.write(_block(random, rows, options.day))
                 progress.advance(rows)
     console.say(f"Wrote {options.rows:,} generated rows to {out}.")
-    return out
 
 
 def _block(random: np.random.Generator, rows: int, day: int) -> bytes:
@@ -77,7 +100,7 @@ def _draw_numbers(random: np.random.Generator, rows: int, column: int) -> np.nda
     return np.where(random.random(rows) < _MISSING_NUMBERS[column], np.nan, numbers)
 
 
-def _loss_and_updates(values: np.ndarray, column: int, part: int) -> np.ndarray:
+def _effect(values: np.ndarray, column: int, part: int) -> np.ndarray:
     """A fixed number for each value, with mean 0 and variance 1."""
     return ((mix_array((values * 32 + column) * 64 + part + 1) >> np.uint64(40)) / 2.0**24 - 0.5) * 12**0.5
 
@@ -85,12 +108,10 @@ def _loss_and_updates(values: np.ndarray, column: int, part: int) -> np.ndarray:
 def _logits(values: list[np.ndarray], numbers: list[np.ndarray], day: int) -> np.ndarray:
     logits, turn = np.full(len(values[0]), -1.45), 0.25 * day
     for column, value in enumerate(values):
-        logits += 0.16 * (
-            np.cos(turn) * _loss_and_updates(value, column, 0) + np.sin(turn) * _loss_and_updates(value, column, 1)
-        )
+        logits += 0.16 * (np.cos(turn) * _effect(value, column, 0) + np.sin(turn) * _effect(value, column, 1))
     for left, right in _INTERACTING:
         for part in range(2, 2 + _RANK):
-            logits += 0.17 * _loss_and_updates(values[left], left, part) * _loss_and_updates(values[right], right, part)
+            logits += 0.17 * _effect(values[left], left, part) * _effect(values[right], right, part)
     for column, number in enumerate(numbers):
         standard = (np.log(number + 1.5) - _LOG_MEANS[column]) / _LOG_SPREADS[column]
         logits += 0.25 * np.sin(np.nan_to_num(standard, nan=1.0) + 2 * column)
