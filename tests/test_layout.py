@@ -17,6 +17,7 @@ LAYERS = [
     "loading",
     "model",
     "metrics",
+    "monitoring",
     "serving",
     "evaluation",
     "training",

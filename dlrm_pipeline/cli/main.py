@@ -3,6 +3,7 @@
 import argparse
 import atexit
 import gc
+import json
 import os
 import sys
 import typing
@@ -61,10 +62,11 @@ def _argparse_settings(option: Option) -> dict[str, Any]:
     if option.kind is bool:
         return {"action": "store_true", "help": option.help}
     default = "" if option.default in (None, ()) else f" (default: {option.default})"
+    takes_names = typing.get_args(option.kind)[:1] == (str,)
     return {
         "metavar": option.metavar or "|".join(option.choices) or ("N" if option.kind is int else "X"),
         "help": option.help + default,
-        "action": _AppendNames if typing.get_args(option.kind)[:1] == (str,) else _StoreOnce,
+        "action": "append" if option.repeatable else _AppendNames if takes_names else _StoreOnce,
     }
 
 
@@ -124,8 +126,12 @@ def _call(name: str, command: Command, keywords: dict[str, Any]) -> None:
     }
     command.options.parse(keywords)  # A wrong value is reported before the slow imports.
     result = getattr(dlrm_pipeline, name)(*by_position, **named, **keywords)
-    if command.prints_result:
+    if keywords.get("json"):
+        print(json.dumps(result.to_json(), indent=2, allow_nan=False))
+    elif command.prints_result:
         print(printable(repr(result)))
+    if status := getattr(result, "exit_status", 0):
+        sys.exit(status)
 
 
 def _show_warning(message: Any, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any) -> None:
