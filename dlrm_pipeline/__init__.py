@@ -27,6 +27,7 @@ _MODULES = {
     "open_data": "storage.dataset",
     "predict": "serving.predict",
     "preprocess": "preprocessing.pipeline",
+    "serve": "serving.server.serve",
     "train": "training.train",
 }
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from dlrm_pipeline.options.base import Options
 from dlrm_pipeline.options.data import DEFAULT_DATA, GenerateOptions, PreprocessOptions
+from dlrm_pipeline.options.server import ServeOptions
 from dlrm_pipeline.options.serving import CompareOptions, EvaluateOptions, ExportOptions, ImportOptions, PredictOptions
 from dlrm_pipeline.options.training import TrainOptions
 
@@ -81,6 +82,7 @@ COMMANDS = {
             "--out": {"required": True, "metavar": "DIR", "help": "the folder to write"},
         },
     ),
+    "serve": Command("Score requests over HTTP, by KServe's V1 protocol.", ServeOptions, {"run": _RUN}),
     "import_checkpoint": Command(
         "Turn a checkpoint of facebookresearch/dlrm into a run folder.",
         ImportOptions,
@@ -90,8 +92,8 @@ COMMANDS = {
         },
     ),
     "generate": Command(
-        "Write generated rows in Criteo's layout, with a planted signal.",
+        "Write generated rows with a planted signal: in Criteo's layout, or a shop's.",
         GenerateOptions,
-        {"out": {"metavar": "FILE", "help": "the file to write"}},
+        {"out": {"metavar": "OUT", "help": "the file to write, or with --shop the folder"}},
     ),
 }

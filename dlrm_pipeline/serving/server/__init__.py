@@ -1,0 +1,1 @@
+"""The HTTP server: KServe's V1 protocol, metrics, and swapping models."""

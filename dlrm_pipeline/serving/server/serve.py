@@ -1,0 +1,99 @@
+"""`serve`: a run or an export behind HTTP."""
+
+import ipaddress
+import os
+import re
+import signal
+import socket
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from dlrm_pipeline.base.console import Console
+from dlrm_pipeline.base.files import as_path
+from dlrm_pipeline.errors import PipelineError, import_extra, warn
+from dlrm_pipeline.options.base import with_options
+from dlrm_pipeline.options.server import TOKEN_VARIABLE, ServeOptions
+
+_WAITING_CONNECTIONS = 2048
+
+
+@with_options(ServeOptions)
+def serve(run: Any, **keywords: Any) -> None:
+    """Answer KServe's V1 protocol with a run or an export, until SIGTERM or Ctrl-C."""
+    options = ServeOptions.parse(keywords)
+    for module in ("starlette", "uvicorn", "prometheus_client"):
+        import_extra(module, "serve")
+    from dlrm_pipeline.serving.server.supervisor import supervise
+    from dlrm_pipeline.serving.server.worker import Worker
+
+    # Links are not resolved, so that --watch sees one that is pointed at another folder.
+    path = Path(os.path.abspath(as_path(run.current_path() if hasattr(run, "current_path") else run, "The model")))
+    name, token = _model_name(path, options), _token()
+    with (
+        _listen(options.host, options.port) as listener,
+        tempfile.TemporaryDirectory(prefix="dlrm-pipeline-", ignore_cleanup_errors=True) as metrics_folder,
+        _noting_signals() as should_stop,
+    ):
+        address, port = listener.getsockname()[:2]
+        if token is None and not ipaddress.ip_address(address).is_loopback:
+            warn(f"Anyone who can reach {address} can use the model. Set {TOKEN_VARIABLE} to require a token.")
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1/models/{quote(name)}:predict"
+
+        def announce(version: str) -> None:
+            Console(options.quiet).say(f"Serving version {version} of {path} at {url}")
+
+        worker = Worker(path, name, options, token, listener, Path(metrics_folder))
+        if options.workers == 1:
+            worker.run(announce, should_stop)
+        else:
+            supervise(worker, announce, should_stop)
+
+
+def _model_name(path: Path, options: ServeOptions) -> str:
+    name = path.name if options.name is None else options.name
+    if not name.strip(".") or "/" in name or not name.isprintable():
+        raise PipelineError(f"{name!r} cannot be a part of a URL. Give the model another name with --name.")
+    return name
+
+
+def _token() -> str | None:
+    token = os.environ.get(TOKEN_VARIABLE)
+    if token is not None and not re.fullmatch(r"[!-~]+", token := token.strip()):
+        raise PipelineError(
+            f"{TOKEN_VARIABLE} is empty, or has spaces or letters outside ASCII. Correct it, or unset it to serve "
+            "without a token."
+        )
+    return token
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    if not host:
+        raise PipelineError("--host is empty. Give an address: 0.0.0.0 stands for every interface.")
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family, backlog=_WAITING_CONNECTIONS)
+    except (OSError, UnicodeError) as error:
+        reason = str(getattr(error, "strerror", error)).partition(" (")[0]
+        raise PipelineError(
+            f"Cannot listen on {host}, port {port}: {reason}. Choose another --host or --port."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+@contextmanager
+def _noting_signals() -> Iterator[Callable[[], bool]]:
+    """Yields whether SIGTERM or Ctrl-C has come. uvicorn raises them again after it has drained, and they end here."""
+    received: list[int] = []
+    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, lambda got, _: received.append(got)) for number in numbers}
+    try:
+        yield lambda: bool(received)
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
