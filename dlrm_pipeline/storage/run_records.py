@@ -175,3 +175,7 @@ class Validation:
     train_loss: float
     val_auc: float | None
     val_logloss: float | None
+    val_rmse: float | None = None
+    """These three are of the first outcome."""
+    val_loss: float | None = None
+    """Of all outcomes together. The best weights are those where it is lowest."""
