@@ -1,30 +1,65 @@
-"""Telling when encoded rows are unlike those that the encoder was fitted on."""
+"""Telling when encoded rows are grossly unlike those that the encoder was fitted on. `check` looks more closely."""
+
+import itertools
+from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 
-from dlrm_pipeline.base.arrays import Arrays, count_rows
+from dlrm_pipeline.base.arrays import Arrays, concatenate_rows
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.errors import listing, typed, warn
-from dlrm_pipeline.schema import MISSING_ID, RARE_ID
+from dlrm_pipeline.schema import MISSING_ID, RARE_ID, Schema
 
 MIN_ROWS = 20
 """Fewer rows than this can be unusual by chance."""
 _MOSTLY, _ABOVE_EXPECTED = 0.5, 0.3
+_MIN_VALUES_FOR_RANGE, _RANGE_FACTOR, _RANGE_ROWS_PER_BLOCK = 100, 2, 1_024
+_POOLED_ROWS, _CALLS_PER_POOLED_ROW = 64, 16
+
+
+def number_ranges(schema: Schema, dense: np.ndarray) -> dict[str, tuple[float, ...]]:
+    """For `EncoderRecord.number_ranges`, from some training rows. Zero is left out: it is the same in any unit."""
+    columns = {name: column[np.abs(column) > 0] for name, column in zip(schema.scalars, dense.T, strict=False)}
+    return {
+        name: tuple(np.quantile(values.astype(np.float64), [0.01, 0.99]).tolist())
+        for name, values in columns.items()
+        if len(values) >= _MIN_VALUES_FOR_RANGE
+    }
+
+
+class Drift(NamedTuple):
+    """One kind of difference from the training rows, and the columns that show it."""
+
+    kind: str
+    columns: tuple[str, ...]
+    message: str
 
 
 class ValueCounts:
-    """Counts the values that are there, and those that have no id of their own."""
+    """Counts the values that are there, those that have no id of their own, and numbers far out of their range."""
 
     def __init__(self, encoder: Encoder) -> None:
         self.schema, self.record, self.rows = encoder.schema, encoder.record, 0
         self._filled = {name: np.zeros(self.schema.arrays[name].width, np.int64) for name in ("dense", "sparse")}
         self._unseen = np.zeros(self.schema.slot_count, np.int64)
+        ranges = [self.record.number_ranges.get(name, (-np.inf, np.inf)) for name in self.schema.scalars]
+        low, high = np.reshape(ranges, (-1, 2)).T
+        self._low = np.minimum(low * _RANGE_FACTOR, low / _RANGE_FACTOR)
+        self._high = np.maximum(high * _RANGE_FACTOR, high / _RANGE_FACTOR)
+        self._nonzero, self._below, self._above = np.zeros((3, len(ranges)), np.int64)
 
     def add(self, arrays: Arrays) -> None:
-        self.rows += count_rows(arrays)
-        self._filled["dense"] += (~np.isnan(arrays["dense"])).sum(axis=0)
-        self._filled["sparse"] += (arrays["sparse"] != MISSING_ID).sum(axis=0)
-        self._unseen += (arrays["sparse"] == RARE_ID).sum(axis=0)
+        dense, sparse = arrays["dense"], arrays["sparse"]
+        self.rows += len(dense)
+        self._filled["dense"] += (~np.isnan(dense)).sum(axis=0)
+        self._filled["sparse"] += (sparse != MISSING_ID).sum(axis=0)
+        self._unseen += (sparse == RARE_ID).sum(axis=0)
+        numbers = dense[:: len(dense) // _RANGE_ROWS_PER_BLOCK + 1, : len(self._low)]
+        nonzero = np.abs(numbers) > 0
+        self._nonzero += nonzero.sum(axis=0)
+        self._below += (nonzero & (numbers < self._low)).sum(axis=0)
+        self._above += (nonzero & (numbers > self._high)).sum(axis=0)
 
     def unseen_shares(self, min_values: int = 1) -> dict[str, float | None]:
         """For each feature, the share of its values that are unseen or rare. None if it has too few values."""
@@ -39,7 +74,7 @@ class ValueCounts:
         shares, expected = self.unseen_shares(MIN_ROWS), self.record.unseen_shares
         return {
             column.name: share
-            for column in self.schema.having("categorical", "list", "text")
+            for column in self.schema.having("categorical", "list", "history", "text")
             if (share := shares[column.name] or 0) > max(_MOSTLY, expected.get(column.name, 1) + _ABOVE_EXPECTED)
         }
 
@@ -54,18 +89,81 @@ class ValueCounts:
         ]
         return list(dict.fromkeys(names))
 
-    def warn(self) -> None:
+    def out_of_range(self) -> dict[str, str]:
+        """The numeric columns whose values are mostly far from those of training, each with `above` or `below`."""
+        counted = zip(self.schema.scalars, self._nonzero, self._below, self._above, strict=True)
+        return {
+            name: "above" if above > below else "below"
+            for name, nonzero, below, above in counted
+            if nonzero >= MIN_ROWS and below + above > _MOSTLY * nonzero
+        }
+
+    def drifts(self, known: Collection[tuple[str, str]] = ()) -> list[Drift]:
+        """What is grossly wrong with the rows so far. `known` holds pairs of a kind and a column to leave out."""
         if self.rows < MIN_ROWS:
-            return
-        if names := self.emptied():
-            warn(
-                f"These rows have no value in {listing(names)}, where the training rows had many. If that is filled in "
-                f"only after the outcome, the scores are wrong: preprocess with {typed('--ignore', *names)} and train "
-                "again."
+            return []
+        found = []
+        if names := [name for name in self.emptied() if ("missing", name) not in known]:
+            message = (
+                f"These rows have no value in {listing(names)}, where the training rows had many. Check where they "
+                "come from. If that is filled in only after the outcome, the scores are wrong: preprocess with "
+                f"{typed('--ignore', *names)} and train again."
             )
-        if unseen := self.mostly_unseen():
+            found.append(Drift("missing", tuple(names), message))
+        if unseen := {name: share for name, share in self.mostly_unseen().items() if ("unseen", name) not in known}:
             shares = listing(f"{name} ({share:.0%})" for name, share in unseen.items())
-            warn(
+            message = (
                 f"Most values are unseen in training in {shares}. Check that they are written as they were in the "
                 "training rows: True and 1, for example, are two values."
             )
+            found.append(Drift("unseen", tuple(unseen), message))
+        if sides := {name: side for name, side in self.out_of_range().items() if ("range", name) not in known}:
+            ranges = listing(
+                "{} (far {} {:.4g} to {:.4g})".format(name, side, *self.record.number_ranges[name])
+                for name, side in sides.items()
+            )
+            message = (
+                f"Most numbers are outside the range of training in {ranges}. Check that they have the unit that they "
+                "had in the training rows, and not days for years or cents for dollars."
+            )
+            found.append(Drift("range", tuple(sides), message))
+        return found
+
+    def warn(self) -> None:
+        for drift in self.drifts():
+            warn(drift.message)
+
+
+class DriftWatch:
+    """Warns of each column at most once in the life of a loaded model. Threads can share it.
+
+    A call of a few rows shows nothing by itself, nor does one whose rows share a user. Such calls give one row each,
+    now and then, and those are judged together.
+    """
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder, self._calls = encoder, itertools.count()
+        self._warned: set[tuple[str, str]] = set()
+        self._pooled: list[Arrays] = []
+
+    def __reduce__(self) -> tuple[type["DriftWatch"], tuple[Encoder]]:
+        return DriftWatch, (self._encoder,)
+
+    def warn(self, counts: ValueCounts) -> None:
+        for drift in counts.drifts(self._warned):
+            self._warned.update((drift.kind, column) for column in drift.columns)
+            warn(drift.message)
+
+    def is_due(self) -> bool:
+        """Whether this call should give a row to `add_row`."""
+        call = next(self._calls)
+        return call < _POOLED_ROWS or not call % _CALLS_PER_POOLED_ROW
+
+    def add_row(self, arrays: Arrays) -> None:
+        """Takes the first row. There is no lock, which a fork could leave held: a race only loses a row."""
+        pooled = self._pooled
+        pooled.append({name: arrays[name][:1].copy() for name in ("dense", "sparse")})
+        if len(pooled) >= _POOLED_ROWS:
+            self._pooled, counts = [], ValueCounts(self._encoder)
+            counts.add(concatenate_rows(pooled[:_POOLED_ROWS]))
+            self.warn(counts)
