@@ -23,6 +23,7 @@ from dlrm_pipeline.storage.run import RunFolder
 from dlrm_pipeline.storage.run_records import Validation
 from dlrm_pipeline.training import checkpoints
 from dlrm_pipeline.training.held_out import Scored, held_out_rows
+from dlrm_pipeline.training.objective import Objective
 from dlrm_pipeline.training.state import Schedule, TrainingState
 from dlrm_pipeline.training.step import Step, StepFunction
 
@@ -57,6 +58,7 @@ class Loop:
         self.step, self.data, self.run, self.state, self.world = step, data, run, state, step.world
         self.checkpoint_every, self.console, self.out, self.title = checkpoint_every, console, out, title
         self.schedule = Schedule(step.recipe, data.rows["train"])
+        self.objective = Objective(step.recipe.task_weights)
         self.tensorboard: Any = None
         self.before_steps: Callable[[Loop], None] | None = None
         """Called between groups of steps, and after each validation. It may raise to end the training."""
@@ -126,9 +128,9 @@ class Loop:
         return due, stop_signal
 
     def score_split(self, split: str, before_block: Callable[[], None] | None = None) -> Scored:
-        metrics, predictions = self._held_out.score(self.step, split, before_block)
-        self._require_finite(np.append(predictions.probabilities, metrics["logloss"] or 0.0))
-        return metrics, predictions
+        metrics, scores = self._held_out.score(self.step, split, before_block)
+        self._require_finite(np.array(self.objective.loss(metrics) or 0.0))
+        return metrics, scores
 
     def _require_finite(self, scores: np.ndarray) -> None:
         if not np.isfinite(scores).all():
@@ -143,29 +145,29 @@ class Loop:
                 raise _ValidationAbandoned
 
         self.step.average_batch_norms()
-        state, (metrics, predictions) = self.state, self.score_split("val", abandon_if_stopped)
+        state, (metrics, scores) = self.state, self.score_split("val", abandon_if_stopped)
         epoch, train_loss = self.schedule.rows_after(state.step) / self.schedule.rows, state.loss_sum / state.loss_steps
-        state.history.append(
-            Validation(state.step, epoch, state.seconds, train_loss, metrics["auc"], metrics["logloss"])
-        )
+        loss, first_outcome = self.objective.loss(metrics), map(metrics.get, ("auc", "logloss", "rmse"))
+        state.history.append(Validation(state.step, epoch, state.seconds, train_loss, *first_outcome, loss))
         state.loss_sum, state.loss_steps = 0.0, 0
-        # With one class only, the log loss would favour whichever weights are most biased towards it.
-        improved = metrics["auc"] is not None and state.record_validation(metrics["logloss"])
+        improved = loss is not None and self.objective.can_judge(metrics) and state.record_validation(loss)
         if improved or state.best_step is None:
-            self._best_validation = metrics, predictions
+            self._best_validation = metrics, scores
         if self.title:
             return improved
         validation = f"; validation {describe_metrics(metrics)}" if metrics["rows"] else ""
         best = " (best)" if improved else ""
         progress.say(f"epoch {epoch:.2f}, step {state.step:,}: training loss {train_loss:.4f}{validation}{best}")
-        scalars = {"train/loss": train_loss, "val/auc": metrics["auc"], "val/logloss": metrics["logloss"]}
+        scalars = {"train/loss": train_loss}
+        for prefix, own in {"val": metrics, **{f"val/{k}": v for k, v in metrics.get("outcomes", {}).items()}}.items():
+            scalars |= {f"{prefix}/{name}": own.get(name) for name in ("auc", "logloss", "rmse", "mae")}
         for name, value in scalars.items() if self.tensorboard else ():
             if value is not None:
                 self.tensorboard.add_scalar(name, value, state.step)
         return improved
 
     def restore_best(self) -> Scored:
-        """Once training is over: load the best weights, and give their validation metrics and predictions."""
+        """Once training is over: load the best weights, and give their validation metrics and scores."""
         if (run := self.run) and self.state.best_step not in (None, self.state.step):
             self.world.run_on_all_ranks(lambda: run.read_best(lambda best: load_weights(best[0], self.step.model)))
         if not self.data.rows["val"]:  # Nothing has shown yet that the last step left a usable model.

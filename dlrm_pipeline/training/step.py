@@ -102,14 +102,14 @@ class Step:
         return torch.autocast(self.world.device.type, self.dtype, cache_enabled=False)
 
     def score_arrays(self, arrays: Arrays) -> np.ndarray:
-        """The probabilities of all these rows, in float32, on every rank."""
+        """The predictions [rows, K] of all these rows, in float32, on every rank."""
         with inference.evaluating(self.model):
-            return inference.probabilities(self.model, arrays, [self._scoring_lookup])
+            return inference.predictions(self.model, arrays, [self._scoring_lookup])
 
     def score_tensors(self, batch: Tensors) -> Tensor:
         """As `score_arrays`, for rows on the device."""
         with inference.evaluating(self.model):
-            return inference.probabilities_on_device(self.model, batch, [self._scoring_lookup])
+            return inference.predictions_on_device(self.model, batch, [self._scoring_lookup])
 
     def average_batch_norms(self) -> None:
         """Each rank normalises by its own slice of a batch. Averaging the running statistics gives all one model."""

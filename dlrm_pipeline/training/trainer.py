@@ -12,7 +12,7 @@ from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.errors import PipelineError, import_extra
 from dlrm_pipeline.loading.collate import to_device, to_tensors
 from dlrm_pipeline.loading.feed import FEED_IDS, Feeds
-from dlrm_pipeline.metrics.metrics import Predictions
+from dlrm_pipeline.metrics.outcomes import Scores
 from dlrm_pipeline.model import devices
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.custom import CustomInteraction
@@ -101,8 +101,8 @@ class Trainer:
         loop.before_steps = before_steps
         return self._run(loop, self.options.num_workers)
 
-    def train_on(self, data: Data, member: Member, title: str) -> Predictions:
-        """Train on rows in memory and save nothing. Returns the best weights' predictions of the validation rows."""
+    def train_on(self, data: Data, member: Member, title: str) -> Scores:
+        """Train on rows in memory and save nothing. Returns the best weights' scores of the validation rows."""
         step, state = self._set_up(member, data, None)
         loop = Loop(step, data, None, state, None, self.console, self.plan.out, title)
         return self._run(loop, workers=0).restore_best()[1]
