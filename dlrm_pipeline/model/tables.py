@@ -43,8 +43,9 @@ class TableGroup(nn.Module):
         self.spans = {table: slice(start, start + table.rows) for table, start in zip(tables, starts, strict=False)}
         device = torch.device("cpu") if place.on_host else placement.device
         self.weight = nn.Parameter(_allocate(starts[-1] if self.is_local else 0, width, device))
-        self.slot_list = [slot for table in tables for slot in table.slots]
-        offsets = [self.spans[table].start for table in tables for _ in table.slots]
+        offset_of = {slot: self.spans[table].start for table in tables for slot in table.slots}
+        self.slot_list = sorted(offset_of)  # The slots of a table that a history shares lie among other tables'.
+        offsets = [offset_of[slot] for slot in self.slot_list]
         for name, values in (("slots", self.slot_list), ("offsets", offsets)):
             self.register_buffer(name, torch.tensor(values, device=placement.device), persistent=False)
 
@@ -84,6 +85,8 @@ class Lookup:
 
     trusts_ids = False
     """Whether every id is known to be within its table, as those of the model's own dataset are."""
+    pools = False
+    """Whether it gives one tensor in which lists are pooled already, as `Embeddings.combine` would pool them."""
 
     def __init__(self, groups: Sequence[TableGroup]) -> None:
         self.groups = groups

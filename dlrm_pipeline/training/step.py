@@ -43,7 +43,7 @@ class Step:
         dense = model.dense_parameters().items()
         self.flat = FlatParameters((name, value) for name, value in dense if value.requires_grad)
         self.optimizer = DenseOptimizer(self.recipe.optimizer, self.flat.values, self.recipe.weight_decay)
-        self.lookup, self._scoring_lookup = make_lookup(model, world, self.dtype), make_lookup(model, world)
+        self.lookup, self.scoring_lookup = make_lookup(model, world, self.dtype), make_lookup(model, world)
         self.logits: Callable[[Network, Tensors, SparseLookup], Tensor] = Network.logits
         """The forward pass of training. A GPU's kernels replace it."""
         norms = (module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm))
@@ -104,12 +104,12 @@ class Step:
     def score_arrays(self, arrays: Arrays) -> np.ndarray:
         """The predictions [rows, K] of all these rows, in float32, on every rank."""
         with inference.evaluating(self.model):
-            return inference.predictions(self.model, arrays, [self._scoring_lookup])
+            return inference.predictions(self.model, arrays, [self.scoring_lookup])
 
     def score_tensors(self, batch: Tensors) -> Tensor:
         """As `score_arrays`, for rows on the device."""
         with inference.evaluating(self.model):
-            return inference.predictions_on_device(self.model, batch, [self._scoring_lookup])
+            return inference.predictions_on_device(self.model, batch, [self.scoring_lookup])
 
     def average_batch_norms(self) -> None:
         """Each rank normalises by its own slice of a batch. Averaging the running statistics gives all one model."""
