@@ -19,6 +19,7 @@ from dlrm_pipeline.preprocessing.working_files import WorkingFiles
 from dlrm_pipeline.reading.reader import Reader, RowBlock
 from dlrm_pipeline.reading.source import Piece
 from dlrm_pipeline.schema import ArraySpec, Schema
+from dlrm_pipeline.storage.dataset import is_clicked
 
 _SHORT_CODES = 1 << 16
 
@@ -66,6 +67,9 @@ class Chunk:
         spec = self.schema.arrays[name]
         return self._read(name, spec.dtype, self.rows, *spec.row_shape)
 
+    def clicked(self) -> np.ndarray:
+        return is_clicked({"labels": self.array("labels")})
+
     def seconds(self) -> np.ndarray | None:
         return self._read("seconds", np.float64, self.rows) if self.timed else None
 
@@ -74,7 +78,7 @@ class Chunk:
         return np.array(self.schema.per_slot(self.key_starts[:-1]), np.int64)
 
     def splits(self, splitter: Splitter) -> np.ndarray:
-        return splitter.assign(self.first_row, self.array("labels"), self.seconds())
+        return splitter.assign(self.first_row, self.clicked(), self.seconds())
 
     def key_count(self, feature: int) -> int:
         return self.key_starts[feature + 1] - self.key_starts[feature]
@@ -176,7 +180,7 @@ def count_chunk(chunk: Chunk, splitter: Splitter) -> dict[str, Any]:
     splits, codes, dense = chunk.splits(splitter), chunk.codes(), chunk.array("dense")
     counts, missing = np.zeros((2, chunk.key_starts[-1]), np.int32), np.zeros(len(schema.dense), np.int64)
     # A raw row with clicks is stored twice. If it counted twice, whether an id is rare would tell its label.
-    counted = np.where(chunk.array("labels"), TEST, splits) if splitter.paired else splits
+    counted = np.where(chunk.clicked(), TEST, splits) if splitter.paired else splits
     for split in (TRAIN, VAL):
         _count_codes(codes, chunk.slot_starts(), np.flatnonzero(counted == split), counts[split])
     chunk.files.write(f"{chunk.name}.counts", 0, [counts])
@@ -187,7 +191,7 @@ def count_chunk(chunk: Chunk, splitter: Splitter) -> dict[str, Any]:
         else int(np.sum((codes[feature.start] == 0) & (splits == TRAIN)))
         for feature, start in zip(schema.features, chunk.key_starts, strict=False)
     ]
-    by_label = np.bincount(2 * splits + chunk.array("labels"), minlength=2 * (DOWNSAMPLED + 1)).reshape(-1, 2)
+    by_label = np.bincount(2 * splits + chunk.clicked(), minlength=2 * (DOWNSAMPLED + 1)).reshape(-1, 2)
     return {
         "rows": by_label.sum(axis=1).tolist(),
         "clicks": by_label[:, 1].tolist(),

@@ -149,7 +149,7 @@ def partition_rows(shuffle: Shuffle, group: list[ChunkPosition], number: int) ->
     for position, (buckets, places) in zip(group, located, strict=True):
         chunk = position.chunk
         parts = [chunk.array(name) for name in shuffle.float_arrays]
-        floats, tags = np.column_stack(parts) if len(parts) > 1 else parts[0], 2 * places + chunk.array("labels")
+        floats, tags = np.column_stack(parts) if len(parts) > 1 else parts[0], 2 * places + chunk.clicked()
         ids, id_starts = _read_ids(position), chunk.slot_starts()
         _partition_rows(chunk.codes(), id_starts, ids, floats.view(np.int32), tags, buckets, cursors, tile, spill)
     shuffle.files.write(_spill_file(number), 0, [spill])

@@ -119,13 +119,14 @@ class Stages:
             raise PipelineError(
                 f"None of the {rows.sum():,} rows is left for training. Give more rows, or pass --split 100/0/0."
             )
-        if clicks[TRAIN] in (0, rows[TRAIN]):
+        has_label = not self.schema.outcomes[0].is_amount
+        if has_label and clicks[TRAIN] in (0, rows[TRAIN]):
             warn(
                 f"The training rows hold one class only: {'all' if clicks[TRAIN] else 'none'} of them are clicks, so "
                 "a model can learn nothing. Check --label and --positive, or pass --split-by random if rows are sorted."
             )
         for split, given in ((VAL, self.job.val), (TEST, self.job.test)):
-            if rows[split] and clicks[split] in (0, rows[split]):
+            if has_label and rows[split] and clicks[split] in (0, rows[split]):
                 remedy = (
                     f"Check the labels in --{SPLITS[split]}, and --positive"
                     if given
