@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.loading.collate import outcome_columns, to_tensors
 from dlrm_pipeline.schema import Schema
 from dlrm_pipeline.storage.dataset import Data
+from dlrm_pipeline.storage.stored_split import Split
 
-_SAMPLE_ROWS = 200_000
+_SAMPLE_ROWS = 1 << 20
 _MIN_SKEWNESS = 1.0
-_MAX_EXPONENT = 20.0
+MAX_EXPONENT = 20.0
 
 
 class Amount(nn.Module):
@@ -44,7 +44,7 @@ class Amount(nn.Module):
     def forward(self, head: Tensor) -> Tensor:
         # A logit of 2 moves an even label by about one standard deviation. With the same scale, the same rates suit.
         linear = self.center + self.spread * head / 2
-        return torch.where(self.is_skewed, self.center * head.clamp(-_MAX_EXPONENT, _MAX_EXPONENT).exp(), linear)
+        return torch.where(self.is_skewed, self.center * head.clamp(-MAX_EXPONENT, MAX_EXPONENT).exp(), linear)
 
 
 class Outputs(nn.Module):
@@ -65,8 +65,8 @@ class Outputs(nn.Module):
         heads = [0.0 if self.outcomes[0].is_amount else data.click_log_odds]
         if len(self.outcomes) == 1 and not self.amounts:
             return torch.tensor(heads)
-        rows = data.splits["train"].sample(_SAMPLE_ROWS, in_runs=True)
-        values, weights = _values_and_weights(rows, data.options.keep_negatives)
+        values, row_weights = sample_outcomes(data)
+        values, weights = np.nan_to_num(values), row_weights * ~np.isnan(values)
         heads += [0.0] * (len(self.outcomes) - 1)
         for number, outcome in enumerate(self.outcomes):
             given = weights[number] * (values[self.parents[number]] if outcome.given else 1)
@@ -116,12 +116,14 @@ def _both(first: Tensor, second: Tensor) -> Tensor:
     return -torch.stack([-first, -second, -first - second], 1).logsumexp(1)
 
 
-def _values_and_weights(rows: Arrays, keep_negatives: float) -> tuple[np.ndarray, np.ndarray]:
-    """Both are [K, rows]. An empty cell has the value and the weight 0, and down-sampled rows count in full."""
+def sample_outcomes(data: Data) -> tuple[np.ndarray, np.ndarray]:
+    """Some training rows' outcomes [K, rows], and their weights, in which down-sampled rows count in full."""
+    stored = data.splits["train"].arrays
+    outcomes = Split({name: array for name, array in stored.items() if name not in data.schema.input_arrays})
+    rows = outcomes.sample(_SAMPLE_ROWS, in_runs=True)
     values = outcome_columns(to_tensors(rows)).numpy().T.astype(np.float64)
     weights = rows["weights"].astype(np.float64) if "weights" in rows else np.ones(values.shape[1])
-    weights = weights / (weights.mean() or 1) * np.where(values[0] == 0, 1 / keep_negatives, 1)
-    return np.nan_to_num(values), weights * ~np.isnan(values)
+    return values, weights / (weights.mean() or 1) * np.where(values[0] == 0, 1 / data.options.keep_negatives, 1)
 
 
 def _moments(values: np.ndarray, weights: np.ndarray) -> tuple[float, float, float]:

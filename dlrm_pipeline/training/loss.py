@@ -2,14 +2,18 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.loading.collate import Tensors, outcome_columns
 from dlrm_pipeline.model.network import Network
-from dlrm_pipeline.model.outputs import Amount, as_columns
+from dlrm_pipeline.model.outputs import Amount, Outputs, as_columns, sample_outcomes
 from dlrm_pipeline.storage.dataset import Data
+
+MIN_AMOUNT = 1e-20
 
 
 class Loss:
@@ -17,13 +21,14 @@ class Loss:
 
     def __init__(self, model: Network, data: Data) -> None:
         self.outputs, kept = model.outputs, data.options.keep_negatives
-        self.task_weights = model.architecture.recipe.task_weights or (1.0,) * len(self.outputs.outcomes)
+        self.task_weights = _checked_task_weights(model.architecture.recipe.task_weights, model.outputs)
         # Down-sampling negatives multiplies the odds of a click. The loss allows for that, so the model's own logits
         # stay those of the full data.
         self.logit_shift = -math.log(kept)
         # No shift would be right for the further outcomes. For them, a kept negative counts for the dropped ones too.
-        self.clicked_weight = data.rows["train"] / (data.rows["train"] + data.record.downsampled_rows)
-        self.unclicked_weight = self.clicked_weight / kept
+        self._clicked_weight = data.rows["train"] / (data.rows["train"] + data.record.downsampled_rows)
+        self._unclicked_weight = self._clicked_weight / kept
+        self._filled_shares = _filled_shares(model.outputs, data) if model.outputs.parents else {}
 
     def __call__(self, logits: Tensor, batch: Tensors, shares: Tensor | None = None) -> Tensor:
         """`shares` [B] is each row's share of the whole batch's weight, over all ranks. None means equal shares."""
@@ -32,19 +37,23 @@ class Loss:
             return binary_cross_entropy_with_logits(
                 logits, batch["labels"], shares, reduction="mean" if shares is None else "sum"
             )
-        losses = self._row_losses(logits, batch)
-        return losses.mean() if shares is None else (losses * shares).sum()
-
-    def _row_losses(self, logits: Tensor, batch: Tensors) -> Tensor:
         values = outcome_columns(batch)
         cells = zip(as_columns(logits).unbind(1), values.nan_to_num().unbind(1), strict=True)
-        losses = [self.task_weights[number] * self._of_outcome(number, *pair) for number, pair in enumerate(cells)]
-        if len(losses) == 1:
-            return losses[0]
-        further = torch.stack(losses[1:], 1).masked_fill(batch["outcomes"].isnan(), 0).sum(1)
-        if self.logit_shift:
-            further = further * torch.where(batch["labels"] > 0, self.clicked_weight, self.unclicked_weight)
-        return losses[0] + further
+        losses = torch.stack([self._of_outcome(number, *pair) for number, pair in enumerate(cells)], 1)
+        by_row = (losses * self.cell_weights(values)).sum(1)
+        return by_row.mean() if shares is None else (by_row * shares).sum()
+
+    def cell_weights(self, values: Tensor) -> Tensor:
+        """How much each of the outcomes' values [B, K] counts, within its row's weight."""
+        filled = (~values.isnan()).to(values.dtype).unbind(1)
+        further = torch.where(values[:, 0] > 0, self._clicked_weight, self._unclicked_weight) if self.logit_shift else 1
+        factors: list[Tensor | float] = [further] * len(filled)
+        for number, parent in self.outputs.parents.items():
+            # A cell is never empty where the parent is 0. Those rows would outweigh the others, and lower the outcome.
+            factors[number] = factors[parent] * torch.where(values[:, parent] == 0, self._filled_shares[number], 1.0)
+        factors[0] = 1
+        parts = zip(self.task_weights, factors, filled, strict=True)
+        return torch.stack([weight * factor * is_filled for weight, factor, is_filled in parts], 1)
 
     def _of_outcome(self, number: int, logits: Tensor, values: Tensor) -> Tensor:
         if self.outputs.outcomes[number].is_amount:
@@ -55,6 +64,27 @@ class Loss:
 def _half_deviance(amount: Amount, predicted: Tensor, values: Tensor) -> Tensor:
     """Poisson's for a skewed amount, and else the squared error. The mean minimises both, so neither adds a bias."""
     squared = ((predicted - values) / amount.deviation).square() / 2
-    positive, counted = predicted.clamp(min=1e-20), values.clamp(min=0)
+    positive, counted = predicted.clamp(min=MIN_AMOUNT), values.clamp(min=0)
     poisson = torch.xlogy(counted, counted) - counted * positive.log() + positive - counted
     return torch.where(amount.is_skewed, poisson / amount.deviation * (amount.center / amount.deviation), squared)
+
+
+def _filled_shares(outputs: Outputs, data: Data) -> dict[int, float]:
+    """For each outcome that is given another: among the rows where that one is 1, the share that are not empty."""
+    values, weights = sample_outcomes(data)
+    shares = {}
+    for number, parent in outputs.parents.items():
+        followed = weights * (values[parent] == 1)
+        shares[number] = float(followed @ ~np.isnan(values[number]) / followed.sum()) if followed.any() else 1.0
+    return shares
+
+
+def _checked_task_weights(weights: tuple[float, ...], outputs: Outputs) -> tuple[float, ...]:
+    names = [outcome.name for outcome in outputs.outcomes]
+    if weights and len(names) == 1:
+        raise PipelineError(f"--task-weights needs several outcomes, and the only one is {names[0]}. Leave it out.")
+    if weights and (len(weights) != len(names) or not any(weights)):
+        raise PipelineError(
+            f"--task-weights takes a number for each of {listing(names)}, in that order, and not all 0."
+        )
+    return weights or (1.0,) * len(names)

@@ -9,7 +9,7 @@ import torch
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.model.bodies.base import body_class
-from dlrm_pipeline.options.recipe import MODELS
+from dlrm_pipeline.options.recipe import MODELS, Recipe
 from tests.released.write_folders import InterruptAfterOneEpoch
 from tests.support import assert_same_weights, own_log, small_options
 
@@ -135,6 +135,57 @@ def test_masknet_follows_its_formula(own_data):
         return body.output(values)[0]
 
     torch.testing.assert_close(randomized(body)(batch), torch.stack([logit(row) for row in batch]))
+
+
+def body_of_two_outcomes(model, **options):
+    body = randomized(body_class(model)(3, Recipe(embedding_dim=4, **options), 2))
+    return body, torch.randn(5, 3, 4, generator=torch.Generator().manual_seed(0))
+
+
+def mixed(gate, values, expert_outputs):
+    scores = (gate.scores.weight @ values).exp()
+    return sum(score * output for score, output in zip(scores, expert_outputs, strict=True)) / scores.sum()
+
+
+def towers(body, inputs):
+    return torch.stack([body.towers.output(body.towers.hidden[k](values))[k] for k, values in enumerate(inputs)])
+
+
+def test_mmoe_follows_its_formula():
+    body, batch = body_of_two_outcomes("mmoe", top_mlp=(9, 5), experts=3)
+    expected = [
+        towers(body, [mixed(gate, row, [expert(row) for expert in body.experts]) for gate in body.gates])
+        for row in batch.flatten(1)
+    ]
+    torch.testing.assert_close(body(batch), torch.stack(expected))
+
+
+def test_ple_follows_its_formula():
+    body, batch = body_of_two_outcomes("ple", top_mlp=(9, 5), experts=3)
+    lower, upper = body.levels
+
+    def heads(row):
+        shared, own = [expert(row) for expert in lower.shared_experts], [one[0](row) for one in lower.own_experts]
+        for_shared = mixed(lower.shared_gate, row, own + shared)
+        for_own = [mixed(lower.gates[k], row, [own[k], *shared]) for k in range(2)]
+        shared = [expert(for_shared) for expert in upper.shared_experts]
+        own = [upper.own_experts[k][0](for_own[k]) for k in range(2)]
+        return towers(body, [mixed(upper.gates[k], for_own[k], [own[k], *shared]) for k in range(2)])
+
+    torch.testing.assert_close(body(batch), torch.stack([heads(row) for row in batch.flatten(1)]))
+
+
+def test_each_outcome_has_its_own_products_in_deepfm_and_finalmlp():
+    body, batch = body_of_two_outcomes("deepfm", top_mlp=(9,))
+    for row, found in zip(batch, body(batch), strict=True):
+        products = sum(left * right for left, right in itertools.combinations(row, 2))
+        linear = body.first_order(row.flatten()) + body.deep(row.flatten())
+        torch.testing.assert_close(found, linear + body.second_order.weight @ products)
+    body, batch = body_of_two_outcomes("finalmlp", top_mlp=(16,))
+    for row, found in zip(batch.flatten(1), body(batch), strict=True):
+        left, right = (mlp(row * 2 * gate.sigmoid()) for mlp, gate in zip(body.streams, body.gates, strict=True))
+        products = [left @ torch.block_diag(*matrices) @ right for matrices in body.bilinear.chunk(2, 2)]
+        torch.testing.assert_close(found, body.output(torch.cat([left, right])) + torch.stack(products))
 
 
 @pytest.mark.parametrize("model", MODELS)

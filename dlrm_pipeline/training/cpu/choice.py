@@ -27,8 +27,7 @@ def can_fuse(step: Step) -> bool:
     recipe, architecture = step.recipe, step.model.architecture
     is_dlrm = recipe.model == "dlrm" and not recipe.interaction.startswith(CUSTOM) and not recipe.batch_norm
     has_plain_inputs = len(step.lookup.groups) == 1 and not architecture.factored and not architecture.schema.vectors
-    has_one_label = [outcome.is_amount for outcome in architecture.schema.outcomes] == [False]
-    return is_dlrm and has_plain_inputs and has_one_label and step.world.size == 1 and step.dtype == torch.float32
+    return is_dlrm and has_plain_inputs and step.world.size == 1 and step.dtype == torch.float32
 
 
 class _CompilationNotice(event.Listener):

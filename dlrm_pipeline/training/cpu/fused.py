@@ -20,8 +20,9 @@ from torch import Tensor
 from dlrm_pipeline.base.arrays import aligned_zeros
 from dlrm_pipeline.base.compiled import kernel
 from dlrm_pipeline.base.simd import at
-from dlrm_pipeline.loading.collate import Tensors
+from dlrm_pipeline.loading.collate import Tensors, outcome_columns
 from dlrm_pipeline.training.cpu import inputs, tiles, weights
+from dlrm_pipeline.training.cpu.heads import describe_heads
 from dlrm_pipeline.training.cpu.interactions import DotScratch
 from dlrm_pipeline.training.cpu.layers import Tile
 from dlrm_pipeline.training.cpu.layout import DOT, Layout, lay_out
@@ -66,6 +67,7 @@ class _Own(NamedTuple):
     activations: np.ndarray
     deltas: np.ndarray
     codes: np.ndarray
+    head_scratch: np.ndarray
     dot_scratch: DotScratch
     row_scratch: RowScratch
 
@@ -81,7 +83,7 @@ def _compute_gradients(shared: _Shared, own: _Own, threads: int) -> float:
         tile = Tile(rows, start == first, values, panels, at(own.activations, 0), at(own.deltas, 0), gradients)
         tiles.read_inputs(model, shared.encoding, batch, span, tile, own.codes)
         tiles.forward(model, batch, span, tile, own.dot_scratch, settings.dropout_seed)
-        loss += tiles.loss(model, batch, span, tile)
+        loss += tiles.loss(model, batch, span, tile, own.head_scratch)
         tiles.backward(model, batch, span, tile, own.dot_scratch, settings.row_factor)
     return loss
 
@@ -156,25 +158,31 @@ class FusedStep:
 
     def _copy_in(self, batch: Tensors) -> int:
         target, rows = self.shared.batch, len(batch["labels"])
-        for name in ("dense", "sparse", "labels"):
+        for name in ("dense", "sparse"):
             getattr(target, name)[:rows] = batch[name].numpy()
         if "weights" in batch:
             row_weights = batch["weights"].numpy()
-            np.divide(row_weights, row_weights.sum(dtype=np.float64) or 1, out=target.weights[:rows])
+            np.divide(row_weights, row_weights.sum(dtype=np.float64) or 1, out=target.weights[:rows, 0])
         else:
-            target.weights[:rows] = 1 / rows
+            target.weights[:rows, 0] = 1 / rows
+        if "outcomes" in batch:
+            values = outcome_columns(batch)
+            target.outcomes[:rows] = values.nan_to_num().numpy()
+            target.weights[:rows] = target.weights[:rows, :1] * self.step.loss.cell_weights(values).numpy()
+        else:
+            target.outcomes[:rows, 0] = batch["labels"].numpy()
         return rows
 
 
 def _shared(step: Step, layout: Layout, threads: int) -> _Shared:
     recipe, schema, (table_optimizer,) = step.recipe, step.model.encoder.schema, step.tables.values()
-    model = tiles.Model(layout, table_optimizer.weight.numpy(), float(recipe.dropout), float(step.loss.logit_shift))
+    model = tiles.Model(layout, table_optimizer.weight.numpy(), float(recipe.dropout), describe_heads(step.loss))
     rows, slots = step.full_batch, int(layout.slot_starts[-1])
     batch = tiles.Batch(
         np.zeros((rows, len(schema.dense)), np.float32),
         np.zeros((rows, schema.slot_count), np.int32),
-        np.zeros(rows, np.float32),
-        np.zeros(rows, np.float32),
+        np.zeros((rows, len(schema.outcomes)), np.float32),
+        np.zeros((rows, len(schema.outcomes)), np.float32),
         np.zeros(slots * rows, np.int64),
         aligned_zeros(slots * rows, layout.width),
     )
@@ -212,13 +220,14 @@ def _shared(step: Step, layout: Layout, threads: int) -> _Shared:
 
 def _own(shared: _Shared, number: int) -> _Own:
     layout = shared.model.layout
-    longest_task = int(np.diff(layout.slot_starts).max()) * len(shared.batch.labels)
+    longest_task = int(np.diff(layout.slot_starts).max()) * len(shared.batch.outcomes)
     return _Own(
         number,
         np.zeros(1, np.int64),
         aligned_zeros(layout.activation_size),
         aligned_zeros(layout.activation_size),
         np.zeros(len(shared.encoding.statistics.multipliers), np.int64),
+        np.zeros((len(shared.model.heads), 4)),
         DotScratch.of(layout.vector_count if layout.interaction == DOT else 0, layout.width),
         RowScratch.of(longest_task, layout.width),
     )

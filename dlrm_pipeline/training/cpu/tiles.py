@@ -1,6 +1,5 @@
 """A tile of a batch from its stored values to its loss and gradients, while its activations stay in the cache."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ from dlrm_pipeline.base.compiled import inline, prefetch
 from dlrm_pipeline.base.simd import add_scaled, at, copy_scaled
 from dlrm_pipeline.schema import MISSING_ID
 from dlrm_pipeline.training.cpu import inputs
+from dlrm_pipeline.training.cpu.heads import row_loss
 from dlrm_pipeline.training.cpu.interactions import (
     DotScratch,
     cross_input,
@@ -26,7 +26,7 @@ class Model(NamedTuple):
     tables: np.ndarray
     """All tables, end to end."""
     dropout: float
-    logit_shift: float
+    heads: np.ndarray
 
 
 class Batch(NamedTuple):
@@ -34,9 +34,9 @@ class Batch(NamedTuple):
 
     dense: np.ndarray
     sparse: np.ndarray
-    labels: np.ndarray
+    outcomes: np.ndarray
     weights: np.ndarray
-    """Each row's share of the loss."""
+    """Both are [B, K]: each outcome's value, and its share of the loss."""
     table_rows: np.ndarray
     """[slots * B]: for each slot in turn, the row of `Model.tables` that each of the batch's rows reads."""
     row_gradients: np.ndarray
@@ -165,16 +165,13 @@ def forward(model: Model, batch: Batch, span: Span, tile: Tile, scratch: DotScra
 
 
 @inline
-def loss(model: Model, batch: Batch, span: Span, tile: Tile) -> float:
-    """The tile's share of the log loss. Sets the deltas of the logits."""
+def loss(model: Model, batch: Batch, span: Span, tile: Tile, scratch: np.ndarray) -> float:
+    """The tile's share of the loss. Sets the deltas of the heads."""
     last, total = model.layout.layers[-1], 0.0
     for row in range(tile.rows):
-        place = last.output + row * last.output_stride
-        logit = tile.activations[place] + model.logit_shift
-        label, weight = batch.labels[span.first + row], batch.weights[span.first + row]
-        small = math.exp(-abs(logit))
-        total += weight * ((logit + abs(logit)) / 2 - logit * label + math.log(1 + small))
-        tile.deltas[place] = weight * ((1 if logit >= 0 else small) / (1 + small) - label)
+        place, cells = last.output + row * last.output_stride, (span.first + row) * last.outputs
+        observed, weights = at(batch.outcomes, cells), at(batch.weights, cells)
+        total += row_loss(model.heads, at(tile.activations, place), observed, weights, at(tile.deltas, place), scratch)
     return total
 
 
