@@ -10,7 +10,7 @@ from dlrm_pipeline.metrics.metrics import MetricAccumulator, Predictions
 from dlrm_pipeline.metrics.outcomes import OutcomeAccumulator, Scores
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.run import scores_stride
-from dlrm_pipeline.storage.run_records import HeldOut
+from dlrm_pipeline.storage.run_records import HeldOut, Validation
 
 ScoreFunction = Callable[[Arrays], np.ndarray]
 """Stored arrays to predictions [rows, K], or [rows] for one outcome."""
@@ -41,6 +41,11 @@ def score_split(score: ScoreFunction, data: Data, split: str) -> tuple[dict[str,
         sample.append(predictions.take(np.arange(-accumulator.rows % stride, len(predictions.labels), stride)))
         accumulator.add(predictions)
     return accumulator.result(), Predictions.join(sample)
+
+
+def validation_loss(entry: Validation) -> float | None:
+    """Runs of the first release have only the log loss, which is the same for their one label."""
+    return entry.val_logloss if entry.val_loss is None else entry.val_loss
 
 
 def describe_held_out(data: Data, split: str) -> HeldOut:

@@ -1,32 +1,49 @@
-"""Which columns matter: how much the log loss rises when one column's values are shuffled."""
+"""Which columns matter: how much each outcome's loss rises when one column's values are shuffled."""
+
+from collections import defaultdict
 
 import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays, count_rows
 from dlrm_pipeline.metrics.held_out import ScoreFunction
-from dlrm_pipeline.metrics.metrics import Predictions
+from dlrm_pipeline.metrics.outcomes import Scores
+from dlrm_pipeline.schema import Schema
 from dlrm_pipeline.storage.dataset import Data
 
+Importance = dict[str, dict[str, float]]
+"""For each outcome, each column's rise in log loss, or in RMSE for an amount, largest first."""
 _MAX_ROWS = 4096
 _MAX_SCORINGS = 1 << 18
 
 
-def column_importance(score: ScoreFunction, data: Data, split: str) -> dict[str, float]:
-    """The rise for each column, largest first, on an even sample of the split."""
-    columns = [
-        (name, array, slots)
-        for array, spec in data.schema.arrays.items()
-        for name, slots in (spec.columns or {}).items()
-    ]
+def column_importance(score: ScoreFunction, data: Data, split: str) -> Importance:
+    """Measured on an even sample of the split."""
+    columns = _shuffled_together(data.schema)
     sample = data.splits[split].sample(min(_MAX_ROWS, _MAX_SCORINGS // len(columns)))
     order = np.random.default_rng(0).permutation(count_rows(sample))
 
-    def loss(arrays: Arrays) -> float:
-        return Predictions.for_rows(score(arrays), arrays).mean_loss()
+    def losses(arrays: Arrays) -> np.ndarray:
+        scores = Scores.of(data.schema.outcomes, score(arrays), arrays)
+        overall = [scores.predictions(task) for task in scores.tasks if not task.is_conditional]
+        return np.array([one.mean_loss() ** 0.5 if one.is_amount else one.mean_loss() for one in overall])
 
-    intact, rises = loss(sample), {}
-    for name, array, slots in columns:
+    intact, rises = losses(sample), {}
+    for (name, array), parts in columns.items():
         shuffled = sample[array].copy()
-        shuffled[:, slots] = sample[array][order, slots]
-        rises[name] = loss(sample | {array: shuffled}) - intact
-    return dict(sorted(rises.items(), key=lambda pair: -pair[1]))
+        for slots in parts:
+            shuffled[:, slots] = sample[array][order, slots]
+        rises[name] = (losses(sample | {array: shuffled}) - intact).tolist()
+    return {
+        outcome.name: dict(sorted(((name, rise[index]) for name, rise in rises.items()), key=lambda pair: -pair[1]))
+        for index, outcome in enumerate(data.schema.outcomes)
+    }
+
+
+def _shuffled_together(schema: Schema) -> dict[tuple[str, str], list[slice]]:
+    """The slots under each name and array. A history's attributes move with its items."""
+    histories = {feature.name: feature.history for feature in schema.features if feature.history}
+    columns = defaultdict(list)
+    for array, spec in schema.arrays.items():
+        for name, slots in (spec.columns or {}).items():
+            columns[histories.get(name, name), array].append(slots)
+    return columns

@@ -6,9 +6,9 @@ multiplying all weights by a constant changes nothing.
 
 import numpy as np
 
-from dlrm_pipeline.metrics.metrics import AmountPredictions, Predictions, Ranking, entropy, measure
+from dlrm_pipeline.metrics.metrics import AmountPredictions, Predictions, Ranking, entropy, format_metric, measure
 
-_NORMAL_QUANTILE = 1.959964
+NORMAL_QUANTILE = 1.959964
 
 
 def _influences(predictions: Predictions) -> dict[str, np.ndarray]:
@@ -63,7 +63,11 @@ def margins(predictions: Predictions, rows: int, baseline: Predictions | None = 
     ours, other = _influences(predictions), _influences(baseline) if baseline else {}
     share = len(predictions.labels) / max(rows, 1)
     return {
-        name: _NORMAL_QUANTILE
+        name: NORMAL_QUANTILE
         * float(np.sqrt(share * ((predictions.weights * (influence - other.get(name, 0))) ** 2).sum()))
         for name, influence in ours.items()
     }
+
+
+def format_estimate(value: float | None, margin: float | None) -> str:
+    return format_metric(value) + ("" if value is None or margin is None else f" ± {margin:.4f}")

@@ -2,72 +2,46 @@
 
 import base64
 import io
-from dataclasses import dataclass
 from html import escape
 from typing import Any
 
 from dlrm_pipeline.base.display import DisplayTable, percent
 from dlrm_pipeline.base.records import to_json
-from dlrm_pipeline.metrics.intervals import margins
+from dlrm_pipeline.metrics.importance import Importance
+from dlrm_pipeline.metrics.inspection import Inspection
+from dlrm_pipeline.metrics.intervals import format_estimate
 from dlrm_pipeline.metrics.leaks import leak_warning
-from dlrm_pipeline.metrics.metrics import METRICS, Predictions, format_metric
+from dlrm_pipeline.metrics.metrics import AMOUNT_METRICS, METRICS, format_metric
+from dlrm_pipeline.metrics.outcomes import Task
+from dlrm_pipeline.metrics.results import Results as Results
+from dlrm_pipeline.metrics.segments import Segment
+from dlrm_pipeline.metrics.verdict import Problem, find_problems, gain_over_constant
 from dlrm_pipeline.options.base import flag
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.storage.dataset import DataReference
-from dlrm_pipeline.storage.run import RunFolder
-from dlrm_pipeline.storage.run_records import Validation
 
 _MAX_COLUMNS_SHOWN = 40
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #111827; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
-h2 { margin-top: 2rem; font-size: 1.15rem } p { color: #4b5563 } img { width: 100% }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+h2 { margin-top: 2rem; font-size: 1.15rem } h3 { font-size: 1rem } p { color: #4b5563 } img { width: 100% }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin-bottom: 1rem }
 td, th { padding: .2rem .8rem; border-bottom: 1px solid #e5e7eb; overflow-wrap: anywhere }
-.warnings { background: #fffbeb; border-left: 4px solid #d97706; padding: .6rem 2rem; overflow-wrap: anywhere }
-.bar { background: #2563eb; height: .7rem }
+td[style$=right], th[style$=right] { white-space: nowrap }
+.warnings, .healthy { border-left: 4px solid; padding: .6rem 2rem; overflow-wrap: anywhere }
+.warnings { background: #fffbeb; border-color: #d97706 } .healthy { background: #f0fdf4; border-color: #16a34a }
+li + li { margin-top: .5rem } .bar { background: #2563eb; height: .7rem }
 """
 
 
-@dataclass(frozen=True)
-class Results:
-    """What the report and a notebook show of a run."""
-
-    metrics: dict[str, Any]
-    history: list[Validation]
-    split: str | None
-    """The held-out split that `predictions` are of, if there is one."""
-    predictions: Predictions | None
-
-    @classmethod
-    def of(cls, run: RunFolder) -> "Results":
-        if held_out := run.record.held_out:
-            return cls(run.metrics, run.history, held_out.split, Predictions(*run.scores()))
-        return cls(run.metrics, run.history, None, None)
-
-    def metrics_table(self) -> DisplayTable:
-        splits = {split: self.metrics[split] for split in ("val", "test") if self.metrics.get(split, {}).get("rows")}
-        spread = margins(self.predictions, splits[self.split]["rows"]) if self.split and self.predictions else {}
-
-        def cell(split: str, name: str) -> str:
-            margin = f" ± {spread[name]:.4f}" if split == self.split and name in spread else ""
-            return format_metric(splits[split][name]) + margin
-
-        rows = [[label, *(cell(split, name) for split in splits)] for name, label in METRICS.items()]
-        rows.append(["rows", *(f"{metrics['rows']:,}" for metrics in splits.values())])
-        return DisplayTable({"metric": str} | dict.fromkeys(splits, str), rows if splits else [])
-
-    def figure(self) -> Any:
-        from dlrm_pipeline.metrics.plots import draw  # matplotlib takes half a second to import.
-
-        return draw(self.history, self.predictions, self.split or "held-out")
-
-
-def render(name: str, recipe: Recipe, data: DataReference, results: Results, importance: dict[str, float]) -> str:
-    reasons = [
-        f"Undefined on {split}: {metrics['undefined']}."
-        for split, metrics in results.metrics.items()
-        if "undefined" in metrics
-    ]
+def render(
+    name: str,
+    recipe: Recipe,
+    data: DataReference,
+    results: Results,
+    importance: Importance,
+    inspection: Inspection | None = None,
+) -> str:
+    inspection = inspection or Inspection()
     options = [[flag(key), value] for key, value in to_json(recipe).items()]
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -75,59 +49,151 @@ def render(name: str, recipe: Recipe, data: DataReference, results: Results, imp
 <title>Run {escape(name)}</title><style>{_STYLE}</style></head><body>
 <h1>Run {escape(name)}</h1>
 <p>Trained on {data.rows["train"]:,} rows of {escape(data.path)}.</p>
-{_review(data, leak_warning(results.metrics, data, importance))}<h2>Metrics</h2>{results.metrics_table().html()}
-<p>± is a 95% interval. Normalised entropy below 1 beats a constant guess. {escape(" ".join(reasons))}</p>
-<h2>Learning curves, ROC and calibration</h2>{_charts(results)}
-<h2>Which columns matter</h2>{_importance(importance)}
+<h2>Verdict</h2>{_verdict(results, inspection, leak_warning(results.metrics, data, importance))}
+{_review(data)}<h2>Metrics</h2>{_metrics(results)}
+<h2>Learning curves and calibration</h2>{_charts(results)}
+<h2>Worst segments</h2>{_segments(results, inspection)}
+<h2>Which columns matter</h2>{_importance(results, importance)}
 {_search(results.metrics["train"].get("search"))}<h2>Speed</h2>{_speed(results.metrics["train"]).html()}
 <h2>Options</h2>{DisplayTable({"option": str, "value": str}, options, text_columns=2).html()}
 </body></html>
 """
 
 
-def _review(data: DataReference, leak: str | None) -> str:
-    messages = [*([leak] if leak else []), *(finding.message for finding in data.findings)]
-    items = "".join(f"<li>{escape(message)}</li>" for message in messages)
-    return f'<h2>Review of the data</h2><ul class="warnings">{items}</ul>\n' if items else ""
+def _list(style: str, items: list[str]) -> str:
+    return f'<ul class="{style}">{"".join(f"<li>{item}</li>" for item in items)}</ul>'
+
+
+def _heading(results: Results, task: Task) -> str:
+    return f"<h3>{escape(task.name)}</h3>" if len(results.tasks) > 1 else ""
+
+
+def _verdict(results: Results, inspection: Inspection, leak: str | None) -> str:
+    problems = [*([Problem("Too good to be true", leak, "")] if leak else []), *find_problems(results, inspection)]
+    if problems:
+        items = [f"<b>{escape(one.title)}.</b> {escape(one.evidence)} {escape(one.remedy)}" for one in problems]
+        return _list("warnings", items)
+    gains = [
+        f"{gain[0]:.1%} less {'squared error' if task.is_amount else 'log loss'}"
+        + (f" for {task.name}" if len(results.tasks) > 1 else "")
+        for task in results.tasks
+        if (gain := gain_over_constant(results, task))
+    ]
+    summary = f"On the {results.split} rows, the model has {', '.join(gains)} than the best single guess."
+    return _list("healthy", [f"<b>No problem found.</b> {escape(summary)}"])
+
+
+def _review(data: DataReference) -> str:
+    items = [escape(finding.message) for finding in data.findings]
+    return f"<h2>Review of the data</h2>{_list('warnings', items)}\n" if items else ""
+
+
+def _metrics(results: Results) -> str:
+    if not results.split:
+        return "<p>This needs validation or test rows.</p>"
+    notes = ["± is a 95% interval."]
+    if not all(task.is_amount for task in results.tasks):
+        notes.append("Normalised entropy below 1 beats a constant guess.")
+    if any(task.is_amount for task in results.tasks):
+        notes.append("R² above 0 beats a constant guess.")
+    for split in ("val", "test"):
+        for task in results.tasks:
+            if reason := task.within(results.metrics[split]).get("undefined"):
+                notes.append(f"Undefined on {split}{f' for {task.name}' if task.index else ''}: {reason}.")
+    return f"{results.metrics_html()}<p>{escape(' '.join(notes))}</p>"
 
 
 def _charts(results: Results) -> str:
-    image = io.BytesIO()
-    results.figure().savefig(image, format="svg", metadata={"Date": None})
-    source = f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
-    return f'<img alt="Log loss and AUC by epoch, the ROC curve and the calibration curve" src="{source}">'
+    """The outcomes' names are headings of the page, since the charts' font has no letters for many languages."""
+    from dlrm_pipeline.metrics.plots import Charts  # matplotlib takes half a second to import.
+
+    def image(charts: Charts, description: str) -> str:
+        svg = io.BytesIO()
+        charts.savefig(svg, format="svg", metadata={"Date": None})
+        return f'<img alt="{description}" src="data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}">'
+
+    if len(results.tasks) == 1:
+        return image(results.figure(), "Learning curves, and the errors and calibration of the held-out rows")
+    curves = Charts(1)
+    curves.add_learning_curves(results.history, results.scores.outcomes)
+    parts = [image(curves, "Learning curves")]
+    for task in results.tasks:
+        charts = Charts(1)
+        charts.add_outcomes({"": results.scores.predictions(task)}, results.split or "held-out")
+        parts += [_heading(results, task), image(charts, "The errors and calibration of the held-out rows")]
+    return "".join(parts)
 
 
-def _importance(importance: dict[str, float]) -> str:
+def _segments(results: Results, inspection: Inspection) -> str:
+    if not any(found.weakest or found.biased for found in inspection.segments.values()):
+        return "<p>This needs more held-out rows.</p>"
+    parts = [
+        f"<p>Among the values and ranges of each column, on {inspection.rows:,} {results.split} rows. To look "
+        "closer, use <code>evaluate --by COLUMN</code>.</p>"
+    ]
+    for task, found in inspection.segments.items():
+        weakest = "Largest errors" if task.is_amount else "Ordered worst"
+        parts += [_heading(results, task), _segment_table(weakest, task, found.weakest)]
+        parts.append(
+            _segment_table("Predicted too high or too low", task, found.biased)
+            or "<p>In no segment is the mean prediction further off than chance explains.</p>"
+        )
+    return "".join(parts)
+
+
+def _segment_table(title: str, task: Task, segments: list[Segment]) -> str:
+    shown = ("rmse", "bias") if task.is_amount else ("auc", "calibration")
+    mean: dict[str, Any] = {"mean": format_metric} if task.is_amount else {"rate": percent}
+    formats = {title: str, "value": str, "rows": "{:,}".format, **mean}
+    rows = [
+        [
+            *(one.column, one.value, one.metrics["rows"], one.metrics["mean" if task.is_amount else "click_rate"]),
+            *(format_estimate(one.metrics[name], one.margins.get(name)) for name in shown),
+        ]
+        for one in segments
+    ]
+    formats |= {(METRICS | AMOUNT_METRICS)[name]: str for name in shown}
+    return DisplayTable(formats, rows, text_columns=2).html() if rows else ""
+
+
+def _importance(results: Results, importance: Importance) -> str:
     if not importance:
         return "<p>This needs validation rows.</p>"
-    largest, shown = max(*importance.values(), 1e-9), list(importance.items())[:_MAX_COLUMNS_SHOWN]
-    rows = "".join(
-        f'<tr><td>{escape(name)}</td><td style="text-align:right">{rise:+.4f}</td>'
-        f'<td style="width:24rem"><div class="bar" style="width:{max(rise, 0) / largest:.1%}"></div></td></tr>'
-        for name, rise in shown
-    )
-    return (
-        f"<p>The rise in log loss on a sample of validation rows when one column is shuffled ({len(shown)} of "
-        f"{len(importance)} columns). Columns that say the same thing share their credit.</p><table>{rows}</table>"
-    )
+    columns = len(next(iter(importance.values())))
+    losses = dict.fromkeys("RMSE" if task.is_amount else "log loss" for task in results.tasks)
+    parts = [
+        f"<p>The rise in {' or '.join(losses)} on a sample of validation rows when one column is shuffled "
+        f"({min(columns, _MAX_COLUMNS_SHOWN)} of {columns} columns). Columns that say the same thing share their "
+        "credit.</p>"
+    ]
+    for outcome, rises in importance.items():
+        largest = max(*rises.values(), 1e-9)
+        rows = "".join(
+            f'<tr><td>{escape(name)}</td><td style="text-align:right">{rise:+.4f}</td>'
+            f'<td style="width:24rem"><div class="bar" style="width:{max(rise, 0) / largest:.1%}"></div></td></tr>'
+            for name, rise in list(rises.items())[:_MAX_COLUMNS_SHOWN]
+        )
+        parts.append((f"<h3>{escape(outcome)}</h3>" if len(importance) > 1 else "") + f"<table>{rows}</table>")
+    return "".join(parts)
 
 
 def _search(search: dict[str, Any] | None) -> str:
     if not search:
         return ""
-    first = search["trials"][0]["options"]
+    trials, first = search["trials"], search["trials"][0]["options"]
+    shown = {key: heading for key, heading in (METRICS | AMOUNT_METRICS).items() if key in trials[0]}
+    if any(trial.get("outcomes") for trial in trials):
+        shown["loss"] = "loss of all outcomes"
     rows = [
         [
             f"trial {number}",
             " ".join(f"{flag(name)} {value}" for name, value in trial["options"].items() if value != first[name]),
             trial["status"],
-            trial["auc"],
-            trial["logloss"],
+            *(trial.get(key) for key in shown),
         ]
-        for number, trial in enumerate(search["trials"], 1)
+        for number, trial in enumerate(trials, 1)
     ]
-    formats: dict[str, Any] = {"": str, "changes": str, "status": str, "AUC": format_metric, "log loss": format_metric}
+    formats: dict[str, Any] = {"": str, "changes": str, "status": str} | dict.fromkeys(shown.values(), format_metric)
     judges = f"{search['folds']} folds of the training rows" if search["folds"] else "the validation rows"
     return (
         f"<h2>Trials</h2><p>Judged on {judges}. The model is the mean of {len(search['members'])} of them, and the "

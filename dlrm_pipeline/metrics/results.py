@@ -1,0 +1,86 @@
+"""A finished run's metrics, history and held-out scores, as tables and charts."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dlrm_pipeline.base.display import DisplayTable
+from dlrm_pipeline.metrics.intervals import format_estimate, margins
+from dlrm_pipeline.metrics.metrics import Predictions, metric_names
+from dlrm_pipeline.metrics.outcomes import Scores, Task
+from dlrm_pipeline.schema import Outcome
+from dlrm_pipeline.storage.run import RunFolder
+from dlrm_pipeline.storage.run_records import Validation
+
+
+@dataclass(frozen=True)
+class Results:
+    """What the report and a notebook show of a run."""
+
+    metrics: dict[str, Any]
+    history: list[Validation]
+    split: str | None
+    """The held-out split that `scores` are of. Without one, they have no rows."""
+    scores: Scores
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.scores, Scores):
+            table = np.zeros((3, 0), np.float32) if self.scores is None else np.stack(self.scores)
+            object.__setattr__(self, "scores", Scores((Outcome("label"),), table))
+
+    @property
+    def predictions(self) -> Predictions | None:
+        return self.scores.first if self.split else None
+
+    @classmethod
+    def of(cls, run: RunFolder) -> "Results":
+        outcomes = run.encoder.schema.outcomes
+        if held_out := run.record.held_out:
+            return cls(run.metrics, run.history, held_out.split, Scores(outcomes, run.scores()))
+        return cls(run.metrics, run.history, None, Scores.join(outcomes, []))
+
+    @property
+    def tasks(self) -> list[Task]:
+        return self.scores.tasks
+
+    def held_out_metrics(self, task: Task) -> dict[str, Any]:
+        return task.within(self.metrics[self.split]) if self.split else {}
+
+    @cached_property
+    def margins(self) -> dict[Task, dict[str, float]]:
+        """Half the width of the interval of each of `held_out_metrics`."""
+        return {
+            task: margins(self.scores.predictions(task), self.held_out_metrics(task).get("rows", 0))
+            for task in self.tasks
+        }
+
+    def metrics_table(self, task: Task | None = None) -> DisplayTable:
+        task = task or self.tasks[0]
+        splits = {
+            split: task.within(self.metrics[split])
+            for split in ("val", "test")
+            if self.metrics.get(split, {}).get("rows")
+        }
+
+        def cell(split: str, name: str) -> str:
+            return format_estimate(splits[split][name], self.margins[task].get(name) if split == self.split else None)
+
+        names = metric_names(next(iter(splits.values()), {}))
+        rows = [[heading, *(cell(split, name) for split in splits)] for name, heading in names.items()]
+        rows.append(["rows", *(f"{metrics['rows']:,}" for metrics in splits.values())])
+        corner = f"metric of {task.name}" if len(self.tasks) > 1 else "metric"
+        return DisplayTable({corner: str} | dict.fromkeys(splits, str), rows if splits else [])
+
+    def metrics_html(self) -> str:
+        return "".join(self.metrics_table(task).html() for task in self.tasks)
+
+    def figure(self) -> Any:
+        from dlrm_pipeline.metrics.plots import Charts  # matplotlib takes half a second to import.
+
+        charts, several = Charts(1 + len(self.tasks)), len(self.tasks) > 1
+        charts.add_learning_curves(self.history, self.scores.outcomes)
+        named = {task.name if several else "": self.scores.predictions(task) for task in self.tasks}
+        charts.add_outcomes(named, self.split or "held-out")
+        return charts

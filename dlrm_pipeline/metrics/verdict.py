@@ -1,0 +1,228 @@
+"""A run's verdict in plain words: what is wrong with it, and what to do about that."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from dlrm_pipeline.errors import listing, typed
+from dlrm_pipeline.metrics.held_out import validation_loss
+from dlrm_pipeline.metrics.inspection import Inspection
+from dlrm_pipeline.metrics.intervals import NORMAL_QUANTILE, format_estimate
+from dlrm_pipeline.metrics.metrics import EPSILON, Predictions
+from dlrm_pipeline.metrics.outcomes import Task
+from dlrm_pipeline.metrics.results import Results
+
+# Each limit must be passed by more than the 95% interval, where there is one.
+_MAX_RATE_ERROR, _MAX_BIAS_IN_RMSE, _MAX_SLOPE_ERROR = 0.05, 0.1, 0.15
+_MIN_OF_EACH_CLASS, _MAX_ROWS_FOR_SLOPE = 30, 200_000
+# Of the gain over a constant, the share that the second half of training may bring.
+_MAX_LATE_GAIN = 0.15
+_MIN_CHANGE_OF_LOSS = 0.01
+_MORE_UNSEEN, _NEARLY_ALL_UNSEEN = 0.2, 0.8
+
+
+@dataclass(frozen=True)
+class Problem:
+    title: str
+    evidence: str
+    remedy: str
+
+
+def find_problems(results: Results, inspection: Inspection) -> list[Problem]:
+    """The gravest come first."""
+    return [
+        *(problem for task in results.tasks for problem in _unmeasured(results, task)),
+        *(
+            problem
+            for check in (_constant, _miscalibrated)
+            for task in results.tasks
+            for problem in check(results, task)
+        ),
+        *_unseen_ids(inspection, results.split),
+        *_overfitting(results),
+        *_still_improving(results),
+    ]
+
+
+def gain_over_constant(results: Results, task: Task) -> tuple[float, float] | None:
+    """The share of the best constant's loss that the model removes, and half the width of its interval."""
+    metrics, key = results.held_out_metrics(task), "r2" if task.is_amount else "normalized_entropy"
+    if metrics.get(key) is None:
+        return None
+    return metrics[key] if task.is_amount else 1 - metrics[key], results.margins[task].get(key, 0.0)
+
+
+def _titled(title: str, results: Results, task: Task) -> str:
+    return f"{title}, for {task.name}" if len(results.tasks) > 1 else title
+
+
+def _unmeasured(results: Results, task: Task) -> Iterator[Problem]:
+    if gain_over_constant(results, task) is None:
+        reason = results.held_out_metrics(task).get("undefined", "there are none")
+        yield Problem(
+            _titled("Not measured", results, task),
+            f"The {results.split or 'held-out'} rows cannot judge the model: {reason}.",
+            "Hold out more rows with preprocess --split, or run evaluate on labelled files.",
+        )
+
+
+def _constant(results: Results, task: Task) -> Iterator[Problem]:
+    if (found := gain_over_constant(results, task)) is None or found[0] > found[1]:
+        return
+    (gain, margin), metrics = found, results.held_out_metrics(task)
+    loss, mean = ("squared error", "mean") if task.is_amount else ("log loss", "rate")
+    evidence = (
+        f"Its {loss} is {abs(gain):.1%} {'below' if gain > 0 else 'above'} that of always predicting the {mean} of the "
+        f"{results.split} rows, give or take {margin:.1%}."
+    )
+    if not task.is_amount and metrics["auc"] - results.margins[task].get("auc", 0) > 0.5:
+        remedy = (
+            "It does order the rows better than chance, so see to any other problem here, and hold out more rows to "
+            "tell a small gain from none."
+        )
+    else:
+        remedy = (
+            "Check that the outcome is the right column, and that the columns which should predict it have the right "
+            "roles in schema.toml. Then add rows or columns."
+        )
+    yield Problem(_titled("No better than a constant", results, task), evidence, remedy)
+
+
+def _miscalibrated(results: Results, task: Task) -> Iterator[Problem]:
+    predictions = results.scores.predictions(task)
+    clicks = 0 if task.is_amount else np.count_nonzero(predictions.labels)
+    if len(predictions.labels) - clicks < _MIN_OF_EACH_CLASS or gain_over_constant(results, task) is None:
+        return
+    if evidence := _wrong_mean(results, task) or _wrong_spread(predictions):
+        remedy = "Refit on recent labelled rows: dlrm-pipeline calibrate RUN recent.csv --out NEW_RUN."
+        yield Problem(_titled("Miscalibrated", results, task), evidence, remedy)
+
+
+def _wrong_mean(results: Results, task: Task) -> str | None:
+    metrics, margins = results.held_out_metrics(task), results.margins[task]
+    if task.is_amount:
+        bias, margin = metrics["bias"], margins.get("bias", 0)
+        if abs(bias) - margin > _MAX_BIAS_IN_RMSE * metrics["rmse"]:
+            return (
+                f"Its predictions are too {'high' if bias > 0 else 'low'} by {format_estimate(abs(bias), margin)} on "
+                f"average, where the mean of the {results.split} rows is {metrics['mean']:.4f}."
+            )
+    elif abs(metrics["calibration"] - 1) - margins.get("calibration", 0) > _MAX_RATE_ERROR:
+        return (
+            f"It predicts a rate of {metrics['calibration'] * metrics['click_rate']:.2%}, and the {results.split} rows "
+            f"have {metrics['click_rate']:.2%}."
+        )
+    return None
+
+
+def _wrong_spread(predictions: Predictions) -> str | None:
+    rows = len(predictions.labels)
+    if rows > _MAX_ROWS_FOR_SLOPE:
+        predictions = predictions.take(np.random.default_rng(0).permutation(rows)[:_MAX_ROWS_FOR_SLOPE])
+    if not predictions.is_amount and np.count_nonzero(predictions.labels) < _MIN_OF_EACH_CLASS:
+        return None
+    slope, margin = calibration_slope(predictions)
+    if not abs(slope - 1) - margin > _MAX_SLOPE_ERROR:
+        return None
+    what, scale = ("predictions", "amounts") if predictions.is_amount else ("probabilities", "log odds")
+    return (
+        f"Its {what} are too {'extreme' if slope < 1 else 'near their mean'}: when the predicted {scale} rise by 1, "
+        f"the observed ones rise by {slope:.2f} ± {margin:.2f}."
+    )
+
+
+def calibration_slope(predictions: Predictions) -> tuple[float, float]:
+    """The slope of the outcome's regression on the logits, or on the predicted amounts, and half its interval.
+
+    Both are NaN where there is no such slope: the predictions are all alike, or separate the classes.
+    """
+    predicted, observed, weights = (part.astype(np.float64) for part in predictions)
+    if not predictions.is_amount:
+        predicted = predicted.clip(EPSILON, 1 - EPSILON)
+        predicted = np.log(predicted / (1 - predicted))
+    if not weights.any() or not (deviation := predicted.std()) > 1e-6 * np.abs(predicted).max():
+        return np.nan, np.nan
+    design, line = np.stack([(predicted - predicted.mean()) / deviation, np.ones_like(predicted)]), np.zeros(2)
+    for _ in range(20):  # Newton's method.
+        fitted = line @ design if predictions.is_amount else (1 + np.tanh(line @ design / 2)) / 2
+        curvature = weights if predictions.is_amount else weights * fitted * (1 - fitted)
+        influences = np.linalg.pinv((design * curvature) @ design.T) @ (design * weights * (observed - fitted))
+        line += influences.sum(1)
+        if abs(influences[0].sum()) <= 1e-4 * abs(line[0]):
+            return line[0] / deviation, NORMAL_QUANTILE * np.sqrt((influences[0] ** 2).sum()) / deviation
+    return np.nan, np.nan
+
+
+def _unseen_ids(inspection: Inspection, split: str | None) -> Iterator[Problem]:
+    shares = inspection.unseen
+    if new := [name for name, (share, expected) in shares.items() if share > expected + _MORE_UNSEEN]:
+        found = listing(f"{name} ({shares[name][0]:.0%}, against {shares[name][1]:.0%} expected)" for name in new)
+        yield Problem(
+            "Many unseen ids",
+            f"The {split} rows have far more values without an id than training led to expect, in {found}.",
+            "Check that they are written as in the training rows. If they are really new, retrain more often with "
+            "preprocess --extend, and describe them by their attributes with --join.",
+        )
+    if rare := [name for name, (share, _) in shares.items() if share > _NEARLY_ALL_UNSEEN and name not in new]:
+        yield Problem(
+            "Many unseen ids",
+            f"Nearly all values of {listing(f'{name} ({shares[name][0]:.0%})' for name in rare)} are too rare in "
+            "training to have an id, so the model learns little from them.",
+            f"Train on more rows, or preprocess with a lower --min-count or with {typed('--ignore', *rare)}.",
+        )
+
+
+def _curve(results: Results) -> tuple[np.ndarray, np.ndarray]:
+    """The epoch and the loss of each validation. The loss of rows of one class says nothing of a model."""
+    entries = [entry for entry in results.history if entry.val_auc is not None or entry.val_rmse is not None]
+    return np.array([entry.epoch for entry in entries]), np.array([validation_loss(entry) for entry in entries])
+
+
+def _least_change(results: Results) -> float:
+    """The share by which the validation loss must move to count. It moves more by chance when the rows are few."""
+    return max(_MIN_CHANGE_OF_LOSS, 0.5 / max(results.metrics["val"]["rows"], 1) ** 0.5)
+
+
+def _overfitting(results: Results) -> Iterator[Problem]:
+    epochs, losses = _curve(results)
+    if not len(losses):
+        return
+    best, history = int(losses.argmin()), results.history
+    fits_better = history[-1].train_loss < next(one.train_loss for one in history if one.epoch == epochs[best])
+    if fits_better and losses[-1] > losses[best] * (1 + _least_change(results)):
+        yield Problem(
+            "Overfitting",
+            f"The validation loss was lowest at epoch {epochs[best]:.3g}, at {losses[best]:.4f}, and then rose to "
+            f"{losses[-1]:.4f} while the training loss fell. The run keeps the weights of its best epoch.",
+            "Train with fewer --epochs, or with a higher --table-l2 or --dropout.",
+        )
+
+
+def _still_improving(results: Results) -> Iterator[Problem]:
+    epochs, losses = _curve(results)
+    if not len(losses) or losses.argmin() < len(losses) - 1:
+        return
+    halfway = max(epochs[-1] / 2, epochs[0])
+    earlier = float(np.interp(halfway, epochs, losses))
+    late_gain, whole_gain = 1 - losses[-1] / earlier, _validation_gain(results)
+    # Both gains are shares of the last loss here.
+    is_large = whole_gain is not None and earlier / losses[-1] - 1 > _MAX_LATE_GAIN * whole_gain / (1 - whole_gain)
+    if is_large and late_gain > _least_change(results) / 2:
+        evidence = (
+            f"The validation loss was lowest at the very end, having fallen from {earlier:.4f} to {losses[-1]:.4f} "
+            f"since epoch {halfway:.3g}."
+        )
+    elif epochs[-1] < 0.5 and len(losses) == 1:
+        evidence = f"Training stopped after {epochs[-1]:.0%} of the rows, at its first validation."
+    else:
+        return
+    yield Problem("Still improving", evidence, "Train with more --epochs or --max-steps, or a higher --learning-rate.")
+
+
+def _validation_gain(results: Results) -> float | None:
+    """The share of a constant's loss that the model removes on the validation rows, for the outcome it does best."""
+    found = [task.within(results.metrics["val"]) for task in results.tasks if not task.is_conditional]
+    gains = [one["r2"] for one in found if one.get("r2") is not None]
+    gains += [1 - one["normalized_entropy"] for one in found if one.get("normalized_entropy") is not None]
+    return min(max(gains), 1 - EPSILON) if gains else None
