@@ -16,6 +16,7 @@ from dlrm_pipeline.model.calibration import Calibration
 from dlrm_pipeline.model.custom import CustomInteraction, build_custom_interaction
 from dlrm_pipeline.model.devices import note_threads_in_use
 from dlrm_pipeline.model.embeddings import Embeddings, Lookup, Placement
+from dlrm_pipeline.model.history import Histories
 from dlrm_pipeline.model.mlp import MLP, HasFastPath
 from dlrm_pipeline.model.numeric import NumericInput
 from dlrm_pipeline.model.outputs import Outputs
@@ -109,6 +110,7 @@ class Network(ClickModel):
                 if isinstance(module, MLP):
                     module.initialize_as_reference()
             self.projections = Projections(architecture) if architecture.schema.vectors else None
+        self.histories = Histories(architecture) if architecture.schema.histories else None
         self.outputs = Outputs(architecture.schema)
         self.statistics = statistics if recipe.click_statistics else None
         self.to(placement.device)
@@ -125,7 +127,12 @@ class Network(ClickModel):
     def logits(self, inputs: Tensors, lookup: Lookup) -> Tensor:
         """The one path from inputs to logits. Training and export each bring a `lookup` of their own."""
         computed, embedded = self.vector_parts(inputs, lookup)
-        return self.outputs(self.body(torch.cat(computed if embedded is None else [*computed, embedded], 1)))
+        parts = computed if embedded is None else [*computed, embedded]
+        vectors = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        if self.histories is None:
+            return self.outputs(self.body(vectors))
+        vectors, matches = self.histories(vectors, lookup.local_slice(inputs["sparse"]))
+        return self.outputs(self.body(vectors) + matches)
 
     def vector_parts(self, inputs: Tensors, lookup: Lookup) -> tuple[list[Tensor], Tensor | None]:
         """The body's vectors in parts of [B, K, D]: those that layers compute, and then those from the tables."""
@@ -134,6 +141,8 @@ class Network(ClickModel):
         inputs = {name: lookup.local_slice(tensor) for name, tensor in inputs.items()}
         computed = [self.bottom(self.bottom_input(inputs)).unsqueeze(1)] if self.bottom else []
         computed += [self.projections(inputs["dense"])] if self.projections else []
+        if lookup.pools:
+            return computed, embeddings[0]
         return computed, self.embeddings.combine(embeddings, inputs["sparse"]) if embeddings else None
 
     def bottom_input(self, inputs: Tensors) -> Tensor:

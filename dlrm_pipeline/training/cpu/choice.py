@@ -16,6 +16,10 @@ def fastest_cpu_step(step: Step) -> StepFunction:
     _keep_freed_memory()
     if not can_fuse(step):
         step.use_fast_paths(True)
+        if step.model.histories:
+            from dlrm_pipeline.training.cpu.pooled_lookup import use_pooled_lookups
+
+            use_pooled_lookups(step)
         return step
     from dlrm_pipeline.training.cpu.fused import FusedStep
 
@@ -25,6 +29,8 @@ def fastest_cpu_step(step: Step) -> StepFunction:
 
 def can_fuse(step: Step) -> bool:
     recipe, architecture = step.recipe, step.model.architecture
+    if architecture.schema.histories:
+        return False
     is_dlrm = recipe.model == "dlrm" and not recipe.interaction.startswith(CUSTOM) and not recipe.batch_norm
     has_plain_inputs = len(step.lookup.groups) == 1 and not architecture.factored and not architecture.schema.vectors
     return is_dlrm and has_plain_inputs and step.world.size == 1 and step.dtype == torch.float32
