@@ -27,15 +27,6 @@ def predictions(model: ClickModel, arrays: Arrays, lookups: Sequence[Lookup] | N
     return scores
 
 
-def probabilities(model: ClickModel, arrays: Arrays, lookups: Sequence[Lookup] | None = None) -> np.ndarray:
-    """The first outcome's predictions."""
-    return np.ascontiguousarray(predictions(model, arrays, lookups)[:, 0])
-
-
-def probabilities_on_device(model: ClickModel, batch: Tensors, lookups: Sequence[Lookup]) -> Tensor:
-    return predictions_on_device(model, batch, lookups)[:, 0]
-
-
 def predictions_on_device(model: ClickModel, batch: Tensors, lookups: Sequence[Lookup]) -> Tensor:
     """As `predictions`, for rows that are on the model's device. The host does not wait for the result."""
     slices = split_batches({name: batch[name] for name in model.encoder.schema.input_arrays}, _slice_rows(model.device))

@@ -29,12 +29,6 @@ _BLOCK_BYTES = 32 << 20
 _DEVICE_SHARE_FOR_VALIDATION = 0.25
 
 
-class _Scores(Scores):
-    @property
-    def probabilities(self) -> np.ndarray:
-        return self.first.probabilities
-
-
 class Scorer(Protocol):
     """Both methods give predictions [rows, K]."""
 
@@ -69,8 +63,7 @@ class HeldOutRows:
                 before_block()
             return scorer.score_arrays(arrays)
 
-        metrics, scores = score_outcomes(score_block, self.data, split)
-        return metrics, _Scores(scores.outcomes, scores.table)
+        return score_outcomes(score_block, self.data, split)
 
 
 class HeldOutRowsOnDevice(HeldOutRows):
@@ -90,7 +83,7 @@ class HeldOutRowsOnDevice(HeldOutRows):
                 table = accumulator.add(scorer.score_tensors(block), block)
                 sample.append(table[:, -done % stride :: stride].clone())
                 done += table.shape[1]
-        scores = _Scores.join(outcomes, [Scores(outcomes, part.cpu().numpy()) for part in sample])
+        scores = Scores.join(outcomes, [Scores(outcomes, part.cpu().numpy()) for part in sample])
         # GPUs may add up in different orders, and all ranks must take the same decisions.
         return self.world.all_gather_object(accumulator.result())[0], scores
 

@@ -172,12 +172,11 @@ def _attempt(name: str, recipe: Recipe, compute: Callable[[], Result]) -> Result
 
 def _curve(loop: Loop) -> list[list[float]]:
     # Checkpoints from before there were several outcomes have only the log loss.
-    losses = {entry.step: getattr(entry, "val_loss", None) or entry.val_logloss for entry in loop.state.history}
+    losses = {entry.step: entry.val_loss or entry.val_logloss for entry in loop.state.history}
     return [[step / loop.schedule.steps, loss] for step, loss in losses.items() if loss is not None]
 
 
 def _result(name: str, loop: Loop) -> Result:
     metrics, scores = loop.restore_best()
-    objective = Objective(loop.step.recipe.task_weights)
-    loss = objective.loss(metrics) if objective.can_judge(metrics) else None
+    loss = loop.objective.loss(metrics) if loop.objective.can_judge(metrics) else None
     return Trial(name, loop.step.recipe, "finished", loss, metrics.get("auc"), _curve(loop), metrics), scores
