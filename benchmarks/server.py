@@ -1,0 +1,153 @@
+"""The server on loopback: the latency of 1 and 500 rows, and many requests across swaps of the model.
+
+Needs the extras `serve` and `onnx`. The client shares the machine, and its own time is in every figure.
+"""
+
+import http.client
+import json
+import re
+import shutil
+import subprocess
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import psutil
+
+import dlrm_pipeline as dp
+from benchmarks.measure import generated, parser, script, workspace
+from dlrm_pipeline.base.console import format_bytes, format_table
+from dlrm_pipeline.schema import CRITEO_CATEGORICAL, CRITEO_DENSE
+
+_CLIENTS, _VARYING_COLUMNS = 4, 10
+
+
+@contextmanager
+def serving(folder: Path) -> Iterator[tuple[int, psutil.Process]]:
+    command = script("serve", folder, "--port", 0, "--name", "model", "--watch")
+    with subprocess.Popen([str(word) for word in command], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield int(re.findall(r":(\d+)/v1", process.stdout.readline())[0]), psutil.Process(process.pid)
+        finally:
+            process.terminate()
+            process.communicate()
+
+
+def connect(port: int) -> closing[http.client.HTTPConnection]:
+    return closing(http.client.HTTPConnection("127.0.0.1", port))
+
+
+def post(connection: http.client.HTTPConnection, body: bytes) -> tuple[int, str, bytes]:
+    connection.request("POST", "/v1/models/model:predict", body)
+    response = connection.getresponse()
+    return response.status, response.headers.get("X-Model-Version", ""), response.read()
+
+
+def print_latency(port: int, rows: list[dict[str, Any]]) -> None:
+    varying, table = list(rows[0])[-_VARYING_COLUMNS:], []
+    context = {name: value for name, value in rows[0].items() if name not in varying}
+    candidates = [{name: row[name] for name in varying} for row in rows[:500]]
+    cases = {
+        "1 row": [{"instances": [row]} for row in rows] * 5,
+        "500 rows": [{"instances": rows[:500]}] * 300,
+        "500 rows with a context": [{"instances": candidates, "context": context}] * 300,
+    }
+    with connect(port) as connection:
+        for name, requests in cases.items():
+            times = []
+            for body in (json.dumps(request).encode() for request in requests):
+                started = time.perf_counter()
+                status, _, answer = post(connection, body)
+                times.append(1000 * (time.perf_counter() - started))
+                assert status == 200, answer
+            table.append([name, len(times), *(f"{value:.2f}" for value in np.percentile(times, [50, 99]))])
+    print(format_table(["request", "count", "p50 ms", "p99 ms"], table), end="\n\n", flush=True)
+
+
+class Load:
+    """Clients that send one request again and again, and check each answer against the version that it names."""
+
+    def __init__(self, port: int, rows: list[dict[str, Any]]) -> None:
+        self.port, self.body, self.stopped = port, json.dumps({"instances": rows}).encode(), False
+        self.answers: list[tuple[int, str, bytes]] = []
+        self.seconds: list[float] = []
+
+    def send(self) -> None:
+        with connect(self.port) as connection:
+            while not self.stopped:
+                started = time.perf_counter()
+                self.answers.append(post(connection, self.body))
+                self.seconds.append(time.perf_counter() - started)
+
+
+def print_swaps(port: int, server: psutil.Process, live: Path, models: list[Path], rows: Any, options: Any) -> None:
+    load, memory, started = Load(port, rows), [], time.monotonic()
+    with ThreadPoolExecutor(_CLIENTS) as pool:
+        clients = [pool.submit(load.send) for _ in range(_CLIENTS)]
+
+        def wait_until(condition: Any) -> None:
+            while not condition() and not any(client.done() for client in clients):
+                time.sleep(0.05)
+
+        for swap in range(1, options.swaps + 2):
+            wait_until(lambda swap=swap: len(load.answers) >= options.requests * swap / (options.swaps + 1))
+            memory.append(server.memory_info().rss)
+            if swap <= options.swaps:
+                version = load.answers[-1][1]
+                shutil.rmtree(live)
+                shutil.copytree(models[swap % 2], live)
+                wait_until(lambda version=version: load.answers[-1][1] != version)
+        load.stopped = True
+        for client in clients:
+            client.result()
+    seconds, distinct = time.monotonic() - started, Counter(load.answers)
+    expected = [dp.load(model).predict(rows) for model in models]
+    good = {
+        answer: count
+        for answer, count in distinct.items()
+        if answer[0] == 200 and any(np.allclose(json.loads(answer[2])["predictions"], one, 0, 1e-5) for one in expected)
+    }
+    p50, p99, longest = np.percentile(load.seconds, [50, 99, 100]) * 1000
+    print(
+        f"{len(load.answers):,} requests of {len(rows)} rows from {_CLIENTS} clients in {seconds:.0f} s, across "
+        f"{options.swaps} swaps: {len(load.answers) - sum(good.values()):,} failed or had other scores.\n"
+        f"{len(good)} distinct answers from {len({answer[1] for answer in good})} versions. "
+        f"p50 {p50:.2f} ms, p99 {p99:.2f} ms, longest {longest:.0f} ms.\n"
+        f"Resident memory before each swap, and at the end: {', '.join(map(format_bytes, memory))}"
+    )
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("--requests", type=int, default=100_000)
+    arguments.add_argument("--swaps", type=int, default=20)
+    arguments.add_argument(
+        "--runs", type=Path, nargs=2, help="two runs of one dataset (default: train on generated rows)"
+    )
+    arguments.add_argument("--rows", type=Path, help="with --runs, a CSV file of raw rows")
+    arguments.add_argument("--as-runs", action="store_true", help="serve the runs, and not their exports")
+    options = arguments.parse_args()
+    with workspace(options.work) as scratch:
+        if options.runs:
+            models, frame = options.runs, pd.read_csv(options.rows, nrows=1000, dtype_backend="numpy_nullable")
+        else:
+            data = dp.preprocess(log := generated(scratch, 200_000), scratch / "data", quiet=True)
+            models = [dp.train(data, scratch / f"run-{seed}", seed=seed, quiet=True).path for seed in (0, 1)]
+            names = ["label", *CRITEO_DENSE, *CRITEO_CATEGORICAL]
+            frame = pd.read_csv(log, sep="\t", names=names, nrows=1000, dtype=dict.fromkeys(CRITEO_CATEGORICAL, str))
+        if not options.as_runs:
+            models = [dp.export(run, scratch / f"export-{n}", quiet=True).path for n, run in enumerate(models)]
+        rows = json.loads(frame.drop(columns="label", errors="ignore").to_json(orient="records"))
+        with serving(live := shutil.copytree(models[0], scratch / "live")) as (port, server):
+            print_latency(port, rows)
+            print_swaps(port, server, live, models, rows[:2], options)
+
+
+if __name__ == "__main__":
+    main()
