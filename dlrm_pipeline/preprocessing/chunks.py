@@ -47,6 +47,8 @@ class Chunk:
     schema: Schema
     timed: bool
     first_row: int
+    version: int = 0
+    """How often it was rewritten. Each version has a file of its own, so a task that runs twice reads the same."""
 
     def __post_init__(self) -> None:
         self._code_type = _code_type(self.key_starts)
@@ -57,8 +59,12 @@ class Chunk:
         sizes = (_padded(self.rows * size) for size in row_bytes.values())
         self._offsets = dict(zip(row_bytes, accumulate(sizes, initial=8 * self.key_starts[-1]), strict=False))
 
+    @property
+    def _rows_file(self) -> str:
+        return _rows_file(self.name, self.version)
+
     def _read(self, part: str, dtype: Any, *shape: int) -> np.ndarray:
-        return self.files.read(f"{self.name}.rows", self._offsets[part], dtype, *shape)
+        return self.files.read(self._rows_file, self._offsets[part], dtype, *shape)
 
     def codes(self) -> np.ndarray:
         return self._read("codes", self._code_type, self.schema.slot_count, self.rows)
@@ -78,22 +84,36 @@ class Chunk:
         return np.array(self.schema.per_slot(self.key_starts[:-1]), np.int64)
 
     def splits(self, splitter: Splitter) -> np.ndarray:
-        return splitter.assign(self.first_row, self.clicked(), self.seconds())
+        return splitter.assign(self.first_row, self.clicked(), self.seconds() if splitter.by == "time" else None)
 
     def key_count(self, feature: int) -> int:
         return self.key_starts[feature + 1] - self.key_starts[feature]
 
     def keys(self, feature: int) -> np.ndarray:
-        return self.files.read(f"{self.name}.rows", 8 * self.key_starts[feature], np.uint64, self.key_count(feature))
+        return self.files.read(self._rows_file, 8 * self.key_starts[feature], np.uint64, self.key_count(feature))
+
+    def slot_keys(self, name: str) -> np.ndarray:
+        """A feature's keys as they were read: [its slots, rows]."""
+        index, feature = next((index, one) for index, one in enumerate(self.schema.features) if one.name == name)
+        offset = self._offsets["codes"] + feature.start * self.rows * self._code_type.itemsize
+        return self.keys(index)[self.files.read(self._rows_file, offset, self._code_type, feature.length, self.rows)]
 
     def counts(self, feature: int, split: int) -> np.ndarray:
         """How often each key comes in the training rows, or in the validation rows."""
         offset = 4 * (split * self.key_starts[-1] + self.key_starts[feature])
         return self.files.read(f"{self.name}.counts", offset, np.int32, self.key_count(feature))
 
+    def remove_rows(self) -> None:
+        self.files.remove(self._rows_file)
+
     def remove(self) -> None:
-        for suffix in ("rows", "counts", "kept"):
+        self.remove_rows()
+        for suffix in ("counts", "kept"):
             self.files.remove(f"{self.name}.{suffix}")
+
+
+def _rows_file(name: str, version: int = 0) -> str:
+    return f"{name}.{version}.rows"
 
 
 def _padded(size: int) -> int:
@@ -115,13 +135,27 @@ def scan_piece(reader: Reader, piece: Piece, files: WorkingFiles, stem: str) -> 
             from dlrm_pipeline.preprocessing.kept import save_kept
 
             save_kept(block.kept, reader.keep, files.folder / f"{name}.kept")
-        codes, keys = _code_keys(block, reader.schema, dictionary)
-        seconds = [] if block.seconds is None else [block.seconds]
-        arrays = [*seconds, codes, *(block.arrays[name] for name in _stored_arrays(reader.schema))]
-        padded = [part for array in arrays for part in (array, np.zeros(-array.nbytes % 8, np.uint8))]
-        files.write(f"{name}.rows", 0, [*keys, *padded])
-        chunks.append({"name": name, "rows": len(block), "key_starts": list(accumulate(map(len, keys), initial=0))})
+        key_starts = _write_rows(block, reader.schema, dictionary, files, _rows_file(name))
+        chunks.append({"name": name, "rows": len(block), "key_starts": key_starts})
     return {"chunks": chunks, "notes": notes, "skipped": skipped}
+
+
+def rewrite_chunk(chunk: Chunk, keys: np.ndarray) -> dict[str, Any]:
+    """Write the chunk's next version, with these keys [S, rows]. Returns the fields of the chunk that change."""
+    arrays, version = {name: chunk.array(name) for name in _stored_arrays(chunk.schema)}, chunk.version + 1
+    block = RowBlock(arrays, keys, [], Counter(), chunk.seconds())
+    key_starts = _write_rows(block, chunk.schema, Dictionary(), chunk.files, _rows_file(chunk.name, version))
+    return {"key_starts": key_starts, "version": version}
+
+
+def _write_rows(block: RowBlock, schema: Schema, dictionary: Dictionary, files: WorkingFiles, name: str) -> list[int]:
+    """Returns the chunk's `key_starts`."""
+    codes, keys = _code_keys(block, schema, dictionary)
+    seconds = [] if block.seconds is None else [block.seconds]
+    arrays = [*seconds, codes, *(block.arrays[name] for name in _stored_arrays(schema))]
+    padded = [part for array in arrays for part in (array, np.zeros(-array.nbytes % 8, np.uint8))]
+    files.write(name, 0, [*keys, *padded])
+    return list(accumulate(map(len, keys), initial=0))
 
 
 def _code_keys(block: RowBlock, schema: Schema, dictionary: Dictionary) -> tuple[np.ndarray, list[np.ndarray]]:

@@ -28,7 +28,7 @@ from dlrm_pipeline.storage.stored_split import row_bytes
 RAW_FOLDER = Path("data/raw")
 _GENERATED = Path("data/generated.txt")
 # Increment this when the working files change, so that a job never goes on from those of an earlier layout.
-_WORK_LAYOUT = 3
+_WORK_LAYOUT = 4
 # At their peak the working files hold each row once, beside the keys of each chunk and their ids.
 _WORKING_BYTES_PER_BYTE = 1.35
 

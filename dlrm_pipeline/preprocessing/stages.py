@@ -10,18 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline.encoding.encoder import Encoder, EncoderRecord
 from dlrm_pipeline.errors import PipelineError, listing, warn
 from dlrm_pipeline.preprocessing.chunks import Chunk, count_chunk, count_times, scan_piece, write_kept
 from dlrm_pipeline.preprocessing.executor import Executor
 from dlrm_pipeline.preprocessing.planning import Job
 from dlrm_pipeline.preprocessing.shuffle import ChunkPosition, Shuffle, discard_spilled, partition_rows, write_bucket
 from dlrm_pipeline.preprocessing.splits import DOWNSAMPLED, TEST, TRAIN, VAL, Destinations, Splitter
-from dlrm_pipeline.preprocessing.vocabulary import VocabularyJob, fit_feature
+from dlrm_pipeline.preprocessing.vocabulary import fit_encoder
 from dlrm_pipeline.reading.reader import report_notes
 from dlrm_pipeline.schema import FIRST_ID
 from dlrm_pipeline.storage.dataset import KEPT_FILE, SKIPPED_FILE, SPLITS, ColumnStatistics, Manifest
-from dlrm_pipeline.storage.encoder_files import complete_encoder
 from dlrm_pipeline.storage.stored_split import checksum_block_rows
 
 _SUSPICIOUS_WEIGHT = 1e30
@@ -38,15 +36,18 @@ class Stages:
         groups = self._scan()
         chunks = [chunk for group in groups for chunk in group]
         splitter = self._plan_splits(groups)
+        if self.schema.history_time:
+            from dlrm_pipeline.preprocessing.histories import build_histories
+
+            chunks = build_histories(self.job, chunks, self.executor, self.out)
         counts = self.executor.run("count", [partial(count_chunk, chunk, splitter) for chunk in chunks])
         rows, clicks, missing = (
             np.sum([counted[name] for counted in counts], axis=0) for name in ("rows", "clicks", "missing")
         )
         self._check_rows(rows, clicks)
         self._check_weights(rows, np.max([counted["largest_weights"] for counted in counts], axis=0))
-        encoder, features = self._fit(
-            chunks, _holding(TRAIN, chunks, counts), missing[len(self.schema.dense) :].tolist()
-        )
+        training, lacking = _holding(TRAIN, chunks, counts), missing[len(self.schema.dense) :].tolist()
+        encoder, features = fit_encoder(self.job, chunks, training, lacking, self.executor, self.out)
         self._write_kept(chunks, splitter, counts)
         digest = self._shuffle(chunks, splitter, counts, rows[:DOWNSAMPLED].tolist())
         identity = digest, rows.tolist(), encoder.digest(), self.options.keep_negatives, self.options.randomize
@@ -80,7 +81,7 @@ class Stages:
         for (group, reader, _), result in zip(pieces, results, strict=True):
             notes.update(result["notes"])
             for found in (found for found in result["chunks"] if found["rows"]):
-                timed = bool(reader.split_time)
+                timed = bool(reader.time_column)
                 groups[group].append(Chunk(self.files, **found, schema=self.schema, timed=timed, first_row=first_row))
                 first_row += found["rows"]
         report_notes(notes)
@@ -151,18 +152,6 @@ class Stages:
                 warn(f"The weight {name} is 0 in every {SPLITS[split]} row, so they cannot judge a model. {remedy}")
         if largest.max() > _SUSPICIOUS_WEIGHT:
             warn(f"The weight {name} reaches {largest.max():.1e}, which may be a placeholder for no value. {remedy}")
-
-    def _fit(
-        self, chunks: list[Chunk], training_chunks: list[Chunk], missing: list[int]
-    ) -> tuple[Encoder, list[dict[str, Any]]]:
-        options = self.options
-        job = VocabularyJob(chunks, training_chunks, options.min_count, options.hash_size, self.job.earlier, self.out)
-        tasks = [partial(fit_feature, job, feature, rows, self.files) for feature, rows in enumerate(missing)]
-        features = self.executor.run("vocabulary", tasks)
-        sizes = [feature["size"] for feature in features]
-        comma = any(reader.source.decimal == "," for reader in self.job.readers)
-        record = EncoderRecord(self.schema, options.hash_size, options.min_count, comma, sizes)
-        return complete_encoder(self.out, record), features
 
     def _write_kept(self, chunks: list[Chunk], splitter: Splitter, counts: list[dict[str, Any]]) -> None:
         tasks = []
