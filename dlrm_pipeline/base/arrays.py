@@ -42,7 +42,7 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
 def npy_header(dtype: Any, shape: tuple[int, ...]) -> bytes:
     """What precedes the data in an .npy file."""
     buffer = io.BytesIO()
-    description = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
+    description = {"descr": np.lib.format.dtype_to_descr(np.dtype(dtype)), "fortran_order": False, "shape": shape}
     np.lib.format.write_array_header_1_0(buffer, description)
     return buffer.getvalue()
 

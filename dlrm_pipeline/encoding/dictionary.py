@@ -51,7 +51,8 @@ def _find(slots: np.ndarray, keys: np.ndarray, shift: np.uint64, queries: np.nda
 def _index(slots: np.ndarray, keys: np.ndarray, shift: np.uint64, size: int) -> None:
     for code in range(size):
         prefetch(slots, np.int64(_hash_slot(keys[min(code + _LOOKAHEAD, size - 1)], shift)))
-        slots[_probe(slots, keys, shift, keys[code])] = code
+        if keys[code] or not code:
+            slots[_probe(slots, keys, shift, keys[code])] = code
 
 
 class Dictionary:
@@ -65,6 +66,14 @@ class Dictionary:
         self._keys = np.zeros(1, np.uint64)
         self._slots = np.empty(0, np.int32)
         self._reserve(0)
+
+    @classmethod
+    def of(cls, keys: np.ndarray) -> "Dictionary":
+        """`keys[i]` gets the code i + 1. They are distinct, except that a 0 leaves its code unused."""
+        dictionary = cls()
+        dictionary._keys, dictionary.size = np.concatenate([dictionary.keys, keys]), 1 + len(keys)
+        dictionary._reserve(0)
+        return dictionary
 
     @property
     def keys(self) -> np.ndarray:

@@ -15,7 +15,8 @@ from dlrm_pipeline.base.arrays import map_array
 from dlrm_pipeline.errors import PipelineError, suggestion
 from dlrm_pipeline.schema import FIRST_ID, Schema
 
-VOCABULARY_FILES = re.compile(r"(keys|counts)-\d+\.npy")
+_VOCABULARY_FILE = re.compile(r"(keys|counts)-\d+\.npy")
+_ARCHIVED_FILE = re.compile(r"(candidates|seen|text)-.*")
 
 
 class EncoderFiles(Protocol):
@@ -45,6 +46,10 @@ class EncoderRecord:
     """For each feature with a vocabulary, the share of values that will have no id in more rows of the same kind."""
     number_ranges: dict[str, tuple[float, ...]] = field(default_factory=dict)
     """For each numeric column, the 1st and the 99th percentile of its training values other than 0."""
+    ancestors: tuple[str, ...] = ()
+    """The `ids_digest` of each encoder that this one extends, oldest first. Their count numbers the day."""
+    keeps_text: bool = False
+    """Whether every value over 8 bytes has its text saved. Not so in the first release, or in what extends it."""
 
     def __post_init__(self) -> None:
         if len(self.table_sizes) != len(self.schema.features):
@@ -75,8 +80,14 @@ class Encoder:
 
     @property
     def attachments(self) -> list[str]:
-        """The names of the further files that travel with the encoder."""
-        return [name for name in self.files.names if not VOCABULARY_FILES.fullmatch(name)]
+        """The names of the further files that scoring needs, such as joined tables."""
+        names = self.files.names
+        return [name for name in names if not (_VOCABULARY_FILE.fullmatch(name) or _ARCHIVED_FILE.fullmatch(name))]
+
+    @property
+    def archive(self) -> list[str]:
+        """The names of the files that only --extend and `embeddings` read. An export leaves them out."""
+        return list(filter(_ARCHIVED_FILE.fullmatch, self.files.names))
 
     def array(self, name: str, dtype: Any = None, shape: tuple[int, ...] | None = None) -> np.ndarray:
         """Map one of the encoder's .npy files, which must have the dtype and shape if they are given."""
@@ -84,7 +95,7 @@ class Encoder:
             return np.asarray(np.load(path, "r")) if shape is None else map_array(path, dtype, shape)
 
     def keys(self, name: str) -> np.ndarray:
-        """The key of each id from 2 on."""
+        """The key of each id from 2 on, or 0 for an id that --forget-after has freed."""
         index = self._vocabulary_index(name)
         return self.array(f"keys-{index}.npy", np.uint64, (self.table_sizes[index] - FIRST_ID,))
 
@@ -122,25 +133,43 @@ class Encoder:
             ids[feature.slots] = lookup(keys[feature.slots].ravel()).reshape(feature.length, -1)
         return np.ascontiguousarray(ids.T)
 
-    def digest(self) -> str:
+    def digest(self, with_archive: bool = False) -> str:
+        """Of all that decides how a row is encoded. With the archive, also of what decides an extension's ids."""
+        return self._digest(self.attachments + (self.archive if with_archive else []))
+
+    @cached_property
+    def ids_digest(self) -> str:
+        """Of the columns, and of what each id means."""
+        return self._digest([])[:16]
+
+    def _digest(self, files: list[str]) -> str:
         digest = hashlib.sha256(repr(([_input_columns(self.schema)], self.hash_size)).encode())
         for name in () if self.hash_size else self.vocabularies:
             digest.update(self.keys(name).data)
-        for name in self.attachments:
+        for name in files:
             with self.files.reading(name) as path, path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
 
+    def extends(self, earlier: "Encoder") -> bool:
+        """Whether --extend made this encoder from `earlier`, in one step or several."""
+        return bool(self.record.ancestors) and earlier.ids_digest in self.record.ancestors
+
     def difference_from(self, earlier: "Encoder") -> str | None:
-        """Why the ids of `earlier` do not mean the same here, or None if they all do."""
+        """Why a model of `earlier` would misread ids of this encoder, or None if it would not."""
         if _input_columns(self.schema) != _input_columns(earlier.schema):
             return "their columns differ"
         if self.hash_size != earlier.hash_size:
             return "their --hash-size differs"
         for name in () if self.hash_size else self.vocabularies:
             old = earlier.keys(name)
-            if not np.array_equal(self.keys(name)[: len(old)], old):
+            new = self.keys(name)[: len(old)]
+            if np.array_equal(new, old):
+                continue
+            if not self.extends(earlier):
                 return f"the vocabulary of column {name} gives ids to other values"
+            if reused := np.count_nonzero((new != old[: len(new)]) & (new != 0)):
+                return f"--forget-after has since given {reused:,} ids of column {name} to other values"
         return None
 
 

@@ -8,11 +8,10 @@ from dlrm_pipeline.schema import FIRST_ID, MISSING_ID
 
 
 class Vocabulary:
-    """`keys[i]` has the id i + 2."""
+    """`keys[i]` has the id i + 2. A 0 among them is a free id."""
 
     def __init__(self, keys: np.ndarray) -> None:
-        self._dictionary = Dictionary()
-        self._dictionary.add(np.array(keys))
+        self.size, self._dictionary = len(keys), Dictionary.of(keys)
 
     def __call__(self, keys: np.ndarray) -> np.ndarray:
         codes = self._dictionary.find(keys)

@@ -54,7 +54,7 @@ class _UncheckedFiles:
 def open_encoder(folder: Folder[Any]) -> Encoder:
     encoder = Encoder(folder.read_json(_RECORD_FILE, EncoderRecord), _CheckedFiles(folder))
     keys = [] if encoder.hash_size else [f"keys-{index}.npy" for index in encoder.vocabularies.values()]
-    for name in (*keys, *encoder.attachments):
+    for name in (*keys, *encoder.attachments, *encoder.archive):
         folder.check(f"{_FOLDER}/{name}", _CHECKED_ON_OPENING)
     return encoder
 
@@ -98,9 +98,9 @@ def unfinished_encoder(parent: Path) -> Encoder:
     return Encoder(record, _UncheckedFiles(parent))
 
 
-def save_encoder(encoder: Encoder, parent: Path) -> None:
+def save_encoder(encoder: Encoder, parent: Path, with_archive: bool = True) -> None:
     for name, index in () if encoder.hash_size else encoder.vocabularies.items():
         save_vocabulary(parent, index, encoder.keys(name), encoder.counts(name))
-    for name in encoder.attachments:
+    for name in encoder.attachments + (encoder.archive if with_archive else []):
         copy_file(encoder, name, parent)
     complete_encoder(parent, encoder.record)

@@ -1,0 +1,75 @@
+"""The roles under --extend: the earlier dataset's, and those of the columns that the flags add."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.options.data import PreprocessOptions
+from dlrm_pipeline.preprocessing.roles.choice import Roles
+from dlrm_pipeline.preprocessing.roles.flags import Flag
+from dlrm_pipeline.preprocessing.roles.values import Guess
+from dlrm_pipeline.reading.binding import find_column
+from dlrm_pipeline.reading.source import Source
+from dlrm_pipeline.schema import INPUT_ROLES, Column, Schema
+
+ADDING_OPTIONS = ("dense", "categorical", "vector", "list", "text", "time", "history", "per", "missing", "schema")
+"""The options about roles that may go with --extend."""
+_EARLIER = "as before"
+
+
+class ExtendedRoles(Roles):
+    """A flag may repeat an earlier column's role, so that one command serves every day."""
+
+    def __init__(self, sources: Sequence[Source], options: PreprocessOptions, earlier: Schema) -> None:
+        self.earlier, self.earlier_names = earlier, [column.name for column in earlier.columns]
+        super().__init__(sources, options)
+        chosen = {self._earlier_name(column.name): column for column in self.schema.columns}
+        kept = [self._checked(old, chosen.pop(old.name, old)) for old in earlier.columns]
+        added = [self._checked(Column(name, "ignore"), new) for name, new in chosen.items() if new.role != "ignore"]
+        self.schema = Schema((*kept, *added))
+
+    def table(self) -> str:
+        added = [column for column in self.schema.inputs if column not in self.earlier.columns]
+        lines = [f"Adding {column.name} with the role {column.role}." for column in added]
+        return "\n".join([f"The columns and ids are those of {self.options.extend}, extended.", *lines])
+
+    def _earlier_name(self, name: str) -> str:
+        index = find_column(name, self.earlier_names)
+        return name if index is None else self.earlier_names[index]
+
+    def _checked(self, old: Column, new: Column) -> Column:
+        new = dataclasses.replace(new, name=old.name)
+        if new == old or (old.role == "ignore" and new.role in INPUT_ROLES):
+            return new
+        raise PipelineError(
+            f"--extend can add inputs, and keeps the other columns of {self.options.extend}. Column {old.name} was "
+            f"{_describe(old)}, and would be {_describe(new)}. Leave it as it was, or preprocess without --extend."
+        )
+
+    def _take_known_roles(self) -> None:
+        if self.options.schema:
+            super()._take_known_roles()
+            return
+        for name in self.first.columns:
+            self._assign(Guess(Column(name, "ignore"), _EARLIER))
+        for column in self.earlier.columns:
+            index = find_column(column.name, self.first.columns)
+            name = column.name if index is None else self.first.columns[index]
+            self.markers.setdefault(name, [])
+            self._assign(Guess(dataclasses.replace(column, name=name), _EARLIER))
+
+    def _flagged(self, flag: Flag, reason: str) -> Guess:
+        if (known := self.chosen.get(flag.name)) and known.reason == _EARLIER and not flag.form:
+            column = known.column
+            if (column.role, column.max_length) == (flag.role, flag.max_length):
+                return known
+        return super()._flagged(flag, reason)
+
+    def _choose_outcomes(self) -> None:
+        if self.options.schema:
+            super()._choose_outcomes()
+
+
+def _describe(column: Column) -> str:
+    settings = ", ".join(f"{key} {value!r}" for key, value in column.settings().items())
+    return f"{column.role} ({settings})" if settings else column.role
