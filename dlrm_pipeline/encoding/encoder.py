@@ -7,13 +7,16 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from dlrm_pipeline.base.arrays import map_array
 from dlrm_pipeline.errors import PipelineError, suggestion
 from dlrm_pipeline.schema import FIRST_ID, Schema
+
+if TYPE_CHECKING:
+    from dlrm_pipeline.encoding.histories import SavedHistories
 
 _VOCABULARY_FILE = re.compile(r"(keys|counts)-\d+\.npy")
 _ARCHIVED_FILE = re.compile(r"(candidates|seen|text)-.*")
@@ -122,9 +125,16 @@ class Encoder:
         }
         return [lookups[feature.vocabulary] for feature in self.schema.features]
 
+    @cached_property
+    def histories(self) -> "SavedHistories":
+        """Each user's latest items, for the histories that are built with --per."""
+        from dlrm_pipeline.encoding.histories import SavedHistories
+
+        return SavedHistories(self.schema, self.array)
+
     def load(self) -> None:
         """Read the vocabularies now, so that the folder is no longer needed."""
-        _ = self._lookups
+        _ = self._lookups, self.histories
 
     def ids(self, keys: np.ndarray) -> np.ndarray:
         """uint64 keys [S, rows] to int32 ids [rows, S]."""
