@@ -14,6 +14,7 @@ from dlrm_pipeline.storage.encoder_files import ENCODER_FILES
 from dlrm_pipeline.storage.folder import FolderFormat, Json
 
 METRICS_FILE, HISTORY_FILE, SCORES_FILE, REPORT_FILE = "metrics.json", "history.json", "scores.npy", "report.html"
+IMPORTANCE_FILE, BACKGROUND_FILE = "importance.json", "background.npz"
 TENSORBOARD_FOLDER = "tensorboard"
 STATISTICS_FILE, SEARCH_FOLDER = "statistics.safetensors", ".search-"
 SNAPSHOT = r"(step-\d{9,}(-unvalidated)?|member-\d+)"
@@ -132,8 +133,8 @@ RUN = FolderFormat(
     version=2,
     record_type=RunRecord,
     file_names=re.compile(
-        rf"{ENCODER_FILES}|{SNAPSHOT_FILES.pattern}|(metrics|history|profile)\.json|scores\.npy|report\.html"
-        r"|statistics\.safetensors|tensorboard/events\.out\.tfevents\.[^/]+"
+        rf"{ENCODER_FILES}|{SNAPSHOT_FILES.pattern}|(metrics|history|profile|importance)\.json|scores\.npy|report\.html"
+        r"|background\.npz|statistics\.safetensors|tensorboard/events\.out\.tfevents\.[^/]+"
     ),
     remedy="Name a folder that train wrote.",
     migrate=_migrate,
