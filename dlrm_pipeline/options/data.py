@@ -204,6 +204,14 @@ class PreprocessOptions(ReadOptions):
     extend: str | None = option(
         None, "keep the columns and ids of this dataset or run, and add new values", "earlier work", metavar="DATA"
     )
+    forget_after: int | None = option(
+        None,
+        "with --extend, free the ids of values that no training row had in this many extensions",
+        "earlier work",
+        metavar="DAYS",
+        least=1,
+        tags=(RECORDED_IF_SET,),
+    )
     max_ind_range: int | None = option(
         None,
         "for .npz files of facebookresearch/dlrm: the --max-ind-range that made them, or 0 for none. "

@@ -176,6 +176,10 @@ def _complete_options(options: PreprocessOptions, earlier: Encoder | None) -> Pr
         raise PipelineError("--hash-size keeps no vocabulary, so --min-count would do nothing. Keep one of the two.")
     if options.cluster and options.threads:
         raise PipelineError("A cluster's workers set their own threads. Leave out --threads.")
+    if options.forget_after and not earlier:
+        raise PipelineError("--forget-after counts extensions. Add --extend, or leave it out.")
+    if options.forget_after and earlier and earlier.hash_size:
+        raise PipelineError("Hashed columns keep no ids for --forget-after to free. Leave it out.")
     if earlier is None:
         return options
     clashing = options.changed_flags(*options_of(options, ROLE))

@@ -52,7 +52,7 @@ class Finding:
     """Something that the review of a dataset warns of."""
 
     kind: str
-    """`leak`, `role`, `few values kept`, `constant`, `duplicate`, `unseen`, `click rate` or `total row`."""
+    """`leak`, `role`, `few values kept`, `constant`, `duplicate`, `unseen`, `click rate`, `total row` or `drift`."""
     columns: tuple[str, ...]
     message: str
 

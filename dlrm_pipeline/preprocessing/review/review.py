@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from dlrm_pipeline.base.arrays import map_array
+from dlrm_pipeline.encoding.drift import number_ranges
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.options.data import USUAL_MIN_COUNT
 from dlrm_pipeline.preprocessing.planning import Job
 from dlrm_pipeline.preprocessing.review.columns import find_few_values_kept, find_redundant
+from dlrm_pipeline.preprocessing.review.extension import find_changes
 from dlrm_pipeline.preprocessing.review.leaks import find_leaks, find_restated_amounts
 from dlrm_pipeline.preprocessing.review.outcomes import describe_outcomes, find_constant_outcomes, outcome_values
 from dlrm_pipeline.preprocessing.review.reports import find_restated_clicks, find_total_row
@@ -21,7 +23,7 @@ from dlrm_pipeline.storage.dataset import Finding, Manifest, weight_totals
 from dlrm_pipeline.storage.encoder_files import complete_encoder, unfinished_encoder
 from dlrm_pipeline.storage.stored_split import Split
 
-_MIN_ROWS = 30
+_MIN_ROWS, _RANGE_ROWS = 30, 5_000
 
 
 def review(job: Job, manifest: Manifest, folder: Path) -> Manifest:
@@ -39,7 +41,7 @@ def review(job: Job, manifest: Manifest, folder: Path) -> Manifest:
         totals = {name: weight_totals(split.arrays) for name, split in splits.items()}
         manifest = dataclasses.replace(manifest, weight_totals=totals)
     manifest = dataclasses.replace(manifest, outcomes=describe_outcomes(job.schema, splits))
-    encoder = _complete_encoder(job, manifest, folder)
+    encoder = _complete_encoder(job, manifest, folder, splits["train"])
     found = _findings(job, manifest, encoder, splits) if splits["train"].rows >= _MIN_ROWS else []
     return dataclasses.replace(
         manifest, findings=tuple(sorted([*job.doubts, *found], key=lambda one: one.kind != "leak"))
@@ -63,6 +65,8 @@ def _findings(job: Job, manifest: Manifest, encoder: Encoder, splits: dict[str, 
     findings += find_redundant(schema, train, samples[0], {name for finding in findings for name in finding.columns})
     for name, given in (("val", job.val), ("test", job.test)):
         findings += find_shifts(name, splits[name], manifest, encoder, job.options, bool(given))
+    if job.earlier:
+        findings += find_changes(train, encoder, job.earlier, str(job.options.extend))
     return findings
 
 
@@ -88,7 +92,7 @@ def _leaks(job: Job, manifest: Manifest, train: Split, index: int) -> tuple[list
     )
 
 
-def _complete_encoder(job: Job, manifest: Manifest, folder: Path) -> Encoder:
+def _complete_encoder(job: Job, manifest: Manifest, folder: Path, train: Split) -> Encoder:
     schema, encoder = job.schema, unfinished_encoder(folder)
     first_parts = {name: name for name in (*schema.scalars, *(feature.name for feature in schema.features))}
     first_parts |= {vector.name: schema.dense[vector.start] for vector in schema.vectors}
@@ -97,6 +101,7 @@ def _complete_encoder(job: Job, manifest: Manifest, folder: Path) -> Encoder:
         composed_accents=job.composes_accents,
         filled_shares={name: 1 - manifest.columns[part].missing for name, part in first_parts.items()},
         unseen_shares={one.name: _unseen_share(encoder, one.name) for one in schema.features if not encoder.hash_size},
+        number_ranges=number_ranges(schema, train.sample(_RANGE_ROWS, in_runs=True)["dense"]),
     )
     return complete_encoder(folder, record)
 
@@ -105,5 +110,6 @@ def _unseen_share(encoder: Encoder, feature: str) -> float:
     """The share of training values that would have no id if their own row were left out."""
     counts = encoder.counts(feature)
     kept, rare = counts[FIRST_ID:], int(counts[RARE_ID])
+    kept = kept[kept > 0]  # An id that --forget-after freed has no count.
     min_count = encoder.min_count or (int(kept.min(initial=USUAL_MIN_COUNT)) if rare else 1)
     return (rare + min_count * int(np.count_nonzero(kept == min_count))) / max(rare + int(kept.sum()), 1)
