@@ -22,6 +22,7 @@ from dlrm_pipeline.model.numeric import NumericInput
 from dlrm_pipeline.model.outputs import Outputs
 from dlrm_pipeline.model.projections import Projections
 from dlrm_pipeline.model.statistics.tables import ClickStatistics
+from dlrm_pipeline.model.widths import Widening
 from dlrm_pipeline.storage.dataset import Data, DataReference
 
 # A DLRM's body parts can be reached, and replaced, on the model itself.
@@ -110,6 +111,7 @@ class Network(ClickModel):
                 if isinstance(module, MLP):
                     module.initialize_as_reference()
             self.projections = Projections(architecture) if architecture.schema.vectors else None
+            self.widening = Widening(architecture) if recipe.narrow else None
         self.histories = Histories(architecture) if architecture.schema.histories else None
         self.outputs = Outputs(architecture.schema)
         self.statistics = statistics if recipe.click_statistics else None
@@ -143,6 +145,7 @@ class Network(ClickModel):
         computed += [self.projections(inputs["dense"])] if self.projections else []
         if lookup.pools:
             return computed, embeddings[0]
+        embeddings = self.widening(lookup.groups, embeddings) if self.widening else embeddings
         return computed, self.embeddings.combine(embeddings, inputs["sparse"]) if embeddings else None
 
     def bottom_input(self, inputs: Tensors) -> Tensor:

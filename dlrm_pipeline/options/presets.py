@@ -67,6 +67,8 @@ def resolve(preset: Recipe, given: Mapping[str, Any], rows: int, inherited: Mapp
     for kind, rate, penalty in OPTIMIZER_OPTIONS:
         if choices.get(kind, getattr(preset, kind)) != getattr(preset, kind):
             choices = {rate: _DEFAULT_RATES[choices[kind]], penalty: 0.0} | choices
+    if given.get("narrow") and given.get("mixed_widths"):
+        raise PipelineError("--narrow gives the widths that --mixed-widths would choose. Pass one of the two.")
     if "max_steps" in choices:
         choices = {"epochs": None} | choices
     if choices.get("numeric_buckets") == 0:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.options.base import option
 
 Sizes = tuple[int, ...]
@@ -158,6 +159,16 @@ class Recipe:
         tags=_SHAPE,
         needs=("--qr-above", lambda recipe: recipe.qr_above is not None),
     )
+    mixed_widths: bool = option(
+        False, "give larger tables narrower rows, which are projected to --embedding-dim", "large tables", tags=_SHAPE
+    )
+    narrow: tuple[str, ...] = option(
+        (),
+        "in place of --mixed-widths, the columns whose rows are --embedding-dim divided by N",
+        "large tables",
+        metavar="COL:N,..",
+        tags=_SHAPE,
+    )
 
     replica: int = option(
         0, "another random draw under the same --seed; trials and members each have one", "optimization", least=0
@@ -216,6 +227,16 @@ class Recipe:
     def stream_seed(self) -> int:
         """What seeds the weights, the order of rows and dropout."""
         return (self.seed + self.replica * 0x9E3779B97F4A7C15) % 2**63
+
+    @property
+    def width_divisors(self) -> dict[str, int]:
+        divisors = {}
+        for entry in self.narrow:
+            name, _, divisor = entry.rpartition(":")
+            if not (name and divisor.isdecimal() and int(divisor)):
+                raise PipelineError(f"--narrow takes columns with whole numbers above 0, as in user:4, not {entry!r}.")
+            divisors[name] = int(divisor)
+        return divisors
 
     def total_steps(self, rows: int) -> int:
         """The length of a run on this many training rows, unless it stops early."""

@@ -20,9 +20,7 @@ def as_flags(recipe: Recipe, names: list[str]) -> str:
     words = []
     for name in names:
         value = getattr(recipe, name)
-        text = (
-            ("," if name == "task_weights" else "-").join(map(str, value)) if isinstance(value, tuple) else str(value)
-        )
+        text = ("-" if name.endswith("_mlp") else ",").join(map(str, value)) if isinstance(value, tuple) else str(value)
         if value is not None and value is not False and reads_option(recipe, name) and not text.startswith(CUSTOM):
             words += [flag(name)] if value is True else [flag(name), shlex.quote(text)]
     return " ".join(words)
@@ -55,6 +53,8 @@ def repeating_flags(winner: Recipe, run: RunRecord) -> str:
     changed, fixed = changed_options(winner, run.recipe), run.search.fixed if run.search else ()
     inherited = options_of(Recipe, FIXED) if run.init_from else {}
     names = [name for name in options_of(Recipe) if name in (*fixed, *changed) and name not in inherited]
+    # --mixed-widths might choose other widths under the winner's --min-count.
+    names = ["narrow" if name == "mixed_widths" and winner.narrow else name for name in names]
     origin = f" --init-from {shlex.quote(run.init_from.path)} --members 1" if run.init_from else ""
     return f"--trials 1{origin} {as_flags(winner, names)}".strip()
 
