@@ -1,21 +1,34 @@
 """How much memory this process may still take, and how it gets it."""
 
+import os
 import resource
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
 
 
+class MemoryLimit(NamedTuple):
+    size: int
+    taken: int
+    """What this process has already used of it."""
+
+
 def free_host_memory() -> int:
     """The least that the system, the process's cgroup and its own limits allow."""
-    limits, used = [psutil.virtual_memory().available], psutil.Process().memory_info()
+    return max(min(limit.size - limit.taken for limit in memory_limits().values()), 0)
+
+
+def memory_limits() -> dict[str, MemoryLimit]:
+    """Processes of one machine that are under the same limit find it under the same name."""
+    limits, used = {"machine": MemoryLimit(psutil.virtual_memory().available, 0)}, psutil.Process().memory_info()
     for kind, taken in ((resource.RLIMIT_DATA, getattr(used, "data", 0)), (resource.RLIMIT_AS, used.vms)):
-        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            limits.append(limit - taken)
-    limits += [limit - (used.rss - getattr(used, "shared", 0)) for limit in _cgroup_limits()]
-    return max(int(min(limits)), 0)
+        if (size := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            limits[f"limit {kind} of process {os.getpid()}"] = MemoryLimit(size, taken)
+    anonymous = used.rss - getattr(used, "shared", 0)
+    return limits | {path: MemoryLimit(size, anonymous) for path, size in _cgroup_limits().items()}
 
 
 def reuse_large_buffers() -> None:
@@ -26,13 +39,14 @@ def reuse_large_buffers() -> None:
     np.empty(31 << 20, np.uint8)
 
 
-def _cgroup_limits() -> list[int]:
+def _cgroup_limits() -> dict[str, int]:
     """psutil reports the whole machine, even inside a container."""
-    limits, membership = [], Path("/proc/self/cgroup")
+    limits, membership = {}, Path("/proc/self/cgroup")
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controller, group = line.split(":", 2)
         for folder in (Path(group), *Path(group).parents) if controller in ("", "memory") else ():
             for name in ("memory.max", "memory.limit_in_bytes"):
+                path = f"/sys/fs/cgroup/{controller}{folder}/{name}"
                 with suppress(OSError, ValueError):
-                    limits.append(int(Path(f"/sys/fs/cgroup/{controller}{folder}/{name}").read_text()))
+                    limits[path] = int(Path(path).read_text())
     return limits

@@ -5,18 +5,21 @@ a few microseconds.
 """
 
 import itertools
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.loading import order
-from dlrm_pipeline.loading.collate import Tensors, cast_batch, split_batches, to_tensors
+from dlrm_pipeline.loading.collate import Tensors, cast_batch, split_batches, to_device, to_tensors
 from dlrm_pipeline.loading.dataset import ClickDataset, GatheredRows
 from dlrm_pipeline.loading.loader import EpochBatches, cycle, ignore_signals_in_worker, make_loader
 from dlrm_pipeline.loading.order import EpochOrder
+from dlrm_pipeline.loading.shares import LocalBatch, Share, epoch_shares, local_rows
 from dlrm_pipeline.loading.upload import rows_within, upload, upload_whole
 
 Feed = Generator[Tensors, None, None]
@@ -34,9 +37,22 @@ class Feeds:
     batch_size: int
     seed: int
     first_step: int = 0
+    rank: int = 0
+    ranks: int = 1
+
+    def example(self, device: torch.device) -> Tensors:
+        """A batch of the usual size, to try steps on."""
+        stored, rows = self.dataset.stored, min(self.batch_size, len(self.dataset))
+        if self.ranks == 1:
+            return to_device(to_tensors(stored.take(np.arange(rows)), FEED_IDS), device)
+        in_order = EpochOrder(rows, self.seed, 0, shuffle=False)
+        own, share = next(epoch_shares(self.dataset, in_order, rows, 0, self.rank, self.ranks))
+        return LocalBatch(to_device(to_tensors(stored.take(own), FEED_IDS), device), share)
 
     def fastest(self, device: torch.device, free_memory: int | None, workers: int = 0) -> Feed:
         """`free_memory` is that of a GPU which has its own."""
+        if self.ranks > 1:
+            return self.local_batches(device, workers)
         if device.type == "cpu":
             return self.on_host(workers)
         if free_memory is None or workers:
@@ -73,6 +89,24 @@ class Feeds:
                 )
                 yield from _regrouped((cast_batch(window, FEED_IDS) for window in shuffled), self.batch_size)
 
+    def local_batches(self, device: torch.device, workers: int = 0) -> Feed:
+        """One rank's share of each batch. It is gathered on the host, so no other row is read or sent to the device."""
+        shares: deque[Share] = deque()
+
+        def own_rows() -> Iterator[np.ndarray]:
+            for epoch, start in self._epochs(None):
+                first = start // self.batch_size
+                for rows, share in epoch_shares(self.dataset, epoch, self.batch_size, first, self.rank, self.ranks):
+                    shares.append(share)
+                    yield rows
+
+        gathered, most = self._gathered(own_rows(), workers), local_rows(self.batch_size, self.ranks)
+        if device.type == "cpu":
+            yield from (LocalBatch(to_tensors(arrays, FEED_IDS), shares.popleft()) for arrays in gathered)
+        else:
+            with closing(upload(([arrays] for arrays in gathered), self.dataset.stored, most, device)) as uploaded:
+                yield from (LocalBatch(cast_batch(batch, FEED_IDS), shares.popleft()) for batch in uploaded)
+
     @property
     def _chunk_rows(self) -> int:
         return max(rows_within(self.dataset.stored, _CHUNK_BYTES) // self.batch_size, 1) * self.batch_size
@@ -94,6 +128,9 @@ class Feeds:
         sampler = EpochBatches(self.dataset, self._chunk_rows, self.dataset.shuffles, self.seed)
         epoch, start = self._position
         sampler.seek(epoch * len(sampler) + start // self._chunk_rows)
+        return self._gathered(sampler, workers)
+
+    def _gathered(self, sampler: Iterable[np.ndarray], workers: int) -> Iterator[Arrays]:
         if not workers:
             return map(self.dataset.stored.take, cycle(sampler))
         loader = make_loader(

@@ -69,11 +69,28 @@ class EpochOrder:
         self, batch_size: int, first_batch: int = 0, read_ahead: Callable[[Ranges], None] | None = None
     ) -> Iterator[Any]:
         """The row numbers of each batch, from `first_batch` to the end of the epoch."""
+        return self._cut(self.window, batch_size, first_batch, read_ahead)
+
+    def unshuffled_positions(self, batch_size: int, first_batch: int = 0) -> Iterator[Any]:
+        """As `batches`, but for each row its position before the windows were shuffled. `rows_at` gives the row."""
+        return self._cut(lambda number: self.permutation(number) + number * WINDOW_ROWS, batch_size, first_batch)
+
+    def rows_at(self, unshuffled: np.ndarray) -> np.ndarray:
+        blocks, offsets = np.divmod(unshuffled + self._gap * (unshuffled >= self._gap_start), BLOCK_ROWS)
+        return np.asarray(self._blocks[blocks] * BLOCK_ROWS + offsets)
+
+    def _cut(
+        self,
+        window: Callable[[int], Any],
+        batch_size: int,
+        first_batch: int,
+        read_ahead: Callable[[Ranges], None] | None = None,
+    ) -> Iterator[Any]:
         pending, offset = None, first_batch * batch_size % WINDOW_ROWS
         for number in self.windows(first_batch * batch_size):
             if read_ahead and self.rows > WINDOW_ROWS:
                 read_ahead(sorted(self.runs(number) if pending is None else []) + sorted(self.runs(number + 1)))
-            pending = self.window(number)[offset:] if pending is None else self._join([pending, self.window(number)])
+            pending = window(number)[offset:] if pending is None else self._join([pending, window(number)])
             whole = len(pending) // batch_size * batch_size
             for start in range(0, whole, batch_size):
                 yield pending[start : start + batch_size]

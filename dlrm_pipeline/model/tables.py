@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,7 +17,15 @@ from dlrm_pipeline.model.uniform import fill_uniform
 class Place(NamedTuple):
     on_host: bool = False
     owner: int | None = None
-    """The one rank that holds the table, or None where every rank does."""
+    """The one rank that holds the table, or None."""
+    is_split: bool = False
+    """Whether each of N ranks holds every Nth row. Ids are numbered by frequency, so this evens out their work."""
+    is_mapped: bool = False
+    """Whether the rows stay in their file, for scoring."""
+
+    @property
+    def is_replicated(self) -> bool:
+        return self.owner is None and not self.is_split
 
 
 @dataclass(frozen=True)
@@ -25,58 +35,80 @@ class Placement:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     places: Mapping[Table, Place] = field(default_factory=dict)
     rank: int = 0
+    ranks: int = 1
 
     def of(self, table: Table) -> Place:
         return self.places.get(table, Place())
 
 
 class TableGroup(nn.Module):
-    """The tables of one place, end to end in `weight`. On a rank that is not their owner, `weight` is empty."""
+    """Tables of one place and one width: the rows that this rank holds of each, end to end in `weight`."""
 
     slots: Tensor
     offsets: Tensor
 
-    def __init__(self, tables: list[Table], width: int, place: Place, placement: Placement) -> None:
+    def __init__(self, tables: list[Table], placement: Placement) -> None:
         super().__init__()
-        self.tables, self.place, self.is_local = tables, place, place.owner in (None, placement.rank)
-        starts = [0, *torch.tensor([table.rows for table in tables]).cumsum(0).tolist()]
-        self.spans = {table: slice(start, start + table.rows) for table, start in zip(tables, starts, strict=False)}
-        device = torch.device("cpu") if place.on_host else placement.device
-        self.weight = nn.Parameter(_allocate(starts[-1] if self.is_local else 0, width, device))
-        offset_of = {slot: self.spans[table].start for table in tables for slot in table.slots}
-        self.slot_list = sorted(offset_of)  # The slots of a table that a history shares lie among other tables'.
-        offsets = [offset_of[slot] for slot in self.slot_list]
-        for name, values in (("slots", self.slot_list), ("offsets", offsets)):
+        self.tables, self.width, self.place = tables, tables[0].width, placement.of(tables[0])
+        self.is_local = self.place.owner in (None, placement.rank)
+        self._first, self._step = (placement.rank, placement.ranks) if self.place.is_split else (0, 1)
+        # A split table has the same span on every rank, so on some it ends with an unused row.
+        starts = [0, *accumulate(-(-table.rows // self._step) for table in tables)]
+        self.spans = {table: slice(*starts[number : number + 2]) for number, table in enumerate(tables)}
+        device = torch.device("cpu") if self.place.on_host else placement.device
+        rows = starts[-1] if self.is_local and not self.place.is_mapped else 0
+        self.weight = nn.Parameter(_allocate(rows, self.width, device))
+        # The slots of a table that a history shares lie among those of other tables.
+        offsets = dict(sorted((slot, self.spans[table].start) for table in tables for slot in table.slots))
+        self.slot_list = list(offsets)
+        for name, values in (("slots", self.slot_list), ("offsets", list(offsets.values()))):
             self.register_buffer(name, torch.tensor(values, device=placement.device), persistent=False)
 
+    def own_slots(self, indices: Tensor) -> Tensor:
+        """The model's table indices [B, slots] to [B, own slots]."""
+        return indices if len(self.slot_list) == indices.shape[1] else indices.index_select(1, self.slots)
+
     def rows(self, indices: Tensor) -> Tensor:
-        """The model's table indices [B, slots] to rows of `weight` [B, own slots], on its device."""
-        in_group = indices if len(self.slot_list) == indices.shape[1] else indices.index_select(1, self.slots)
-        return (in_group + self.offsets).to(self.weight.device)
+        """The model's table indices to rows of `weight` [B, own slots], on its device. The tables must be whole."""
+        return self.rows_of_own_slots(self.own_slots(indices))
+
+    def rows_of_own_slots(self, indices: Tensor) -> Tensor:
+        return (indices + self.offsets).to(self.weight.device)
 
     def forward(self, indices: Tensor) -> Tensor:
         return nn.functional.embedding(self.rows(indices), self.weight).to(indices.device)
 
+    def held(self, whole: np.ndarray) -> np.ndarray:
+        """Of an array with an entry for each row of a table, the entries of the rows that this rank holds."""
+        return whole[self._first :: self._step]
+
+    def local_part(self, table: Table, tensor: Tensor) -> Tensor:
+        """The held rows of a table, as a view of `weight` or of its optimizer's state."""
+        return tensor[self.spans[table]][: len(range(self._first, table.rows, self._step))]
+
+    def local_rows(self, table: Table, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For some rows of a table: whether this rank holds each, and where in `weight` those are that it does."""
+        is_held = (rows % self._step == self._first) & self.is_local
+        return is_held, rows[is_held] // self._step + self.spans[table].start
+
     def fill_uniform(self, table: Table, low: float, high: float, seed: str) -> None:
         """Give a table's rows random values that do not depend on where they live."""
-        fill_uniform(self.weight[self.spans[table]], low, high, seed)
+        fill_uniform(self.weight[self.spans[table]], low, high, seed, self._first, self._step)
 
 
 def group_tables(tables: Sequence[Table], width: int, placement: Placement) -> list[TableGroup]:
-    """One group for each place, in the same order on every rank."""
-    places = sorted(
-        {placement.of(table) for table in tables},
-        key=lambda place: (place.on_host, place.owner is not None, place.owner),
-    )
-    return [
-        TableGroup([table for table in tables if placement.of(table) == place], width, place, placement)
-        for place in places
-    ]
+    """One group for each place and width, in the same order on every rank. A mapped table is alone in its group."""
+    groups: dict[tuple[int, ...], list[Table]] = {}
+    for number, table in enumerate(tables):
+        on_host, owner, is_split, is_mapped = placement.of(table)
+        key = on_host, -1 if owner is None else owner, is_split, number if is_mapped else -1, -table.width
+        groups.setdefault(key, []).append(table)
+    return [TableGroup(groups[key], placement) for key in sorted(groups)]
 
 
 def _allocate(rows: int, width: int, device: torch.device) -> Tensor:
     if device.type != "cpu":
-        return torch.empty(rows, width, device=device)
+        return torch.zeros(rows, width, device=device)
     return torch.from_numpy(aligned_zeros(rows, width))
 
 
@@ -92,7 +124,7 @@ class Lookup:
         self.groups = groups
 
     def __call__(self, indices: Tensor) -> list[Tensor]:
-        """For a batch's table indices, each group's embeddings [local rows, own slots, D]."""
+        """For a batch's table indices, each group's embeddings [B, own slots, its width]."""
         return [group(indices) for group in self.groups]
 
     def local_slice(self, tensor: Tensor) -> Tensor:

@@ -1,19 +1,23 @@
 """Weights in a snapshot folder: one file for the dense layers, and one for each table."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from dlrm_pipeline.base.arrays import Arrays
+from dlrm_pipeline.base.memory import free_host_memory
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.model.architecture import Table
-from dlrm_pipeline.model.embeddings import TableGroup
+from dlrm_pipeline.model import table_files
+from dlrm_pipeline.model.architecture import Architecture, Table
 from dlrm_pipeline.model.network import Network, current_name
+from dlrm_pipeline.model.tables import TableGroup
 from dlrm_pipeline.options.recipe import CUSTOM
 from dlrm_pipeline.schema import FIRST_ID, RARE_ID
 from dlrm_pipeline.storage.run import Snapshot
@@ -21,7 +25,7 @@ from dlrm_pipeline.storage.run import Snapshot
 TableState = Callable[[TableGroup], Mapping[str, Tensor]]
 """An optimizer's tensors for a group, each with an entry for every row."""
 _DENSE_FILE = "dense.safetensors"
-_CHUNK_ROWS = 1 << 18
+_CHUNK_BYTES = 8 << 20
 _FACTORS = ("quotient", "remainder")
 
 
@@ -29,9 +33,9 @@ def _no_state(_: TableGroup) -> dict[str, Tensor]:
     return {}
 
 
-def _table_file(model: Network, table: Table) -> str:
+def table_file(architecture: Architecture, table: Table) -> str:
     # Column names are the user's text, so they stand inside the file and not in its name.
-    return f"table-{model.architecture.tables.index(table)}.safetensors"
+    return f"table-{architecture.tables.index(table)}.safetensors"
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -48,57 +52,58 @@ def save_dense(folder: Path, model: Network) -> list[str]:
     return [_DENSE_FILE]
 
 
+def table_tensors(table: Table, group: TableGroup, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A table's span of the weight and of the optimizer's state, under their names in its file."""
+    tensors = {"weight": group.weight.detach(), **state}
+    return {f"{table.name}/{name}": value[group.spans[table]] for name, value in tensors.items()}
+
+
 def save_tables(folder: Path, model: Network, state: TableState = _no_state, replicated_too: bool = True) -> list[str]:
+    """Those that this rank holds whole."""
     names = []
     for table, group in model.embeddings.local_tables():
-        if replicated_too or group.place.owner is not None:
-            tensors = {"weight": group.weight, **state(group)}
-            names.append(_table_file(model, table))
-            parts = {f"{table.name}/{name}": value[group.spans[table]] for name, value in tensors.items()}
-            save_tensors(folder / names[-1], parts)
+        if group.place.owner is not None or (replicated_too and group.place.is_replicated):
+            names.append(table_file(model.architecture, table))
+            save_tensors(folder / names[-1], table_tensors(table, group, state(group)))
     return names
-
-
-@contextmanager
-def _opened(snapshot: Snapshot, name: str) -> Iterator[Any]:
-    # torch opens the file a second time to map it, and reports a failure as a RuntimeError.
-    errors = (SafetensorError, RuntimeError)
-    with snapshot.folder.reading(f"{snapshot.name}/{name}", errors) as path, safe_open(path, "pt") as file:
-        yield file
 
 
 def read_tensors(snapshot: Snapshot, name: str) -> dict[str, Tensor]:
     """A small file's tensors, under the names that today's model gives them."""
-    with _opened(snapshot, name) as file:
+    # torch opens the file a second time to map it, and reports a failure as a RuntimeError.
+    errors = (SafetensorError, RuntimeError)
+    with snapshot.folder.reading(f"{snapshot.name}/{name}", errors) as path, safe_open(path, "pt") as file:
         tensors = {current_name(key): file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
         if any(tensor.isnan().any() for tensor in tensors.values()):
             raise ValueError("it holds NaN")
         return tensors
 
 
-@torch.no_grad()
+@contextmanager
+def mapped_table(
+    snapshot: Snapshot, architecture: Architecture, table: Table, writable: bool = False
+) -> Iterator[Arrays]:
+    """A saved table's `weight` and optimizer state. Within the block, a failure to use them is reported as damage."""
+    errors = (SafetensorError, RuntimeError, KeyError)
+    with snapshot.folder.reading(f"{snapshot.name}/{table_file(architecture, table)}", errors) as path:
+        arrays = table_files.map_tensors(path, writable)
+        yield {name.removeprefix(f"{table.name}/"): array for name, array in arrays.items()}
+
+
+def split_tables(snapshot: Snapshot, architecture: Architecture) -> list[Table]:
+    """Those that were split by rows when the snapshot was saved."""
+    folder = snapshot.folder.path / snapshot.name
+    return [table for table in architecture.tables if table_files.was_split(folder / table_file(architecture, table))]
+
+
 def load_weights(snapshot: Snapshot, model: Network, state: TableState = _no_state) -> None:
     """Fill the model, and whatever optimizer state the snapshot has. Tables may be larger than those saved."""
-    _load_dense(snapshot, model)
-    saved_rows = {}
-    for table, group in model.embeddings.local_tables():
-        with _opened(snapshot, _table_file(model, table)) as file:
-            saved_rows[table] = _copy_rows(group.weight[group.spans[table]], file.get_slice(f"{table.name}/weight"))
-            for name, value in state(group).items():
-                if f"{table.name}/{name}" in file.keys():  # noqa: SIM118
-                    _copy_rows(value[group.spans[table]], file.get_slice(f"{table.name}/{name}"))
-    for table, group in model.embeddings.local_tables():
-        weight = group.weight[group.spans[table]]
-        if saved_rows[table] < table.rows:
-            weight[saved_rows[table] :] = _rare_row(snapshot, model, table, weight)
-        if table.kind == "ids" and snapshot.recipe.min_count > 1:
-            # An extended vocabulary has rows for ids that were too rare to use them, and now may not be.
-            was_rare = torch.from_numpy(snapshot.encoder.counts(table.name)[: table.rows] < snapshot.recipe.min_count)
-            was_rare[:FIRST_ID] = False
-            weight[: len(was_rare)][was_rare.to(weight.device)] = weight[RARE_ID].clone()
+    load_dense(snapshot, model)
+    load_tables(snapshot, model, state)
 
 
-def _load_dense(snapshot: Snapshot, model: Network) -> None:
+@torch.no_grad()
+def load_dense(snapshot: Snapshot, model: Network) -> None:
     saved, wanted = read_tensors(snapshot, _DENSE_FILE), model.dense_state()
     for name in sorted(saved.keys() | wanted.keys()):
         if name not in saved or name not in wanted or saved[name].shape != wanted[name].shape:
@@ -108,25 +113,62 @@ def _load_dense(snapshot: Snapshot, model: Network) -> None:
         wanted[name].copy_(saved[name])
 
 
-def _copy_rows(target: Tensor, source: Any) -> int:
-    rows = min(len(target), source.get_shape()[0])
-    for start in range(0, rows, _CHUNK_ROWS):
-        stop = min(start + _CHUNK_ROWS, rows)
-        if not (values := source[start:stop]).isfinite().all():
+@torch.no_grad()
+def load_tables(snapshot: Snapshot, model: Network, state: TableState = _no_state) -> None:
+    """Each rank copies the rows that it holds, however the tables were placed when they were saved."""
+    for table, group in model.embeddings.local_tables():
+        if group.place.is_mapped:
+            _map_weight(snapshot, model.architecture, table, group)
+            continue
+        with mapped_table(snapshot, model.architecture, table) as saved:
+            for name, tensor in {"weight": group.weight, **state(group)}.items():
+                if name in saved or name == "weight":
+                    _copy_rows(group.local_part(table, tensor), group.held(saved[name]))
+            as_rare = group.held(_starts_as_rare(snapshot, table, len(saved["weight"])))
+            if as_rare.any():
+                weight = group.local_part(table, group.weight)
+                rare = _rare_row(snapshot, model.architecture, table, saved["weight"])
+                weight[torch.from_numpy(as_rare).to(weight.device)] = torch.from_numpy(rare).to(weight.device)
+
+
+def _copy_rows(target: Tensor, source: np.ndarray) -> None:
+    rows, size = min(len(target), len(source)), max(_CHUNK_BYTES // (source[:1].nbytes or 1), 1)
+    for start in range(0, rows, size):
+        if not np.isfinite(values := source[start : min(start + size, rows)].copy()).all():
             raise ValueError("it holds values that are not finite")
-        target[start:stop] = values
-    return int(rows)
+        target[start : start + len(values)] = torch.from_numpy(values)
 
 
-def _rare_row(snapshot: Snapshot, model: Network, table: Table, weight: Tensor) -> Tensor:
-    """The row for ids that the saved model lacks. It read them as rare, so they start with the rare id's vector."""
+def _map_weight(snapshot: Snapshot, architecture: Architecture, table: Table, group: TableGroup) -> None:
+    """The table can be changed, as a user's own training would, only if there is the memory to copy it."""
+    writable = 4 * table.rows * table.width < free_host_memory() // 4
+    with mapped_table(snapshot, architecture, table, writable) as saved:
+        if saved["weight"].shape != (table.rows, table.width):
+            raise ValueError("it and run.json disagree on its shape")
+        with warnings.catch_warnings(action="ignore"):  # torch warns of any array that is read-only.
+            group.weight = torch.nn.Parameter(torch.from_numpy(saved["weight"]), requires_grad=writable)
+
+
+def _starts_as_rare(snapshot: Snapshot, table: Table, saved_rows: int) -> np.ndarray:
+    """For each row of the table, whether the saved model read its ids as rare."""
+    as_rare = np.ones(table.rows, bool)
+    as_rare[:saved_rows] = False
+    if table.kind == "ids" and snapshot.recipe.min_count > 1:
+        # An extended vocabulary has rows for ids that were too rare to use them, and now may not be.
+        counts = snapshot.encoder.counts(table.name)[: table.rows]
+        as_rare[FIRST_ID : len(counts)] |= counts[FIRST_ID:] < snapshot.recipe.min_count
+    return as_rare
+
+
+def _rare_row(snapshot: Snapshot, architecture: Architecture, table: Table, saved: np.ndarray) -> np.ndarray:
+    """The row that gives the rare id's vector. It comes from the files, since another rank may hold it."""
     if table.kind != "quotient":
-        return weight[RARE_ID].clone()
+        return np.array(saved[RARE_ID])
     # The ids of one quotient row have different remainders, so they cannot all get that vector. This row is the
-    # least-squares fit. The remainders are read from their file, since another rank may hold them.
-    quotients, remainders = ([other for other in model.architecture.tables if other.kind == kind] for kind in _FACTORS)
+    # least-squares fit.
+    quotients, remainders = ([other for other in architecture.tables if other.kind == kind] for kind in _FACTORS)
     partner = remainders[quotients.index(table)]
-    with _opened(snapshot, _table_file(model, partner)) as file:
-        factors = file.get_tensor(f"{partner.name}/weight").to(weight.device)
-    rare = weight[RARE_ID // partner.rows] * factors[RARE_ID % partner.rows]
-    return rare * factors.sum(0) / factors.square().sum(0).clamp(min=1e-12)
+    with mapped_table(snapshot, architecture, partner) as remainder:
+        factors = remainder["weight"]
+    rare = saved[RARE_ID // partner.rows] * factors[RARE_ID % partner.rows]
+    return np.asarray(rare * factors.sum(0) / np.square(factors).sum(0).clip(min=1e-12))

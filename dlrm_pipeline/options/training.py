@@ -64,6 +64,13 @@ class TrainOptions(ModelOptions):
         least=0,
         metavar="ROWS",
     )
+    split_rows_above: int | None = option(
+        None,
+        "under torchrun, spread the rows of a larger table over all ranks (default: those that do not fit one rank)",
+        "large tables",
+        least=0,
+        metavar="ROWS",
+    )
 
     checkpoint_every: int | None = option(
         None, "steps between checkpoints (default: every 10 minutes)", "resources", least=1, metavar="STEPS"

@@ -9,6 +9,7 @@ from dlrm_pipeline.model import weights
 from dlrm_pipeline.storage.run import RunFolder, Snapshot, snapshot_name
 from dlrm_pipeline.storage.run_records import HISTORY_FILE
 from dlrm_pipeline.storage.writing import Files, record_files
+from dlrm_pipeline.training.distributed.saving import save_interleaved
 from dlrm_pipeline.training.state import TrainingState
 from dlrm_pipeline.training.step import Step
 
@@ -22,7 +23,8 @@ def save(run: RunFolder, step: Step, state: TrainingState, validation_pending: b
         return
     try:
         world.run_on_leader(lambda: (run.path / name).mkdir(exist_ok=True))
-        written = world.all_gather_object(world.run_on_all_ranks(lambda: _write(run.path / name, step, state)))
+        split = _write_split_tables(run.path / name, step)
+        written = world.all_gather_object(world.run_on_all_ranks(lambda: _write(run.path / name, step, state, split)))
     except OSError:
         if world.is_leader:
             run.remove_stale_snapshots()
@@ -38,8 +40,19 @@ def save(run: RunFolder, step: Step, state: TrainingState, validation_pending: b
         run.reload()
 
 
-def _write(path: Path, step: Step, state: TrainingState) -> Files:
-    """This rank's part of a snapshot."""
+def _write_split_tables(path: Path, step: Step) -> list[str]:
+    """All ranks take part in each. Returns the names of the files."""
+    names = []
+    for table, group in step.model.embeddings.local_tables():
+        if group.place.is_split:
+            names.append(weights.table_file(step.model.architecture, table))
+            local = weights.table_tensors(table, group, step.tables[group].state)
+            save_interleaved(path / names[-1], local, table.rows, step.world)
+    return names
+
+
+def _write(path: Path, step: Step, state: TrainingState, split_tables: list[str]) -> Files:
+    """This rank's part of a snapshot. The first rank also answers for the files of the split tables."""
     names = weights.save_tables(path, step.model, lambda group: step.tables[group].state, step.world.is_leader)
     if step.world.is_leader:
         tensors = {name: value.clone() for name, value in step.dense_optimizer_state().items()}
@@ -48,7 +61,7 @@ def _write(path: Path, step: Step, state: TrainingState) -> Files:
             tensors["cuda_generator"] = torch.cuda.get_rng_state(step.world.device)
         weights.save_tensors(path / _OPTIMIZER_FILE, tensors)
         files.write_json(path / _STATE_FILE, records.to_json(state))
-        names += [*weights.save_dense(path, step.model), _OPTIMIZER_FILE, _STATE_FILE]
+        names += [*split_tables, *weights.save_dense(path, step.model), _OPTIMIZER_FILE, _STATE_FILE]
     return record_files(path.parent, [f"{path.name}/{name}" for name in names])
 
 

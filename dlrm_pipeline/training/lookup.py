@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from dlrm_pipeline.model.embeddings import Lookup, TableGroup
+from dlrm_pipeline.model.tables import Lookup, TableGroup
 
 RowGradients = dict[TableGroup, tuple[Tensor, Tensor]]
 """For each group: rows [B, S], which may repeat, and their gradients [B, S, D], which need not be contiguous."""
@@ -43,10 +43,12 @@ class SparseLookup(Lookup):
 
     def route_gradients(self, gradients: Sequence[Tensor]) -> RowGradients:
         """From the gradients of `embeddings` to those of the rows that this process holds."""
-        return self.by_row(dict(zip(self.groups, gradients, strict=True)))
+        return {group: self.with_rows(group, gradient) for group, gradient in zip(self.groups, gradients, strict=True)}
 
-    def by_row(self, gradients: dict[TableGroup, Tensor]) -> RowGradients:
-        return {
-            group: (rows, gradients[group].reshape(*rows.shape, -1).to(group.weight.device))
-            for group, rows in self.rows.items()
-        }
+    def with_rows(self, group: TableGroup, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        rows = self.rows[group]
+        return rows, gradient.reshape(*rows.shape, -1).to(group.weight.device)
+
+    def updated_rows(self, indices: Tensor) -> dict[TableGroup, Tensor]:
+        """The rows of each local group that a step on these table indices may change."""
+        return {group: group.rows(indices) for group in self.groups}

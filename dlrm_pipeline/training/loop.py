@@ -144,7 +144,6 @@ class Loop:
             if any(self.world.all_gather_object(bool(self._signals) and time.monotonic() >= deadline)):
                 raise _ValidationAbandoned
 
-        self.step.average_batch_norms()
         state, (metrics, scores) = self.state, self.score_split("val", abandon_if_stopped)
         epoch, train_loss = self.schedule.rows_after(state.step) / self.schedule.rows, state.loss_sum / state.loss_steps
         loss, first_outcome = self.objective.loss(metrics), map(metrics.get, ("auc", "logloss", "rmse"))

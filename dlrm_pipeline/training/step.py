@@ -1,4 +1,7 @@
-"""One training step. Its shapes are fixed and it reads nothing back to the host, so a CUDA graph can hold it."""
+"""One training step. Its shapes are fixed and it reads nothing back to the host, so a CUDA graph can hold it.
+
+The one exception is the lookup of a table that is split over ranks.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -11,12 +14,14 @@ from torch import Tensor, nn
 
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.loading.collate import Tensors
+from dlrm_pipeline.loading.shares import LocalBatch
 from dlrm_pipeline.model import inference
-from dlrm_pipeline.model.embeddings import TableGroup
 from dlrm_pipeline.model.network import Network
-from dlrm_pipeline.options.recipe import Recipe
+from dlrm_pipeline.model.tables import TableGroup
+from dlrm_pipeline.options.recipe import CUSTOM, Recipe
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.training.distributed.lookup import ShardedLookup
+from dlrm_pipeline.training.distributed.whole_batch import AcrossWholeBatch
 from dlrm_pipeline.training.distributed.world import World
 from dlrm_pipeline.training.lookup import SparseLookup
 from dlrm_pipeline.training.loss import Loss
@@ -39,7 +44,6 @@ class Step:
         self.dtype: torch.dtype = torch.bfloat16 if bf16 else torch.float32
         self.full_batch = min(self.recipe.batch_size, data.rows["train"])
         self.loss = Loss(model, data)
-        self.logit_shift = self.loss.logit_shift
         dense = model.dense_parameters().items()
         self.flat = FlatParameters((name, value) for name, value in dense if value.requires_grad)
         self.optimizer = DenseOptimizer(self.recipe.optimizer, self.flat.values, self.recipe.weight_decay)
@@ -71,9 +75,13 @@ class Step:
             optimizer.rate.fill_(factor * self.recipe.table_learning_rate)
 
     def __call__(self, batch: Tensors) -> Tensor:
-        """Learn from a whole batch. Returns this rank's part of its mean loss."""
-        loss, rows = self._loss(batch), len(batch["labels"])
-        embeddings = self.lookup.embeddings
+        """Learn from a batch, or with other ranks from a `LocalBatch`. Returns this rank's part of the mean loss."""
+        rows = batch.share.batch_rows if isinstance(batch, LocalBatch) else len(batch["labels"])
+        # One row has no variance, so batch norm uses its running statistics for it.
+        norms = inference.evaluating(self._batch_norms) if rows == 1 else nullcontext()
+        with self._autocast(), norms, self._across_ranks(batch):
+            logits = self.logits(self.model, batch, self.lookup).float()
+        loss, embeddings = self.loss(logits, batch, self._weight_shares(batch)), self.lookup.embeddings
         gradients = torch.autograd.grad(loss, [*embeddings, *self.flat.parameters.values()], materialize_grads=True)
         self.optimizer.update(self.world.all_reduce(self.flat.gather(gradients[len(embeddings) :])))
         for group, (used, gradient) in self.lookup.route_gradients(gradients[: len(embeddings)]).items():
@@ -82,18 +90,24 @@ class Step:
             self.tables[group].update_batch(used, gradient * (rows / self.full_batch) if is_short else gradient)
         return loss.detach()
 
-    def _loss(self, batch: Tensors) -> Tensor:
-        labels = self.lookup.local_slice(batch["labels"])
-        # One row has no variance, so batch norm uses its running statistics for it.
-        with self._autocast(), inference.evaluating(self._batch_norms) if len(labels) == 1 else nullcontext():
-            logits = self.logits(self.model, batch, self.lookup).float()
-        local = {name: self.lookup.local_slice(batch[name]) for name in ("labels", "outcomes") if name in batch}
-        if "weights" not in batch and self.world.size == 1:
-            return self.loss(logits, local)
-        weights = batch["weights"] if "weights" in batch else torch.ones_like(batch["labels"])
-        weights = weights / weights.max().clamp(min=1e-37)  # So that the sum cannot overflow.
-        weights = self.lookup.local_slice(weights / weights.sum().clamp(min=1e-30))  # Padding gets the weight 0.
-        return self.loss(logits, local, weights)
+    def _weight_shares(self, batch: Tensors) -> Tensor | None:
+        """Each row's share of the whole batch's weight, or None if all have the same. Padding has none."""
+        if isinstance(batch, LocalBatch):
+            weights = batch["weights"] if "weights" in batch else torch.ones_like(batch["labels"])
+            own = weights[: len(batch.share.positions)].double()  # So that the sum cannot overflow.
+            total = self.world.all_reduce(own.sum()).clamp(min=1e-300) if "weights" in batch else batch.share.batch_rows
+            return nn.functional.pad((own / total).float(), (0, len(weights) - len(own)))
+        if "weights" not in batch:
+            return None
+        weights = batch["weights"] / batch["weights"].max().clamp(min=1e-37)  # Likewise. MPS has no float64.
+        return weights / weights.sum().clamp(min=1e-30)
+
+    def _across_ranks(self, batch: Tensors) -> AbstractContextManager[object]:
+        """It adds some Python to every operation, so a model without batch norm and dropout goes without."""
+        if not isinstance(batch, LocalBatch):
+            return nullcontext()
+        is_needed = self._batch_norms or self.recipe.dropout or self.recipe.interaction.startswith(CUSTOM)
+        return AcrossWholeBatch(self.world, batch.share) if is_needed else nullcontext()
 
     def _autocast(self) -> AbstractContextManager[object]:
         if self.dtype == torch.float32:
@@ -110,12 +124,6 @@ class Step:
         """As `score_arrays`, for rows on the device."""
         with inference.evaluating(self.model):
             return inference.predictions_on_device(self.model, batch, [self.scoring_lookup])
-
-    def average_batch_norms(self) -> None:
-        """Each rank normalises by its own slice of a batch. Averaging the running statistics gives all one model."""
-        for buffer in self._batch_norms.buffers() if self.world.size > 1 else ():
-            if buffer.is_floating_point():
-                self.world.all_reduce(buffer).div_(self.world.size)
 
     def dense_optimizer_state(self) -> dict[str, Tensor]:
         state = {

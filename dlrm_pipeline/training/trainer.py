@@ -10,18 +10,17 @@ import torch
 from dlrm_pipeline.base import files
 from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.errors import PipelineError, import_extra
-from dlrm_pipeline.loading.collate import to_device, to_tensors
-from dlrm_pipeline.loading.feed import FEED_IDS, Feeds
+from dlrm_pipeline.loading.feed import Feeds
 from dlrm_pipeline.metrics.outcomes import Scores
 from dlrm_pipeline.model import devices
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.custom import CustomInteraction
-from dlrm_pipeline.model.embeddings import Placement
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.placement import PlacementPlanner, free_device_memory
 from dlrm_pipeline.model.statistics.fitting import fit_statistics
 from dlrm_pipeline.model.statistics.saving import load_statistics
 from dlrm_pipeline.model.statistics.tables import ClickStatistics
+from dlrm_pipeline.model.tables import Placement
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.options.training import TrainOptions
 from dlrm_pipeline.storage.dataset import Data
@@ -124,12 +123,12 @@ class Trainer:
         if loop.schedule.is_over(loop.state):
             step.model.use_fast_paths(not recipe.plain and device.type != "mps")
             return loop
-        first_batch = to_device(to_tensors(data.train[: recipe.batch_size].arrays, FEED_IDS), device)
+        first_step, world = loop.state.step, self.world
+        feeds = Feeds(data.train, recipe.batch_size, recipe.stream_seed, first_step, world.rank, world.size)
         with announcing_compilation(self.console):
-            take_step, first_step = accelerate(step, first_batch), loop.state.step
+            take_step = accelerate(step, feeds.example(device))
         if isinstance(take_step, TunedStep) and not loop.title:
             self.console.say(take_step.describe())
-        feeds = Feeds(data.train, recipe.batch_size, recipe.stream_seed, first_step)
         try:
             with closing(feeds.fastest(device, free_device_memory(device), workers)) as batches:
                 loop.train(take_step, batches)
@@ -140,8 +139,17 @@ class Trainer:
     def _place_tables(self, planner: PlacementPlanner) -> Placement:
         world, options = self.world, self.options
         free = min(world.all_gather_object(free_device_memory(world.device))) if world.device.type == "cuda" else None
-        placement = planner.plan(world.rank, world.size, options.shard_above, options.host_tables_above, free)
-        world.run_on_all_ranks(lambda: planner.require_host_memory(placement, world.local_ranks))
+        on_host = world.free_host_memory() if world.size > 1 else None
+        placement = planner.plan(
+            world.rank,
+            world.size,
+            options.shard_above,
+            options.host_tables_above,
+            free,
+            options.split_rows_above,
+            on_host,
+        )
+        world.run_on_all_ranks(lambda: planner.require_host_memory(placement, free=on_host))
         # The best snapshot and the last stay while a third is written.
         needed = (1 if self.plan.resumed else 3) * planner.size(*planner.tables)
         remedy = "Free some, choose another --out, or shrink the tables with --max-ids."
@@ -204,7 +212,9 @@ class Trainer:
         )
         if model.architecture.tables:
             planner = PlacementPlanner(model.architecture, world.device, training=True)
-            self.console.say(planner.describe(model.embeddings.placement, world.size))
+            self.console.say(planner.describe(model.embeddings.placement))
+        if self.options.split_rows_above is not None and world.size == 1:
+            self.console.say("With one rank, --split-rows-above splits nothing. Start several with torchrun.")
         if model.statistics is not None:
             self.console.say(model.statistics.describe())
         if loop.state.step:

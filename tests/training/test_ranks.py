@@ -9,35 +9,16 @@ import torch
 import dlrm_pipeline as dp
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.placement import PlacementPlanner
-from dlrm_pipeline.options.recipe import MODELS
-from tests.support import (
-    assert_same_weights,
-    checkpoint,
-    finished,
-    own_log,
-    small_options,
-    torchrun,
-    train_on_ranks,
-    wait_until,
-)
+from tests.support import checkpoint, finished, torchrun, wait_until
+from tests.training import rank_checks
 
 
-@pytest.mark.parametrize(("ranks", "model"), [(3, "dlrm"), *((2, model) for model in MODELS)])
-def test_ranks_agree_after_20_sgd_steps_with_a_last_batch_of_one_row(prepare, fit, tmp_path, ranks, model):
-    data = prepare(own_log(701), weight="w", split="100/0/0")
-    options = small_options(model) | {
-        "click_statistics": 4,
-        "batch_size": 100,
-        "epochs": None,
-        "max_steps": 20,
-        "optimizer": "sgd",
-        "table_optimizer": "sgd",
-        "init": "reference",
-        "qr_above": 40,
-    }
-    together = train_on_ranks(ranks, data, tmp_path / "together", shard_above=10, host_tables_above=23, **options)
-    assert f"{ranks} ranks" in together.metrics["train"]["device"]
-    assert_same_weights(together, fit(data, **options), 1e-5)
+def test_three_ranks_agree_with_one_process(prepare, tmp_path):
+    rank_checks.check_same_results(prepare, tmp_path, ranks=3, gpu=False)
+
+
+def test_split_tables_resume_on_any_count_of_ranks(prepare, tmp_path):
+    rank_checks.check_checkpoints(prepare, tmp_path, ranks=3, gpu=False)
 
 
 def test_a_killed_rank_ends_the_others_and_another_count_of_ranks_resumes(own_data, tmp_path):

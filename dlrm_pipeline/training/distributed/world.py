@@ -1,6 +1,7 @@
 """The processes that train together under torchrun. Alone, every exchange is a no-op."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor
 
+from dlrm_pipeline.base.memory import memory_limits
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.model.devices import choose_device
 
@@ -29,22 +31,13 @@ class World:
     def is_leader(self) -> bool:
         return self.rank == 0
 
-    @property
-    def local_ranks(self) -> range:
-        first = self.rank - int(os.environ.get("LOCAL_RANK", 0)) if self.size > 1 else 0
-        return range(first, first + (int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if self.size > 1 else 1))
-
-    def local_rows(self, rows: int) -> int:
-        """How many of a batch's rows each rank takes. The last ranks' slices may be padded."""
-        return -(-rows // self.size)
-
-    def padded(self, tensor: Tensor) -> Tensor:
-        """A batch's tensor with rows of zeros added, to a multiple of the ranks."""
-        extra = self.local_rows(len(tensor)) * self.size - len(tensor)
-        return torch.cat([tensor, tensor.new_zeros(extra, *tensor.shape[1:])]) if extra else tensor
-
-    def local_slice(self, tensor: Tensor) -> Tensor:
-        return tensor if self.size == 1 else self.padded(tensor).chunk(self.size)[self.rank]
+    def free_host_memory(self) -> int:
+        """What every rank may still take, if those under one limit share it evenly."""
+        machine = self.rank - int(os.environ.get("LOCAL_RANK", 0))
+        limits = {(machine, name): limit for name, limit in memory_limits().items()}
+        sharers = Counter(name for names in self.all_gather_object(list(limits)) for name in names)
+        own = min(limit.size // sharers[name] - limit.taken for name, limit in limits.items())
+        return max(int(min(self.all_gather_object(own))), 0)
 
     @contextmanager
     def without_exchanges(self) -> Iterator[None]:
@@ -68,12 +61,21 @@ class World:
         return torch.cat(parts)
 
     def all_to_all(self, sent: Tensor, sent_sizes: list[int], received_sizes: list[int]) -> Tensor:
+        """The sizes count along the first dimension."""
+        shape = sum(received_sizes), *sent.shape[1:]
         if not self._exchanges:
-            return sent.new_zeros(sum(received_sizes))
-        received = sent.new_empty(sum(received_sizes))
+            return sent.new_zeros(shape)
+        received = sent.new_empty(shape)
         with _exchange():
-            distributed.all_to_all_single(received, sent, received_sizes, sent_sizes)
+            distributed.all_to_all_single(received, sent.contiguous(), received_sizes, sent_sizes)
         return received
+
+    def gather_on_leader(self, local: Tensor) -> list[Tensor]:
+        """Every rank's tensor on the first rank, and none on the others."""
+        parts = [torch.empty_like(local) for _ in range(self.size if self.is_leader else 0)]
+        with _exchange():
+            distributed.gather(local, parts or None, dst=0)
+        return parts
 
     def all_gather_object(self, value: Any) -> list[Any]:
         values = [value] * self.size

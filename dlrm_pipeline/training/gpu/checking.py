@@ -34,11 +34,11 @@ def agree(actual: list[Tensor], expected: list[Tensor]) -> bool:
 @contextmanager
 def rolled_back(step: Step, batch: Tensors) -> Iterator[_Watched]:
     """Steps on `batch` within this block are undone. Yields the weights and table state that they change."""
-    indices, device = step.world.padded(step.model.table_indices(batch)), step.world.device
+    updated, device = step.lookup.updated_rows(step.model.table_indices(batch)), step.world.device
     changed: _Watched = [(step.flat.values, None)]
     whole = [step.flat.values, *step.optimizer.state.values(), step.optimizer.steps, *step.model.buffers()]
     for group, optimizer in step.tables.items():
-        tensors, rows = (optimizer.weight, *optimizer.state.values()), group.rows(indices).unique()
+        tensors, rows = (optimizer.weight, *optimizer.state.values()), updated[group].unique()
         changed += [(tensor, rows) for tensor in tensors]
         whole += [optimizer.steps, *(tensors if step.recipe.table_optimizer == "adam" else ())]
     watched = changed + [(tensor, None) for tensor in whole]

@@ -21,7 +21,11 @@ _WARPS = 2
 
 
 def can_fuse_dot(model: Network) -> bool:
-    if model.architecture.schema.histories or not isinstance(model.body, DLRMBody) or not isinstance(model.body.interaction, Dot):
+    if (
+        model.architecture.schema.histories
+        or not isinstance(model.body, DLRMBody)
+        or not isinstance(model.body.interaction, Dot)
+    ):
         return False
     vectors, lanes = _side(model.architecture.vectors), _side(model.architecture.recipe.embedding_dim)
     return vectors <= _MAX_VECTORS and vectors * lanes <= _MAX_TILE

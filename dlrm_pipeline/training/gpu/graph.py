@@ -15,7 +15,10 @@ _WARM_UP_STEPS = 3
 
 
 def can_capture(step: Step) -> bool:
-    """A graph cannot hold exchanges with other ranks or with host tables, and would freeze a user's Python state."""
+    """A graph cannot hold host tables, and would freeze a user's Python state.
+
+    With several ranks it would freeze a rank's share of the batch, and the sizes of a split table's exchanges.
+    """
     on_host = any(group.place.on_host for group in step.lookup.groups)
     return step.world.size == 1 and not on_host and not step.recipe.interaction.startswith(CUSTOM)
 

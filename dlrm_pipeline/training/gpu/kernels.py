@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from functools import partial
 
-from dlrm_pipeline.model.embeddings import TableGroup
 from dlrm_pipeline.model.mlp import MLP
 from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.model.tables import TableGroup
 from dlrm_pipeline.training.gpu import fused_lookup
 from dlrm_pipeline.training.gpu.fused_relu import linear_relu
 from dlrm_pipeline.training.lookup import plain_gather

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from dlrm_pipeline.base.arrays import FLOATS_PER_LINE
 from dlrm_pipeline.base.compiled import inline, kernel, prefetch
+from dlrm_pipeline.base.simd import add_scaled, at, copy_scaled, sum_of_squares
 from dlrm_pipeline.options.recipe import Recipe
-from dlrm_pipeline.training.cpu.simd import add_scaled, at, copy_scaled, sum_of_squares
 from dlrm_pipeline.training.optim.rows import RowOptimizer
 
 _LOOKAHEAD = 16

@@ -1,0 +1,146 @@
+"""Checks of training on several ranks. test_ranks.py runs them over gloo, and `make gpu-check` over NCCL.
+
+Starting ranks is costly, so each check starts them once and has them train many runs.
+"""
+
+import os
+import socket
+import sys
+from contextlib import suppress
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+import dlrm_pipeline as dp
+from dlrm_pipeline.model import tables
+from dlrm_pipeline.options.recipe import MODELS
+from dlrm_pipeline.training.distributed import saving
+from dlrm_pipeline.training.distributed.world import World
+from tests.support import SMALL, Interrupting, assert_same_weights, own_log, small_options, start, wait_until
+
+# Adam turns a rounding error in a gradient near zero into a whole step, so comparisons use SGD for the dense layers.
+EXACT = {"batch_size": 100, "epochs": None, "max_steps": 11, "optimizer": "sgd", "init": "reference"}
+EXACT |= {"precision": "float32", "validations_per_epoch": 1}
+# The log of `own_log` has tables of 6 to 52 rows, and one of numeric buckets: some of each place.
+PLACES = {"shard_above": 8, "split_rows_above": 23}
+
+
+def run_on_ranks(ranks, gpu, function, *arguments):
+    """As under torchrun, but in processes that need not import torch anew."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    processes = [start(_as_rank, rank, ranks, port, gpu, function, arguments) for rank in range(ranks)]
+    try:
+        wait_until(
+            lambda: all(one.exitcode == 0 for one in processes), lambda: not any(one.exitcode for one in processes)
+        )
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def _as_rank(rank, ranks, port, gpu, function, arguments):
+    variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_PORT": port}
+    variables |= {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    os.environ |= {name: str(value) for name, value in variables.items()}
+    torch.distributed.init_process_group("nccl" if gpu else "gloo")
+    function(*arguments)
+    torch.distributed.destroy_process_group()
+
+
+def train_each(data, folder, runs):
+    for name, options in runs.items():
+        dp.train(data, folder / name, **options)
+
+
+def weighted_data(prepare):
+    """Batches of 100 end with one of a single row, and batches of 233 with one of two. The 2 test rows are few too."""
+    return prepare(own_log(701), val=own_log(151, 1), test=own_log(40, 2).groupby("clicked").head(1), weight="w")
+
+
+class Normalized(torch.nn.Module):
+    """An interaction of a user's own, with batch norm over three dimensions and dropout of several entries a row."""
+
+    def __init__(self, count, width):
+        super().__init__()
+        self.norm = torch.nn.BatchNorm1d(count)
+
+    def forward(self, vectors):
+        entries = self.norm(vectors).flatten(0, 1)
+        return torch.nn.functional.dropout(entries, 0.2, self.training).view(len(vectors), -1)
+
+
+def check_same_results(prepare, folder, ranks, gpu):
+    """Against one process, with weights and a last batch of fewer rows than ranks."""
+    data, common = weighted_data(prepare), EXACT | PLACES | {"gpu": gpu}
+    runs = {model: small_options(model) | common | {"max_steps": 3} for model in MODELS if model != "dlrm"}
+    changes = {
+        "sgd": {"table_optimizer": "sgd", "click_statistics": 4, "qr_above": 40, "host_tables_above": 23},
+        "adagrad": {"batch_size": 233, "no_report": False},
+        "adam": {"table_optimizer": "adam", "split_rows_above": 0},
+        "whole": {"split_rows_above": None, "num_workers": 1},
+        "one-row-norm": {"batch_norm": True, "dropout": 0.3},
+        "two-row-norm": {"batch_norm": True, "batch_size": 233, "max_steps": 4, "learning_rate": 1e-3},
+        "custom": {"interaction": Normalized},
+    }
+    runs |= {name: SMALL | common | change for name, change in changes.items()}
+    run_on_ranks(ranks, gpu, train_each, data.path, folder / "together", runs)
+    for name, options in runs.items():
+        alone = dp.train(data, folder / "alone" / name, **options | {"plain": True, "num_workers": 0})
+        together = dp.load(folder / "together" / name, interaction=options.get("interaction"))
+        assert f"{ranks} ranks" in together.metrics["train"]["device"]
+        assert_same_run(together, dp.load(alone.path, interaction=options.get("interaction")), name)
+
+
+def assert_same_run(found, expected, name=""):
+    states = (run.model.state_dict() for run in (found, expected))
+    torch.testing.assert_close(*states, rtol=0, atol=1e-4, msg=lambda message: f"{name}: {message}")
+    for split in ("val", "test"):
+        for metric in ("rows", "logloss", "calibration"):
+            assert found.metrics[split][metric] == pytest.approx(expected.metrics[split][metric], abs=1e-4), name
+    np.testing.assert_allclose(found.folder.scores(), expected.folder.scores(), atol=1e-4, err_msg=name)
+    np.testing.assert_allclose(found.history.train_loss, expected.history.train_loss, atol=1e-4, err_msg=name)
+
+
+def _stop_and_resume(data, folder, options):
+    saving._CHUNK_BYTES = 200  # So that each table takes several chunks, the last of them short.
+    dp.train(data, folder / "unbroken", interaction=Interrupting(), **options)
+    for name in ("same", "fewer"):
+        with suppress(KeyboardInterrupt):
+            dp.train(data, folder / name, interaction=Interrupting(4), **options)
+        assert not dp.load(folder / name).metrics
+    dp.train(data, folder / "same", interaction=Interrupting(), resume=True, **options)
+
+    # One rank has too little memory for the largest table, so it is split unasked, in every model of a search too.
+    held, allocate = [], tables._allocate
+    with (
+        mock.patch.object(World, "free_host_memory", lambda _: 6000),
+        mock.patch.object(tables, "_allocate", lambda *shape: held.append(shape[0]) or allocate(*shape)),
+    ):
+        search = {"trials": 2, "members": 2, "numeric_buckets": 0, "no_report": False, "split_rows_above": None}
+        run = dp.train(data, folder / "search", **options | search | {"host_tables_above": 0})
+    assert 0 < max(held) < max(run.encoder.table_sizes)
+
+    full_disk = mock.patch.object(saving, "write_at", side_effect=OSError(28, "No space left on device"))
+    with full_disk, pytest.raises(dp.PipelineError, match="No space"):
+        dp.train(data, folder / "full", **options)
+
+
+def check_checkpoints(prepare, folder, ranks, gpu):
+    """A run with split tables and dropout resumes on as many ranks, and on one fewer."""
+    log = own_log(701).assign(user_id=np.arange(701) % 233)
+    data = prepare(log, split="80/10/10", weight="w", min_count=1)
+    options = SMALL | EXACT | PLACES | {"gpu": gpu, "checkpoint_every": 2}
+    run_on_ranks(ranks, gpu, _stop_and_resume, data.path, folder, options)
+    resuming = {"fewer": options | {"interaction": Interrupting(), "resume": True, "split_rows_above": 10}}
+    run_on_ranks(ranks - 1, gpu, train_each, data.path, folder, resuming)
+    unbroken, same, fewer = (
+        dp.load(folder / name, interaction=Interrupting()) for name in ("unbroken", "same", "fewer")
+    )
+    assert_same_weights(same, unbroken, 1e-4 if gpu else 0.0)
+    assert_same_run(fewer, unbroken)
+    search = dp.load(folder / "search")
+    assert dp.evaluate(search)["logloss"] == pytest.approx(search.metrics["test"]["logloss"], abs=1e-5)
+    return search, log
