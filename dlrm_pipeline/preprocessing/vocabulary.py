@@ -8,24 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline.base.compiled import kernel
-from dlrm_pipeline.encoding.dictionary import Dictionary
 from dlrm_pipeline.encoding.encoder import Encoder, EncoderRecord
 from dlrm_pipeline.encoding.lookups import Hashing, Vocabulary
-from dlrm_pipeline.options.data import SMALL_VOCABULARY, USUAL_MIN_COUNT
+from dlrm_pipeline.preprocessing.admission import AdmissionRule, VocabularyState, add_day
 from dlrm_pipeline.preprocessing.chunks import Chunk
 from dlrm_pipeline.preprocessing.executor import Executor
 from dlrm_pipeline.preprocessing.planning import Job
 from dlrm_pipeline.preprocessing.splits import TRAIN, VAL
 from dlrm_pipeline.preprocessing.working_files import WorkingFiles
-from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID
-from dlrm_pipeline.storage.encoder_files import complete_encoder, save_vocabulary
+from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID, Schema
+from dlrm_pipeline.storage.encoder_files import complete_encoder
 
 _BATCH_KEYS = 1 << 17
 
 
 @dataclass(frozen=True)
 class VocabularyJob:
+    schema: Schema
     chunks: list[Chunk]
     training_chunks: list[Chunk]
     """Those that hold a training row."""
@@ -35,6 +34,7 @@ class VocabularyJob:
     earlier: Encoder | None
     folder: Path
     """The dataset folder."""
+    forget_after: int | None
 
 
 def ids_file(feature: int) -> str:
@@ -50,7 +50,16 @@ def fit_encoder(
     `missing` has, for each feature, the count of training rows without a value.
     """
     options, features = job.options, job.schema.features
-    shared = VocabularyJob(chunks, training_chunks, options.min_count, options.hash_size, job.earlier, out)
+    shared = VocabularyJob(
+        job.schema,
+        chunks,
+        training_chunks,
+        options.min_count,
+        options.hash_size,
+        job.earlier,
+        out,
+        options.forget_after,
+    )
     groups = [
         [owner, *(index for index, other in enumerate(features) if other.vocabulary == one.name and index != owner)]
         for owner, one in enumerate(features)
@@ -65,13 +74,12 @@ def fit_encoder(
     statistics = [by_feature[feature] for feature in range(len(features))]
     comma = any(reader.source.decimal == "," for reader in job.readers)
     sizes = [one["size"] for one in statistics]
-    return complete_encoder(
-        out, EncoderRecord(job.schema, options.hash_size, options.min_count, comma, sizes)
-    ), statistics
-
-
-def fit_feature(job: VocabularyJob, feature: int, missing_rows: int, files: WorkingFiles) -> dict[str, Any]:
-    return fit_vocabulary(job, [feature], missing_rows, files)[0]
+    ancestors = (*job.earlier.record.ancestors, job.earlier.ids_digest) if job.earlier else ()
+    keeps_text = not job.earlier or job.earlier.record.keeps_text
+    record = EncoderRecord(
+        job.schema, options.hash_size, options.min_count, comma, sizes, ancestors=ancestors, keeps_text=keeps_text
+    )
+    return complete_encoder(out, record), statistics
 
 
 def fit_vocabulary(
@@ -83,10 +91,8 @@ def fit_vocabulary(
     if job.hash_size:
         lookup, statistics = Hashing(job.hash_size), {"size": job.hash_size + FIRST_ID, "distinct": None}
     else:
-        keys, counts, distinct = _choose_keys(job, features)
-        counts[MISSING_ID] += missing_rows
-        save_vocabulary(job.folder, features[0], keys, counts)
-        lookup, statistics = Vocabulary(keys), {"size": len(counts), "distinct": distinct}
+        keys, distinct = _fit_keys(job, features, missing_rows)
+        lookup, statistics = Vocabulary(keys), {"size": len(keys) + FIRST_ID, "distinct": distinct}
     return [statistics | {"unseen": _write_ids(job.chunks, feature, lookup, files)} for feature in features]
 
 
@@ -103,49 +109,19 @@ def _write_ids(chunks: list[Chunk], feature: int, lookup: Hashing | Vocabulary, 
     return unseen / present if present else None
 
 
-def _choose_keys(job: VocabularyJob, features: list[int]) -> tuple[np.ndarray, np.ndarray, int]:
-    """The keys that get ids, the count of every id, and the count of distinct keys in training rows."""
-    dictionary = Dictionary()
-    old_keys, old_counts = np.empty(0, np.uint64), np.zeros(FIRST_ID, np.int64)
-    if earlier := job.earlier:
-        name = earlier.schema.features[features[0]].name
-        old_keys, old_counts = np.array(earlier.keys(name)), earlier.counts(name)
-        dictionary.add(old_keys)
-    counts = _count_keys(job.training_chunks, features, dictionary)
-    first_new, distinct, total = 1 + len(old_keys), int(np.count_nonzero(counts[1:])), counts[1:].sum()
-    min_count = job.min_count or _lowest_affordable_count(counts[first_new:], SMALL_VOCABULARY - len(old_keys))
-    codes = first_new + np.flatnonzero(counts[first_new:] >= min_count)
-    keys = dictionary.keys_of(codes)
-    del dictionary  # Sorting needs room of its own.
-    counts_of_old, counts = counts[1:first_new].copy(), counts[codes]
-    del codes
-    order = np.lexsort((keys, -counts))
-    keys, counts = (np.concatenate([old_keys, keys[order]]), np.concatenate([[0, 0], counts_of_old, counts[order]]))
-    counts[RARE_ID] = total - counts.sum()
-    counts[: len(old_counts)] += old_counts
-    return keys, counts, distinct
-
-
-def _lowest_affordable_count(counts: np.ndarray, room: int) -> int:
-    """Even a value that was seen once has a useful click rate, so rare values are kept where they cost little."""
-    return next((low for low in range(1, USUAL_MIN_COUNT) if np.count_nonzero(counts >= low) <= room), USUAL_MIN_COUNT)
-
-
-def _count_keys(chunks: list[Chunk], features: list[int], dictionary: Dictionary) -> np.ndarray:
-    counts = np.zeros(dictionary.size, np.int64)
-    for keys, in_training in (batch for feature in features for batch in _batches(chunks, feature, TRAIN)):
-        # A key that no training row has is counted, zero times, as the missing one.
-        codes = dictionary.add(keys * (in_training > 0))
-        if dictionary.size > len(counts):
-            counts.resize(dictionary.size + dictionary.size // 4, refcheck=False)
-        _add_at(counts, codes, in_training)
-    return counts
-
-
-@kernel
-def _add_at(totals: np.ndarray, places: np.ndarray, amounts: np.ndarray) -> None:
-    for index in range(len(places)):
-        totals[places[index]] += amounts[index]
+def _fit_keys(job: VocabularyJob, features: list[int], missing_rows: int) -> tuple[np.ndarray, int]:
+    """Save the vocabulary. Returns its keys, and the count of distinct keys in the training rows."""
+    name, earlier = job.schema.features[features[0]].name, job.earlier
+    old = VocabularyState.read(earlier, name) if earlier and name in earlier.vocabularies else VocabularyState.empty()
+    rule = AdmissionRule(job.min_count, job.forget_after, len(earlier.record.ancestors) + 1 if earlier else 0)
+    # A built history repeats the items of positive rows. If those counted again, being rare would tell an item's label.
+    built = {history.items.name for history in job.schema.histories if history.per}
+    counted = [feature for feature in features if job.schema.features[feature].history not in built]
+    batches = (batch for feature in counted for batch in _batches(job.training_chunks, feature, TRAIN))
+    state, distinct = add_day(old, batches, rule)
+    state.counts[MISSING_ID] += missing_rows
+    state.save(job.folder, features[0])
+    return state.keys, distinct
 
 
 def _batches(chunks: list[Chunk], feature: int, split: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
