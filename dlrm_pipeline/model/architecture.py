@@ -99,7 +99,7 @@ class Architecture:
     def tables(self) -> list[Table]:
         """Slots run through the sparse columns, then the buckets, then the remainders."""
         tables, remainders = [], []
-        width, collisions = self.recipe.embedding_dim, self.recipe.qr_collisions
+        width, collisions, divisors = self.recipe.embedding_dim, self.recipe.qr_collisions, self.recipe.width_divisors
         end = self.schema.slot_count + self.bucketed
         slots_of = defaultdict[str, list[int]](list)
         for feature in self.schema.features:
@@ -112,7 +112,7 @@ class Architecture:
                 remainders.append(Table(f"{name} (remainder)", collisions, width, partners, "remainder"))
                 end += len(slots)
             else:
-                tables.append(Table(name, ids, width, slots))
+                tables.append(Table(name, ids, max(width // divisors.get(name, 1), 1), slots))
         if self.bucketed:
             slots = tuple(range(self.schema.slot_count, self.schema.slot_count + self.bucketed))
             rows = self.bucketed * (self.recipe.numeric_buckets + 1) + self.recipe.numeric_values

@@ -10,6 +10,7 @@ from dlrm_pipeline.model.bodies.base import body_class
 from dlrm_pipeline.model.custom import CustomInteraction, recorded_name
 from dlrm_pipeline.model.numeric import even_sample, frequent_value_keys
 from dlrm_pipeline.model.statistics.selection import candidate_count, select_statistics
+from dlrm_pipeline.model.widths import with_mixed_widths
 from dlrm_pipeline.options import presets
 from dlrm_pipeline.options.automatic import DataProfile, automatic
 from dlrm_pipeline.options.base import flag, options_of
@@ -55,6 +56,7 @@ def choose_recipe(
         raise PipelineError(f"--model {recipe.model} has no use for {listing(unread)}. Leave that out.")
     if recipe.click_statistics > (most := candidate_count(data.schema)):
         raise PipelineError(f"--click-statistics can be at most {most} for these columns. Give a smaller number.")
+    recipe = recipe if inherited else with_mixed_widths(recipe, data.encoder)
     if custom is not None:
         vectors = Architecture.of(recipe, data.encoder).vectors
         return dataclasses.replace(recipe, interaction=recorded_name(custom, vectors, recipe.embedding_dim))
