@@ -73,12 +73,12 @@ class LocalSplit(Split):
 
     def __init__(self, whole: Split, rank: int, ranks: int) -> None:
         size = local_rows(whole.rows, ranks)
-        self._whole, self.start = whole, min(rank * size, whole.rows - size)
+        self.whole, self.start = whole, min(rank * size, whole.rows - size)
         self.repeated = min(rank * size - self.start, size)
         super().__init__(take_rows(whole.arrays, slice(self.start, self.start + size)))
 
     def take(self, rows: np.ndarray) -> Arrays:
-        return self._whole.take(rows + self.start)
+        return self.whole.take(rows + self.start)
 
     def view(self, start: int, stop: int) -> Arrays:
-        return self._whole.view(start + self.start, stop + self.start)
+        return self.whole.view(start + self.start, stop + self.start)

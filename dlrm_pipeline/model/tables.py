@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -96,8 +96,9 @@ class TableGroup(nn.Module):
         fill_uniform(self.weight[self.spans[table]], low, high, seed, self._first, self._step)
 
 
-def group_tables(tables: Sequence[Table], width: int, placement: Placement) -> list[TableGroup]:
+def group_tables(tables: Sequence[Table], *given: Any) -> list[TableGroup]:
     """One group for each place and width, in the same order on every rank. A mapped table is alone in its group."""
+    placement = given[-1]
     groups: dict[tuple[int, ...], list[Table]] = {}
     for number, table in enumerate(tables):
         on_host, owner, is_split, is_mapped = placement.of(table)

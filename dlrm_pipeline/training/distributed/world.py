@@ -54,12 +54,6 @@ class World:
                 distributed.all_reduce(tensor)
         return tensor
 
-    def all_gather_rows(self, local: Tensor) -> Tensor:
-        parts = [torch.empty_like(local) for _ in range(self.size)]
-        with _exchange():
-            distributed.all_gather(parts, local.contiguous())
-        return torch.cat(parts)
-
     def all_to_all(self, sent: Tensor, sent_sizes: list[int], received_sizes: list[int]) -> Tensor:
         """The sizes count along the first dimension."""
         shape = sum(received_sizes), *sent.shape[1:]
