@@ -16,6 +16,9 @@ from dlrm_pipeline.model.tables import group_tables
 from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID, Feature
 
 _SMALL_BOUND = 0.017
+# Random vectors of about this length match themselves and little else. In a history's tables they tell from the first
+# step whether the candidate, or one of its attributes, is among the items.
+_SHARED_LENGTH = 0.9
 
 
 class Embeddings(nn.Module):
@@ -68,9 +71,15 @@ class Embeddings(nn.Module):
     @torch.no_grad()
     def initialize(self) -> None:
         """Each table is filled where it lives, with values that do not depend on its place."""
-        recipe = self.architecture.recipe
+        recipe, features = self.architecture.recipe, self.architecture.schema.features
+        history_starts = {feature.start for feature in features if feature.history}
         for table, group in self.local_tables():
-            bound = table.rows**-0.5 if recipe.init == "reference" else _SMALL_BOUND
+            if recipe.init == "reference":
+                bound = table.rows**-0.5
+            elif history_starts.intersection(table.slots):
+                bound = _SHARED_LENGTH * (3 / table.width) ** 0.5
+            else:
+                bound = _SMALL_BOUND
             # A remainder multiplies its quotient, so it starts near 1, and far enough from it to tell ids apart.
             low, high = (0.5, 1.5) if table.kind == "remainder" else (-bound, bound)
             seed = f"{recipe.stream_seed}/table/{self.architecture.tables.index(table)}"

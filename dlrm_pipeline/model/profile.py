@@ -23,17 +23,19 @@ from dlrm_pipeline.storage.dataset import Data
 def measure_data(data: Data) -> DataProfile:
     """No validation or test row is read."""
     schema, encoder, selection = data.schema, data.encoder, select_statistics(data)
-    counts = [] if encoder.hash_size else [encoder.counts(feature.name)[FIRST_ID:] for feature in schema.features]
+    pooled = [feature for feature in schema.features if not feature.history]
+    counts = [] if encoder.hash_size else [encoder.counts(name)[FIRST_ID:] for name in encoder.vocabularies]
     rare_shares = [column[column < USUAL_MIN_COUNT].sum() / max(column.sum(), 1) for column in counts]
     return DataProfile(
         rows=data.rows["train"],
         validation_rows=data.rows["val"],
-        vectors=1 + len(schema.vectors) + len(schema.features) + len(schema.scalars),
+        vectors=1 + len(schema.vectors) + len(pooled) + len(schema.scalars) + 2 * len(schema.histories),
         frequent_values=len(frequent_value_keys(even_sample(data.splits["train"], len(schema.scalars)))),
         rare_share=0.0 if encoder.min_count else float(max(rare_shares, default=0)),
         single_gain=selection.single_gain,
         pair_gain=selection.pair_gain,
         useful_statistics=selection.useful,
+        has_history=bool(schema.histories),
     )
 
 

@@ -24,6 +24,7 @@ class DataProfile:
     pair_gain: float = 0.0
     """The share of the rest that those of pairs of columns remove."""
     useful_statistics: int = 0
+    has_history: bool = False
 
 
 # Below so many rows: epochs, the tables' rate, their L2 times the rows, and the top MLP. Few rows need more
@@ -70,7 +71,9 @@ def automatic(data: DataProfile) -> Recipe:
         weight_decay=two_digits(min(700 / (epochs * math.ceil(rows / batch_size)), 2)),
         table_l2=two_digits(table_penalty / rows),
     )
-    return _for_strong_signal(recipe, data) if data.single_gain > _STRONG_SIGNAL else recipe
+    if data.single_gain > _STRONG_SIGNAL:
+        recipe = _for_strong_signal(recipe, data)
+    return _for_history(recipe, data) if data.has_history and data.vectors <= _FEW_VECTORS else recipe
 
 
 def _for_strong_signal(recipe: Recipe, data: DataProfile) -> Recipe:
@@ -84,6 +87,19 @@ def _for_strong_signal(recipe: Recipe, data: DataProfile) -> Recipe:
         learning_rate=8e-3,
         table_learning_rate=0.2 if data.rows >= 300_000 else 0.1,
         weight_decay=two_digits(recipe.weight_decay / 20),
+    )
+
+
+def _for_history(recipe: Recipe, data: DataProfile) -> Recipe:
+    """Beside few other columns, most of what can be learned is which items go together, and the tables hold that."""
+    return dataclasses.replace(
+        recipe,
+        embedding_dim=64 if data.vectors <= _FEW_VECTORS // 2 and data.rows < _MAX_ROWS_FOR_STATISTICS else 32,
+        top_mlp=(64,) if data.rows < _MAX_ROWS_FOR_STATISTICS else recipe.top_mlp,
+        epochs=min(recipe.epochs or 1, 4 if data.rows < 100_000 else 2),
+        table_learning_rate=0.3,
+        table_l2=two_digits(15 / data.rows),
+        min_count=1,
     )
 
 

@@ -2,6 +2,8 @@
 
 from itertools import pairwise
 
+import numpy as np
+
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.training.search.folds import rows_of_rarer_class
@@ -12,6 +14,9 @@ MIN_TRIALS, MAX_TRIALS = 3, 10
 # With fewer rows or clicks, the differences between recipes are lost in the noise. With more rows, each trial is
 # expensive and the first guess is rarely far off.
 _MIN_ROWS, _MIN_OF_EACH_CLASS, _MAX_ROWS = 1_000, 50, 5_000_000
+# What an id of a history and the attention over one position cost, as shares of an ordinary slot.
+_POOLED_ID_COST, _ITEM_COST = 0.25, 0.75
+_SAMPLE_ROWS = 4096
 
 
 def is_worth_searching(data: Data) -> bool:
@@ -28,7 +33,7 @@ def estimated_seconds(architecture: Architecture, data: Data) -> float:
     The fused step takes about half as long. All back ends get the same trials, so that they give the same model.
     """
     recipe, count, width = architecture.recipe, architecture.vectors, architecture.recipe.embedding_dim
-    slots = sum(len(table.slots) for table in architecture.tables)
+    slots = sum(len(table.slots) for table in architecture.tables) - _history_savings(data)
     pairs = count * (count - 1) // 2 if "dot" in recipe.interaction else 0
     weights = sum(left * right for left, right in pairwise([count * width + pairs, *recipe.top_mlp]))
     if recipe.model != "dlrm" or recipe.interaction == "cross":
@@ -38,3 +43,14 @@ def estimated_seconds(architecture: Architecture, data: Data) -> float:
     rows = steps * min(recipe.batch_size, data.rows["train"])
     validated = rows / data.rows["train"] * recipe.validations_per_epoch * data.rows["val"]
     return 0.5 + 2.5e-3 * steps + 1e-9 * nanoseconds * (rows + validated / 3)
+
+
+def _history_savings(data: Data) -> float:
+    """In slots a row. A history's padding is skipped, and its ids are pooled as they are read."""
+    features = [feature for feature in data.schema.features if feature.history]
+    if not features:
+        return 0
+    sparse = data.splits["train"].sample(_SAMPLE_ROWS, in_runs=True)["sparse"]
+    ids = sum(np.count_nonzero(sparse[:, feature.slots]) for feature in features) / len(sparse)
+    items = sum(history.items.length for history in data.schema.histories)
+    return sum(feature.length for feature in features) - _POOLED_ID_COST * ids - _ITEM_COST * items
