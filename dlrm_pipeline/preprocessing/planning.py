@@ -15,6 +15,7 @@ from dlrm_pipeline.errors import PipelineError, listing, warn
 from dlrm_pipeline.options.base import options_of
 from dlrm_pipeline.options.data import RECORDED, RECORDED_IF_SET, ROLE, USUAL_MIN_COUNT, PreprocessOptions
 from dlrm_pipeline.preprocessing.roles.choice import Roles
+from dlrm_pipeline.preprocessing.roles.extension import ADDING_OPTIONS, ExtendedRoles
 from dlrm_pipeline.preprocessing.roles.flags import named_columns, named_times
 from dlrm_pipeline.preprocessing.splits import SplitRule
 from dlrm_pipeline.reading.binding import ColumnRequest, find_column
@@ -81,7 +82,7 @@ class Job:
 
     def _digest(self, options: dict[str, Any]) -> str:
         split_times = [reader.split_time for reader in self.readers]
-        earlier = self.earlier.digest() if self.earlier else None
+        earlier = self.earlier.digest(with_archive=True) if self.earlier else None
         decisive = [self.identities, self.schema.to_json(), options, split_times, earlier]
         return hashlib.sha256(json.dumps(decisive).encode()).hexdigest()[:32]
 
@@ -97,11 +98,12 @@ def plan_job(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> Jo
     stated = read_columns(Path(options.schema)) if options.schema else ()
     groups = open_groups(inputs, earlier.schema.columns if earlier else stated)
     rule = SplitRule.parse(options, len(groups), val is not None, test is not None)
-    if earlier:
+    if earlier and not options.changed_flags(*ADDING_OPTIONS):
         schema, table = earlier.schema, f"The columns and ids are those of {options.extend}, extended."
         doubts: tuple[Finding, ...] = ()
     else:
-        roles = Roles([source for group in groups for source in group], options)
+        sources = [source for group in groups for source in group]
+        roles = ExtendedRoles(sources, options, earlier.schema) if earlier else Roles(sources, options)
         schema, table, doubts = roles.schema, roles.table(), roles.doubts
     if schema.counts_clicks and options.keep_negatives < 1:
         raise PipelineError(
@@ -162,7 +164,11 @@ def _warn_about_inputs(job: Job) -> None:
     for reader in job.readers:
         reader.report_layout()
         if unused := reader.binding.unused:
-            warn(f"{reader.source.name} also has {listing(unused)}, which the schema lacks and the model leaves out.")
+            hint = " To add a column, name it with --categorical, --dense or another role." if job.earlier else ""
+            warn(
+                f"{reader.source.name} also has {listing(unused)}, which the schema lacks and the model leaves out."
+                + hint
+            )
 
 
 def _earlier_encoder(given: str) -> Encoder:
@@ -182,7 +188,7 @@ def _complete_options(options: PreprocessOptions, earlier: Encoder | None) -> Pr
         raise PipelineError("Hashed columns keep no ids for --forget-after to free. Leave it out.")
     if earlier is None:
         return options
-    clashing = options.changed_flags(*options_of(options, ROLE))
+    clashing = options.changed_flags(*(name for name in options_of(options, ROLE) if name not in ADDING_OPTIONS))
     if options.hash_size not in (None, earlier.hash_size) or (earlier.hash_size and options.min_count):
         clashing += options.changed_flags("hash_size", "min_count")
     if clashing:

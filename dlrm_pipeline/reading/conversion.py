@@ -10,6 +10,7 @@ from dlrm_pipeline.reading.binding import Binding, ColumnRequest
 from dlrm_pipeline.reading.source import NOT_A_NUMBER, Cells, RowProblem, Source
 from dlrm_pipeline.reading.values import amounts, lists, markers, times, vectors
 from dlrm_pipeline.reading.values.cells import MAX_FLOAT32
+from dlrm_pipeline.reading.values.written import WrittenValues
 from dlrm_pipeline.schema import Column
 
 
@@ -27,6 +28,8 @@ class Conversion:
         self.texts = {column.name: text for column, text in zip(binding.derived, cells.texts, strict=False)}
         self.seconds: dict[str, np.ndarray] = {}
         """Of each time column."""
+        self.written: dict[str, WrittenValues] = {}
+        """The text behind the keys of each column."""
 
     def dense(self) -> np.ndarray:
         """float32 [rows, N]"""
@@ -48,6 +51,7 @@ class Conversion:
         """uint64 [S, rows]"""
         categories = self.schema.having("categorical")
         keys = self.cells.keys[: len(categories)]
+        self.written |= zip((column.name for column in categories), self.cells.written, strict=False)
         for column in (column for column in self.binding.adjusted if column.role == "categorical"):
             own = keys[categories.index(column)]
             own[np.isin(own, markers.keys_of(column.missing))] = 0
@@ -95,8 +99,13 @@ class Conversion:
         result[np.isin(result, markers.numbers_of(() if column.role == "vector" else column.missing))] = np.nan
         return result
 
+    def _items(self, column: Column) -> tuple[np.ndarray, int]:
+        keys, longer, written = lists.to_keys(self.texts[column.name], column, self.wanted.compose_accents)
+        self.written[column.name] = written
+        return keys, longer
+
     def _list_keys(self, column: Column) -> np.ndarray:
-        keys, longer = lists.to_keys(self.texts[column.name], column, self.wanted.compose_accents)
+        keys, longer = self._items(column)
         cells, items = ("lists", "items") if column.role == "list" else ("texts", "words")
         end, other_end = ("last", "first") if column.last else ("first", "last")
         more, others = (typed(f"--{column.role}", f"{column.name}:MAX{end}") for end in ("", f":{other_end}"))
@@ -111,7 +120,7 @@ class Conversion:
         slots = sum(feature.length for feature in self.schema.features if feature.history == column.name)
         keys = np.zeros((slots, len(self.cells.numbers)), np.uint64)
         if column.name in self.texts:
-            keys[: column.max_length] = lists.to_keys(self.texts[column.name], column, self.wanted.compose_accents)[0]
+            keys[: column.max_length] = self._items(column)[0]
         return keys
 
     def _seconds(self, column: Column, form: str) -> np.ndarray:

@@ -13,6 +13,7 @@ from dlrm_pipeline.reading.binding import Binding, ColumnRequest, bind_columns
 from dlrm_pipeline.reading.conversion import Conversion, mark_bad_rows
 from dlrm_pipeline.reading.outcomes import OutcomeReader
 from dlrm_pipeline.reading.source import Cells, Piece, RowProblem, Source
+from dlrm_pipeline.reading.values.written import WrittenValues
 
 
 @dataclass
@@ -29,6 +30,8 @@ class RowBlock:
     seconds: np.ndarray | None = None
     """The time column that the rows are split by, or that histories are built by."""
     skipped: list[str] = field(default_factory=list)
+    written: dict[str, WrittenValues] = field(default_factory=dict)
+    """The text behind the keys of each column. It is valid until the next block is read."""
 
     def __len__(self) -> int:
         return self.keys.shape[1]
@@ -93,6 +96,7 @@ class Reader:
             conversion = Conversion(cells, self.source, self.wanted, self.binding)
             labels = self.outcomes.read(cells, conversion) if self.outcomes else {}
             block = RowBlock({"dense": conversion.dense(), **labels}, conversion.keys(), kept, cells.notes)
+            block.written = conversion.written
             if self.time_column:
                 block.seconds = conversion.seconds[self.time_column]
             if self.split_time:

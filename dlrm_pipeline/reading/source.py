@@ -11,6 +11,7 @@ import numpy as np
 from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.options.data import ReadOptions
 from dlrm_pipeline.reading.values.decimals import Marks
+from dlrm_pipeline.reading.values.written import WrittenValues
 from dlrm_pipeline.schema import CRITEO_CATEGORICAL, CRITEO_DENSE, MAX_COLUMNS, Column
 
 SAMPLE_ROWS = 5_000
@@ -67,6 +68,8 @@ class Cells:
     problems: dict[int, RowProblem] = field(default_factory=dict)
     notes: Counter[str] = field(default_factory=Counter)
     """Counts for warnings, keyed by the text that follows the count."""
+    written: Sequence[WrittenValues] = ()
+    """The text behind each row of `keys`, where the source has any."""
 
     def count_rounded(self, count: int) -> None:
         self.notes[

@@ -24,6 +24,7 @@ from dlrm_pipeline.reading.source import (
     normalize_names,
 )
 from dlrm_pipeline.reading.values import accents, arrow, buffers, nested
+from dlrm_pipeline.reading.values.written import ValuesInArrow
 from dlrm_pipeline.schema import Column
 
 _BYTES_PER_CELL = 6
@@ -115,6 +116,7 @@ class ArrowSource(Source):
 
         texts = [arrays[field] for field in request.texts]
         cells = Cells(np.ascontiguousarray(numbers.T), keys, texts, place, values, problems=problems)
+        cells.written = [ValuesInArrow(*pair, self.decimal) for pair in zip(ids, keys, strict=True)]
         cells.count_rounded(rounded)
         cells.notes[_IMPRECISE] = sum(arrow.count_imprecise(arrays[field]) for field in request.keys)
         return cells

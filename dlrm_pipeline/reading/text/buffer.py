@@ -14,6 +14,7 @@ from dlrm_pipeline.reading.text import scanner, splitting
 from dlrm_pipeline.reading.text.layout import Syntax, records
 from dlrm_pipeline.reading.text.splitting import MAX_LINE_BYTES, NEWLINE, Dialect
 from dlrm_pipeline.reading.values import accents
+from dlrm_pipeline.reading.values.written import ValuesInArrow, ValuesInText
 
 _LINE_BREAKS = "line breaks are inside quoted cells. If quotes are plain characters here, pass --quoting no"
 
@@ -51,7 +52,9 @@ class BufferScanner:
         for cells in self._scan(request._replace(keys=(), texts=(*request.texts, *request.keys))):
             cells.texts, ids = cells.texts[: len(request.texts)], cells.texts[len(request.texts) :]
             composed = list(map(accents.compose, ids))
-            cells.keys, rounded = arrow.to_keys(composed, len(cells.numbers), chr(self.dialect.decimal))
+            decimal = chr(self.dialect.decimal)
+            cells.keys, rounded = arrow.to_keys(composed, len(cells.numbers), decimal)
+            cells.written = [ValuesInArrow(*pair, decimal) for pair in zip(composed, cells.keys, strict=True)]
             cells.count_rounded(rounded)
             yield cells
 
@@ -59,8 +62,7 @@ class BufferScanner:
         text, dialect = self.text, self.dialect
         fields = scanner.Fields(*(np.array(some, np.int64) for some in request[:3]))
         tile = scanner.Tile.empty(dialect.width)
-        # Few rows are ever rewritten, and the pages of a mapping cost nothing until they are used.
-        originals = np.frombuffer(mmap.mmap(-1, len(text.data), mmap.MAP_PRIVATE), np.uint8)
+        originals = _untouched(len(text.data))  # Few rows are ever rewritten.
         while self.position < text.stop:
             # An odd count keeps the rows of `keys` from falling on the same cache sets.
             room = min(request.max_rows, (text.stop - self.position) // dialect.min_width + 1) | 9
@@ -72,6 +74,8 @@ class BufferScanner:
                 np.empty(room, np.int64),
                 np.empty(room, np.bool_),
                 originals,
+                _untouched(24 * len(request.keys) * room).view(np.uint64).reshape(len(request.keys), room, 3),
+                np.zeros(len(request.keys), np.int64),
             )
             rows, rounded, line_breaks = scanner.scan(
                 text.data, self.position, text.stop, text.final, dialect, fields, tile, out
@@ -99,6 +103,10 @@ class BufferScanner:
 
         texts = [_strings(self.text.data, spans[:rows]) for spans in out.spans]
         cells = Cells(out.numbers[:rows], out.keys[:, :rows], texts, place, values, line)
+        cells.written = [
+            ValuesInText(self.text.data, long_cells[:count], self.dialect.decimal)
+            for long_cells, count in zip(out.long_cells, out.long_counts.tolist(), strict=True)
+        ]
         status = out.status[:rows]
         cells.notes["short rows, whose trailing tabs were stripped, have their last ids read as missing"] = int(
             np.count_nonzero(status == splitting.SHORT)
@@ -122,6 +130,11 @@ class BufferScanner:
             + columns[min(len(values), len(columns)) - 1],
             "Correct the line, or copy the file again if it is truncated",
         )
+
+
+def _untouched(size: int) -> np.ndarray:
+    """Bytes that are mapped, so that their pages cost nothing until they are used."""
+    return np.frombuffer(mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE), np.uint8)[:size]
 
 
 def _strings(data: np.ndarray, spans: np.ndarray) -> Any:

@@ -58,6 +58,9 @@ class Scanned(NamedTuple):
     """Whether a row was unquoted in place."""
     originals: np.ndarray
     """As long as the text. It gets the bytes of the rewritten rows alone."""
+    long_cells: np.ndarray
+    """For each field of keys: the key, start and end of each cell of over 8 bytes."""
+    long_counts: np.ndarray
 
 
 @inline
@@ -96,9 +99,12 @@ def _parse_numbers(
 
 
 @inline
-def _parse_keys(data: np.ndarray, tile: Tile, field: int, dialect: Dialect, keys: np.ndarray) -> int:
+def _parse_keys(
+    data: np.ndarray, tile: Tile, field: int, dialect: Dialect, keys: np.ndarray, long_cells: np.ndarray
+) -> tuple[int, int]:
+    """Returns the counts of rounded ids and of long cells."""
     _load_column(data, tile, len(keys), field, dialect)
-    all_short, rounded = True, 0
+    all_short, rounded, long = True, 0, 0
     for row in range(len(keys)):
         keys[row], is_short = short_key(tile.words[row], tile.lengths[row])
         all_short &= is_short
@@ -106,7 +112,10 @@ def _parse_keys(data: np.ndarray, tile: Tile, field: int, dialect: Dialect, keys
         start, end = _cell(data, tile.edges, row, field, dialect)
         keys[row], is_rounded = parse_key(data, start, end, dialect.decimal)
         rounded += is_rounded
-    return rounded
+        if end - start > 8:
+            long_cells[long, 0], long_cells[long, 1], long_cells[long, 2] = keys[row], start, end
+            long += 1
+    return rounded, long
 
 
 @inline
@@ -148,7 +157,10 @@ def scan(
         for index, field in enumerate(fields.numbers):
             _parse_numbers(data, tile, field, dialect, out.numbers[first:rows, index], out.status[first:rows])
         for index, field in enumerate(fields.keys):
-            rounded += _parse_keys(data, tile, field, dialect, out.keys[index][first:rows])
+            long_cells = out.long_cells[index][out.long_counts[index] :]
+            more_rounded, long = _parse_keys(data, tile, field, dialect, out.keys[index][first:rows], long_cells)
+            rounded += more_rounded
+            out.long_counts[index] += long
         for index, field in enumerate(fields.texts):
             for row in range(first, rows):
                 cell_start, cell_end = _cell(data, edges, row - first, field, dialect)

@@ -145,7 +145,7 @@ def parse_key(data: np.ndarray, start: int, end: int, decimal: int) -> tuple[Any
     if is_short:
         return word, False
     start, end = trim(data, start, end)
-    return _text_key(data, start, _integer_end(data, start, end, decimal)), _is_rounded(data, start, end)
+    return _text_key(data, start, integer_end(data, start, end, decimal)), _is_rounded(data, start, end)
 
 
 @inline
@@ -165,7 +165,7 @@ def _text_key(data: np.ndarray, start: int, end: int) -> Any:
 
 
 @inline
-def _integer_end(data: np.ndarray, start: int, end: int, decimal: int) -> int:
+def integer_end(data: np.ndarray, start: int, end: int, decimal: int) -> int:
     """Where the `7` of `7.0` ends. Any other text, `007.0` included, keeps its end."""
     first = start + (data[start] == MINUS)
     point = _skip_digits(data, first, end)
@@ -241,3 +241,6 @@ def keys_of_integers(values: np.ndarray, signed: bool, words: np.ndarray) -> Non
             words[word], value = digits | ZEROS, value // HUNDRED_MILLION
         text[start - 1] = MINUS
         values[index] = _text_key(text, start - int(negative), 24)
+
+
+_integer_end = integer_end

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dlrm_pipeline.reading.values import accents, markers
+from dlrm_pipeline.reading.values.written import ValuesInArrow
 from dlrm_pipeline.schema import Column
 
 # Chinese and Japanese put no space between words, so each of their characters counts as one.
@@ -35,8 +36,8 @@ def _split_items(text: Any, column: Column) -> Any:
     return pc.if_else(bracketed, pc.split_pattern(inner, ","), pc.split_pattern_regex(text, marks))
 
 
-def _item_keys(array: Any, column: Column, compose_accents: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The keys of all items that are neither empty nor markers, and the row of each."""
+def _item_keys(array: Any, column: Column, compose_accents: bool) -> tuple[np.ndarray, np.ndarray, ValuesInArrow]:
+    """The keys of all items that are neither empty nor markers, the row of each, and the items as written."""
     import pyarrow.compute as pc
 
     from dlrm_pipeline.reading.values import arrow
@@ -47,9 +48,10 @@ def _item_keys(array: Any, column: Column, compose_accents: bool) -> tuple[np.nd
         array = _split_words(text) if column.role == "text" else _split_items(text, column)
     items = array.flatten() if is_split else pc.utf8_trim(array.flatten(), " '\"")
     rows = np.repeat(np.arange(len(array)), pc.list_value_length(array).fill_null(0))
-    keys = arrow.to_keys([accents.compose(items) if compose_accents else items], len(items))[0][0]
+    items = accents.compose(items) if compose_accents else items
+    keys = arrow.to_keys([items], len(items))[0][0]
     wanted = (keys != 0) & ~np.isin(keys, markers.keys_of(column.missing)) if column.missing else keys != 0
-    return keys[wanted], rows[wanted]
+    return keys[wanted], rows[wanted], ValuesInArrow(items, keys)
 
 
 def lengths(cells: list[str], column: Column) -> np.ndarray:
@@ -59,13 +61,16 @@ def lengths(cells: list[str], column: Column) -> np.ndarray:
     return np.bincount(_item_keys(pa.array(cells, pa.large_string()), column, False)[1], minlength=len(cells))
 
 
-def to_keys(array: Any, column: Column, compose_accents: bool) -> tuple[np.ndarray, int]:
-    """uint64 [max_length, rows] of the items that each list keeps, padded with 0, and the count of longer lists."""
-    keys, rows = _item_keys(array, column, compose_accents)
+def to_keys(array: Any, column: Column, compose_accents: bool) -> tuple[np.ndarray, int, ValuesInArrow]:
+    """uint64 [max_length, rows] of the items that each list keeps, padded with 0.
+
+    Also returns the count of longer lists, and the items as written.
+    """
+    keys, rows, written = _item_keys(array, column, compose_accents)
     counts, length = np.bincount(rows, minlength=len(array)), column.max_length
     left_out = np.maximum(counts - length, 0) if column.last else 0
     positions = np.arange(len(rows)) - (np.cumsum(counts) - counts + left_out)[rows]
     fits = (positions >= 0) & (positions < length)
     padded = np.zeros((length, len(array)), np.uint64)
     padded[positions[fits], rows[fits]] = keys[fits]
-    return padded, int(np.count_nonzero(counts > length))
+    return padded, int(np.count_nonzero(counts > length)), written
