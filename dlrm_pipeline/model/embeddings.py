@@ -34,7 +34,7 @@ class Embeddings(nn.Module):
     def __init__(self, architecture: Architecture, placement: Placement) -> None:
         super().__init__()
         self.architecture, self.placement, tables = architecture, placement, architecture.tables
-        groups = group_tables(tables, architecture.recipe.embedding_dim, placement)
+        groups = group_tables(tables, placement)
         self.groups: Sequence[TableGroup] = nn.ModuleList(groups)  # type: ignore[assignment]
         self.capped = architecture.kept_ids != list(architecture.id_counts)
         self.has_lists = any(feature.length > 1 or feature.history for feature in architecture.schema.features)

@@ -15,6 +15,7 @@ from dlrm_pipeline.base.arrays import write_at
 from dlrm_pipeline.base.compiled import kernel, mix
 from dlrm_pipeline.encoding.dictionary import Dictionary
 from dlrm_pipeline.preprocessing.splits import DOWNSAMPLED, TEST, TRAIN, VAL, Splitter
+from dlrm_pipeline.preprocessing.texts import write_texts
 from dlrm_pipeline.preprocessing.working_files import WorkingFiles
 from dlrm_pipeline.reading.reader import Reader, RowBlock
 from dlrm_pipeline.reading.source import Piece
@@ -47,6 +48,8 @@ class Chunk:
     schema: Schema
     timed: bool
     first_row: int
+    texts: dict[str, list[int]]
+    """For each column that has values over 8 bytes, where `write_texts` put their text."""
     version: int = 0
     """How often it was rewritten. Each version has a file of its own, so a task that runs twice reads the same."""
 
@@ -108,7 +111,7 @@ class Chunk:
 
     def remove(self) -> None:
         self.remove_rows()
-        for suffix in ("counts", "kept"):
+        for suffix in ("counts", "kept", "texts"):
             self.files.remove(f"{self.name}.{suffix}")
 
 
@@ -121,7 +124,7 @@ def _padded(size: int) -> int:
     return size + -size % 8
 
 
-def scan_piece(reader: Reader, piece: Piece, files: WorkingFiles, stem: str) -> dict[str, Any]:
+def scan_piece(reader: Reader, piece: Piece, files: WorkingFiles, stem: str, keep_text: bool) -> dict[str, Any]:
     """Task: read one piece of a source into chunks."""
     chunks, notes, skipped = [], Counter[str](), 0
     dictionary = Dictionary()
@@ -136,7 +139,8 @@ def scan_piece(reader: Reader, piece: Piece, files: WorkingFiles, stem: str) -> 
 
             save_kept(block.kept, reader.keep, files.folder / f"{name}.kept")
         key_starts = _write_rows(block, reader.schema, dictionary, files, _rows_file(name))
-        chunks.append({"name": name, "rows": len(block), "key_starts": key_starts})
+        texts = write_texts(block.written, dictionary, files, name) if keep_text else {}
+        chunks.append({"name": name, "rows": len(block), "key_starts": key_starts, "texts": texts})
     return {"chunks": chunks, "notes": notes, "skipped": skipped}
 
 

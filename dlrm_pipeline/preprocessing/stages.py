@@ -73,7 +73,7 @@ class Stages:
             for piece in reader.source.pieces(self.options.chunk_size)
         ]
         tasks = [
-            partial(scan_piece, reader, piece, self.files, f"chunk-{number}")
+            partial(scan_piece, reader, piece, self.files, f"chunk-{number}", not self.options.hash_size)
             for number, (_, reader, piece) in enumerate(pieces)
         ]
         groups: list[list[Chunk]] = [[] for _ in self.job.groups]
