@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -15,7 +14,6 @@ import numpy as np
 import pandas as pd
 import torch
 
-import dlrm_pipeline as dp
 from dlrm_pipeline.model.bodies.base import body_class
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -150,27 +148,6 @@ def torchrun(ranks, cwd=None, **options):
         cwd=cwd,
         env=os.environ | _LOOPBACK,
     )
-
-
-def train_on_ranks(ranks, data, out, **options):
-    """As under torchrun, but in processes that need not import torch anew."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    processes = [start(_train_as_rank, rank, ranks, port, data.path, out, options) for rank in range(ranks)]
-    try:
-        wait_until(
-            lambda: all(one.exitcode == 0 for one in processes), lambda: not any(one.exitcode for one in processes)
-        )
-    finally:
-        for process in processes:
-            process.kill()
-    return dp.load(out)
-
-
-def _train_as_rank(rank, ranks, port, data, out, options):
-    variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_PORT": port}
-    os.environ |= _LOOPBACK | {"MASTER_ADDR": "127.0.0.1"} | {name: str(value) for name, value in variables.items()}
-    dp.train(data, out, **options)
 
 
 def finished(process):
