@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from dlrm_pipeline.base.compiled import kernel
-from dlrm_pipeline.reading.values.cells import _integer_end, trim
+from dlrm_pipeline.reading.values.cells import integer_end, trim
 
 KEY_BYTES = 8
 
@@ -90,5 +90,5 @@ def _narrow_to_hashed(data: np.ndarray, spans: np.ndarray, decimal: int) -> None
     """To the very bytes that `parse_key` hashes, so that a key has one text however it was written."""
     for index in range(len(spans)):
         start, end = trim(data, spans[index, 0], spans[index, 1])
-        end = _integer_end(data, start, end, decimal)
+        end = integer_end(data, start, end, decimal)
         spans[index, 0], spans[index, 1] = start, end if end - start > KEY_BYTES else start
