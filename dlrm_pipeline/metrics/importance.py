@@ -1,14 +1,18 @@
 """Which columns matter: how much each outcome's loss rises when one column's values are shuffled."""
 
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays, count_rows
+from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.metrics.held_out import ScoreFunction
-from dlrm_pipeline.metrics.outcomes import Scores
+from dlrm_pipeline.metrics.outcomes import Scores, outcome_index
 from dlrm_pipeline.schema import Schema
 from dlrm_pipeline.storage.dataset import Data
+from dlrm_pipeline.storage.run import RunFolder
+from dlrm_pipeline.storage.run_records import IMPORTANCE_FILE
 
 Importance = dict[str, dict[str, float]]
 """For each outcome, each column's rise in log loss, or in RMSE for an amount, largest first."""
@@ -37,6 +41,24 @@ def column_importance(score: ScoreFunction, data: Data, split: str) -> Importanc
         outcome.name: dict(sorted(((name, rise[index]) for name, rise in rises.items()), key=lambda pair: -pair[1]))
         for index, outcome in enumerate(data.schema.outcomes)
     }
+
+
+def run_importance(run: RunFolder, score: ScoreFunction, outcome: str | None) -> Any:
+    """One outcome's rises as a pandas Series: those that the report saved, or else measured as it would have."""
+    import pandas
+
+    chosen = run.encoder.schema.outcomes[outcome_index(run.encoder.schema, outcome)]
+    if IMPORTANCE_FILE in run.folder.files:
+        importance = run.folder.read_json(IMPORTANCE_FILE, Importance)
+    elif (data := run.training_data()).rows["val"]:
+        importance = column_importance(score, data, "val")
+    else:
+        raise PipelineError(
+            f"Importance is measured on validation rows, and {data.path} has none. Preprocess with a --split that "
+            "has some, or use explain."
+        )
+    name = f"rise in {'RMSE' if chosen.is_amount else 'log loss'}"
+    return pandas.Series(importance[chosen.name], name=name).rename_axis("column")
 
 
 def _shuffled_together(schema: Schema) -> dict[tuple[str, str], list[slice]]:

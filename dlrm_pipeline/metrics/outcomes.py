@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays
+from dlrm_pipeline.errors import PipelineError, suggestion
 from dlrm_pipeline.metrics.metrics import AmountPredictions, MetricAccumulator, Predictions
 from dlrm_pipeline.schema import Outcome, Schema
 
@@ -163,3 +164,11 @@ def measure_outcomes(schema: Schema, predictions: np.ndarray, arrays: Arrays) ->
     accumulator = OutcomeAccumulator(schema.outcomes)
     accumulator.add(Scores.of(schema.outcomes, predictions, arrays))
     return accumulator.result()
+
+
+def outcome_index(schema: Schema, name: str | None) -> int:
+    """None stands for the first."""
+    names = [outcome.name for outcome in schema.outcomes]
+    if name is not None and name not in names:
+        raise PipelineError(f"The model has no outcome {name!r}. {suggestion(str(name), names)}")
+    return 0 if name is None else names.index(name)

@@ -3,8 +3,10 @@
 import base64
 import io
 from html import escape
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from dlrm_pipeline.base import files
 from dlrm_pipeline.base.display import DisplayTable, percent
 from dlrm_pipeline.base.records import to_json
 from dlrm_pipeline.metrics.importance import Importance
@@ -19,6 +21,7 @@ from dlrm_pipeline.metrics.verdict import Problem, find_problems, gain_over_cons
 from dlrm_pipeline.options.base import flag
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.storage.dataset import DataReference
+from dlrm_pipeline.storage.run_records import IMPORTANCE_FILE, REPORT_FILE
 
 _MAX_COLUMNS_SHOWN = 40
 _STYLE = """
@@ -31,6 +34,20 @@ td[style$=right], th[style$=right] { white-space: nowrap }
 .warnings { background: #fffbeb; border-color: #d97706 } .healthy { background: #f0fdf4; border-color: #16a34a }
 li + li { margin-top: .5rem } .bar { background: #2563eb; height: .7rem }
 """
+
+
+class Report(NamedTuple):
+    page: str
+    importance: Importance
+
+    def save(self, run: Path) -> list[str]:
+        """Returns the names of the files."""
+        with files.replacing(run / REPORT_FILE) as path:
+            path.write_text(self.page, encoding="utf-8", errors="replace")
+        if not self.importance:
+            return [REPORT_FILE]
+        files.write_json(run / IMPORTANCE_FILE, self.importance)
+        return [REPORT_FILE, IMPORTANCE_FILE]
 
 
 def render(

@@ -9,6 +9,7 @@ import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.encoding.encoder import Encoder
+from dlrm_pipeline.encoding.values import value_texts
 from dlrm_pipeline.metrics.bins import NumberBins
 from dlrm_pipeline.metrics.groups import group_aucs
 from dlrm_pipeline.metrics.intervals import margins
@@ -16,7 +17,7 @@ from dlrm_pipeline.metrics.metrics import Predictions, measure
 from dlrm_pipeline.metrics.outcomes import Scores, Task
 from dlrm_pipeline.schema import MISSING_ID, RARE_ID
 
-MAX_COLUMNS = 50
+_MAX_COLUMNS, _MAX_TEXT = 50, 80
 _SHOWN, _SHOWN_OF_A_COLUMN, _NUMBER_BINS = 5, 2, 8
 _MIN_ROWS, _MIN_SHARE, _MIN_OF_EACH_CLASS = 50, 0.005, 10
 
@@ -61,9 +62,11 @@ def worst_segments(encoder: Encoder, rows: Arrays, scores: Scores, ranked: list[
 def _columns(encoder: Encoder, rows: Arrays, ranked: list[str]) -> Iterator[_Column]:
     schema = encoder.schema
     numbers = {name: index for index, name in enumerate(schema.scalars)}
-    categories = {feature.name: feature.start for feature in schema.features if feature.length == 1}
+    categories = {
+        feature.name: feature.start for feature in schema.features if feature.length == 1 and not feature.history
+    }
     names = [name for name in dict.fromkeys([*ranked, *numbers, *categories]) if name in numbers or name in categories]
-    for name in names[:MAX_COLUMNS]:
+    for name in names[:_MAX_COLUMNS]:
         if name in numbers:
             values = rows["dense"][:, numbers[name]]
             bins = NumberBins.fit(values, _NUMBER_BINS)
@@ -77,7 +80,10 @@ def _describe_id(encoder: Encoder, feature: str, ids: np.ndarray, code: int) -> 
     number = int(ids[code])
     if number in (MISSING_ID, RARE_ID):
         return "(missing)" if number == MISSING_ID else "(rare or unseen)"
-    return f"(id {number})"
+    text = None if encoder.hash_size else next(value_texts(encoder, feature, [ids[code : code + 1]]))[0]
+    if text is None:
+        return f"(id {number})"
+    return text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}…"
 
 
 def _large_enough(codes: np.ndarray) -> np.ndarray:
