@@ -1,70 +1,32 @@
-"""`evaluate`: a model's metrics on held-out rows or on new labelled files, whole and by slice."""
+"""`evaluate`: a model's metrics on held-out rows or on new labelled files: whole, by slice and within groups."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet
 
+from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.base.console import Console
-from dlrm_pipeline.base.display import DisplayTable, Summary, percent
-from dlrm_pipeline.errors import PipelineError, listing
-from dlrm_pipeline.metrics.held_out import predict_split
-from dlrm_pipeline.metrics.metrics import METRICS, MetricAccumulator, Predictions, format_metric, group_auc, measure
+from dlrm_pipeline.errors import PipelineError, listing, typed, warn
+from dlrm_pipeline.evaluation.grouping import measure_groups
+from dlrm_pipeline.evaluation.result import Evaluation
+from dlrm_pipeline.evaluation.slices import break_down, fit_bins
+from dlrm_pipeline.evaluation.spill import ScoredBlock, Spill
+from dlrm_pipeline.metrics.measured import IntervalAccumulator
+from dlrm_pipeline.metrics.outcomes import Scores, tasks_of
 from dlrm_pipeline.options.base import with_options
-from dlrm_pipeline.options.serving import EvaluateOptions
-from dlrm_pipeline.reading.values.arrow import TEXT, kept_text
+from dlrm_pipeline.options.understanding import DEFAULT_CUTOFF, EvaluateOptions
+from dlrm_pipeline.reading.values.arrow import kept_text, to_numbers
+from dlrm_pipeline.schema import Schema
 from dlrm_pipeline.serving.load import load
 from dlrm_pipeline.serving.scorer import Scorer
 from dlrm_pipeline.storage.dataset import KEPT_FILE, Data, as_data
 
-_MAX_SLICES = 200
-
-
-class ScoredBlock(NamedTuple):
-    predictions: Predictions
-    raw_columns: list[Any]
-    """An Arrow array for each of the columns that --by and --group name."""
-
-
-@dataclass(repr=False)
-class Evaluation:
-    metrics: dict[str, Any]
-    slices: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The metrics for each value of the `by` column, largest slice first."""
-    group: dict[str, Any] | None = None
-    """The mean AUC within the `group` column's values."""
-    source: str = "rows"
-
-    def __getitem__(self, metric: str) -> Any:
-        return self.metrics[metric]
-
-    def tables(self) -> Summary:
-        rows = {"all": self.metrics} | {f"= {value}": metrics for value, metrics in self.slices.items()}
-        formats: dict[str, Any] = {self.source: str, "rows": "{:,}".format, "click rate": percent}
-        table = DisplayTable(
-            formats | dict.fromkeys(METRICS.values(), format_metric),
-            [[name, *(metrics[key] for key in ("rows", "click_rate", *METRICS))] for name, metrics in rows.items()],
-            absent="undefined",
-        )
-        reasons = dict.fromkeys(metrics["undefined"] for metrics in rows.values() if "undefined" in metrics)
-        notes = [f"Undefined: {reason}." for reason in reasons]
-        if group := self.group:
-            notes.append(
-                f"AUC per {group['column']}: {format_metric(group['auc'])}, over {group['groups']:,} groups. Another "
-                f"{group['one_class_groups']:,} have one class only, and so no AUC."
-                + (f" {empty:,} rows have no value there." if (empty := group["rows_without_value"]) else "")
-            )
-        return Summary({"metrics": table}, notes)
-
-    def __repr__(self) -> str:
-        return repr(self.tables())
-
-    def _repr_html_(self) -> str:
-        return self.tables()._repr_html_()
+_BLOCK_ROWS = 1 << 16
+_Rows = tuple[Arrays, np.ndarray, dict[str, Any]]
+"""Labelled rows, their predictions, and an Arrow array for each raw column that was asked for."""
 
 
 @with_options(EvaluateOptions)
@@ -74,32 +36,69 @@ def evaluate(run: Any, inputs: Any = None, *, data: Any = None, **keywords: Any)
     The dataset is `data`, or by default the one that the run was trained on.
     """
     options = EvaluateOptions.parse(keywords)
+    if options.k and not options.group:
+        raise PipelineError("--k is for the metrics within groups. Name the column of the groups with --group.")
+    if options.bins is not None and not options.by and not options.by_each:
+        raise PipelineError("--bins is for the columns of --by or --by-each. Name one.")
     scorer = load(run, gpu=options.gpu)
-    known = [column.name for column in scorer.encoder.schema.columns]
-    by, group = (_column_names(given, known) for given in (options.by, options.group))
-    columns = list(dict.fromkeys([*by, *group]))
+    schema = scorer.encoder.schema
+    by, by_each, group = (_column_names(given, schema) for given in (options.by, options.by_each, options.group))
+    columns = list(dict.fromkeys([*by, *by_each, *group]))
     if inputs is None:
-        split = options.split or "test"
-        source, blocks = split, _stored_blocks(scorer, _dataset(scorer, data, options), split, columns)
+        source = options.split or "test"
+        blocks = _stored_rows(scorer, _dataset(scorer, data, options), source, columns)
     elif data is not None or options.split:
         raise PipelineError("--data and --split choose stored rows. Give either them or input files.")
     else:
-        source, blocks = "input", _raw_blocks(scorer, inputs, options, columns)
-    accumulator, held = MetricAccumulator(), []
-    with Console(options.quiet).progress("evaluate", None, "rows") as progress:
-        for block in blocks:
-            accumulator.add(block.predictions)
-            held += [block] if columns else []
-            progress.advance(len(block.predictions.labels))
-    evaluation = Evaluation(accumulator.result(), source=source + (f", by {options.by}" if options.by else ""))
-    if held:
-        _break_down(evaluation, held, columns, by, group)
+        source, blocks = "input", _raw_rows(scorer, inputs, options, columns)
+    numeric = [name for name in (*by, *by_each) if options.bins or (options.bins is None and name in schema.scalars)]
+    whole = IntervalAccumulator(schema.outcomes)
+    with Spill() as scored, Console(options.quiet).progress("evaluate", None, "rows") as progress:
+        for arrays, predictions, raw in blocks:
+            scores = Scores.of(schema.outcomes, predictions, arrays)
+            whole.add(scores)
+            if columns:
+                texts = {name: kept_text(raw[name], name) for name in columns}
+                numbers = {name: _numbers(name, schema, arrays, texts[name]) for name in numeric}
+                scored.write(ScoredBlock(scores, texts, numbers))
+            progress.advance(scores.rows)
+        evaluation = Evaluation(tasks_of(schema.outcomes), source, whole.result())
+        if whole.rows:
+            _add_slices(evaluation, scored, schema, [by, *([name] for name in by_each)], options.bins)
+        if whole.rows and group:
+            _add_groups(evaluation, scored, schema, group, options.k)
     return evaluation
 
 
-def _column_names(given: str | None, known: list[str]) -> list[str]:
+def _column_names(given: Sequence[str], schema: Schema) -> list[str]:
     """Commas separate names, unless the whole is one."""
-    return [given] if given in known else [name.strip() for name in (given or "").split(",") if name.strip()]
+    whole = [one.name for one in schema.columns if [part.strip() for part in one.name.split(",")] == list(given)]
+    return whole[:1] or list(dict.fromkeys(given))
+
+
+def _numbers(name: str, schema: Schema, arrays: Arrays, text: Any) -> np.ndarray:
+    """The model's own numbers have been read in their form, such as `$1,200`."""
+    return arrays["dense"][:, schema.scalars.index(name)] if name in schema.scalars else to_numbers(text)
+
+
+def _add_slices(
+    evaluation: Evaluation, scored: Spill, schema: Schema, wanted: list[list[str]], count: int | None
+) -> None:
+    bins = fit_bins(scored, count)
+    if count and not bins:
+        warn(f"--bins has no effect: no column of --by or --by-each holds numbers only, with over {count} values.")
+    for columns in filter(None, wanted):
+        evaluation.by[",".join(columns)] = break_down(scored, schema.outcomes, columns, bins)
+    if len(wanted[0]) > 1:
+        evaluation.notes.append(f"For each column on its own, pass {typed('--by-each', *wanted[0])}.")
+
+
+def _add_groups(evaluation: Evaluation, scored: Spill, schema: Schema, columns: list[str], k: Sequence[int]) -> None:
+    cutoffs = sorted(set(k)) or [DEFAULT_CUTOFF]
+    if schema.counts_clicks:
+        cutoffs = []
+        evaluation.notes.append("Each row counts many impressions, so there is no NDCG, recall or MRR.")
+    evaluation.grouped = measure_groups(scored, evaluation["rows"], schema.outcomes, columns, cutoffs)
 
 
 def _dataset(scorer: Scorer, given: Any, options: EvaluateOptions) -> Data:
@@ -110,69 +109,54 @@ def _dataset(scorer: Scorer, given: Any, options: EvaluateOptions) -> Data:
     data = as_data(given)
     if difference := data.encoder.difference_from(scorer.encoder):
         raise PipelineError(f"{data.path} is not encoded as the model expects: {difference}. Give the raw files.")
+    if not _same_outcomes(data.schema, scorer.encoder.schema):
+        names = [listing(outcome.name for outcome in one.outcomes) for one in (data.schema, scorer.encoder.schema)]
+        raise PipelineError(
+            f"{data.path} has the outcomes {names[0]}, and the model predicts {names[1]}. Give the raw files."
+        )
     return data
 
 
-def _stored_blocks(scorer: Scorer, data: Data, split: str, columns: list[str]) -> Iterator[ScoredBlock]:
+def _same_outcomes(first: Schema, second: Schema) -> bool:
+    """A single outcome may go by another name."""
+    kinds = [[outcome.is_amount for outcome in schema.outcomes] for schema in (first, second)]
+    return first.outcomes == second.outcomes or kinds[0] == kinds[1] == kinds[0][:1]
+
+
+def _stored_rows(scorer: Scorer, data: Data, split: str, columns: list[str]) -> Iterator[_Rows]:
     if not data.rows[split]:
         raise PipelineError(f"{data.path} has no {split} rows. Choose another --split, or give labelled files.")
-    kept, start = _kept_columns(data, split, columns), 0
-    for predictions in predict_split(scorer.score_arrays, data, split):
-        rows = len(predictions.labels)
-        yield ScoredBlock(predictions, [column.slice(start, rows).combine_chunks() for column in kept])
-        start += rows
-
-
-def _kept_columns(data: Data, split: str, columns: list[str]) -> list[Any]:
-    if missing := [name for name in columns if name not in data.options.keep]:
+    kept, numbers = [name for name in columns if name in data.options.keep], data.schema.scalars
+    if missing := [name for name in columns if name not in kept and name not in numbers]:
         raise PipelineError(
-            f"{data.path} did not keep the raw values of {listing(missing)}. Preprocess with --keep "
-            f"{','.join(columns)} and pass that as --data, or give labelled raw files."
+            f"{data.path} did not keep the raw values of {listing(missing)}. Preprocess with "
+            f"{typed('--keep', *kept, *missing)} and pass that as --data, or give labelled raw files."
         )
+    for start, stop, raw in _kept_blocks(data, split, kept):
+        arrays = data.splits[split].view(start, stop)
+        for name in set(columns) - set(kept):
+            raw[name] = pa.array(arrays["dense"][:, numbers.index(name)], from_pandas=True)
+        yield arrays, scorer.score_outcomes(arrays), raw
+
+
+def _kept_blocks(data: Data, split: str, columns: list[str]) -> Iterator[tuple[int, int, dict[str, Any]]]:
+    """The first and the end row of each block, and its kept columns."""
+    rows, start = data.rows[split], 0
     if not columns:
-        return []
-    with data.folder.reading(f"{split}/{KEPT_FILE}", (pa.ArrowException, KeyError)) as path:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            table = file.read(columns)
-        if len(table) != data.rows[split]:
-            raise ValueError(f"it has {len(table):,} of {data.rows[split]:,} rows")
-        return [table[name] for name in columns]
+        yield from ((start, min(start + _BLOCK_ROWS, rows), {}) for start in range(0, rows, _BLOCK_ROWS))
+        return
+    with (
+        data.folder.reading(f"{split}/{KEPT_FILE}", (pa.ArrowException, KeyError)) as path,
+        pyarrow.parquet.ParquetFile(path) as file,
+    ):
+        for batch in file.iter_batches(_BLOCK_ROWS, columns=columns):
+            if start + len(batch) <= rows:
+                yield start, start + len(batch), {name: batch[name] for name in columns}
+            start += len(batch)
+        if start != rows:
+            raise ValueError(f"it has {start:,} of {rows:,} rows")
 
 
-def _raw_blocks(scorer: Scorer, inputs: Any, options: EvaluateOptions, columns: list[str]) -> Iterator[ScoredBlock]:
-    for block, probabilities in scorer.score_rows(inputs, options, labelled=True, keep=columns):
-        yield ScoredBlock(Predictions.for_rows(probabilities, block.arrays), block.kept)
-
-
-def _break_down(
-    evaluation: Evaluation, held: list[ScoredBlock], columns: list[str], by: list[str], group: list[str]
-) -> None:
-    predictions = Predictions.join([block.predictions for block in held])
-
-    def text(name: str) -> Any:
-        parts = [kept_text(block.raw_columns[columns.index(name)], name) for block in held]
-        return pa.chunked_array(parts, TEXT).combine_chunks()
-
-    def encoded(names: list[str]) -> Any:
-        return pc.dictionary_encode(pc.binary_join_element_wise(*map(text, names), pa.scalar(" | ", TEXT)))
-
-    if by:
-        evaluation.slices = _slices(predictions, encoded(by))
-    if group:
-        groups = encoded(group)
-        # Rows with no value are left out: together they would count as one very large group.
-        known = np.all([np.asarray(pc.not_equal(text(name), "")) for name in group], axis=0)
-        numbers = np.unique(np.asarray(groups.indices)[known], return_inverse=True)[1]
-        found = group_auc(predictions.take(known), numbers)
-        evaluation.group = found | {"column": ",".join(group), "rows_without_value": int((~known).sum())}
-
-
-def _slices(predictions: Predictions, values: Any) -> dict[str, dict[str, Any]]:
-    codes = np.asarray(values.indices)
-    largest = np.argsort(-np.bincount(codes, predictions.weights), kind="stable")
-    slices = {
-        values.dictionary[code].as_py(): measure(predictions.take(codes == code)) for code in largest[:_MAX_SLICES]
-    }
-    if len(rest := largest[_MAX_SLICES:]):
-        slices[f"({len(rest):,} other values)"] = measure(predictions.take(np.isin(codes, rest)))
-    return slices
+def _raw_rows(scorer: Scorer, inputs: Any, options: EvaluateOptions, columns: list[str]) -> Iterator[_Rows]:
+    for block, predictions in scorer.score_blocks(inputs, options, labelled=True, keep=columns):
+        yield block.arrays, predictions, dict(zip(columns, block.kept, strict=True))

@@ -198,26 +198,6 @@ def measure(predictions: Predictions) -> dict[str, Any]:
     return meter.result()
 
 
-def group_auc(predictions: Predictions, groups: np.ndarray) -> dict[str, Any]:
-    """The mean of each group's own AUC, by its weight of rows. `groups` numbers them from 0."""
-    keys, levels = np.unique(
-        groups.astype(np.int64) << 32 | predictions.probabilities.view(np.uint32), return_inverse=True
-    )
-    owner, clicked_weight = keys >> 32, predictions.weights * predictions.labels
-    clicked, unclicked = (
-        np.bincount(levels, clicked_weight),
-        np.bincount(levels, predictions.weights - clicked_weight),
-    )
-    clicks, others = np.bincount(owner, clicked), np.bincount(owner, unclicked)
-    below = np.cumsum(unclicked) - unclicked / 2 - (np.cumsum(others) - others)[owner]
-    mixed = (clicks > 0) & (others > 0)
-    result = {"auc": None, "groups": int(mixed.sum()), "one_class_groups": int((~mixed).sum())}
-    if not mixed.any():
-        return result | {"undefined": "every group has one class only"}
-    aucs = np.bincount(owner, clicked * below)[mixed] / (clicks * others)[mixed]
-    return result | {"auc": float(np.average(aucs, weights=(clicks + others)[mixed]))}
-
-
 def metric_names(metrics: dict[str, Any]) -> dict[str, str]:
     """The keys that one outcome's metrics have, each with its heading."""
     return AMOUNT_METRICS if "rmse" in metrics else METRICS
