@@ -1,0 +1,152 @@
+"""`explain`: each row's logit, divided among its columns."""
+
+import csv
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+
+from dlrm_pipeline.base import files
+from dlrm_pipeline.base.arrays import Arrays, count_rows, take_rows
+from dlrm_pipeline.base.console import Console
+from dlrm_pipeline.base.display import DisplayTable
+from dlrm_pipeline.errors import PipelineError, listing
+from dlrm_pipeline.evaluation.background import find_background
+from dlrm_pipeline.evaluation.shapley import Explainer, column_owners
+from dlrm_pipeline.metrics.outcomes import outcome_index
+from dlrm_pipeline.options.base import with_options
+from dlrm_pipeline.options.understanding import ExplainOptions
+from dlrm_pipeline.reading.inputs import named_files
+from dlrm_pipeline.serving.load import load
+from dlrm_pipeline.serving.score_files import escape_formula, write_csv, write_parquet
+from dlrm_pipeline.serving.scorer import Scorer
+
+_COLUMNS_SHOWN = 10
+_NEAREST_ZERO, _NEAREST_ONE = float(np.finfo(np.float32).tiny), 1 - float(np.finfo(np.float32).epsneg)
+
+
+@with_options(ExplainOptions)
+def explain(
+    run: Any, inputs: Any, out: files.PathLike | None = None, *, background: Any = None, **keywords: Any
+) -> Any:
+    """Give each column of each raw row its share of the row's logit, or of its predicted amount.
+
+    The columns are those of `keep`, then `logit` (or `amount`), `base`, and the shares, which sum with `base` to the
+    logit. With `out`, a .csv or .parquet file, they are written there and its path is returned. Without it they are
+    returned as a DataFrame. `background` gives raw rows to compare with, in place of those that the run holds.
+    """
+    options = ExplainOptions.parse(keywords)
+    scorer = load(run, gpu=options.gpu)
+    schema, console = scorer.encoder.schema, Console(options.quiet)
+    index = outcome_index(schema, options.outcome)
+    kept, numbers = _names(options.keep, column_owners(schema)[0], schema.outcomes[index].is_amount)
+    if out is not None:
+        out = files.as_path(out, "--out")
+        _check_output(out, [*named_files(inputs), *named_files(background or [])], numbers, options)
+    elif unused := options.changed_flags("allow_formulas", "overwrite"):
+        raise PipelineError(f"{listing(unused)} is for a file. Name one with out=.")
+    rows, origin = find_background(scorer, background, inputs, options)
+    explainer = Explainer(schema, partial(_logits, scorer, index), rows, options.samples)
+    sizes = _MeanSizes(explainer.columns)
+    tables = _tables(scorer, explainer, inputs, options, [*kept, *numbers], sizes)
+    if out is None:
+        import pandas
+
+        frames = [table.to_pandas() for table in tables]
+        return pandas.concat(frames, ignore_index=True) if frames else pandas.DataFrame(columns=[*kept, *numbers])
+    with files.locked(out), files.replacing(out) as partial_file:
+        if out.suffix == ".csv":
+            write_csv(tables, partial_file, kept, numbers, options.allow_formulas)
+        else:
+            write_parquet(tables, partial_file, kept, numbers)
+    console.say(
+        f"{sizes}Wrote {sizes.rows:,} rows to {out}. In each, the shares and the base sum to the "
+        f"{'predicted amount' if schema.outcomes[index].is_amount else 'logit'} of {schema.outcomes[index].name}.\n"
+        f"The base is {explainer.base:.4f}, the mean over {count_rows(rows)} rows of {origin}."
+    )
+    return out
+
+
+def _logits(scorer: Scorer, index: int, rows: Arrays) -> np.ndarray:
+    """Taken from the predictions, which is all that an export gives. An amount stays as it is."""
+    predicted = scorer.score_outcomes(rows)[:, index].astype(np.float64)
+    if scorer.encoder.schema.outcomes[index].is_amount:
+        return predicted
+    predicted = predicted.clip(_NEAREST_ZERO, _NEAREST_ONE)
+    return np.asarray(np.log(predicted) - np.log1p(-predicted))
+
+
+def _names(keep: Sequence[str], columns: list[str], is_amount: bool) -> tuple[list[str], list[str]]:
+    """Of the kept columns and of the numbers. The shares always bear the columns' own names, and the rest give way."""
+    if len(set(keep)) < len(keep):
+        raise PipelineError("--keep names a column twice. Name it once.")
+    taken = {*columns, *keep}
+
+    def unused(name: str) -> str:
+        while name in taken:
+            name = f"_{name}"
+        taken.add(name)
+        return name
+
+    kept = [unused(f"{name}_value") if name in columns else name for name in keep]
+    return kept, [unused("amount" if is_amount else "logit"), unused("base"), *columns]
+
+
+def _check_output(out: Path, inputs: list[Any], numbers: list[str], options: ExplainOptions) -> None:
+    if out.suffix not in (".csv", ".parquet"):
+        raise PipelineError(f"--out must end in .csv or .parquet, and {out} does not.")
+    if out.exists() and any(map(out.samefile, inputs)):
+        raise PipelineError(f"{out} is one of the inputs. Choose another --out.")
+    if out.exists() and not options.overwrite and not _holds_shares(out, numbers):
+        raise PipelineError(
+            f"{out} exists and does not hold these shares as explain writes them. Pass --overwrite, or choose another "
+            "--out."
+        )
+
+
+def _holds_shares(path: Path, numbers: list[str]) -> bool:
+    try:
+        if not path.stat().st_size:
+            return True
+        if path.suffix == ".parquet":
+            return bool(pyarrow.parquet.read_schema(path).names[-len(numbers) :] == numbers)
+        with path.open(encoding="utf-8", newline="") as file:
+            return next(csv.reader(file))[-len(numbers) :] in (numbers, list(map(escape_formula, numbers)))
+    except (OSError, ValueError, csv.Error, pa.ArrowException):
+        return False
+
+
+class _MeanSizes:
+    """The mean absolute share of each column, over the rows so far."""
+
+    def __init__(self, columns: list[str]) -> None:
+        self.columns, self.rows, self.sums = columns, 0, np.zeros(len(columns))
+
+    def add(self, shares: np.ndarray) -> None:
+        self.rows += len(shares)
+        self.sums += np.abs(shares).sum(0)
+
+    def __str__(self) -> str:
+        if not self.rows:
+            return ""
+        largest = np.argsort(-self.sums, kind="stable")[:_COLUMNS_SHOWN]
+        rows = [[self.columns[index], self.sums[index] / self.rows] for index in largest]
+        formats: dict[str, Any] = {"column": str, "mean size of its share": "{:.4f}".format}
+        return f"{DisplayTable(formats, rows)}\n\n"
+
+
+def _tables(
+    scorer: Scorer, explainer: Explainer, inputs: Any, options: ExplainOptions, names: list[str], sizes: _MeanSizes
+) -> Iterator[Any]:
+    with Console(options.quiet).progress("explain", None, "rows") as progress:
+        for block, _ in scorer.score_blocks(inputs, options, keep=options.keep):
+            for start in range(0, count_rows(block.arrays), explainer.block_rows):
+                values, shares = explainer.explain(take_rows(block.arrays, slice(start, start + explainer.block_rows)))
+                sizes.add(shares)
+                progress.advance(len(values))
+                numbers = np.array([values, np.full(len(values), explainer.base), *shares.T], np.float32)
+                yield pa.table([*(column.slice(start, len(values)) for column in block.kept), *numbers], names=names)
