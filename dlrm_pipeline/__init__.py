@@ -19,6 +19,7 @@ _MODULES = {
     "compare": "evaluation.compare",
     "cycle": "loading.loader",
     "evaluate": "evaluation.evaluate",
+    "explain": "evaluation.explain",
     "export": "serving.export",
     "generate": "preprocessing.generate",
     "import_checkpoint": "interop.reference_checkpoint",

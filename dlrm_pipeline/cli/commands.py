@@ -6,8 +6,9 @@ from typing import Any
 from dlrm_pipeline.options.base import Options
 from dlrm_pipeline.options.data import DEFAULT_DATA, GenerateOptions, PreprocessOptions
 from dlrm_pipeline.options.server import ServeOptions
-from dlrm_pipeline.options.serving import CompareOptions, EvaluateOptions, ExportOptions, ImportOptions, PredictOptions
+from dlrm_pipeline.options.serving import CompareOptions, ExportOptions, ImportOptions, PredictOptions
 from dlrm_pipeline.options.training import TrainOptions
+from dlrm_pipeline.options.understanding import EvaluateOptions, ExplainOptions
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,16 @@ COMMANDS = {
             "--data": {"metavar": "DIR", "help": "a dataset folder (default: the one that the run was trained on)"},
         },
         prints_result=True,
+    ),
+    "explain": Command(
+        "Write each column's share of the logit of each raw row.",
+        ExplainOptions,
+        {
+            "run": _RUN,
+            "inputs": {"nargs": "+", "metavar": "INPUT", "help": "files, folders or globs, with or without labels"},
+            "--out": {"required": True, "metavar": "FILE", "help": "the .csv or .parquet file to write"},
+            "--background": {**_FILES, "help": "typical raw rows to compare with (default: those that the run holds)"},
+        },
     ),
     "compare": Command(
         "Show runs side by side, with a paired confidence interval on each difference.",
