@@ -56,9 +56,7 @@ def to_seconds(array: Any, form: str) -> np.ndarray:
         return np.where(np.isnat(moments), np.nan, moments.astype(np.int64))
     numbers = arrow.to_numbers(array)
     if form == "epoch":
-        for _ in range(3):  # Milliseconds, microseconds and nanoseconds show by their size.
-            numbers = np.where(numbers >= 1e11, numbers / 1000, numbers)
-        return np.where(np.abs(numbers) >= 1e11, np.inf, np.floor(numbers))
+        return epoch_seconds(numbers)
     seconds = np.where(np.isnan(numbers), np.nan, np.inf)
     if form == "excel":
         days = np.where(np.isinf(numbers), arrow.to_numbers(array, decimal=","), numbers)
@@ -70,6 +68,12 @@ def to_seconds(array: Any, form: str) -> np.ndarray:
         if (unread := np.isinf(seconds)).any():
             seconds[unread] = _parse(text.filter(unread), pattern, always_2000s=form == "yymmddhh")
     return seconds
+
+
+def epoch_seconds(numbers: np.ndarray) -> np.ndarray:
+    for _ in range(3):  # Milliseconds, microseconds and nanoseconds show by their size.
+        numbers = np.where(numbers >= 1e11, numbers / 1000, numbers)
+    return np.where(np.abs(numbers) >= 1e11, np.inf, np.floor(numbers))
 
 
 def _parse(text: Any, pattern: str, always_2000s: bool) -> np.ndarray:
