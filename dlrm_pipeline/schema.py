@@ -41,6 +41,7 @@ BRACKETS = ("[]", "{}", "()")
 INPUT_ROLES = ("dense", "vector", "categorical", "list", "history", "text", "time", "clock")
 OUTCOME_ROLES = ("label", "target")
 LIST_ROLES = ("list", "history", "text")
+ATTRIBUTE_ROLES = ("categorical", "list", "text")
 # The roles that each further setting of a column applies to.
 _SETTING_ROLES = {
     "missing": (*INPUT_ROLES, *OUTCOME_ROLES),
@@ -270,7 +271,7 @@ class Schema:
                     f"The history {history.name} is built from each user's earlier clicks, so it needs a label and "
                     "one time column. Name them with --label and --time."
                 )
-            if unfit := [name for name in history.attributes if roles.get(name) not in ("categorical", "list", "text")]:
+            if unfit := [name for name in history.attributes if roles.get(name) not in ATTRIBUTE_ROLES]:
                 raise PipelineError(
                     f"The attributes of the history {history.name} must be categories, lists or text, unlike "
                     f"{listing(unfit)}. Remove those from its `attributes`."

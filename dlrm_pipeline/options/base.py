@@ -33,6 +33,8 @@ class Option:
     """Marks that other code selects options by. The class that declares the option explains them."""
     repeatable: bool = False
     """Whether each use of the flag gives one entry, which commas do not split."""
+    parse: Callable[[Any], Any] | None = None
+    """Converts a value whose type is the option's own."""
     needs: tuple[str, Callable[[Any], bool]] | None = None
     """Without what the option has no effect: in words, and as a test of the other options."""
     name: str = ""
@@ -41,6 +43,8 @@ class Option:
 
     def convert(self, value: Any) -> Any:
         """A flag's text or a keyword's value as the declared type, within the declared bounds."""
+        if self.parse:
+            return self.parse(value)
         if self.repeatable and isinstance(value, str | numbers.Real):
             value = [value]
         elif self.repeatable and isinstance(value, Mapping):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from dlrm_pipeline.errors import PipelineError, suggestion
 from dlrm_pipeline.options.base import Options, option
+from dlrm_pipeline.options.joins import JoinSpec, parse_joins
 
 DEFAULT_DATA = "data/processed"
 # By default a column keeps rarer values than this too, as far as it stays within SMALL_VOCABULARY ids.
@@ -26,8 +27,16 @@ ROLE = "role"
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions(Options):
-    """How text files are laid out. Each is detected when it is not given."""
+    """The side tables of the rows, and how text files are laid out, which is detected where it is not given."""
 
+    join: tuple[JoinSpec, ...] = option(
+        (),
+        "add the columns of a table to the rows with its keys, or replace the table that a model holds. KEY=COL where "
+        "the table has another name for it, and KEY,COL,.. names the columns of a table with no header",
+        metavar="FILE:KEY",
+        repeatable=True,
+        parse=parse_joins,
+    )
     delimiter: str | None = option(
         None,
         f"what separates fields: any text, an escape like \\x01, or {', '.join(NAMED_DELIMITERS)} (default: detected)",

@@ -58,6 +58,11 @@ def find_column(name: str, columns: Sequence[str]) -> int | None:
     return matches[0] if len(matches) == 1 else None
 
 
+def spelled_as(name: str, columns: Sequence[str]) -> str:
+    """The name as it is among `columns`, if it is there."""
+    return name if (index := find_column(name, columns)) is None else columns[index]
+
+
 @lru_cache(maxsize=256)
 def bind_columns(wanted: ColumnRequest, columns: tuple[str, ...], named: bool) -> Binding:
     """The message of an error follows the input's name."""

@@ -51,7 +51,9 @@ class Conversion:
         """uint64 [S, rows]"""
         categories = self.schema.having("categorical")
         keys = self.cells.keys[: len(categories)]
-        self.written |= zip((column.name for column in categories), self.cells.written, strict=False)
+        self.written |= {
+            column.name: text for column, text in zip(categories, self.cells.written, strict=False) if text
+        }
         for column in (column for column in self.binding.adjusted if column.role == "categorical"):
             own = keys[categories.index(column)]
             own[np.isin(own, markers.keys_of(column.missing))] = 0
@@ -79,6 +81,7 @@ class Conversion:
         from dlrm_pipeline.reading.values import arrow
 
         source, description = self.source, NOT_A_NUMBER
+        decimal, grouping = source.marks_of(self.binding.fields[column.name])
         if column.role == "vector":
             numbers = vectors.to_numbers(self.text(column), column.width)
             description = f"is not a vector of {column.width} numbers"
@@ -88,11 +91,11 @@ class Conversion:
                 "is not a duration like 1:09:55",
             )
         elif column.form.startswith("amount"):
-            decimal = source.decimal if source.options.decimal else "," if column.form == "amount-comma" else "."
+            decimal = decimal if source.options.decimal else "," if column.form == "amount-comma" else "."
             numbers = amounts.to_numbers(self.text(column), column.unit, decimal)[:, None]
             description = f"is not an amount in {column.unit}" if column.unit else description
         else:
-            numbers = arrow.to_numbers(self.text(column), source.decimal, source.grouping)[:, None]
+            numbers = arrow.to_numbers(self.text(column), decimal, grouping)[:, None]
         bad = np.abs(numbers) > MAX_FLOAT32
         self._reject(column, bad.any(axis=1), description, "Correct it, or name it with --missing when preprocessing")
         result = np.where(bad, 0, numbers).astype(np.float32)

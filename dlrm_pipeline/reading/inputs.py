@@ -35,6 +35,7 @@ def open_inputs(
     of the schema, if there is one yet. With `sort_days`, paths that differ only in their numbers are put in natural
     order, as a shell gives day_1, day_10, day_2.
     """
+    options = dataclasses.replace(options, join=()) if options.join else options  # Sources are pickled with them.
     if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping):
         from dlrm_pipeline.reading.formats.records import flat_rows
         from dlrm_pipeline.reading.tables import MemorySource

@@ -1,7 +1,7 @@
 """Reading a source by a schema: blocks of labels, numbers and keys, with every bad row accounted for."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,13 +71,26 @@ def _bind(source: Source, wanted: ColumnRequest) -> Binding:
         raise AbsentColumns(f"{source.name} {error}", error.columns) from None
 
 
+def _no_attributes(keys: np.ndarray) -> None:
+    """Without side tables, the items of a history have none."""
+
+
 class Reader:
     """One source, with its columns bound and its own ways of writing numbers and labels detected."""
 
     def __init__(
-        self, source: Source, wanted: ColumnRequest, split_time: str | None = None, skip_bad_rows: bool | None = None
+        self,
+        source: Source,
+        wanted: ColumnRequest,
+        split_time: str | None = None,
+        skip_bad_rows: bool | None = None,
+        fill_attributes: Callable[[np.ndarray], None] = _no_attributes,
     ) -> None:
-        """`skip_bad_rows` is None where the caller has no such option to suggest."""
+        """`skip_bad_rows` is None where the caller has no such option to suggest.
+
+        `fill_attributes` completes the histories in a block's keys. Whoever builds a history must call it afterwards.
+        """
+        self.fill_attributes = fill_attributes
         self.source, self.schema, self.split_time, self.skip_bad_rows = source, wanted.schema, split_time, skip_bad_rows
         self.wanted, self.keep = wanted, wanted.keep
         self.binding = _bind(source, wanted)
@@ -104,6 +117,8 @@ class Reader:
                 mark_bad_rows(cells, np.isnan(conversion.seconds[self.split_time]), problem)
             if cells.problems:
                 self._drop_bad_rows(cells, block)
+            if not self.schema.history_time:
+                self.fill_attributes(block.keys)
             if labels and self.schema.counts_clicks:
                 _separate_clicks(block)
             yield block
@@ -115,7 +130,7 @@ class Reader:
             if not any(values) and cells.line:
                 block.notes["blank lines were passed over"] += 1
                 continue
-            message = self._describe(cells.place(row), problem, values)
+            message = self._describe(cells, row, problem, values)
             column = None if problem.field is None else self.binding.names[problem.field]
             if rule and problem.field == rule.field:
                 # Rows that are dropped for their label change the click rate, so skipping is never suggested.
@@ -129,11 +144,13 @@ class Reader:
             block.skipped.append(f"# {message}\n{line}")
         block.take(np.delete(np.arange(len(block)), list(cells.problems)))
 
-    def _describe(self, place: str, problem: RowProblem, values: list[str]) -> str:
+    def _describe(self, cells: Cells, row: int, problem: RowProblem, values: list[str]) -> str:
+        place = cells.place(row)
         if problem.field is None:
             return f"{place}: {problem.description}"
         value = values[problem.field] if problem.field < len(values) else ""
-        return f"{place}, column {self.binding.names[problem.field]}: {value[:60]!r} {problem.description}"
+        column = self.binding.names[problem.field] + cells.origin(row, problem.field)
+        return f"{place}, column {column}: {value[:60]!r} {problem.description}"
 
 
 def _separate_clicks(block: RowBlock) -> None:

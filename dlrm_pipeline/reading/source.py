@@ -65,6 +65,8 @@ class Cells:
     """A row's cells."""
     line: Callable[[int], str] | None = None
     """A row as it was written, where the source has lines."""
+    origin: Callable[[int, int], str] = lambda row, field: ""
+    """Where a cell came from, if not from the row's own place. It follows the column's name in a message."""
     problems: dict[int, RowProblem] = field(default_factory=dict)
     notes: Counter[str] = field(default_factory=Counter)
     """Counts for warnings, keyed by the text that follows the count."""
@@ -86,6 +88,8 @@ class Source(ABC):
     size: int = 0
     """Bytes of the file."""
     options: ReadOptions = ReadOptions()
+    delimiter: str = ""
+    """Of delimited text."""
     decimal: str = "."
     grouping: bool = False
     marks_in_job: Collection[str] = ()
@@ -96,6 +100,10 @@ class Source(ABC):
     notes: tuple[str, ...] = ()
     declared: tuple[Column, ...] = ()
     """Roles that the source itself states."""
+
+    def joined_by(self, key: str) -> list[str]:
+        """The columns of side tables that follow from a column, through one table or several."""
+        return []
 
     @abstractmethod
     def identity(self) -> Any:
@@ -130,6 +138,10 @@ class Source(ABC):
         else:
             marks = self.decimal_marks(number_fields)
             self.decimal, self.grouping = marks.choose(self.name, dot_is_ambiguous, self.marks_in_job)
+
+    def marks_of(self, field: int) -> tuple[str, bool]:
+        """The decimal mark of a field, and whether the other mark groups its thousands."""
+        return self.decimal, self.grouping
 
     def check_forms(self, columns: list[Column]) -> None:
         """Raise unless this source can give the model's input columns in their forms."""

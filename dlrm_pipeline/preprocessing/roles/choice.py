@@ -17,7 +17,16 @@ from dlrm_pipeline.preprocessing.roles.values import Guess, Values
 from dlrm_pipeline.reading import naming
 from dlrm_pipeline.reading.binding import find_column
 from dlrm_pipeline.reading.source import Source, is_criteo, is_valid_unicode
-from dlrm_pipeline.schema import INPUT_ROLES, LIST_ROLES, OUTCOME_ROLES, Column, Schema, criteo_columns, read_columns
+from dlrm_pipeline.schema import (
+    ATTRIBUTE_ROLES,
+    INPUT_ROLES,
+    LIST_ROLES,
+    OUTCOME_ROLES,
+    Column,
+    Schema,
+    criteo_columns,
+    read_columns,
+)
 from dlrm_pipeline.storage.dataset import Finding
 
 _TYPED, _IN_SCHEMA = "its type in the input", "in the schema"
@@ -201,8 +210,11 @@ class Roles:
         dates = [column.name for column in self._having("time") if column.form != "clock"]
         dates = [self._resolve(name, "--time")[0] for name in named_times(self.options)[:1]] or dates
         for column in self._having("history"):
-            if self.chosen[column.name].reason != _IN_SCHEMA:
-                self._change(column.name, time=dates[0] if column.per and len(dates) == 1 else "")
+            if self.chosen[column.name].reason == "--history":
+                joined = (self.chosen[name].column for name in self.first.joined_by(column.item))
+                attributes = tuple(one.name for one in joined if one.role in ATTRIBUTE_ROLES)
+                time = dates[0] if column.per and len(dates) == 1 else ""
+                self._change(column.name, attributes=attributes, time=time)
 
     def _change(self, name: str, **settings: Any) -> None:
         self._assign(self.chosen[name]._replace(column=dataclasses.replace(self.chosen[name].column, **settings)))

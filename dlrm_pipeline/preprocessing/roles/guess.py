@@ -26,7 +26,7 @@ def guess_role(values: Values, source: Source) -> Guess:
     guess = (
         times.guess_time(unmarked)
         or vectors.guess_vector(unmarked)
-        or lists.guess_list(unmarked, bool(decimal) or getattr(source, "delimiter", "") == ";")
+        or lists.guess_list(unmarked, bool(decimal) or source.delimiter == ";")
         or numbers.guess_number(unmarked, source.named)
     )
     may_be_amounts = not guess or (guess.column.role == "dense" and not unmarked.mostly(numbers.is_number, 1))

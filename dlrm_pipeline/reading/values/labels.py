@@ -86,7 +86,7 @@ class LabelRule(ABC):
         return typed("--positive", name + values[0], *values[1:])
 
     def _numbers(self, cells: Any) -> np.ndarray:
-        return amounts.to_numbers(cells, "", self.source.decimal)
+        return amounts.to_numbers(cells, "", self.source.marks_of(self.field)[0])
 
 
 class _YesOrNo(LabelRule):
@@ -215,7 +215,9 @@ class _Clicks(LabelRule):
         numbers = self._numbers(cells)
         if self.label.form == "rate":
             if (unread := np.isinf(numbers)).any():
-                numbers = np.where(unread, amounts.to_numbers(cells, "%", self.source.decimal) / 100, numbers)
+                numbers = np.where(
+                    unread, amounts.to_numbers(cells, "%", self.source.marks_of(self.field)[0]) / 100, numbers
+                )
             unfit = (numbers < 0) | (numbers > 1)
             clicks = np.nan_to_num(numbers).clip(0, 1) * weights
         else:
