@@ -1,0 +1,1 @@
+"""What a model was trained on, and how far new rows are from that."""

@@ -1,0 +1,165 @@
+"""The input columns of some rows: their profile, and their differences from an earlier profile."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from dlrm_pipeline.base.arrays import Arrays
+from dlrm_pipeline.encoding.encoder import Encoder
+from dlrm_pipeline.monitoring import distributions
+from dlrm_pipeline.monitoring.differences import LIMITS, Difference
+from dlrm_pipeline.monitoring.distributions import STANDARD_ERRORS, Distance
+from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID
+from dlrm_pipeline.storage.profile import ColumnProfile
+
+_CALENDAR = re.compile(
+    r"(.*_)?(is|local|utc)?(week_?day|week_?end|work_?day|holiday|day_?of_?(week|month|year)|dow|day_?time|day_?part"
+    r"|(hour|time)_?of_?day|hour|day|date|dt|ds|week|month|quarter|season)(_(id|name|num|number|utc|local))?"
+)
+_NOT_CALENDAR = re.compile(r"(^|_)(per|birth|since|last|first|release|signup|\d+)_")
+# A column that nearly always had one value, or none, shows nothing until so many others are expected.
+_MIN_EXPECTED_VALUES = 30
+# Few values make a closed set, such as a device's type, where a new value is more of a surprise than a new id.
+_CLOSED_SET, _UNSEEN_LIMIT_OF_CLOSED_SET = 20, 0.3
+
+Measured = tuple[str, Distance, str]
+
+
+@dataclass(frozen=True)
+class SampledColumn:
+    """One input column, in a sample of rows."""
+
+    name: str
+    cells: np.ndarray
+    """[rows, width]: a number, a vector's length, or ids."""
+    known_values: int | None = None
+    """The size of its vocabulary, if it has one."""
+    follows_calendar: bool = False
+    """Whether a new day has other values by its nature. Only its missing share is then compared."""
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.cells.dtype.kind == "f"
+
+    @cached_property
+    def _has_value(self) -> np.ndarray:
+        return ~np.isnan(self.cells) if self.is_numeric else self.cells != MISSING_ID
+
+    @cached_property
+    def filled_rows(self) -> int:
+        return int(self._has_value.any(axis=1).sum())
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        """The numbers, or the ids of known values."""
+        return self.cells[self._has_value if self.is_numeric else self.cells >= FIRST_ID]
+
+    @property
+    def missing(self) -> float:
+        return 1 - self.filled_rows / max(len(self.cells), 1)
+
+    @property
+    def unseen(self) -> float | None:
+        if self.known_values is None or not self.filled_rows:
+            return None
+        return int((self.cells == RARE_ID).sum()) / int(self._has_value.sum())
+
+    def profile(self, expected_unseen: float | None) -> ColumnProfile:
+        histogram = distributions.histogram_of(self.values)
+        if not self.is_numeric:
+            return ColumnProfile(self.missing, histogram, expected_unseen)
+        nonzero = distributions.quantiles_of(self.values[self.values != 0])
+        return ColumnProfile(self.missing, histogram, None, 1 - nonzero.count / max(len(self.values), 1), nonzero)
+
+    def differences(self, expected: ColumnProfile, profiled_rows: int) -> list[Difference]:
+        measured = list(self._compare_missing(expected, profiled_rows))
+        if not self.follows_calendar:
+            measured += self._compare_unseen(expected)
+        if not self.follows_calendar and len(self.values) and expected.histogram.count:
+            measured += self._compare_constant(expected)
+            measured += self._compare_numbers(expected) if self.is_numeric else self._compare_categories(expected)
+        limits = LIMITS | ({"unseen": _UNSEEN_LIMIT_OF_CLOSED_SET} if (self.known_values or 0) <= _CLOSED_SET else {})
+        return [
+            Difference(self.name, kind, distance, limits[kind] + expected.drift.get(kind, 0), description)
+            for kind, distance, description in measured
+        ]
+
+    def _compare_missing(self, expected: ColumnProfile, profiled_rows: int) -> Iterator[Measured]:
+        rows = len(self.cells)
+        distance = distributions.share_distance(expected.missing, profiled_rows, self.missing, rows)
+        if not self.filled_rows and rows * (1 - expected.missing) >= _MIN_EXPECTED_VALUES:
+            distance = Distance(math.pi, 0)  # The largest there is, even for a column that was seldom filled.
+        yield "missing", distance, f"is empty in {self.missing:.1%} of rows, against {expected.missing:.1%} in training"
+
+    def _compare_unseen(self, expected: ColumnProfile) -> Iterator[Measured]:
+        """The distance is the share that is lost of the values that should have been known."""
+        if self.unseen is None or expected.unseen is None or expected.unseen == 1:
+            return
+        lost = max(self.unseen - expected.unseen, 0) / (1 - expected.unseen)
+        noise = STANDARD_ERRORS / 2 / math.sqrt(self.filled_rows * (1 - expected.unseen))
+        description = f"has {self.unseen:.1%} unseen values, where {expected.unseen:.1%} were expected"
+        yield "unseen", Distance(lost, noise), description
+
+    def _compare_constant(self, expected: ColumnProfile) -> Iterator[Measured]:
+        """The distance is the share that is lost of the values other than the commonest."""
+        values, counts = np.unique(self.values, return_counts=True)
+        commonest, share = float(values[counts.argmax()]), counts.max() / len(self.values)
+        before = distributions.share_of(expected.histogram, commonest)
+        if (
+            others := min(self.filled_rows, len(self.values), expected.histogram.count) * (1 - before)
+        ) < _MIN_EXPECTED_VALUES:
+            return
+        value = f"the value {commonest:.6g}" if self.is_numeric else "one value"
+        description = f"has {value} in {share:.1%} of its cells, against at most {before:.1%} in training"
+        yield "constant", Distance(max(float(share) - before, 0) / (1 - before), 1 / others), description
+
+    def _compare_numbers(self, expected: ColumnProfile) -> Iterator[Measured]:
+        """Zeros are counted apart: they would hide a change of unit in a column that is mostly 0."""
+        assert expected.zeros is not None and expected.nonzero is not None
+        nonzero = self.values[self.values != 0]
+        zeros = 1 - len(nonzero) / len(self.values)
+        distance = distributions.share_distance(expected.zeros, expected.histogram.count, zeros, len(self.values))
+        yield "zeros", distance, f"is 0 in {zeros:.1%} of its cells, against {expected.zeros:.1%} in training"
+        if len(nonzero) and expected.nonzero.count:
+            now, before = (_spread(one.points) for one in (distributions.quantiles_of(nonzero), expected.nonzero))
+            description = f"has numbers around {now}, against {before} in training"
+            yield "numbers", distributions.quantile_distance(expected.nonzero, nonzero), description
+
+    def _compare_categories(self, expected: ColumnProfile) -> Iterator[Measured]:
+        rows = min(self.filled_rows, len(self.values))
+        distance = distributions.histogram_distance(expected.histogram, self.values, rows)
+        description = f"has its values in other proportions: {distance.size:.0%} would have to change to match training"
+        yield "categories", distance, description
+
+
+def _spread(points: tuple[float, ...]) -> str:
+    low, middle, high = (f"{float(f'{points[len(points) * tenths // 10]:.4g}'):,.10g}" for tenths in (1, 5, 9))
+    return f"{middle} ({low} to {high})"
+
+
+def sampled_columns(encoder: Encoder, rows: Arrays) -> list[SampledColumn]:
+    """The columns that the rows themselves or their side tables give, without those that are derived from others."""
+    schema, columns = encoder.schema, []
+    features = {
+        feature.name: (feature, size) for feature, size in zip(schema.features, encoder.table_sizes, strict=True)
+    }
+    for column in schema.inputs:
+        is_calendar = column.role == "time" or _names_the_calendar(column.name)
+        if column.role in ("dense", "vector"):
+            numbers = rows["dense"][:, (schema.arrays["dense"].columns or {})[column.name]].astype(np.float64)
+            cells = numbers if column.role == "dense" else np.linalg.norm(numbers, axis=1, keepdims=True)
+            columns.append(SampledColumn(column.name, cells, None, is_calendar))
+        elif column.feature_names and not column.per:
+            feature, size = features[column.feature_names[0]]
+            known = None if encoder.hash_size or column.role == "time" else size - FIRST_ID
+            columns.append(SampledColumn(column.name, rows["sparse"][:, feature.slots], known, is_calendar))
+    return columns
+
+
+def _names_the_calendar(name: str) -> bool:
+    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return bool(_CALENDAR.fullmatch(words)) and not _NOT_CALENDAR.search(words)

@@ -1,0 +1,91 @@
+"""Summaries of a column's values, and the distance of other values from such a summary.
+
+Each distance comes with its noise: what chance alone could add to it, given the counts of values on both sides.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from dlrm_pipeline.storage.profile import Histogram, Quantiles
+
+STANDARD_ERRORS = 3.5
+"""Chance exceeds this about once in 2,000 tries."""
+_QUANTILES, _EDGES = 100, 32
+_TOLERATED_FACTOR = 1.25
+
+
+class Distance(NamedTuple):
+    size: float
+    noise: float
+
+    @property
+    def beyond_chance(self) -> float:
+        return max(self.size - self.noise, 0.0)
+
+
+def quantiles_of(values: np.ndarray) -> Quantiles:
+    return Quantiles(len(values), tuple(_middles(values, _QUANTILES).tolist()))
+
+
+def histogram_of(values: np.ndarray) -> Histogram:
+    """The edges are quantiles, so each common value has a bin to itself."""
+    edges = np.unique(_middles(values, _EDGES))
+    return Histogram(len(values), tuple(edges.tolist()), tuple(_shares(edges, values).tolist()))
+
+
+def _middles(values: np.ndarray, parts: int) -> np.ndarray:
+    places = (2 * np.arange(parts if len(values) else 0) + 1) * len(values) // (2 * parts)
+    return np.sort(values)[places]
+
+
+def _bins(edges: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return np.searchsorted(edges, values, "left") + np.searchsorted(edges, values, "right")
+
+
+def _shares(edges: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return np.bincount(_bins(edges, values), minlength=2 * len(edges) + 1) / max(len(values), 1)
+
+
+def median(quantiles: Quantiles) -> float | None:
+    return quantiles.points[len(quantiles.points) // 2] if quantiles.points else None
+
+
+def share_of(histogram: Histogram, value: float) -> float:
+    """The share of the values that equal this one. For a value that is not common, an upper bound."""
+    return histogram.shares[int(_bins(np.array(histogram.edges), np.array([value], np.float64))[0])]
+
+
+def _unit_error(first_count: float, second_count: float) -> float:
+    return math.sqrt(1 / first_count + 1 / second_count)
+
+
+def share_distance(expected: float, expected_count: int, found: float, count: int) -> Distance:
+    """Cohen's h, whose standard error is the same at any share."""
+    size = 2 * abs(math.asin(math.sqrt(found)) - math.asin(math.sqrt(expected)))
+    return Distance(size, STANDARD_ERRORS * _unit_error(expected_count, count))
+
+
+def quantile_distance(expected: Quantiles, values: np.ndarray) -> Distance:
+    """The Kolmogorov-Smirnov distance that is left when each value may grow or shrink by `_TOLERATED_FACTOR`.
+
+    Without that tolerance, a small rise would count in full in a column whose values lie close together.
+    """
+    points, values = np.array(expected.points), np.sort(values).astype(np.float64)
+    scaled = points * _TOLERATED_FACTOR, points / _TOLERATED_FACTOR
+    risen = np.searchsorted(points, points, "right") / len(points)
+    risen -= np.searchsorted(values, np.maximum(*scaled), "right") / len(values)
+    fallen = np.searchsorted(values, np.minimum(*scaled), "left") / len(values)
+    fallen -= np.searchsorted(points, points, "left") / len(points)
+    size = float(max(risen.max(), fallen.max(), 0))
+    return Distance(size, STANDARD_ERRORS * _unit_error(expected.count, len(values)) / 2)
+
+
+def histogram_distance(expected: Histogram, values: np.ndarray, rows: int) -> Distance:
+    """The total variation distance: the share of values that would have to change bins. They come from `rows` rows."""
+    shares = np.array(expected.shares)
+    size = float(np.abs(_shares(np.array(expected.edges), values) - shares).sum() / 2)
+    # Even a sample of the same distribution is at some distance from it, which grows with the count of bins.
+    mean_by_chance = float(np.sqrt(shares * (1 - shares) / (2 * np.pi)).sum())
+    return Distance(size, (mean_by_chance + STANDARD_ERRORS / 3) * _unit_error(expected.count, rows))
