@@ -29,7 +29,7 @@ class CompareOptions(DailyOptions):
     )
     fail_if_worse: bool = option(False, "exit with status 3 if a later run is worse than the first, beyond chance")
     tolerance: float = option(
-        0.002, "the rise in loss that --fail-if-worse allows, as a share of the loss", least=0, metavar="SHARE"
+        0.002, "a loss or AUC that changes by less than this share of itself is no worse", least=0, metavar="SHARE"
     )
 
 

@@ -1,0 +1,190 @@
+"""`check`: new rows against the profile that was saved at training."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dlrm_pipeline.base.display import DisplayTable, percent
+from dlrm_pipeline.errors import AbsentColumns, BadValue, PipelineError, listing, suggestion
+from dlrm_pipeline.evaluation.new_rows import NewRows
+from dlrm_pipeline.evaluation.results import GateResult
+from dlrm_pipeline.monitoring import distributions
+from dlrm_pipeline.monitoring.columns import SampledColumn, sampled_columns
+from dlrm_pipeline.monitoring.differences import Difference
+from dlrm_pipeline.monitoring.outcomes import SampledOutcome
+from dlrm_pipeline.options.base import with_options
+from dlrm_pipeline.options.monitoring import CheckOptions
+from dlrm_pipeline.schema import Schema
+from dlrm_pipeline.serving.load import load
+from dlrm_pipeline.serving.onnx_scorer import Export
+from dlrm_pipeline.serving.profile import find_profile
+from dlrm_pipeline.serving.scorer import Scorer
+from dlrm_pipeline.storage.profile import ColumnProfile, OutcomeProfile, Profile
+
+_FEW_ROWS = 200
+Json = dict[str, Any]
+
+
+class Check(GateResult):
+    """`.columns` and `.outcomes` are DataFrames. `.problems` has a dict for each finding that fails the rows."""
+
+    def __init__(
+        self,
+        rows: int | None,
+        problems: list[Json],
+        drifts: Sequence[Json] = (),
+        columns: Json | None = None,
+        outcomes: Json | None = None,
+        notes: Sequence[str] = (),
+    ) -> None:
+        self.problems, self.healthy = problems, not problems
+        self.broken = list(dict.fromkeys(problem["column"] for problem in problems if problem["column"]))
+        content = {"healthy": self.healthy, "rows": rows, "broken": self.broken, "problems": problems}
+        content |= {"drifts": drifts, "columns": columns or {}, "outcomes": outcomes or {}, "notes": notes}
+        lines = [*notes, *(f"Drift: {one['message']}" for one in drifts)]
+        lines += [f"Problem: {one['message']}" for one in problems]
+        verdict = f"Healthy: {rows:,} rows." if self.healthy else f"NOT HEALTHY: {listing(self.broken) or 'the input'}."
+        tables = {"columns": _columns_table(columns or {}), "outcomes": _outcomes_table(outcomes or {})}
+        super().__init__(tables, [*lines, verdict], content, self.healthy)
+
+
+@with_options(CheckOptions)
+def check(run: Any, inputs: Any, **keywords: Any) -> Check:
+    """Compare raw rows, with or without labels, with those that a run or an export was trained on.
+
+    The result displays itself. It has `.healthy`, the names of the `.broken` columns, and `.to_json()`.
+    """
+    options = CheckOptions.parse(keywords)
+    scorer = load(run, gpu=options.gpu)
+    schema, profile = scorer.encoder.schema, _profile(scorer)
+    known = [*profile.columns, *profile.outcomes]
+    if unknown := [name for name in options.ignore if name not in known]:
+        raise PipelineError(f"--ignore names {unknown[0]!r}, which is not checked. {suggestion(unknown[0], known)}")
+    try:
+        rows = _read(scorer, inputs, options)
+    except AbsentColumns as error:
+        if {column.name for column in schema.inputs} <= set(error.columns):
+            raise  # These are no rows of this model at all.
+        return _unreadable("absent", error.columns, error)
+    except BadValue as error:
+        return _unreadable("unreadable", [error.column], error)
+    if not rows.count:
+        return Check(0, [{"column": None, "kind": "empty", "message": "The input has no rows."}])
+    return _judge(scorer, profile, rows, options.ignore)
+
+
+def _profile(scorer: Scorer) -> Profile:
+    if profile := find_profile(scorer):
+        return profile
+    if isinstance(scorer, Export):
+        raise PipelineError(
+            f"{scorer.path} holds no profile of its training rows. Check the run that it came from, or export that "
+            "again while its dataset is in place."
+        )
+    raise PipelineError(
+        f"{getattr(scorer, 'path', 'This model')} holds no profile of its training rows, and its dataset is not there "
+        "to make one from. Put the dataset back, or run calibrate on labelled rows that you know to be healthy: the "
+        "new run has a profile of those."
+    )
+
+
+def _read(scorer: Scorer, inputs: Any, options: CheckOptions) -> NewRows:
+    """With labels if the inputs have them."""
+    try:
+        return NewRows(scorer, inputs, options, labelled=True)
+    except AbsentColumns:
+        return NewRows(scorer, inputs, options, labelled=False)
+
+
+def _unreadable(kind: str, columns: Sequence[str | None], error: PipelineError) -> Check:
+    problems = [{"column": column, "kind": kind, "message": str(error)} for column in columns]
+    return Check(None, problems, notes=["These rows cannot be scored, so nothing else was checked."])
+
+
+def _judge(scorer: Scorer, profile: Profile, rows: NewRows, ignored: Sequence[str]) -> Check:
+    found: list[Difference] = []
+    columns, outcomes = {}, {}
+    for column in sampled_columns(scorer.encoder, rows.sample):
+        expected = profile.columns[column.name]
+        found += (own := column.differences(expected, profile.rows))
+        columns[column.name] = _status(own, column.name in ignored) | _column_figures(column, expected)
+    for outcome in rows.outcomes():
+        name = outcome.outcome.name
+        found += (own := outcome.differences(profile.outcomes[name]))
+        outcomes[name] = _status(own, name in ignored) | _outcome_figures(outcome, profile.outcomes[name])
+    problems = [one for one in found if one.is_broken and one.column not in ignored]
+    broken = {one.column for one in problems}
+    drifts = [one for one in found if one.has_drifted and one.column not in broken]
+    notes = _notes(scorer.encoder.schema, rows, outcomes)
+    return Check(rows.count, [*map(_finding, problems)], [*map(_finding, drifts)], columns, outcomes, notes)
+
+
+def _finding(difference: Difference) -> Json:
+    message = f"{difference.column} {difference.description}."
+    return {"column": difference.column, "kind": difference.kind, "message": message}
+
+
+def _status(differences: list[Difference], is_ignored: bool) -> Json:
+    status = "drifted" if any(one.has_drifted for one in differences) else "ok"
+    if any(one.is_broken for one in differences):
+        status = "ignored" if is_ignored else "broken"
+    tests = {
+        one.kind: {"distance": one.distance.size, "noise": one.distance.noise, "limit": one.limit}
+        for one in differences
+    }
+    return {"status": status, "tests": tests}
+
+
+def _column_figures(column: SampledColumn, expected: ColumnProfile) -> Json:
+    nonzero = column.profile(None).nonzero
+    return {
+        "missing": column.missing,
+        "expected_missing": expected.missing,
+        "unseen": column.unseen,
+        "expected_unseen": expected.unseen,
+        "median": nonzero and distributions.median(nonzero),
+        "expected_median": expected.nonzero and distributions.median(expected.nonzero),
+    }
+
+
+def _outcome_figures(outcome: SampledOutcome, expected: OutcomeProfile) -> Json:
+    rows = outcome.labelled
+    return {
+        "mean_score": outcome.mean_score,
+        "expected_mean_score": expected.mean_score,
+        "predicted": rows and rows.predicted,
+        "observed": rows and rows.observed,
+        "auc": rows and rows.metrics.get("auc"),
+        "expected_auc": expected.auc,
+        "metrics": rows and rows.metrics,
+    }
+
+
+def _notes(schema: Schema, rows: NewRows, outcomes: Json) -> list[str]:
+    notes = []
+    if unlabelled := [name for name, figures in outcomes.items() if figures["metrics"] is None]:
+        needed = " and ".join([listing(unlabelled), *([schema.weight.name] if schema.weight else [])])
+        notes.append(f"Calibration is not checked: that needs values in {needed}.")
+    if rows.count < _FEW_ROWS:
+        notes.append(f"In only {rows.count:,} rows, few faults but gross ones can be told from chance.")
+    return notes
+
+
+def _number(value: float) -> str:
+    return f"{value:.4g}"
+
+
+def _columns_table(columns: Json) -> DisplayTable:
+    formats = {"missing": percent, "unseen": percent, "median": _number}
+    formats = {heading: write for key, write in formats.items() for heading in (key, f"expected {key}")}
+    return _table("column", formats, columns)
+
+
+def _outcomes_table(outcomes: Json) -> DisplayTable:
+    headings = "mean score", "expected mean score", "predicted", "observed", "AUC", "expected AUC"
+    return _table("outcome", dict.fromkeys(headings, _number), outcomes)
+
+
+def _table(title: str, formats: Json, entries: Json) -> DisplayTable:
+    keys = [heading.lower().replace(" ", "_") for heading in formats]
+    rows = [[name, entry["status"], *(entry[key] for key in keys)] for name, entry in entries.items()]
+    return DisplayTable({title: str, "status": str} | formats, rows, text_columns=2)
