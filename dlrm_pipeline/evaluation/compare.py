@@ -1,116 +1,183 @@
-"""`compare`: runs side by side, with a paired confidence interval on each difference."""
+"""`compare`: models side by side, with a paired confidence interval on each difference."""
 
 import json
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
-
-from dlrm_pipeline.base.display import DisplayTable, Summary
-from dlrm_pipeline.base.files import as_path
+from dlrm_pipeline.base.display import DisplayTable
 from dlrm_pipeline.base.records import to_json
-from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.metrics.held_out import score_split
+from dlrm_pipeline.errors import PipelineError, listing
+from dlrm_pipeline.evaluation import verdicts
+from dlrm_pipeline.evaluation.contenders import Contender, Contenders, on_held_out_rows, on_new_rows
+from dlrm_pipeline.evaluation.results import GateResult
 from dlrm_pipeline.metrics.intervals import margins
-from dlrm_pipeline.metrics.metrics import METRICS, Predictions, format_metric
-from dlrm_pipeline.options.base import flag, with_options
-from dlrm_pipeline.options.serving import CompareOptions
-from dlrm_pipeline.storage.run import RunFolder, open_run_folder
+from dlrm_pipeline.metrics.metrics import format_metric, metric_names
+from dlrm_pipeline.options.base import flag, options_of, with_options
+from dlrm_pipeline.options.monitoring import CompareOptions
+from dlrm_pipeline.options.serving import ScoreOptions
+from dlrm_pipeline.storage.run import RunFolder
 
-_ROUNDING = 1e-6
-_HIGHER_IS_BETTER = {"auc": True, "logloss": False, "normalized_entropy": False, "pr_auc": True}
+Json = dict[str, Any]
 
 
-class _Entry(NamedTuple):
-    name: str
-    metrics: dict[str, Any]
-    predictions: Predictions
+class Comparison(GateResult):
+    """`.metrics`, `.differences` and `.options` are DataFrames. `.verdicts` has a dict for each outcome judged."""
+
+    def __init__(self, contenders: Contenders, options: CompareOptions) -> None:
+        models = first, *_ = [*contenders.runs, *contenders.baselines]
+        differences, self.verdicts = _differences(models), _verdicts(contenders, options.tolerance)
+        self.worse = any(entry["verdict"] == verdicts.WORSE for entry in self.verdicts)
+        settings = _differing_options(contenders.runs)
+        tables = {
+            f"metrics of {task}" if number else "metrics": _metrics_table(task, models)
+            for number, task in enumerate(first.tasks)
+        }
+        tables |= {"differences": _differences_table(first, differences), "options": _options_table(settings)}
+        notes = _notes(contenders)
+        content = {
+            "worse": self.worse,
+            "rows": first.first.metrics["rows"],
+            "verdicts": self.verdicts,
+            "metrics": {model.name: {task: own.metrics for task, own in model.tasks.items()} for model in models},
+            "differences": differences,
+            "options": settings,
+            "notes": notes,
+        }
+        lines = [
+            "{model} against {against}, on {outcome}: {verdict} ({reason}).".format(**one) for one in self.verdicts
+        ]
+        super().__init__(tables, notes + lines, content, not (self.worse and options.fail_if_worse))
 
 
 @with_options(CompareOptions)
-def compare(*runs: Any, **keywords: Any) -> Summary:
-    """Compare runs, or their folders, with the first of them on the held-out rows that they were scored on.
+def compare(*runs: Any, on: Any = None, **keywords: Any) -> Comparison:
+    """Compare runs with the first of them: on the labelled raw rows `on`, or else on their own held-out rows.
 
+    With `on`, exports are taken too. `scores` may also be a dict from names to files, DataFrames or arrays.
     The result displays itself, and has the DataFrames `.metrics`, `.differences` and `.options`.
     """
+    scores = dict(keywords.pop("scores")) if isinstance(keywords.get("scores"), Mapping) else None
     options = CompareOptions.parse(keywords)
+    scores = _named_files(options.scores) if scores is None else scores
     given: Any = runs[0] if len(runs) == 1 and isinstance(runs[0], list | tuple) else runs
-    if len(given) + options.baseline < 2:
-        raise PipelineError("Give two or more runs to compare, or one and --baseline.")
-    folders = [_run_folder(run) for run in given]
-    names = [folder.path.name for folder in folders]
-    names = names if len(set(names)) == len(names) else [f"{index}: {run.path}" for index, run in enumerate(folders, 1)]
-    entries = [
-        _Entry(name, folder.held_out_metrics(), Predictions(*folder.scores()))
-        for name, folder in zip(names, folders, strict=True)
-    ]
-    for folder, entry in zip(folders[1:], entries[1:], strict=True):
-        _require_same_rows(folders[0], entries[0], folder, entry)
-    split = folders[0].held_out().split
-    if options.baseline:
-        from dlrm_pipeline.evaluation.baseline import LogisticBaseline
-
-        data = folders[0].training_data()
-        entries.append(_Entry("logistic baseline", *score_split(LogisticBaseline(data), data, split)))
-    tables = {"metrics": _metrics(entries), "differences": _differences(entries), "options": _options(names, folders)}
-    notes = [f"On {entries[0].metrics['rows']:,} {split} rows. Intervals are paired and 95%; they do not cover seeds."]
-    if "undefined" in entries[0].metrics:
-        notes.append(f"Undefined: {entries[0].metrics['undefined']}.")
-    return Summary(tables, notes)
+    if not given or len(given) + len(scores) + options.baseline < 2:
+        raise PipelineError("Give two or more runs to compare, or one and --baseline or --scores.")
+    if on is not None:
+        contenders = on_new_rows(given, on, scores, options)
+    elif unused := options.changed_flags(*options_of(ScoreOptions).keys() - {"quiet"}):
+        raise PipelineError(f"{listing(sorted(unused))} is for the rows of --on, and none are given. Leave it out.")
+    else:
+        contenders = on_held_out_rows(given, scores, options)
+    names = [model.name for model in (*contenders.runs, *contenders.baselines)]
+    if repeated := [name for name in scores if names.count(name) > 1]:
+        raise PipelineError(f"--scores {repeated[0]} has the name of a run. Give it another.")
+    return Comparison(contenders, options)
 
 
-def _run_folder(run: Any) -> RunFolder:
-    folder = getattr(run, "folder", None)
-    return folder if isinstance(folder, RunFolder) else open_run_folder(as_path(getattr(run, "path", run), "A run"))
+def _named_files(given: tuple[str, ...]) -> dict[str, str]:
+    """The option is cut at commas, so a part with no name is the rest of a path."""
+    files: dict[str, str] = {}
+    for part in given:
+        name, equals, path = part.partition("=")
+        if not equals and files:
+            files[next(reversed(files))] += f",{part}"
+        elif not name or not path:
+            raise PipelineError(f"--scores takes NAME=FILE, as in catboost=scores.csv, and not {part!r}.")
+        elif name in files:
+            raise PipelineError(f"--scores has the name {name} twice. Give each file its own.")
+        else:
+            files[name] = path
+    return files
 
 
-def _require_same_rows(first: RunFolder, first_entry: _Entry, other: RunFolder, entry: _Entry) -> None:
-    ours, theirs = (folder.held_out().checksums for folder in (first, other))
-    same = (
-        first_entry.metrics["rows"] == entry.metrics["rows"]
-        and all(map(np.array_equal, first_entry.predictions[1:], entry.predictions[1:]))
-        and all(ours[column] == theirs[column] for column in ours.keys() & theirs.keys())
-    )
-    if not same:
-        raise PipelineError(
-            f"{first.path} and {other.path} were scored on different rows, so they cannot be compared. Train both "
-            "with the same inputs and split, or evaluate each on the same files."
-        )
-
-
-def _metrics(entries: list[_Entry]) -> DisplayTable:
-    rows = [[entry.name, *(entry.metrics[name] for name in METRICS)] for entry in entries]
-    return DisplayTable({"run": str} | dict.fromkeys(METRICS.values(), format_metric), rows, absent="undefined")
-
-
-def _differences(entries: list[_Entry]) -> DisplayTable:
-    first, rows = entries[0], []
-    for entry in entries[1:]:
-        for name, margin in margins(entry.predictions, entry.metrics["rows"], first.predictions).items():
-            change = entry.metrics[name] - first.metrics[name]
-            rows.append(
-                [entry.name, METRICS[name], change, change - margin, change + margin, _verdict(name, change, margin)]
-            )
-    signed = dict.fromkeys(("difference", "low", "high"), "{:+.4f}".format)
-    return DisplayTable({f"against {first.name}": str, "metric": str, **signed, "verdict": str}, rows, text_columns=2)
-
-
-def _verdict(metric: str, change: float, margin: float) -> str:
-    if abs(change) <= max(margin, _ROUNDING):
-        return "within noise"
-    if metric not in _HIGHER_IS_BETTER:
-        return "higher" if change > 0 else "lower"
-    return "better" if (change > 0) == _HIGHER_IS_BETTER[metric] else "worse"
-
-
-def _options(names: list[str], folders: list[RunFolder]) -> DisplayTable:
-    settings = [
-        {flag(name): value for name, value in to_json(folder.record.recipe).items()}
-        | {
-            f"preprocess {flag(name)}": value
-            for name, value in (folder.record.data.options if folder.record.data else {}).items()
+def _differences(models: list[Contender]) -> list[Json]:
+    first, *others = models
+    return [
+        {
+            "model": model.name,
+            "against": first.name,
+            "outcome": task,
+            "metric": change.metric,
+            "difference": change.difference,
+            "low": change.difference - change.margin,
+            "high": change.difference + change.margin,
+            "verdict": change.verdict,
         }
-        for folder in folders
+        for model in others
+        for task, pair in first.pairs_with(model).items()
+        for change in verdicts.changes(*pair).values()
     ]
-    rows = [[name, *(of_run.get(name) for of_run in settings)] for name in settings[0]]
-    differing = [row for row in rows if len({json.dumps(value) for value in row[1:]}) > 1]
-    return DisplayTable({"options that differ": str} | dict.fromkeys(names, str), differing)
+
+
+def _verdicts(contenders: Contenders, tolerance: float) -> list[Json]:
+    """Each later run is judged against the first. A run that is alone is judged against each baseline."""
+    first, *later = contenders.runs
+    entries = []
+    for before, after in [(first, run) for run in later] or [(baseline, first) for baseline in contenders.baselines]:
+        for task, pair in before.pairs_with(after).items():
+            if not pair[0].task.is_conditional:
+                verdict, reason = verdicts.judge(pair[0], verdicts.changes(*pair), tolerance)
+                entries.append(
+                    {"model": after.name, "against": before.name, "outcome": task, "verdict": verdict, "reason": reason}
+                )
+    return entries
+
+
+def _notes(contenders: Contenders) -> list[str]:
+    first, *others = *contenders.runs, *contenders.baselines
+    rows = first.first.metrics["rows"]
+    notes = [f"On {rows:,} {contenders.source}. Intervals are paired and 95%; they do not cover seeds."]
+    reasons = (own.metrics["undefined"] for own in first.tasks.values() if "undefined" in own.metrics)
+    notes += [f"Undefined: {reason}." for reason in dict.fromkeys(reasons)]
+    for model in others:
+        pairs = first.pairs_with(model)
+        paired = {own.task.name for pair in pairs.values() for own in pair}
+        if left := [task for task in first.tasks | model.tasks if task not in paired]:
+            notes.append(f"{first.name} and {model.name} are not compared on {listing(left)}: they do not share it.")
+    for model in contenders.baselines:
+        own = model.first
+        if own.metrics.get("auc") and own.metrics["auc"] - margins(own.sample, rows)["auc"] <= 0.5:
+            notes.append(f"{model.name} ranks no better than chance. Check that its scores are in the rows' order.")
+    return notes
+
+
+def _metrics_table(task: str, models: list[Contender]) -> DisplayTable:
+    first, *others = models
+    names = metric_names(first.tasks[task].metrics)
+    found = {first.name: first.tasks[task]}
+    found |= {model.name: pairs[task][1] for model in others if task in (pairs := first.pairs_with(model))}
+    rows = [[name, *(own.metrics[key] for key in names)] for name, own in found.items()]
+    title = "run" if len(first.tasks) == 1 else f"run, on {task}"
+    return DisplayTable({title: str} | dict.fromkeys(names.values(), format_metric), rows, absent="undefined")
+
+
+def _differences_table(first: Contender, differences: list[Json]) -> DisplayTable:
+    headings = {key: name for own in first.tasks.values() for key, name in metric_names(own.metrics).items()}
+    texts = ("outcome", "metric") if len(first.tasks) > 1 else ("metric",)
+    formats: Json = dict.fromkeys(texts, str) | dict.fromkeys(("difference", "low", "high"), "{:+.4f}".format)
+    formats["verdict"] = str
+    shown = [entry | {"metric": headings[entry["metric"]]} for entry in differences]
+    rows = [[entry[key] for key in ("model", *formats)] for entry in shown]
+    return DisplayTable({f"against {first.name}": str} | formats, rows, text_columns=1 + len(texts))
+
+
+def _differing_options(runs: list[Contender]) -> dict[str, Json]:
+    """For each run, its values of the options that differ. An export does not know its options."""
+    settings = {run.name: _settings(run.folder) for run in runs if run.folder}
+    names = dict.fromkeys(name for own in settings.values() for name in own)
+    differing = [name for name in names if len({json.dumps(own.get(name)) for own in settings.values()}) > 1]
+    return {run: {name: own.get(name) for name in differing} for run, own in settings.items()}
+
+
+def _settings(folder: RunFolder) -> Json:
+    record = folder.record
+    settings = {flag(name): value for name, value in to_json(record.recipe).items()}
+    settings |= {
+        f"preprocess {flag(name)}": value for name, value in (record.data.options if record.data else {}).items()
+    }
+    return settings | {"calibrated on rows": record.calibration and record.calibration.rows}
+
+
+def _options_table(settings: dict[str, Json]) -> DisplayTable:
+    rows = [[name, *(own[name] for own in settings.values())] for name in next(iter(settings.values()), {})]
+    return DisplayTable({"options that differ": str} | dict.fromkeys(settings, str), rows)
