@@ -1,0 +1,156 @@
+"""`calibrate`: refit a run's predictions on recent labelled rows, into a new run."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from dlrm_pipeline.base import files
+from dlrm_pipeline.base.arrays import count_rows
+from dlrm_pipeline.base.display import DisplayTable
+from dlrm_pipeline.errors import PipelineError, listing
+from dlrm_pipeline.evaluation.calibrated_run import write_calibrated_run
+from dlrm_pipeline.evaluation.new_rows import NewRows
+from dlrm_pipeline.evaluation.refitting import MIN_SLOPE, Line, fit_line, logits_of, why_not_fitted
+from dlrm_pipeline.evaluation.results import GateResult
+from dlrm_pipeline.metrics.metrics import format_metric, measure
+from dlrm_pipeline.metrics.outcomes import Scores
+from dlrm_pipeline.model.calibration import Calibration
+from dlrm_pipeline.monitoring.profile import as_arrays, profile_columns, profile_scores
+from dlrm_pipeline.options.base import with_options
+from dlrm_pipeline.options.monitoring import CalibrateOptions
+from dlrm_pipeline.serving.load import load
+from dlrm_pipeline.serving.profile import find_profile
+from dlrm_pipeline.serving.run import Run
+from dlrm_pipeline.storage import writing
+from dlrm_pipeline.storage.profile import Profile
+from dlrm_pipeline.storage.run_records import RUN, CalibrationRecord
+
+Json = dict[str, Any]
+
+
+class CalibratedRun(Run):
+    """The new run, which shows what was fitted."""
+
+    def __init__(self, path: Path, source: Run, result: GateResult) -> None:
+        super().__init__(path, source.device.type != "cpu", source.interaction)
+        self.result, self.exit_status = result, result.exit_status
+
+    def to_json(self) -> Json:
+        return self.result.to_json()
+
+    def __repr__(self) -> str:
+        return repr(self.result)
+
+    def _repr_html_(self) -> str:
+        return self.result._repr_html_()
+
+
+@with_options(CalibrateOptions)
+def calibrate(run: Any, inputs: Any, out: files.PathLike, **keywords: Any) -> CalibratedRun:
+    """Refit each outcome of a run on labelled raw rows that it was not trained on, and write the run folder `out`.
+
+    The weights stay as they are, and so does the order of the rows' scores.
+    """
+    options, out = CalibrateOptions.parse(keywords), files.as_path(out, "--out")
+    source = _finished_run(load(run, gpu=options.gpu))
+    if source.folder.folder.path in out.resolve().parents:
+        raise PipelineError(f"{out} is inside {source.path}. Choose another --out.")
+    with files.locked(out):
+        writing.check_target(RUN, out, options.overwrite)
+        rows = NewRows(source, inputs, options, labelled=True)
+        if rows.labelled is None:
+            raise PipelineError("The input has no rows. Give recent labelled rows.")
+        saved = source.folder.record.calibration
+        earlier = list(map(Line, saved.slopes, saved.shifts)) if saved else [Line()] * len(rows.schema.outcomes)
+        lines, notes = _fit(rows, earlier)
+        before = rows.labelled[1]
+        after, combined = _corrected(before, lines), list(map(Line.after, lines, earlier))
+        slopes, shifts = zip(*combined, strict=True)
+        record = CalibrationRecord(slopes, shifts, rows.count, str(source.folder.folder.path))
+        write_calibrated_run(source, record, _updated_profile(source, rows, after), out)
+        return CalibratedRun(out, source, _result(out, rows, _describe(before, after, combined), notes))
+
+
+def _finished_run(model: Any) -> Run:
+    if not isinstance(model, Run):
+        raise PipelineError("calibrate takes a run, and not an export or a DLRM. Calibrate the run, then export that.")
+    if not model.folder.record.finished:
+        raise PipelineError(f"{model.path} is not finished. Finish it: train --out {model.path} --resume")
+    return model
+
+
+def _fit(rows: NewRows, earlier: list[Line]) -> tuple[list[Line], list[str]]:
+    """Each line starts from the predictions as the earlier line left them."""
+    lines, notes, reasons = [], [], {}
+    for sampled, before in zip(rows.outcomes(), earlier, strict=True):
+        name, min_slope = sampled.outcome.name, MIN_SLOPE / max(before.slope, MIN_SLOPE)
+        if reason := why_not_fitted(sampled.labelled):
+            reasons[name] = reason
+        lines.append(
+            fit_line(sampled.outcome, sampled.labelled, min_slope) if sampled.labelled and not reason else Line()
+        )
+        if not reason and lines[-1].slope == min_slope:
+            notes.append(f"The model's scores hardly predict {name} in these rows. Run check on them, or train again.")
+    if len(reasons) == len(lines):
+        why = "; ".join(f"for {name} {reason}" for name, reason in reasons.items())
+        raise PipelineError(f"These rows are too few to calibrate on: {why}. Give more labelled rows.")
+    return lines, notes + [f"{name} is left as it was: {reason}." for name, reason in reasons.items()]
+
+
+def _corrected(scores: Scores, lines: list[Line]) -> Scores:
+    arrays, is_amount = as_arrays(scores), np.array([outcome.is_amount for outcome in scores.outcomes])
+    logits = np.where(is_amount, arrays["predictions"], logits_of(arrays["predictions"]))
+    slopes, shifts = zip(*lines, strict=True)
+    corrected = Calibration(slopes, shifts, scores.outcomes)(torch.from_numpy(logits))
+    return Scores.of(scores.outcomes, np.where(is_amount, corrected.numpy(), corrected.sigmoid().numpy()), arrays)
+
+
+def _updated_profile(source: Run, rows: NewRows, scores: Scores) -> Profile:
+    """The weights know the columns as they were in training, so those keep their profile if there is one."""
+    outcomes = profile_scores(rows.schema, scores)
+    if profile := find_profile(source):
+        return dataclasses.replace(profile, outcomes=outcomes)
+    return Profile(count_rows(rows.sample), profile_columns(source.encoder, rows.sample), outcomes)
+
+
+def _describe(before: Scores, after: Scores, lines: list[Line]) -> Json:
+    return {
+        task.name: lines[task.index]._asdict()
+        | {"before": measure(before.predictions(task)), "after": measure(after.predictions(task))}
+        for task in before.tasks
+        if not task.is_conditional
+    }
+
+
+def _result(out: Path, rows: NewRows, outcomes: Json, notes: list[str]) -> GateResult:
+    drifts = rows.value_counts.drifts()
+    broken = list(dict.fromkeys(column for drift in drifts for column in drift.columns))
+    notes = [*notes, *(drift.message for drift in drifts)]
+    last = f"Wrote {out}, calibrated on {rows.count:,} rows."
+    if broken:
+        last += f" NOT HEALTHY: {listing(broken)} may be broken in them. Run check before you use it."
+    content = {"healthy": not broken, "run": str(out), "rows": rows.count, "broken": broken}
+    content |= {"outcomes": outcomes, "notes": notes}
+    return GateResult({"outcomes": _table(outcomes)}, [*notes, last], content, not broken)
+
+
+def _table(outcomes: Json) -> DisplayTable:
+    headings = {
+        "calibration": "predicted / observed",
+        "logloss": "log loss",
+        "bias": "predicted - observed",
+        "rmse": "RMSE",
+    }
+    rows = [
+        [name, headings[key], own["before"][key], own["after"][key], own["slope"], own["shift"]]
+        for name, own in outcomes.items()
+        for key in headings
+        if key in own["before"]
+    ]
+    formats: Json = {"outcome": str, "metric": str} | dict.fromkeys(
+        ("before", "after", "slope", "shift"), format_metric
+    )
+    return DisplayTable(formats, rows, text_columns=2, absent="undefined")
