@@ -13,6 +13,8 @@ _MODULES = {
     "PipelineError": "errors",
     "PipelineWarning": "errors",
     "StreamingDataset": "loading.streaming",
+    "calibrate": "evaluation.calibrate",
+    "check": "evaluation.check",
     "collate": "loading.collate",
     "collate_lengths": "loading.collate",
     "collate_offsets": "loading.collate",

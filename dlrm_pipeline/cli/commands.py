@@ -5,8 +5,9 @@ from typing import Any
 
 from dlrm_pipeline.options.base import Options
 from dlrm_pipeline.options.data import DEFAULT_DATA, GenerateOptions, PreprocessOptions
+from dlrm_pipeline.options.monitoring import CalibrateOptions, CheckOptions, CompareOptions
 from dlrm_pipeline.options.server import ServeOptions
-from dlrm_pipeline.options.serving import CompareOptions, ExportOptions, ImportOptions, PredictOptions
+from dlrm_pipeline.options.serving import ExportOptions, ImportOptions, PredictOptions
 from dlrm_pipeline.options.training import TrainOptions
 from dlrm_pipeline.options.understanding import EvaluateOptions, ExplainOptions
 
@@ -21,6 +22,7 @@ class Command:
 
 
 _RUN = {"metavar": "RUN", "help": "a run folder or an export"}
+_RAW_ROWS = {"nargs": "+", "metavar": "INPUT", "help": "files, folders or globs, with or without labels"}
 _FILES = {"nargs": "+", "action": "extend", "metavar": "FILE"}
 
 COMMANDS = {
@@ -51,7 +53,7 @@ COMMANDS = {
         PredictOptions,
         {
             "run": _RUN,
-            "inputs": {"nargs": "+", "metavar": "INPUT", "help": "files, folders or globs, with or without labels"},
+            "inputs": _RAW_ROWS,
             "--out": {"required": True, "metavar": "FILE", "help": "the .csv or .parquet file to write"},
         },
     ),
@@ -74,7 +76,7 @@ COMMANDS = {
         ExplainOptions,
         {
             "run": _RUN,
-            "inputs": {"nargs": "+", "metavar": "INPUT", "help": "files, folders or globs, with or without labels"},
+            "inputs": _RAW_ROWS,
             "--out": {"required": True, "metavar": "FILE", "help": "the .csv or .parquet file to write"},
             "--background": {**_FILES, "help": "typical raw rows to compare with (default: those that the run holds)"},
         },
@@ -82,7 +84,26 @@ COMMANDS = {
     "compare": Command(
         "Show runs side by side, with a paired confidence interval on each difference.",
         CompareOptions,
-        {"runs": {"nargs": "+", "metavar": "RUN", "help": "run folders; the others are compared with the first"}},
+        {
+            "runs": {"nargs": "+", "metavar": "RUN", "help": "runs, or with --on exports; the first is the reference"},
+            "--on": {**_FILES, "help": "labelled raw rows that no model was trained on (default: the held-out rows)"},
+        },
+        prints_result=True,
+    ),
+    "check": Command(
+        "Compare new rows with the training rows. The exit status is 0 if they are healthy, and 3 if not.",
+        CheckOptions,
+        {"run": _RUN, "inputs": _RAW_ROWS},
+        prints_result=True,
+    ),
+    "calibrate": Command(
+        "Refit a run's probabilities on recent rows, into a new run.",
+        CalibrateOptions,
+        {
+            "run": {"metavar": "RUN", "help": "a run folder"},
+            "inputs": {"nargs": "+", "metavar": "INPUT", "help": "recent labelled raw files"},
+            "--out": {"required": True, "metavar": "RUN", "help": "the run folder to write"},
+        },
         prints_result=True,
     ),
     "export": Command(
