@@ -41,8 +41,10 @@ def inline(function: Function) -> Function:
 
 
 def element_pointer(context: Any, builder: Any, signature: Any, arguments: Any, target: Any) -> Any:
-    """A pointer to `target`, at flat index `arguments[1]` of the contiguous array `arguments[0]`."""
-    data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+    """A pointer to `target`, at flat index `arguments[1]` of `arguments[0]`, a contiguous array or a pointer."""
+    data = arguments[0]
+    if isinstance(signature.args[0], types.Array):
+        data = context.make_array(signature.args[0])(context, builder, data).data
     return builder.bitcast(builder.gep(data, [arguments[1]]), target.as_pointer())
 
 
