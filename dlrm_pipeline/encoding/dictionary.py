@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from dlrm_pipeline.base.addresses import address_of, pointer_to
 from dlrm_pipeline.base.compiled import inline, kernel, prefetch
 
 _LOOKAHEAD = 16
@@ -19,7 +20,7 @@ def _probe(slots: np.ndarray, keys: np.ndarray, shift: np.uint64, key: np.uint64
     """The slot that holds the key's code, or else the free one where it belongs."""
     slot = _hash_slot(key, shift)
     while slots[slot] >= 0 and keys[np.uint32(slots[slot])] != key:
-        slot = (slot + np.uint64(1)) & np.uint64(len(slots) - 1)
+        slot = (slot + np.uint64(1)) & (~np.uint64(0) >> shift)
     return slot
 
 
@@ -45,6 +46,15 @@ def _find(slots: np.ndarray, keys: np.ndarray, shift: np.uint64, queries: np.nda
     for index in range(len(queries)):
         prefetch(slots, np.int64(_hash_slot(queries[min(index + _LOOKAHEAD, len(queries) - 1)], shift)))
         codes[index] = slots[_probe(slots, keys, shift, queries[index])]
+
+
+@inline
+def find_at(addresses: np.ndarray, key: np.uint64, upcoming: np.uint64) -> int:
+    """As `find`, for one key, given `Dictionary.addresses`. The slot of an upcoming key is fetched meanwhile."""
+    slots, keys = pointer_to(addresses[0], np.int32), pointer_to(addresses[1], np.uint64)
+    shift = np.uint64(addresses[2])
+    prefetch(slots, np.int64(_hash_slot(upcoming, shift)))
+    return int(slots[_probe(slots, keys, shift, key)])
 
 
 @kernel
@@ -78,6 +88,11 @@ class Dictionary:
     @property
     def keys(self) -> np.ndarray:
         return self._keys[: self.size].copy()
+
+    @property
+    def addresses(self) -> tuple[int, ...]:
+        """For `find_at`. They hold until a key is added."""
+        return address_of(self._slots), address_of(self._keys), int(self._shift)
 
     def keys_of(self, codes: np.ndarray) -> np.ndarray:
         return self._keys[codes]

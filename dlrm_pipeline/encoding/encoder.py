@@ -116,14 +116,13 @@ class Encoder:
         return self.vocabularies[self.schema.features[names.index(name)].vocabulary]
 
     @cached_property
-    def _lookups(self) -> list[Callable[[np.ndarray], np.ndarray]]:
-        from dlrm_pipeline.encoding.lookups import Hashing, Vocabulary  # Opening a dataset need not import numba.
+    def _lookups(self) -> Callable[[np.ndarray], np.ndarray]:
+        from dlrm_pipeline.encoding.lookups import SlotLookups, Vocabulary  # Opening a dataset need not import numba.
 
-        lookups = {
-            name: Hashing(self.hash_size) if self.hash_size else Vocabulary(self.keys(name))
-            for name in self.vocabularies
-        }
-        return [lookups[feature.vocabulary] for feature in self.schema.features]
+        if self.hash_size:
+            return SlotLookups([], self.hash_size)
+        own = {name: Vocabulary(self.keys(name)) for name in self.vocabularies}
+        return SlotLookups([own[one.vocabulary] for one in self.schema.features for _ in range(one.length)], None)
 
     @cached_property
     def histories(self) -> "SavedHistories":
@@ -138,10 +137,7 @@ class Encoder:
 
     def ids(self, keys: np.ndarray) -> np.ndarray:
         """uint64 keys [S, rows] to int32 ids [rows, S]."""
-        ids = np.empty(keys.shape, np.int32)
-        for feature, lookup in zip(self.schema.features, self._lookups, strict=True):
-            ids[feature.slots] = lookup(keys[feature.slots].ravel()).reshape(feature.length, -1)
-        return np.ascontiguousarray(ids.T)
+        return self._lookups(keys)
 
     def digest(self, with_archive: bool = False) -> str:
         """Of all that decides how a row is encoded. With the archive, also of what decides an extension's ids."""
