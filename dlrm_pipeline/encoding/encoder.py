@@ -1,5 +1,6 @@
 """The encoder: a schema, and for each categorical feature the mapping from keys to ids."""
 
+import copy
 import hashlib
 import re
 from collections.abc import Callable
@@ -12,7 +13,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from dlrm_pipeline.base.arrays import map_array
+from dlrm_pipeline.encoding.joins.joins import Joins
 from dlrm_pipeline.errors import PipelineError, suggestion
+from dlrm_pipeline.options.data import ReadOptions
 from dlrm_pipeline.schema import FIRST_ID, Schema
 
 if TYPE_CHECKING:
@@ -66,9 +69,11 @@ class Encoder:
         self.record, self.files = record, files
         self.schema, self.table_sizes = record.schema, record.table_sizes
         self.hash_size, self.min_count = record.hash_size, record.min_count
+        self._replaced_joins: Joins | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Encoder, (self.record, self.files)
+        joins = self._replaced_joins
+        return Encoder, (self.record, self.files), joins and {"joins": joins, "_replaced_joins": joins}
 
     def __repr__(self) -> str:
         return (
@@ -131,9 +136,20 @@ class Encoder:
 
         return SavedHistories(self.schema, self.array)
 
+    @cached_property
+    def joins(self) -> Joins:
+        """The side tables that raw rows are joined to."""
+        return Joins.saved(self.files.names, self.files.reading, self.schema, self.record.composed_accents)
+
+    def with_joins(self, join: Any) -> "Encoder":
+        """This encoder with the tables of the option `join` in place of its own. Its files stay as they are."""
+        encoder = copy.copy(self)
+        encoder.joins = encoder._replaced_joins = self.joins.replaced(ReadOptions.parse({"join": join}))
+        return encoder
+
     def load(self) -> None:
         """Read the vocabularies now, so that the folder is no longer needed."""
-        _ = self._lookups, self.histories
+        _ = self._lookups, self.histories, self.joins
 
     def ids(self, keys: np.ndarray) -> np.ndarray:
         """uint64 keys [S, rows] to int32 ids [rows, S]."""
