@@ -15,6 +15,7 @@ from dlrm_pipeline.preprocessing.chunks import Chunk
 from dlrm_pipeline.preprocessing.executor import Executor
 from dlrm_pipeline.preprocessing.planning import Job
 from dlrm_pipeline.preprocessing.splits import TRAIN, VAL
+from dlrm_pipeline.preprocessing.texts import Texts, earlier_texts, read_texts, save_texts
 from dlrm_pipeline.preprocessing.working_files import WorkingFiles
 from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID, Schema
 from dlrm_pipeline.storage.encoder_files import complete_encoder
@@ -93,6 +94,7 @@ def fit_vocabulary(
     else:
         keys, distinct = _fit_keys(job, features, missing_rows)
         lookup, statistics = Vocabulary(keys), {"size": len(keys) + FIRST_ID, "distinct": distinct}
+        save_texts(partial(_texts, job, features), lookup, features[0], job.folder, files.folder)
     return [statistics | {"unseen": _write_ids(job.chunks, feature, lookup, files)} for feature in features]
 
 
@@ -122,6 +124,14 @@ def _fit_keys(job: VocabularyJob, features: list[int], missing_rows: int) -> tup
     state.counts[MISSING_ID] += missing_rows
     state.save(job.folder, features[0])
     return state.keys, distinct
+
+
+def _texts(job: VocabularyJob, features: list[int]) -> Iterator[Texts]:
+    """All the text that is known of these features' long values."""
+    names = [job.schema.features[feature].name for feature in features]
+    yield from earlier_texts(job.earlier, names[0]) if job.earlier else ()
+    for chunk in job.training_chunks:
+        yield from (read_texts(chunk.files, chunk.name, chunk.texts[name]) for name in names if name in chunk.texts)
 
 
 def _batches(chunks: list[Chunk], feature: int, split: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
