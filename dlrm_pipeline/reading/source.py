@@ -101,6 +101,10 @@ class Source(ABC):
     declared: tuple[Column, ...] = ()
     """Roles that the source itself states."""
 
+    def table_of(self, column: str) -> str:
+        """The name of the side table that has a column, if any does."""
+        return ""
+
     def joined_by(self, key: str) -> list[str]:
         """The columns of side tables that follow from a column, through one table or several."""
         return []

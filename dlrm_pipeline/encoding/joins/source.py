@@ -68,6 +68,9 @@ class JoinedSource(WrappedSource):
             dataclasses.replace(stated[own], name=name) for name in self.added if (own := table.columns[name]) in stated
         )
 
+    def table_of(self, column: str) -> str:
+        return self.table.name if column in self.table.columns else self.inner.table_of(column)
+
     def joined_by(self, key: str) -> list[str]:
         names, own_key = self.inner.joined_by(key), self.columns[self.key_field]
         return names + [self.columns[field] for field in self.table_columns if own_key in (key, *names)]

@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dlrm_pipeline.base.console import format_table
-from dlrm_pipeline.errors import PipelineError, suggestion, typed
+from dlrm_pipeline.errors import PipelineError, listing, suggestion, typed
 from dlrm_pipeline.options.data import PreprocessOptions
 from dlrm_pipeline.preprocessing.roles import label, lists, names, numbers, outcomes, times, vectors
 from dlrm_pipeline.preprocessing.roles.flags import Flag, named_times, role_flags
@@ -30,6 +31,7 @@ from dlrm_pipeline.schema import (
 from dlrm_pipeline.storage.dataset import Finding
 
 _TYPED, _IN_SCHEMA = "its type in the input", "in the schema"
+_IN_WORDS = ("per", "time", "attributes", "order")
 
 
 class Roles:
@@ -58,13 +60,23 @@ class Roles:
     def table(self) -> str:
         rows: list[list[str]] = []
         for column in self.schema.columns:
-            details = ", ".join(f"{key} {value!r}" for key, value in column.settings().items())
-            row = [column.name, column.role + (f" ({details})" if details else ""), self.chosen[column.name].reason]
+            details = ", ".join(f"{key} {value!r}" for key, value in column.settings().items() if key not in _IN_WORDS)
+            row = [column.name, column.role + (f" ({details})" if details else ""), self._reason(column)]
             if rows and rows[-1][1:] == row[1:] and _stem(rows[-1][0].split(" .. ")[0]) == _stem(column.name):
                 rows[-1][0] = f"{rows[-1][0].split(' .. ')[0]} .. {column.name}"
             else:
                 rows.append(row)
         return format_table(["column", "role", "because"], rows, text_columns=3)
+
+    def _reason(self, column: Column) -> str:
+        table = self.first.table_of(column.name)
+        parts = [
+            self.chosen[column.name].reason,
+            table and f"from {Path(table).name}",
+            column.per and f"built for each {column.per} by {column.time}",
+            column.attributes and f"with {listing(column.attributes, 6)}",
+        ]
+        return "; ".join(part for part in parts if part)
 
     def _assign(self, guess: Guess) -> None:
         self.chosen[guess.column.name] = guess
@@ -73,7 +85,7 @@ class Roles:
         return [guess.column for guess in self.chosen.values() if guess.column.role == role]
 
     def _values(self, name: str) -> Values:
-        return Values(name, self.sample[name], self.markers[name])
+        return Values(name, self.sample[name], self.markers[name], partial(self.sample.more, name))
 
     def _matches(self, name: str) -> list[str]:
         """The column of this name, or else the columns that a struct of this name was flattened to."""

@@ -70,6 +70,7 @@ def _usual_length(values: Values, column: Column) -> int:
     if not len(lengths):
         return 1
     limit = max(16, 4 * np.quantile(lengths, 0.9, method="lower"))
+    lengths = np.concatenate([lengths, *(lists.lengths(cells, column) for cells in values.more())])
     return int(min(lengths[lengths <= limit].max(), MAX_LIST_LENGTH))
 
 

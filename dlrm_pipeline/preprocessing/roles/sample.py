@@ -16,6 +16,7 @@ _ROWS, _MAX_CHARACTERS = 10_000, 8_000_000
 _PLACES = 16
 # A compressed or quoted file can only be read from its start, so these bound the time that sampling takes.
 _MAX_CELLS_TO_SCAN, _MAX_ROWS_TO_SEARCH = 4_000_000, 5_000_000
+_MAX_CELLS_TO_MEASURE = 25_000_000
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
@@ -50,9 +51,31 @@ class Sample:
                 self._cells |= self._spread(names, rows)
                 self._cells |= self._later_values([name for name in names if not _has_a_value(self._cells[name])])
 
-    def _spread(self, names: list[str], rows: int) -> dict[str, list[str]]:
+    def more(self, name: str) -> Iterator[Any]:
+        """Arrow arrays of a column's distinct cells in many more rows, for what is too rare to be in the sample."""
+        if len(self.head[name]) < SAMPLE_ROWS and self._cells.get(name) is self.head[name]:
+            return
+        from dlrm_pipeline.reading.values import arrow
+
+        rows, characters = _MAX_CELLS_TO_MEASURE // len(self.columns) // len(self._places) + 1, 0
+        with suppress(PipelineError):
+            for source, piece in self._places:
+                left = rows
+                for block in _blocks(source, [piece], [name], rows):
+                    whole = np.delete(np.arange(len(block.numbers)), list(block.problems))
+                    yield (distinct := arrow.as_text(block.texts[0]).take(whole).unique())
+                    if (characters := characters + distinct.nbytes) > _MAX_CHARACTERS // 4:
+                        return
+                    if (left := left - len(block.numbers)) <= 0:
+                        break
+
+    @cached_property
+    def _places(self) -> list[tuple[Source, Piece]]:
         sources = _evenly(self.sources, _PLACES)
-        places = [(source, piece) for source in sources for piece in _pieces(source, -(-_PLACES // len(sources)))]
+        return [(source, piece) for source in sources for piece in _pieces(source, -(-_PLACES // len(sources)))]
+
+    def _spread(self, names: list[str], rows: int) -> dict[str, list[str]]:
+        places = self._places
         characters = sum(len(cell) + 1 for cells in self.head.values() for cell in cells[:100]) / 100
         wanted = min(_ROWS, max(int(_MAX_CHARACTERS / max(characters, 1)), 500))
         scanned = max(_MAX_CELLS_TO_SCAN // len(self.columns), wanted) // max(len(places), 1) + 1

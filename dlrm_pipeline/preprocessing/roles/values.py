@@ -27,8 +27,11 @@ class Guess(NamedTuple):
 class Values:
     """The cells of a column that are not missing, counted."""
 
-    def __init__(self, name: str, cells: Iterable[str], markers: Collection[str] = ()) -> None:
-        self.name, self.counts = name, Counter(cells)
+    def __init__(
+        self, name: str, cells: Iterable[str], markers: Collection[str] = (), more: Callable[[], Iterable[Any]] = tuple
+    ) -> None:
+        """`more` gives Arrow arrays of further cells."""
+        self.name, self.counts, self.more = name, Counter(cells), more
         self.rows = self.counts.total()
         for cell in [cell for cell in self.counts if not cell or cell in markers or cell.lower() in MISSING_SPELLINGS]:
             del self.counts[cell]
@@ -57,4 +60,4 @@ class Values:
         return tuple(found) if max(2, 0.005 * self.total) <= count < self.total else ()
 
     def without(self, markers: Collection[str]) -> "Values":
-        return Values(self.name, self.counts.elements(), markers) if markers else self
+        return Values(self.name, self.counts.elements(), markers, self.more) if markers else self

@@ -241,6 +241,3 @@ def keys_of_integers(values: np.ndarray, signed: bool, words: np.ndarray) -> Non
             words[word], value = digits | ZEROS, value // HUNDRED_MILLION
         text[start - 1] = MINUS
         values[index] = _text_key(text, start - int(negative), 24)
-
-
-_integer_end = integer_end

@@ -54,8 +54,8 @@ def _item_keys(array: Any, column: Column, compose_accents: bool) -> tuple[np.nd
     return keys[wanted], rows[wanted], ValuesInArrow(items, keys)
 
 
-def lengths(cells: list[str], column: Column) -> np.ndarray:
-    """The count of items in each cell."""
+def lengths(cells: Any, column: Column) -> np.ndarray:
+    """The count of items in each cell of a list or an Arrow array of text."""
     import pyarrow as pa
 
     return np.bincount(_item_keys(pa.array(cells, pa.large_string()), column, False)[1], minlength=len(cells))
