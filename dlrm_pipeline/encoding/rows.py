@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.encoding.encoder import Encoder
+from dlrm_pipeline.encoding.joins.inputs import open_joined
 from dlrm_pipeline.options.data import ReadOptions
 from dlrm_pipeline.reading.binding import ColumnRequest
-from dlrm_pipeline.reading.inputs import open_inputs
 from dlrm_pipeline.reading.reader import Reader, report_notes, share_decimal_marks
 from dlrm_pipeline.reading.source import Piece
 
@@ -38,10 +38,11 @@ class RowEncoder:
 
     def open(self, inputs: Any, options: ReadOptions) -> list[tuple[Reader, Piece]]:
         """Check the columns of every input, and cut the inputs into pieces. No file is left open."""
-        groups = open_inputs(inputs, options, self._names, known=self.encoder.schema.columns)
+        joins = self.encoder.joins.replaced(options, self.wanted.keep) if options.join else self.encoder.joins
+        groups = open_joined(inputs, joins.tables, options, self._names, self.encoder.schema.columns)
         sources = [source for group in groups for source in group]
         share_decimal_marks(sources, self.wanted)
-        readers = [Reader(source, self.wanted) for source in sources]
+        readers = [Reader(source, self.wanted, fill_attributes=joins.fill_histories) for source in sources]
         for reader in readers:
             reader.report_layout()
         return [(reader, piece) for reader in readers for piece in reader.source.pieces(options.chunk_size)]
@@ -51,5 +52,8 @@ class RowEncoder:
         for reader, piece in pieces:
             for block in reader.read(piece):
                 notes.update(block.notes)
+                if self.encoder.schema.history_time:
+                    notes.update(self.encoder.histories.fill(block.keys, block.seconds, self.wanted.labelled))
+                    reader.fill_attributes(block.keys)
                 yield EncodedBlock(block.arrays | {"sparse": self.encoder.ids(block.keys)}, block.kept)
         report_notes(notes)

@@ -11,6 +11,8 @@ from typing import Any
 
 from dlrm_pipeline.base.files import as_path
 from dlrm_pipeline.encoding.encoder import Encoder
+from dlrm_pipeline.encoding.joins.inputs import open_joined
+from dlrm_pipeline.encoding.joins.joins import Joins
 from dlrm_pipeline.errors import PipelineError, listing, warn
 from dlrm_pipeline.options.base import options_of
 from dlrm_pipeline.options.data import RECORDED, RECORDED_IF_SET, ROLE, USUAL_MIN_COUNT, PreprocessOptions
@@ -19,7 +21,6 @@ from dlrm_pipeline.preprocessing.roles.extension import ADDING_OPTIONS, Extended
 from dlrm_pipeline.preprocessing.roles.flags import named_columns, named_times
 from dlrm_pipeline.preprocessing.splits import SplitRule
 from dlrm_pipeline.reading.binding import ColumnRequest, find_column
-from dlrm_pipeline.reading.inputs import open_inputs
 from dlrm_pipeline.reading.reader import Reader, share_decimal_marks
 from dlrm_pipeline.reading.source import Source
 from dlrm_pipeline.schema import Column, Schema, read_columns
@@ -41,6 +42,7 @@ class Job:
     """The encoder that --extend names."""
     options: PreprocessOptions
     roles_table: str
+    joins: Joins
     doubts: tuple[Finding, ...] = ()
     """What the choice of roles leaves for the review to report."""
 
@@ -90,13 +92,25 @@ class Job:
 def plan_job(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> Job:
     earlier = _earlier_encoder(options.extend) if options.extend else None
     options = _complete_options(options, earlier)
+    stated = read_columns(Path(options.schema)) if options.schema else ()
+    known = earlier.schema.columns if earlier else stated
+    tables = earlier.joins.tables if earlier else ()
+    if options.join:
+        from dlrm_pipeline.encoding.joins.opening import open_tables
+
+        tables = open_tables(options, tables, known, options.ignore)
 
     def open_groups(given: Any, known: Sequence[Column]) -> list[list[Source]]:
+        if given is None:
+            return []
         expected = named_columns(options)
-        return [] if given is None else open_inputs(given, options, expected, options.max_ind_range, True, known)
+        return open_joined(given, tables, options, expected, known, max_ind_range=options.max_ind_range, sort_days=True)
 
-    stated = read_columns(Path(options.schema)) if options.schema else ()
-    groups = open_groups(inputs, earlier.schema.columns if earlier else stated)
+    groups = open_groups(inputs, known)
+    if tables:
+        from dlrm_pipeline.encoding.joins.source import settle_tables
+
+        settle_tables(groups[0][0], is_first_job=not earlier)
     rule = SplitRule.parse(options, len(groups), val is not None, test is not None)
     if earlier and not options.changed_flags(*ADDING_OPTIONS):
         schema, table = earlier.schema, f"The columns and ids are those of {options.extend}, extended."
@@ -120,10 +134,11 @@ def plan_job(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> Jo
         had_decimal_comma=bool(earlier and earlier.record.decimal_comma),
         compose_accents=not earlier or earlier.record.composed_accents,
     )
+    joins = Joins(tables, schema, wanted.compose_accents)
     share_decimal_marks([source for group in (*groups, *val_groups, *test_groups) for source in group], wanted)
 
     def readers(sources: list[Source], split_time: str | None = None) -> list[Reader]:
-        return [Reader(source, wanted, split_time, options.skip_bad_rows) for source in sources]
+        return [Reader(source, wanted, split_time, options.skip_bad_rows, joins.fill_histories) for source in sources]
 
     job = Job(
         [readers(group, split_time) for group in groups],
@@ -134,6 +149,7 @@ def plan_job(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> Jo
         earlier,
         options,
         table,
+        joins,
         doubts,
     )
     _check_splits_differ(job)
