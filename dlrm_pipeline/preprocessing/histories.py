@@ -18,6 +18,7 @@ from dlrm_pipeline.base.arrays import npy_header, write_at
 from dlrm_pipeline.encoding import histories
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.encoding.histories import EVENT, WORDS_PER_EVENT
+from dlrm_pipeline.encoding.joins.joins import Joins
 from dlrm_pipeline.errors import warn
 from dlrm_pipeline.preprocessing.chunks import Chunk, rewrite_chunk
 from dlrm_pipeline.preprocessing.executor import Executor
@@ -80,7 +81,7 @@ def build_histories(job: Job, chunks: list[Chunk], executor: Executor, out: Path
         for history in job.schema.histories
         if history.per
     ]
-    tasks = [partial(_fill_chunk, chunk, sorts) for chunk in chunks]
+    tasks = [partial(_fill_chunk, chunk, sorts, job.joins) for chunk in chunks]
     results = executor.run("histories", tasks, after=lambda number: chunks[number].remove_rows())
     for sort in sorts:
         sort.sorted_path.unlink(missing_ok=True)
@@ -171,11 +172,12 @@ def _save_latest(sort: _EventSort, counts: list[int], path: Path) -> None:
             write_at(path, len(header) + start * EVENT.itemsize, [events])
 
 
-def _fill_chunk(chunk: Chunk, sorts: list[_EventSort]) -> dict[str, Any]:
+def _fill_chunk(chunk: Chunk, sorts: list[_EventSort], joins: Joins) -> dict[str, Any]:
     """Task: write a chunk again, with its histories. Returns the fields of the chunk that change."""
     keys = np.concatenate([chunk.slot_keys(feature.name) for feature in chunk.schema.features])
     seconds = chunk.seconds()
     assert seconds is not None
     for sort in sorts:
         histories.fill_history(chunk.schema, sort.history, sort.sorted_events(), keys, seconds)
+    joins.fill_histories(keys)
     return rewrite_chunk(chunk, keys)

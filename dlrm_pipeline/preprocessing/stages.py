@@ -20,6 +20,7 @@ from dlrm_pipeline.preprocessing.vocabulary import fit_encoder
 from dlrm_pipeline.reading.reader import report_notes
 from dlrm_pipeline.schema import FIRST_ID
 from dlrm_pipeline.storage.dataset import KEPT_FILE, SKIPPED_FILE, SPLITS, ColumnStatistics, Manifest
+from dlrm_pipeline.storage.encoder_files import encoder_file
 from dlrm_pipeline.storage.stored_split import checksum_block_rows
 
 _SUSPICIOUS_WEIGHT = 1e30
@@ -47,6 +48,7 @@ class Stages:
         self._check_rows(rows, clicks)
         self._check_weights(rows, np.max([counted["largest_weights"] for counted in counts], axis=0))
         training, lacking = _holding(TRAIN, chunks, counts), missing[len(self.schema.dense) :].tolist()
+        self.job.joins.save(partial(encoder_file, self.out), self.options.keep)
         encoder, features = fit_encoder(self.job, chunks, training, lacking, self.executor, self.out)
         self._write_kept(chunks, splitter, counts)
         digest = self._shuffle(chunks, splitter, counts, rows[:DOWNSAMPLED].tolist())
