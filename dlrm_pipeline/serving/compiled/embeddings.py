@@ -1,0 +1,95 @@
+"""`Embeddings`: ids to vectors. The tables are read where they are, in a model's memory or in a mapped file."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dlrm_pipeline.base.addresses import address_of, pointer_to
+from dlrm_pipeline.base.compiled import inline, kernel
+from dlrm_pipeline.base.simd import add_scaled, at
+from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID
+from dlrm_pipeline.serving.compiled.weights import TableRows, Weights
+
+_ADDRESSES = ("values", "scales", "remainders", "remainder_scales", "has_row", "projection")
+_TABLE = np.dtype([(name, np.int64) for name in (*_ADDRESSES, "width", "ids", "wraps", "collisions")])
+LIST = np.dtype([(name, np.int64) for name in ("vector", "table", "start", "length")])
+"""The mean of a table's rows for the ids in `length` slots from `start` is added to the vector of that number."""
+
+
+@inline
+def _id_with_row(table: Any, number: int) -> int:
+    if number >= table.ids:
+        number = FIRST_ID + (number - FIRST_ID) % (table.ids - FIRST_ID) if table.wraps else RARE_ID
+    return RARE_ID if table.has_row and not pointer_to(table.has_row, np.uint8)[number] else number
+
+
+@inline
+def _element(values: int, scales: int, row: int, width: int, index: int) -> Any:
+    if scales:
+        return np.float32(pointer_to(values, np.int8)[row * width + index]) * pointer_to(scales, np.float32)[row]
+    return pointer_to(values, np.float32)[row * width + index]
+
+
+@inline
+def _add_row(target: Any, width: int, table: Any, number: int, share: np.float32) -> None:
+    if not (table.scales or table.remainders or table.projection):
+        add_scaled(target, at(pointer_to(table.values, np.float32), number * width), width, share)
+        return
+    quotient, remainder = divmod(number, table.collisions)
+    for index in range(table.width):
+        value = share * _element(table.values, table.scales, quotient, table.width, index)
+        if table.remainders:
+            value *= _element(table.remainders, table.remainder_scales, remainder, table.width, index)
+        if table.projection:
+            add_scaled(target, at(pointer_to(table.projection, np.float32), index * width), width, value)
+        else:
+            target[index] += value
+
+
+@kernel
+def _embed(ids: np.ndarray, lists: np.ndarray, tables: np.ndarray, out: np.ndarray) -> None:
+    """The first slot of a list always counts, so an empty list has the vector of the missing id."""
+    count, width = out.shape[1:]
+    for row in range(len(ids)):
+        for number in range(len(lists)):
+            items = lists[number]
+            table, target = tables[items.table], at(out, (row * count + items.vector) * width)
+            filled = 1
+            for slot in range(items.start + 1, items.start + items.length):
+                filled += ids[row, slot] != MISSING_ID
+            for slot in range(items.start, items.start + items.length):
+                if slot == items.start or ids[row, slot] != MISSING_ID:
+                    _add_row(target, width, table, _id_with_row(table, ids[row, slot]), np.float32(1 / filled))
+
+
+class Tables:
+    def __init__(self, weights: Weights, stored: Sequence[TableRows], width: int) -> None:
+        """Each table of `weights` names one of `stored`, and its first row in that."""
+        self.width, self._arrays = width, list[np.ndarray | None]()
+        self._tables = np.array([self._record(table, stored) for table in weights.values()], _TABLE)
+
+    def _record(self, table: Weights, stored: Sequence[TableRows]) -> tuple[int, ...]:
+        def rows(place: Weights) -> list[np.ndarray | None]:
+            first, stop = place["first"], place["first"] + place["rows"]
+            if stop > len(stored[place["stored"]].values):
+                raise ValueError("a table lies beyond the stored rows")
+            return [None if part is None else part[first:stop] for part in stored[place["stored"]]]
+
+        remainders = table.get("remainders")
+        arrays = [*rows(table["place"]), *(rows(remainders) if remainders else (None, None))]
+        arrays += [table.get("has_row"), table.get("projection")]
+        self._arrays += arrays
+        width = stored[table["place"]["stored"]].values.shape[1]
+        return *map(address_of, arrays), width, table["ids"], table["wraps"], remainders["rows"] if remainders else 1
+
+    def embed(self, ids: np.ndarray, lists: np.ndarray) -> np.ndarray:
+        """[rows, vectors, D], for int32 ids and an array of `LIST` that ends with the last vector."""
+        out = np.zeros((len(ids), lists["vector"][-1] + 1, self.width), np.float32)
+        _embed(ids, lists, self._tables, out)
+        return out
+
+
+def as_lists(rows: np.ndarray) -> np.ndarray:
+    """int64 [lists, 4] to an array of `LIST`."""
+    return np.ascontiguousarray(rows, np.int64).view(LIST)[:, 0]
