@@ -19,20 +19,6 @@ class PredictOptions(ScoreOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateOptions(ScoreOptions):
-    split: str | None = option(None, "the dataset's rows to score (default: test)", choices=("val", "test"))
-    by: str | None = option(
-        None, "also measure each value of this column, or each combination of a,b", metavar="COLUMN"
-    )
-    group: str | None = option(None, "also give the mean AUC within this column's values", metavar="COLUMN")
-
-
-@dataclass(frozen=True, kw_only=True)
-class CompareOptions(Options):
-    baseline: bool = option(False, "add logistic regression, fitted on the first run's dataset")
-
-
-@dataclass(frozen=True, kw_only=True)
 class ExportOptions(Options):
     int8: bool = option(False, "store the tables as 8-bit integers")
     overwrite: bool = option(False, "replace an earlier export")

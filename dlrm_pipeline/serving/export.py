@@ -21,8 +21,11 @@ from dlrm_pipeline.model.network import ClickModel
 from dlrm_pipeline.options.base import with_options
 from dlrm_pipeline.options.serving import ExportOptions
 from dlrm_pipeline.serving import samples
+from dlrm_pipeline.serving.compiled import conversion
+from dlrm_pipeline.serving.compiled.weights import save_weights
 from dlrm_pipeline.serving.load import load
 from dlrm_pipeline.serving.onnx_scorer import Export, import_onnx_runtime
+from dlrm_pipeline.serving.profile import find_profile
 from dlrm_pipeline.serving.run import Run
 from dlrm_pipeline.serving.scorer import PROBABILITY, Scorer
 from dlrm_pipeline.serving.torch_scorer import TorchScorer
@@ -33,10 +36,12 @@ from dlrm_pipeline.storage.export import (
     SAMPLE_ARRAYS_FILE,
     SAMPLE_ROWS_FILE,
     TABLES_FILE,
+    WEIGHTS_FILE,
     ExportRecord,
     QuantizationEffect,
     save_arrays,
 )
+from dlrm_pipeline.storage.profile import save_profile
 
 TOLERANCE = 1e-5
 
@@ -81,13 +86,18 @@ def _write(source: Scorer, model: ClickModel, folder: Path, int8: bool) -> Expor
     from dlrm_pipeline.serving.onnx_graph import ExportModule, write_model
 
     module, sample = ExportModule(model, int8), samples.sample_arrays(model.networks[0])
-    write_model(module, sample, source.output_names, folder)
-    save_encoder(source.encoder, folder)
+    layout = write_model(module, sample, source.output_names, folder)
+    if conversion.can_compile(model):
+        save_weights(folder / WEIGHTS_FILE, conversion.model_weights(model, conversion.grouped_tables(model)[1]))
+    save_encoder(source.encoder, folder, with_archive=False)
+    if profile := find_profile(source):
+        save_profile(profile, folder)
     record = ExportRecord(
         tables="int8" if int8 else "float32",
         table_bytes=(folder / TABLES_FILE).stat().st_size,
         float32_table_bytes=sum(4 * group.weight.numel() for one in model.networks for group in one.embeddings.groups),
         release=__version__,
+        layout=layout,
     )
     contents = writing.record_files(folder)
     writing.write_marker(EXPORT, folder, record, contents)
@@ -108,12 +118,13 @@ def _write(source: Scorer, model: ClickModel, folder: Path, int8: bool) -> Expor
 def _check(written: Export, sample: Arrays, expected: np.ndarray) -> float:
     """The largest difference. That of an amount is taken as a share of the largest amount."""
     batches, scale = [slice(1), slice(7), slice(None)], np.abs(expected).max(0).clip(min=1)
+    ways = [way.score_outcomes for way in (written, written.compiled_model()) if way]
     difference = np.max(
-        [(np.abs(written.score_outcomes(take_rows(sample, rows)) - expected[rows]) / scale).max() for rows in batches]
+        [(np.abs(score(take_rows(sample, rows)) - expected[rows]) / scale).max() for rows in batches for score in ways]
     )
     if not difference <= TOLERANCE:
         raise PipelineError(
-            f"ONNX Runtime differs from torch by {difference:.1e}, over the limit of {TOLERANCE}, so nothing "
+            f"The export differs from torch by {difference:.1e}, over the limit of {TOLERANCE}, so nothing "
             "was written. If the model has a custom interaction, check it for operations that depend on the batch."
         )
     return float(difference)

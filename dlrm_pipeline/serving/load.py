@@ -15,29 +15,31 @@ from dlrm_pipeline.storage.run_records import RUN
 _WRAPPERS = ("OptimizedModule", "DistributedDataParallel")
 
 
-def load(path: Any, *, gpu: bool = False, interaction: Any = None) -> Any:
+def load(path: Any, *, gpu: bool = False, interaction: Any = None, threads: int | None = None) -> Any:
     """Open a run folder or an export. A run with a custom interaction needs that module again.
 
-    A `DLRM` is taken too, and gets the same `predict` method.
+    A `DLRM` is taken too, and gets the same `predict` method. `threads` is the most that one call may use.
     """
-    if isinstance(path, Scorer) and not gpu and interaction is None:
+    if threads is not None and (type(threads) is not int or threads < 1):
+        raise PipelineError(f"threads must be a whole number of at least 1, not {threads!r}.")
+    if isinstance(path, Scorer) and not gpu and interaction is None and threads in (None, path.threads):
         return path
     if "torch" in sys.modules and isinstance(path, sys.modules["torch"].nn.Module):
-        return _in_memory(path, gpu)
+        return _in_memory(path, gpu, threads)
     if isinstance(path, Scorer) and interaction is None:
         interaction = getattr(path, "interaction", None)
     path = as_path(path.current_path() if hasattr(path, "current_path") else path, "The model")
     if EXPORT.holds(path) or (path / EXPORT.marker).exists() or (not RUN.holds(path) and (path / MODEL_FILE).exists()):
         if gpu or interaction is not None:
             raise PipelineError(f"{path} is an export, which scores on the CPU as it is. For --gpu, give the run.")
-        return retry_if_replaced(lambda: Export(path))
+        return retry_if_replaced(lambda: Export(path, threads))
     Folder(RUN, path)  # A wrong path is reported before torch is imported.
     from dlrm_pipeline.serving.run import Run
 
-    return Run(path, gpu, interaction)
+    return Run(path, gpu, interaction, threads)
 
 
-def _in_memory(model: Any, gpu: bool) -> Scorer:
+def _in_memory(model: Any, gpu: bool, threads: int | None) -> Scorer:
     from dlrm_pipeline.model.network import ClickModel
     from dlrm_pipeline.serving.torch_scorer import InMemoryModel
 
@@ -49,4 +51,4 @@ def _in_memory(model: Any, gpu: bool) -> Scorer:
         raise PipelineError(
             "A model in memory is scored where it is. Move it with model.cuda(), or leave out gpu=True."
         )
-    return InMemoryModel(model)
+    return InMemoryModel(model, threads)

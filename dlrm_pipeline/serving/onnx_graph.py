@@ -17,7 +17,7 @@ from dlrm_pipeline.loading.collate import Tensors, to_tensors
 from dlrm_pipeline.model import inference
 from dlrm_pipeline.model.embeddings import Lookup, TableGroup
 from dlrm_pipeline.model.network import ClickModel
-from dlrm_pipeline.storage.export import MODEL_FILE, TABLES_FILE
+from dlrm_pipeline.storage.export import MODEL_FILE, TABLES_FILE, StoredTable
 
 _OPSET = 18
 _CHUNK_ROWS = 1 << 16
@@ -25,18 +25,19 @@ _ALIGNMENT = 64
 
 
 class _GivenTables(Lookup):
-    """Looks up in tensors that are not the model's: its one table, or that table as int8 rows and their scales."""
+    """Looks up in tensors that are not the model's: each group's table, or that as int8 rows and their scales."""
 
-    def __init__(self, groups: Sequence[TableGroup], tables: list[Tensor]) -> None:
+    def __init__(self, groups: Sequence[TableGroup], tables: list[list[Tensor]]) -> None:
         super().__init__(groups)
         self.tables = tables
 
     def __call__(self, indices: Tensor) -> list[Tensor]:
-        return [self._gather(group.rows(indices)) for group in self.groups]
+        return [_gather(group.rows(indices), parts) for group, parts in zip(self.groups, self.tables, strict=True)]
 
-    def _gather(self, rows: Tensor) -> Tensor:
-        values, *scales = (nn.functional.embedding(rows, table).float() for table in self.tables)
-        return values * scales[0] if scales else values
+
+def _gather(rows: Tensor, parts: list[Tensor]) -> Tensor:
+    values, *scales = (nn.functional.embedding(rows, part).float() for part in parts)
+    return values * scales[0] if scales else values
 
 
 class ExportModule(nn.Module):
@@ -46,11 +47,13 @@ class ExportModule(nn.Module):
         super().__init__()
         self.unregistered = (model,)  # In a tuple it is no submodule, so its tables are not parameters of this one.
         self.layers = nn.ModuleList(dict.fromkeys(_without_tables(model)))
+        groups = [group for network in model.networks for group in network.embeddings.groups]
+        self.names = {group: _table_names(number)[: 1 + int8] for number, group in enumerate(groups)}
         self.tables: dict[str, Tensor] = {}
-        for number, network in enumerate(model.networks):
-            for group in network.embeddings.groups:  # On one CPU there is at most one.
-                parts = _quantized(group.weight.detach()) if int8 else (group.weight.detach(),)
-                self.tables |= zip(_table_names(number), parts, strict=False)
+        for group, names in self.names.items():
+            self.tables |= zip(
+                names, _quantized(group.weight.detach()) if int8 else [group.weight.detach()], strict=True
+            )
 
     def forward(self, inputs: Tensors, tables: Tensors) -> tuple[Tensor, ...]:
         """A prediction [B] for each outcome."""
@@ -61,10 +64,8 @@ class ExportModule(nn.Module):
         return inference.predictions(self.unregistered[0], arrays, self._lookups(self.tables))
 
     def _lookups(self, tables: Tensors) -> list[Lookup]:
-        return [
-            _GivenTables(network.embeddings.groups, [tables[name] for name in _table_names(number) if name in tables])
-            for number, network in enumerate(self.unregistered[0].networks)
-        ]
+        groups = [network.embeddings.groups for network in self.unregistered[0].networks]
+        return [_GivenTables(own, [[tables[name] for name in self.names[group]] for group in own]) for own in groups]
 
 
 def _without_tables(module: nn.Module) -> Iterator[nn.Module]:
@@ -76,8 +77,8 @@ def _without_tables(module: nn.Module) -> Iterator[nn.Module]:
             yield from _without_tables(child)
 
 
-def _table_names(member: int) -> tuple[str, str]:
-    name = f"table_{member + 1}" if member else "table"
+def _table_names(number: int) -> tuple[str, str]:
+    name = f"table_{number + 1}" if number else "table"
     return name, f"{name}_scales"
 
 
@@ -90,13 +91,14 @@ def _quantized(weight: Tensor) -> tuple[Tensor, Tensor]:
     return integers, scales
 
 
-def write_model(module: ExportModule, example: Arrays, output_names: Sequence[str], folder: Path) -> None:
-    """`example` holds some rows of the model's input arrays."""
+def write_model(module: ExportModule, example: Arrays, output_names: Sequence[str], folder: Path) -> list[StoredTable]:
+    """`example` holds some rows of the model's input arrays. Returns where each group of tables was put."""
     model, offset = _traced(module, to_tensors(take_rows(example, slice(3)))), 0
+    offsets = {}
     (folder / TABLES_FILE).touch()
     del model.graph.input[len(example) :]
     for name, table in module.tables.items():
-        array = table.numpy()
+        array, offsets[name] = table.numpy(), offset
         write_at(folder / TABLES_FILE, offset, [array])
         tensor = model.graph.initializer.add(
             name=name,
@@ -111,6 +113,10 @@ def write_model(module: ExportModule, example: Arrays, output_names: Sequence[st
     for node in model.graph.node:
         del node.metadata_props[:]  # They hold stack traces, with paths of the exporting machine.
     (folder / MODEL_FILE).write_bytes(model.SerializeToString())
+    return [
+        StoredTable(names[0], len(group.weight), group.weight.shape[1], *(offsets[name] for name in names))
+        for group, names in module.names.items()
+    ]
 
 
 def _name_outputs(graph: Any, names: Sequence[str]) -> None:

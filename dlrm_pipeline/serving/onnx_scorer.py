@@ -1,7 +1,9 @@
-"""An export folder, scored with ONNX Runtime. Nothing here imports torch."""
+"""An export folder, scored with ONNX Runtime or, for requests, with its compiled model. Nothing here imports torch."""
 
 import ctypes
 import os
+import zipfile
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,11 @@ import numpy as np
 from dlrm_pipeline.base.arrays import Arrays, count_rows
 from dlrm_pipeline.errors import import_extra
 from dlrm_pipeline.schema import RARE_ID
+from dlrm_pipeline.serving.compiled.model import VERSION, CompiledModel
+from dlrm_pipeline.serving.compiled.weights import TableRows, read_weights
 from dlrm_pipeline.serving.scorer import Scorer
 from dlrm_pipeline.storage.encoder_files import open_encoder
-from dlrm_pipeline.storage.export import EXPORT, MODEL_FILE, TABLES_FILE
+from dlrm_pipeline.storage.export import EXPORT, MODEL_FILE, TABLES_FILE, WEIGHTS_FILE
 from dlrm_pipeline.storage.folder import Folder
 
 _SLICE_ROWS = 1024
@@ -25,9 +29,9 @@ def import_onnx_runtime() -> Any:
 
 
 class Export(Scorer):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, threads: int | None = None) -> None:
         self.path, self.folder = path, Folder(EXPORT, path)
-        super().__init__(open_encoder(self.folder))
+        super().__init__(open_encoder(self.folder), threads)
         self._id_counts = np.array(self.encoder.schema.per_slot(self.encoder.table_sizes), np.int64)
         self._sessions: dict[int, Any] = {}
 
@@ -42,12 +46,12 @@ class Export(Scorer):
         if os.getpid() not in self._sessions:
             for inherited in self._sessions.values():  # Freeing one would wait for its threads for ever.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
-            runtime = import_onnx_runtime()
-            if (size := self._table_bytes()) != self.folder.record.table_bytes:
-                raise self.folder.damaged(TABLES_FILE, f"it has {size:,} of {self.folder.record.table_bytes:,} bytes")
+            runtime, _ = import_onnx_runtime(), self._table_bytes
+            options = runtime.SessionOptions()
+            options.intra_op_num_threads = self.threads or 0
             # ONNX Runtime's errors share no narrower base class.
             with self.folder.reading(MODEL_FILE, (Exception,)) as path:
-                session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
+                session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
             self._sessions[os.getpid()] = session
         return self._sessions[os.getpid()]
 
@@ -55,9 +59,25 @@ class Export(Scorer):
         """The folder's absolute path. Raises if it no longer holds this export."""
         return self.folder.current().path
 
-    def _table_bytes(self) -> int:
+    @cached_property
+    def _table_bytes(self) -> np.ndarray:
+        """The file of the tables, checked and mapped."""
         with self.folder.reading(TABLES_FILE) as path:
-            return path.stat().st_size
+            if (size := path.stat().st_size) != self.folder.record.table_bytes:
+                raise ValueError(f"it has {size:,} of {self.folder.record.table_bytes:,} bytes")
+            return np.asarray(np.memmap(path, np.uint8, "r")) if size else np.empty(0, np.uint8)
+
+    def compiled_model(self) -> CompiledModel | None:
+        return self._compiled
+
+    @cached_property
+    def _compiled(self) -> CompiledModel | None:
+        if WEIGHTS_FILE not in self.folder.files:
+            return None
+        stored = [TableRows(*table.arrays(self._table_bytes)) for table in self.folder.record.layout]
+        with self.folder.reading(WEIGHTS_FILE, (zipfile.BadZipFile, KeyError)) as path:
+            weights = read_weights(path)
+            return CompiledModel(self.encoder.schema, weights, stored) if weights["version"] == VERSION else None
 
     def score_outcomes(self, arrays: Arrays) -> np.ndarray:
         scores, session = np.empty((count_rows(arrays), len(self.output_names)), np.float32), self.session

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
@@ -12,18 +13,18 @@ import pyarrow.parquet
 from dlrm_pipeline.base import files
 from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.base.display import DisplayTable, percent
-from dlrm_pipeline.encoding.drift import ValueCounts
+from dlrm_pipeline.encoding.drift import DriftWatch, ValueCounts
 from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.options.base import with_options
 from dlrm_pipeline.options.serving import PredictOptions
 from dlrm_pipeline.reading.inputs import named_files
 from dlrm_pipeline.serving.load import load
 from dlrm_pipeline.serving.score_files import mark_as_ours, write_csv, write_parquet, written_by_predict
-from dlrm_pipeline.serving.scorer import PROBABILITY, Scorer
+from dlrm_pipeline.serving.scorer import PROBABILITY, Context, Scorer
 
 
 @with_options(PredictOptions)
-def predict(run: Any, inputs: Any, out: files.PathLike | None = None, **keywords: Any) -> Any:
+def predict(run: Any, inputs: Any, out: files.PathLike | None = None, context: Context = None, **keywords: Any) -> Any:
     """Score paths, a DataFrame or a list of dicts with a run, an export or a `DLRM`: one probability per row.
 
     With `out`, a .csv or .parquet file, the scores are written there and its path is returned. Without it
@@ -34,7 +35,11 @@ def predict(run: Any, inputs: Any, out: files.PathLike | None = None, **keywords
     if out is None:
         if unused := options.changed_flags("keep", "allow_formulas", "overwrite"):
             raise PipelineError(f"{listing(unused)} is for a file of scores. Name one with out=.")
-        return scorer.score_all(inputs, options)
+        return np.ascontiguousarray(scorer.score_all(inputs, context, options)[:, 0])
+    if context is not None:
+        raise PipelineError(
+            "A context is for scores that are returned. Leave out out=, or add its columns to the rows."
+        )
     out, console = files.as_path(out, "--out"), Console(options.quiet)
     _check_output(out, inputs, options, scorer.output_names)
     kept = _kept_names(options.keep, scorer.output_names)
@@ -46,6 +51,7 @@ def predict(run: Any, inputs: Any, out: files.PathLike | None = None, **keywords
         else:
             write_parquet(tables, partial, kept, scorer.output_names)
         mark_as_ours(partial)
+    DriftWatch(scorer.encoder).warn(counts)
     what = "probabilities" if scorer.output_names == (PROBABILITY,) else f"rows of {listing(scorer.output_names)}"
     console.say(f"{_describe_unseen(counts)}Wrote {counts.rows:,} {what} to {out}.")
     return out

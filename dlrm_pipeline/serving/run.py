@@ -9,26 +9,32 @@ from typing import Any
 import torch
 
 from dlrm_pipeline.base.records import to_json
+from dlrm_pipeline.metrics.importance import run_importance
 from dlrm_pipeline.metrics.metrics import describe_metrics
-from dlrm_pipeline.metrics.report import Results
+from dlrm_pipeline.metrics.results import Results
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.calibration import Calibration
 from dlrm_pipeline.model.custom import CustomInteraction, build_custom_interaction
 from dlrm_pipeline.model.devices import choose_device
 from dlrm_pipeline.model.ensemble import combine
 from dlrm_pipeline.model.network import ClickModel, Network
-from dlrm_pipeline.model.placement import PlacementPlanner, free_device_memory
+from dlrm_pipeline.model.placement import PlacementPlanner
 from dlrm_pipeline.model.statistics.saving import load_statistics
-from dlrm_pipeline.model.weights import load_weights
+from dlrm_pipeline.model.weights import load_weights, split_tables
+from dlrm_pipeline.serving.changes import ChangeDetector
+from dlrm_pipeline.serving.compiled.conversion import can_compile, compile_model
+from dlrm_pipeline.serving.compiled.model import CompiledModel
 from dlrm_pipeline.serving.torch_scorer import TorchScorer
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.run import Snapshot, open_run_folder
 
 
 class Run(TorchScorer):
-    def __init__(self, path: Path, gpu: bool = False, interaction: CustomInteraction | None = None) -> None:
+    def __init__(
+        self, path: Path, gpu: bool = False, interaction: CustomInteraction | None = None, threads: int | None = None
+    ) -> None:
         self.path, self.folder, self.interaction = path, open_run_folder(path), interaction
-        super().__init__(self.folder.encoder)
+        super().__init__(self.folder.encoder, threads)
         self.device, record = choose_device(gpu), self.folder.record
         if interaction is not None:
             with torch.random.fork_rng(devices=[]):  # A wrong module is reported now, and not on first use.
@@ -54,18 +60,33 @@ class Run(TorchScorer):
         return pandas.DataFrame([dataclasses.asdict(entry) for entry in self.folder.history])
 
     def plot(self) -> Any:
-        """A matplotlib figure: learning curves, ROC and calibration."""
+        """A matplotlib figure: learning curves, and each outcome's ROC curve or errors, and calibration."""
         return Results.of(self.folder).figure()
+
+    def importance(self, outcome: str | None = None) -> Any:
+        """A Series, as the report shows it: how much the loss rises when each column is shuffled, largest first."""
+        return run_importance(self.folder, self.score_outcomes, outcome)
 
     @cached_property
     def model(self) -> ClickModel:
         """The best weights as an `nn.Module`, loaded on first use. An ensemble has its models in `members`."""
         model = self.folder.read_best(self._load_members)
         if found := self.folder.record.calibration:
-            model.calibration = Calibration(found.slopes, found.shifts).to(model.device)
+            model.calibration = Calibration(found.slopes, found.shifts, self.encoder.schema.outcomes).to(model.device)
         model.data_reference = self.folder.record.data
         model.use_fast_paths(self.device.type != "mps")
+        self._changes = ChangeDetector(model)
         return model.eval()
+
+    def compiled_model(self) -> CompiledModel | None:
+        """None once `model` has been changed, as by further training, so that scores follow the change."""
+        compiled = self._compiled
+        return None if compiled is None or self._changes.has_changed() else compiled
+
+    @cached_property
+    def _compiled(self) -> CompiledModel | None:
+        is_compilable = self.device.type == "cpu" and can_compile(self.model) and not self._changes.has_changed()
+        return compile_model(self.model) if is_compilable else None
 
     def _load_members(self, snapshots: list[Snapshot]) -> ClickModel:
         networks, needs_statistics = [], any(snapshot.recipe.click_statistics for snapshot in snapshots)
@@ -73,8 +94,7 @@ class Run(TorchScorer):
         for snapshot in snapshots:
             architecture = Architecture.of(snapshot.recipe, self.encoder, snapshot.factored)
             planner = PlacementPlanner(architecture, self.device, training=False)
-            placement = planner.plan(free=free_device_memory(self.device))
-            planner.require_host_memory(placement, range(1))
+            placement = planner.plan_for_scoring(split_tables(snapshot, architecture))
             networks.append(Network(architecture, placement, self.interaction, statistics))
             load_weights(snapshot, networks[-1])
         return combine(networks)
@@ -92,4 +112,4 @@ class Run(TorchScorer):
         return f"Run({str(self.path)!r}: {described or 'no held-out metrics'})"
 
     def _repr_html_(self) -> str:
-        return f"<p>Run <code>{escape(str(self.path))}</code></p>{Results.of(self.folder).metrics_table().html()}"
+        return f"<p>Run <code>{escape(str(self.path))}</code></p>{Results.of(self.folder).metrics_html()}"

@@ -1,23 +1,34 @@
-"""What runs, exports and in-memory models share: raw rows to predictions, read as preprocessing reads them."""
+"""What runs, exports and in-memory models share: raw rows to predictions, read as preprocessing reads them.
+
+Rows in memory are a request, and take the quick way: `RequestEncoder`, and then a `CompiledModel` if there is one.
+Files and large tables are read in blocks and scored by torch or ONNX Runtime, as in evaluation.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlrm_pipeline.base.arrays import Arrays, concatenate_rows
-from dlrm_pipeline.encoding.drift import ValueCounts
+from dlrm_pipeline.base.arrays import Arrays, count_rows
+from dlrm_pipeline.encoding.drift import MIN_ROWS, DriftWatch, ValueCounts
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.encoding.rows import EncodedBlock, RowEncoder
-from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.errors import PipelineError, warn
 from dlrm_pipeline.options.data import ReadOptions
-from dlrm_pipeline.schema import MISSING_ID, RARE_ID, Schema
+from dlrm_pipeline.schema import Schema
+from dlrm_pipeline.serving.compiled.model import CompiledModel
+from dlrm_pipeline.serving.request.counts import FeatureCounter
+from dlrm_pipeline.serving.request.encoder import RequestEncoder
+from dlrm_pipeline.serving.request.tables import Table, as_request
 from dlrm_pipeline.storage.dataset import Data
 
 PROBABILITY = "probability"
 Context = Mapping[str, Any] | None
 """The values that all rows of a call share."""
+# Some warnings quote a caller's keys, so there is no end to them.
+_MAX_WARNINGS = 100
 
 
 def output_names(schema: Schema) -> tuple[str, ...]:
@@ -37,73 +48,91 @@ class ScoredRequest(NamedTuple):
 
 
 class Scorer(ABC):
-    def __init__(self, encoder: Encoder) -> None:
-        self.encoder, schema = encoder, encoder.schema
-        self.output_names = output_names(schema)
-        self.feature_names = tuple(name for array in ("dense", "sparse") for name in schema.arrays[array].columns or ())
-        self._row_encoder = RowEncoder(encoder, labelled=False)
+    def __init__(self, encoder: Encoder, threads: int | None = None) -> None:
+        """`threads` is the most that torch or ONNX Runtime may use for one call."""
+        self.encoder, self.threads, self.drift = encoder, threads, DriftWatch(encoder)
+        self._row_encoder, self._counter = RowEncoder(encoder, labelled=False), FeatureCounter(encoder.schema)
+        self.output_names, self.feature_names = output_names(encoder.schema), self._counter.names
+        self._warned: set[str] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What was prepared for requests holds addresses in this process, so a copy prepares its own."""
+        return {name: value for name, value in vars(self).items() if name not in ("_request_encoder", "_compiled")}
 
     @abstractmethod
     def score_outcomes(self, arrays: Arrays) -> np.ndarray:
         """float32 [rows, K], for arrays as a dataset folder holds them. An id that the model lacks is read as rare."""
 
-    def score_arrays(self, arrays: Arrays) -> np.ndarray:
-        """As `score_outcomes`, for the first outcome: float32 [rows]."""
-        return np.ascontiguousarray(self.score_outcomes(arrays)[:, 0])
+    def compiled_model(self) -> CompiledModel | None:
+        """A quicker way to the results of `score_outcomes`, for the models that have one."""
+        return None
+
+    @property
+    def required_columns(self) -> tuple[str, ...]:
+        """Those that a request must have, if only as None. Side tables and saved histories give the others."""
+        return self._request_encoder.required_columns
 
     def training_data(self) -> Data:
         raise PipelineError("This model knows no dataset. Give labelled files, or a dataset with --data.")
 
-    def warm(self) -> None:
-        """Read and check all that scoring needs, so that no call waits for it and the folder may be replaced."""
-        self.encoder.load()
-        self.score_request([dict.fromkeys(column.name for column in self.encoder.schema.inputs)])
-
-    def predict(self, inputs: Any, context: Context = None, **keywords: Any) -> np.ndarray:
-        """One probability for each row of paths, a DataFrame or a list of dicts, in order.
-
-        Keywords describe text files: `delimiter`, `columns`, `header`, `quoting`, `decimal` and `chunk_size`.
-        """
-        return self.predict_outcomes(inputs, context, **keywords)[self.output_names[0]]
-
-    def predict_outcomes(self, inputs: Any, context: Context = None, **keywords: Any) -> dict[str, np.ndarray]:
-        """As `predict`, with an array for each of `output_names`."""
-        inputs = [{**context, **row} for row in inputs] if context else inputs
-        blocks = [scores for _, scores in self.score_blocks(inputs, ReadOptions.parse(keywords))]
-        return self._by_name(np.concatenate([np.empty((0, len(self.output_names)), np.float32), *blocks]))
-
-    def score_request(self, rows: Sequence[Mapping[str, Any]], context: Context = None) -> ScoredRequest:
-        """As `predict_outcomes` for a list of dicts, with the counts that a server reports."""
-        arrays, specs = self.encode(rows, context), self.encoder.schema.arrays
-        numbers = [arrays["dense"][:, slots] for slots in (specs["dense"].columns or {}).values()]
-        ids = [arrays["sparse"][:, slots] for slots in (specs["sparse"].columns or {}).values()]
-        missing = [np.isnan(one).all(1).sum() for one in numbers] + [(one == MISSING_ID).all(1).sum() for one in ids]
-        unseen = [0] * len(numbers) + [(one == RARE_ID).any(1).sum() for one in ids]
-        return ScoredRequest(self._by_name(self.score_outcomes(arrays)), np.array(missing), np.array(unseen))
-
-    def encode(self, rows: Sequence[Mapping[str, Any]], context: Context = None) -> Arrays:
-        """The model's input arrays for a list of dicts."""
-        schema, reader = self.encoder.schema, self._row_encoder
-        empty = {
-            name: np.empty((0, schema.arrays[name].width), schema.arrays[name].dtype) for name in schema.input_arrays
-        }
-        rows = [{**(context or {}), **row} for row in rows]
-        blocks = [block.arrays for block in reader.encode(reader.open(rows, ReadOptions()))] if rows else [empty]
-        return concatenate_rows(blocks)
-
-    def _by_name(self, predictions: np.ndarray) -> dict[str, np.ndarray]:
-        return dict(zip(self.output_names, np.ascontiguousarray(predictions.T), strict=True))
+    def score_arrays(self, arrays: Arrays) -> np.ndarray:
+        """As `score_outcomes`, for the first outcome: float32 [rows]."""
+        return np.ascontiguousarray(self.score_outcomes(arrays)[:, 0])
 
     def probabilities(self, dense: np.ndarray, sparse: np.ndarray) -> np.ndarray:
         """One probability for each row of arrays that are already encoded, as `data.test[:]` gives them."""
         return self.score_arrays({"dense": np.asarray(dense, np.float32), "sparse": np.asarray(sparse, np.int64)})
 
-    def score_all(self, inputs: Any, options: ReadOptions) -> np.ndarray:
-        return np.concatenate([np.empty(0, np.float32), *(scores for _, scores in self.score_rows(inputs, options))])
+    def predict(self, inputs: Any, context: Context = None, **keywords: Any) -> np.ndarray:
+        """One probability for each row of paths, a DataFrame, a list of dicts or a dict of columns, in order.
 
-    def score_rows(self, *arguments: Any, **keywords: Any) -> Iterator[tuple[EncodedBlock, np.ndarray]]:
-        """As `score_blocks`, for the first outcome."""
-        return ((block, scores[:, 0]) for block, scores in self.score_blocks(*arguments, **keywords))
+        `context` holds the values that rows in memory share, such as the user's. A row's own value wins.
+        Keywords describe text files: `delimiter`, `columns`, `header`, `quoting`, `decimal` and `chunk_size`.
+        """
+        return np.ascontiguousarray(self.score_all(inputs, context, _parsed(keywords))[:, 0])
+
+    def predict_outcomes(self, inputs: Any, context: Context = None, **keywords: Any) -> dict[str, np.ndarray]:
+        """As `predict`, with an array for each of `output_names`."""
+        return self._by_name(self.score_all(inputs, context, _parsed(keywords)))
+
+    def score_request(self, rows: Any, context: Context = None) -> ScoredRequest:
+        """As `predict_outcomes` for rows in memory, with counts for a server to report, and no drift warning."""
+        arrays = self.encode(rows, context)
+        return ScoredRequest(self._by_name(self._score_encoded(arrays)), *self._counter(arrays))
+
+    def encode(self, rows: Any, context: Context = None) -> Arrays:
+        """The model's input arrays for rows in memory."""
+        table = as_request(rows, required=True)
+        assert table is not None
+        return self._encode(table, context, None)
+
+    def warm(self) -> None:
+        """Read and compile all that requests need, so that none waits for it and the folder may be replaced."""
+        self.encoder.load()
+        if self.encoder.schema.reads_raw_rows:
+            self.score_request([dict.fromkeys(column.name for column in self.encoder.schema.inputs)])
+            self._request_encoder.warm()
+        specs = self.encoder.schema.arrays
+        blank = {name: np.zeros((1, specs[name].width), specs[name].dtype) for name in self.encoder.schema.input_arrays}
+        if compiled := self.compiled_model():
+            compiled.warm(blank)
+        else:
+            self.score_outcomes(blank)
+
+    def score_all(self, inputs: Any, context: Context = None, options: ReadOptions | None = None) -> np.ndarray:
+        """float32 [rows, K]"""
+        table = as_request(inputs, required=context is not None)
+        if table is None:
+            blocks = [scores for _, scores in self.score_blocks(inputs, options or ReadOptions())]
+            return np.concatenate([np.empty((0, len(self.output_names)), np.float32), *blocks])
+        arrays = self._encode(table, context, options)
+        if not context and table.rows >= MIN_ROWS:
+            counts = ValueCounts(self.encoder)
+            counts.add(arrays)
+            self.drift.warn(counts)
+        elif table.rows and self.drift.is_due():
+            self.drift.add_row(arrays)
+        return self._score_encoded(arrays)
 
     def score_blocks(
         self,
@@ -113,12 +142,39 @@ class Scorer(ABC):
         keep: Sequence[str] = (),
         counts: ValueCounts | None = None,
     ) -> Iterator[tuple[EncodedBlock, np.ndarray]]:
-        """Each block of raw rows, encoded, with its predictions [rows, K]. The rows' values are added to `counts`."""
+        """Each block of raw rows, encoded, with its predictions [rows, K].
+
+        The rows' values are added to `counts`. It is then up to the caller to warn of drift.
+        """
         if isinstance(inputs, list) and not inputs:
             return
         row_encoder = RowEncoder(self.encoder, labelled, keep) if labelled or keep else self._row_encoder
-        counts = counts or ValueCounts(self.encoder)
+        seen = counts or ValueCounts(self.encoder)
         for block in row_encoder.encode(row_encoder.open(inputs, options)):
-            counts.add(block.arrays)
+            seen.add(block.arrays)
             yield block, self.score_outcomes(block.arrays)
-        counts.warn()
+        if counts is None:
+            self.drift.warn(seen)
+
+    @cached_property
+    def _request_encoder(self) -> RequestEncoder:
+        return RequestEncoder(self.encoder)
+
+    def _encode(self, table: Table, context: Context, options: ReadOptions | None) -> Arrays:
+        arrays, notes = self._request_encoder.encode(table, context, options)
+        for note in sorted(notes - self._warned) if notes else ():
+            if len(self._warned) < _MAX_WARNINGS:
+                self._warned.add(note)
+                warn(f"Some {note}.")
+        return arrays
+
+    def _score_encoded(self, arrays: Arrays) -> np.ndarray:
+        compiled = self.compiled_model() if count_rows(arrays) else None
+        return (compiled or self).score_outcomes(arrays)
+
+    def _by_name(self, predictions: np.ndarray) -> dict[str, np.ndarray]:
+        return dict(zip(self.output_names, np.ascontiguousarray(predictions.T), strict=True))
+
+
+def _parsed(keywords: dict[str, Any]) -> ReadOptions | None:
+    return ReadOptions.parse(keywords) if keywords else None

@@ -3,9 +3,11 @@
 from abc import abstractmethod
 
 import numpy as np
+import torch
 
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.model import inference
+from dlrm_pipeline.model.devices import using_threads
 from dlrm_pipeline.model.network import ClickModel
 from dlrm_pipeline.serving.scorer import Scorer
 from dlrm_pipeline.storage.dataset import Data
@@ -17,15 +19,16 @@ class TorchScorer(Scorer):
     def model(self) -> ClickModel: ...
 
     def score_outcomes(self, arrays: Arrays) -> np.ndarray:
-        with inference.evaluating(self.model):
+        threads = None if self.threads == torch.get_num_threads() else self.threads
+        with inference.evaluating(self.model), using_threads(threads):
             return inference.predictions(self.model, arrays)
 
 
 class InMemoryModel(TorchScorer):
     """A `DLRM` that the user trained in a loop of their own. It is scored with its weights of the moment."""
 
-    def __init__(self, model: ClickModel) -> None:
-        super().__init__(model.encoder)
+    def __init__(self, model: ClickModel, threads: int | None = None) -> None:
+        super().__init__(model.encoder, threads)
         self._model = model
 
     @property

@@ -12,6 +12,7 @@ from dlrm_pipeline.storage.encoder_files import ENCODER_FILES
 from dlrm_pipeline.storage.folder import FolderFormat
 
 MODEL_FILE, TABLES_FILE, SAMPLE_ROWS_FILE, SAMPLE_ARRAYS_FILE = "model.onnx", "tables.bin", "sample.csv", "sample.npz"
+WEIGHTS_FILE, TEST_VECTORS_FILE = "weights.npz", "test_vectors.json"
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,25 @@ class QuantizationEffect:
     float32: float
     int8: float
     metric: str = "auc"
+
+
+@dataclass(frozen=True)
+class StoredTable:
+    """Where one of the graph's tables is in the file of the tables."""
+
+    name: str
+    rows: int
+    width: int
+    offset: int
+    scales_offset: int | None = None
+    """Given if the table is int8."""
+
+    def arrays(self, file: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """The rows and any scales, as views of the file's bytes."""
+        dtype = np.float32 if self.scales_offset is None else np.int8
+        values = np.frombuffer(file, dtype, self.rows * self.width, self.offset).reshape(self.rows, self.width)
+        scales = None if self.scales_offset is None else np.frombuffer(file, np.float32, self.rows, self.scales_offset)
+        return values, scales
 
 
 @dataclass(frozen=True)
@@ -37,6 +57,7 @@ class ExportRecord:
     """Of the first label."""
     outcomes: dict[str, QuantizationEffect] = field(default_factory=dict)
     """Of each other outcome."""
+    layout: list[StoredTable] = field(default_factory=list)
 
 
 EXPORT = FolderFormat(
@@ -44,7 +65,9 @@ EXPORT = FolderFormat(
     "export.json",
     version=2,
     record_type=ExportRecord,
-    file_names=re.compile(rf"{ENCODER_FILES}|model\.onnx|tables\.bin|sample\.(csv|npz)"),
+    file_names=re.compile(
+        rf"{ENCODER_FILES}|model\.onnx|tables\.bin|weights\.npz|sample\.(csv|npz)|(profile|test_vectors)\.json"
+    ),
     remedy="Name a folder that export wrote.",
 )
 
