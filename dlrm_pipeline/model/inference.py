@@ -39,8 +39,7 @@ def _slice_rows(device: torch.device) -> int:
 
 def _score_slice(model: ClickModel, inputs: Tensors, lookups: Sequence[Lookup]) -> Tensor:
     with torch.no_grad(), tensor_float(False) if inputs["sparse"].is_cuda else nullcontext():
-        logits = lookups[0].all_gather_rows(model.logits_with(inputs, lookups))
-    return model.predictions(logits[: len(inputs["sparse"])])
+        return model.predictions(model.logits_with(inputs, lookups))
 
 
 @contextmanager

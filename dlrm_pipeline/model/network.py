@@ -133,14 +133,13 @@ class Network(ClickModel):
         vectors = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         if self.histories is None:
             return self.outputs(self.body(vectors))
-        vectors, matches = self.histories(vectors, lookup.local_slice(inputs["sparse"]))
+        vectors, matches = self.histories(vectors, inputs["sparse"])
         return self.outputs(self.body(vectors) + matches)
 
     def vector_parts(self, inputs: Tensors, lookup: Lookup) -> tuple[list[Tensor], Tensor | None]:
         """The body's vectors in parts of [B, K, D]: those that layers compute, and then those from the tables."""
         inputs = inputs if lookup.trusts_ids else self.with_known_ids(inputs)
         embeddings = lookup(self.table_indices(inputs))
-        inputs = {name: lookup.local_slice(tensor) for name, tensor in inputs.items()}
         computed = [self.bottom(self.bottom_input(inputs)).unsqueeze(1)] if self.bottom else []
         computed += [self.projections(inputs["dense"])] if self.projections else []
         if lookup.pools:

@@ -10,7 +10,6 @@ import torch
 import dlrm_pipeline as dp
 from dlrm_pipeline.loading import feed, order, upload
 from dlrm_pipeline.loading.collate import to_tensors
-from dlrm_pipeline.metrics import held_out as metrics_held_out
 from dlrm_pipeline.metrics import metrics
 from dlrm_pipeline.training import held_out
 from dlrm_pipeline.training.distributed.world import World
@@ -39,8 +38,7 @@ def check_held_out_rows(data, monkeypatch, device, exact_rows, free_memory):
     monkeypatch.setattr(metrics, "EXACT_ROWS", exact_rows)
     monkeypatch.setattr(held_out, "_BLOCK_BYTES", 3000)
     monkeypatch.setattr(held_out, "free_device_memory", lambda _: free_memory)
-    for module in (held_out, metrics_held_out):
-        monkeypatch.setattr(module, "scores_stride", lambda _: 7)
+    monkeypatch.setattr(held_out, "scores_stride", lambda _: 7)
 
     def score(batch):
         return (batch["sparse"].sum(1) % 32 + batch["labels"] * 8) / 64

@@ -35,7 +35,9 @@ def test_a_run_uploads_its_validation_rows_once_and_reports_the_same(own_data, o
     uploads, upload = [], held_out.upload_whole
     monkeypatch.setattr(loop, "held_out_rows", held_out.HeldOutRowsOnDevice)
     monkeypatch.setattr(held_out, "free_device_memory", lambda _: 10**9)
-    monkeypatch.setattr(held_out, "upload_whole", lambda rows, device: uploads.append(rows) or upload(rows, device))
+    monkeypatch.setattr(
+        held_out, "upload_whole", lambda rows, device: uploads.append(rows.whole) or upload(rows, device)
+    )
     run = fit(own_data)
     assert uploads == [own_data.splits["val"]] and len(run.history) > 1
     for split in ("val", "test"):
