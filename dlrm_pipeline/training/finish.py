@@ -9,10 +9,13 @@ import numpy as np
 
 from dlrm_pipeline.base import files, records
 from dlrm_pipeline.errors import warn
+from dlrm_pipeline.evaluation.background import save_background
 from dlrm_pipeline.metrics.held_out import ScoreFunction, describe_held_out
 from dlrm_pipeline.metrics.importance import column_importance
+from dlrm_pipeline.metrics.inspection import inspect_held_out
 from dlrm_pipeline.metrics.leaks import leak_warning
-from dlrm_pipeline.metrics.report import Results, render
+from dlrm_pipeline.metrics.report import Report, render
+from dlrm_pipeline.metrics.results import Results
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.devices import describe_device
 from dlrm_pipeline.model.ensemble import combine
@@ -35,8 +38,8 @@ def finish_single(trainer: Trainer, loop: Loop) -> dict[str, Any]:
     """Returns the content of metrics.json."""
     assert loop.run is not None
     scored = {"val": loop.restore_best(), "test": loop.score_split("test")}
-    results, page = _evaluate(trainer, loop.step.score_arrays, scored, loop.step.recipe, loop.state)
-    trainer.world.run_on_leader(partial(_commit, trainer, loop.run, results, page))
+    results, report = _evaluate(trainer, loop.step.score_arrays, scored, loop.step.recipe, loop.state)
+    trainer.world.run_on_leader(partial(_commit, trainer, loop.run, results, report))
     return results.metrics
 
 
@@ -50,7 +53,7 @@ def finish_ensemble(
     scorer = ModelScorer(combine(networks).eval(), [make_lookup(network, world) for network in networks])
     scored = {split: held_out_rows(data, world).score(scorer, split) for split in ("val", "test")}
     state = checkpoints.read_state(Snapshot.last_checkpoint(members[0].folder))
-    results, page = _evaluate(trainer, scorer.score_arrays, scored, recipe, state, search=summary)
+    results, report = _evaluate(trainer, scorer.score_arrays, scored, recipe, state, search=summary)
 
     def write_members() -> list[str]:
         run.remove_stale_snapshots()  # A killed attempt may have left members.
@@ -63,46 +66,47 @@ def finish_ensemble(
 
     listed = tuple(as_member(member, number) for number, member in enumerate(members))
     changes = {"members": listed, "recipe": recipe, "factored": members[0].factored, "best": None, "checkpoint": None}
-    world.run_on_leader(lambda: _commit(trainer, run, results, page, write_members(), **changes))
+    world.run_on_leader(lambda: _commit(trainer, run, results, report, write_members(), **changes))
     return results.metrics
 
 
 def _evaluate(
     trainer: Trainer, score: ScoreFunction, scored: dict[str, Scored], recipe: Recipe, state: TrainingState, **more: Any
-) -> tuple[Results, str | None]:
-    """The results, and on the first rank the report's page. `more` is added to the metrics of the training."""
+) -> tuple[Results, Report | None]:
+    """The results, and on the first rank the report. `more` is added to the metrics of the training."""
     data, wants_report = trainer.data, not trainer.options.no_report
-    importance = (
-        column_importance(lambda rows: score(rows).reshape(len(rows["labels"]), -1)[:, 0], data, "val")
-        if wants_report and data.rows["val"]
-        else {}
-    )
+    importance = column_importance(score, data, "val") if wants_report and data.rows["val"] else {}
     metrics = {split: split_metrics for split, (split_metrics, _) in scored.items()}
     metrics["train"] = _training_metrics(trainer, recipe, state) | more
     split = next((split for split in ("test", "val") if data.rows[split]), None)
-    results = Results(metrics, state.history, split, scored[split][1].first if split else None)
+    results = Results(metrics, state.history, split, scored[split or "test"][1])
     if trainer.world.is_leader and (leak := leak_warning(metrics, trainer.plan.data.reference, importance)):
         warn(leak)
     if not wants_report or not trainer.world.is_leader:
         return results, None
-    return results, render(trainer.plan.out.resolve().name, recipe, trainer.plan.data.reference, results, importance)
+    name, inspection = trainer.plan.out.resolve().name, inspect_held_out(data, results, importance)
+    page = render(name, recipe, trainer.plan.data.reference, results, importance, inspection)
+    return results, Report(page, importance)
 
 
 def _commit(
-    trainer: Trainer, run: RunFolder, results: Results, page: str | None, written: Sequence[str] = (), **changes: Any
+    trainer: Trainer,
+    run: RunFolder,
+    results: Results,
+    report: Report | None,
+    written: Sequence[str] = (),
+    **changes: Any,
 ) -> None:
     """`written` names further files of the run, which are already in its folder."""
     files.write_json(run.path / run_records.METRICS_FILE, results.metrics)
     files.write_json(run.path / run_records.HISTORY_FILE, records.to_json(results.history))
-    names = [run_records.METRICS_FILE, run_records.HISTORY_FILE, *written]
-    if results.predictions:
+    names = [run_records.METRICS_FILE, run_records.HISTORY_FILE, run_records.BACKGROUND_FILE, *written]
+    if results.split:
         with files.replacing(run.path / run_records.SCORES_FILE) as path, path.open("wb") as file:
-            np.save(file, np.stack(results.predictions))
+            np.save(file, results.scores.table)
         names.append(run_records.SCORES_FILE)
-    if page:
-        with files.replacing(run.path / run_records.REPORT_FILE) as path:
-            path.write_text(page, encoding="utf-8", errors="replace")
-        names.append(run_records.REPORT_FILE)
+    names += report.save(run.path) if report else []
+    save_background(trainer.data, run.path)
     ours = filter(RUN.file_names.fullmatch, files.files_below(run.path))
     names += [name for name in ours if name.startswith(run_records.TENSORBOARD_FOLDER)]
     held_out = describe_held_out(trainer.data, results.split) if results.split else None
