@@ -25,8 +25,8 @@ def with_mixed_widths(recipe: Recipe, encoder: Encoder) -> Recipe:
     sizes = _narrowable_tables(Architecture.of(dataclasses.replace(recipe, narrow=()), encoder))
     for name in recipe.width_divisors.keys() - sizes.keys():
         raise PipelineError(
-            f"--narrow cannot take {name!r}: it needs a column with a table that is not shared with a history, "
-            f"pretrained, or split by --qr-above. {suggestion(name, sizes)}"
+            f"--narrow cannot take {name!r}: it needs a column with a table that is not shared with a history "
+            f"or split by --qr-above. {suggestion(name, sizes)}"
         )
     if recipe.narrow:
         return recipe

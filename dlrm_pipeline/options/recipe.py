@@ -138,6 +138,20 @@ class Recipe:
     )
     batch_norm: bool = option(False, "normalise the body's hidden layers by batch", "model", tags=(*_SHAPE, BODY))
     init: str = option("reference", "how weights are initialised", "model", choices=("small", "reference"), tags=_SHAPE)
+    pretrained: tuple[str, ...] = option(
+        (),
+        "start a column's table from the vectors in a file: Parquet, CSV, or the text of word2vec or GloVe",
+        "model",
+        metavar="COL=FILE",
+        repeatable=True,
+    )
+    freeze: tuple[str, ...] = option(
+        (),
+        "columns whose tables keep what --pretrained or --init-from gave",
+        "model",
+        metavar="COL,..",
+        tags=(INHERITED,),
+    )
 
     max_ids: int | None = option(
         None, "cap on rows per table; rarer values share the rare id", "large tables", least=3, tags=(MODEL, INHERITED)

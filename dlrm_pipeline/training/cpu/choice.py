@@ -29,7 +29,7 @@ def fastest_cpu_step(step: Step) -> StepFunction:
 
 def can_fuse(step: Step) -> bool:
     recipe, architecture = step.recipe, step.model.architecture
-    if architecture.schema.histories or recipe.narrow:
+    if architecture.schema.histories or recipe.narrow or recipe.freeze:
         return False
     is_dlrm = recipe.model == "dlrm" and not recipe.interaction.startswith(CUSTOM) and not recipe.batch_norm
     has_plain_inputs = len(step.lookup.groups) == 1 and not architecture.factored and not architecture.schema.vectors
