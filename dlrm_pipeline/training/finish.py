@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,10 @@ from dlrm_pipeline.model.devices import describe_device
 from dlrm_pipeline.model.ensemble import combine
 from dlrm_pipeline.model.statistics.saving import save_statistics
 from dlrm_pipeline.model.weights import load_weights
+from dlrm_pipeline.monitoring.profile import build_profile
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.storage import run_records
+from dlrm_pipeline.storage.profile import PROFILE_FILE, Profile, save_profile
 from dlrm_pipeline.storage.run import RunFolder, Snapshot, as_member
 from dlrm_pipeline.storage.run_records import RUN
 from dlrm_pipeline.storage.writing import record_files
@@ -34,13 +36,20 @@ from dlrm_pipeline.training.step import make_lookup
 from dlrm_pipeline.training.trainer import Trainer
 
 
+class _Evaluation(NamedTuple):
+    results: Results
+    profile: Profile
+    report: Report | None
+    """Only the first rank has one."""
+
+
 def finish_single(trainer: Trainer, loop: Loop) -> dict[str, Any]:
     """Returns the content of metrics.json."""
     assert loop.run is not None
     scored = {"val": loop.restore_best(), "test": loop.score_split("test")}
-    results, report = _evaluate(trainer, loop.step.score_arrays, scored, loop.step.recipe, loop.state)
-    trainer.world.run_on_leader(partial(_commit, trainer, loop.run, results, report))
-    return results.metrics
+    evaluation = _evaluate(trainer, loop.step.score_arrays, scored, loop.step.recipe, loop.state)
+    trainer.world.run_on_leader(partial(_commit, trainer, loop.run, evaluation))
+    return evaluation.results.metrics
 
 
 def finish_ensemble(
@@ -53,7 +62,7 @@ def finish_ensemble(
     scorer = ModelScorer(combine(networks).eval(), [make_lookup(network, world) for network in networks])
     scored = {split: held_out_rows(data, world).score(scorer, split) for split in ("val", "test")}
     state = checkpoints.read_state(Snapshot.last_checkpoint(members[0].folder))
-    results, report = _evaluate(trainer, scorer.score_arrays, scored, recipe, state, search=summary)
+    evaluation = _evaluate(trainer, scorer.score_arrays, scored, recipe, state, search=summary)
 
     def write_members() -> list[str]:
         run.remove_stale_snapshots()  # A killed attempt may have left members.
@@ -66,46 +75,44 @@ def finish_ensemble(
 
     listed = tuple(as_member(member, number) for number, member in enumerate(members))
     changes = {"members": listed, "recipe": recipe, "factored": members[0].factored, "best": None, "checkpoint": None}
-    world.run_on_leader(lambda: _commit(trainer, run, results, report, write_members(), **changes))
-    return results.metrics
+    world.run_on_leader(lambda: _commit(trainer, run, evaluation, write_members(), **changes))
+    return evaluation.results.metrics
 
 
 def _evaluate(
     trainer: Trainer, score: ScoreFunction, scored: dict[str, Scored], recipe: Recipe, state: TrainingState, **more: Any
-) -> tuple[Results, Report | None]:
-    """The results, and on the first rank the report. `more` is added to the metrics of the training."""
+) -> _Evaluation:
+    """`more` is added to the metrics of the training."""
     data, wants_report = trainer.data, not trainer.options.no_report
     importance = column_importance(score, data, "val") if wants_report and data.rows["val"] else {}
     metrics = {split: split_metrics for split, (split_metrics, _) in scored.items()}
     metrics["train"] = _training_metrics(trainer, recipe, state) | more
     split = next((split for split in ("test", "val") if data.rows[split]), None)
     results = Results(metrics, state.history, split, scored[split or "test"][1])
+    profile = build_profile(data, score, results.scores)
     if trainer.world.is_leader and (leak := leak_warning(metrics, trainer.plan.data.reference, importance)):
         warn(leak)
     if not wants_report or not trainer.world.is_leader:
-        return results, None
+        return _Evaluation(results, profile, None)
     name, inspection = trainer.plan.out.resolve().name, inspect_held_out(data, results, importance)
     page = render(name, recipe, trainer.plan.data.reference, results, importance, inspection)
-    return results, Report(page, importance)
+    return _Evaluation(results, profile, Report(page, importance))
 
 
 def _commit(
-    trainer: Trainer,
-    run: RunFolder,
-    results: Results,
-    report: Report | None,
-    written: Sequence[str] = (),
-    **changes: Any,
+    trainer: Trainer, run: RunFolder, evaluation: _Evaluation, written: Sequence[str] = (), **changes: Any
 ) -> None:
     """`written` names further files of the run, which are already in its folder."""
+    results, profile, report = evaluation
     files.write_json(run.path / run_records.METRICS_FILE, results.metrics)
     files.write_json(run.path / run_records.HISTORY_FILE, records.to_json(results.history))
-    names = [run_records.METRICS_FILE, run_records.HISTORY_FILE, run_records.BACKGROUND_FILE, *written]
+    names = [run_records.METRICS_FILE, run_records.HISTORY_FILE, run_records.BACKGROUND_FILE, PROFILE_FILE, *written]
     if results.split:
         with files.replacing(run.path / run_records.SCORES_FILE) as path, path.open("wb") as file:
             np.save(file, results.scores.table)
         names.append(run_records.SCORES_FILE)
     names += report.save(run.path) if report else []
+    save_profile(profile, run.path)
     save_background(trainer.data, run.path)
     ours = filter(RUN.file_names.fullmatch, files.files_below(run.path))
     names += [name for name in ours if name.startswith(run_records.TENSORBOARD_FOLDER)]
