@@ -13,7 +13,7 @@ import numpy as np
 from dlrm_pipeline.base.arrays import Arrays, count_rows, take_rows
 from dlrm_pipeline.schema import Schema
 
-_SCORINGS_PER_ROW, _MIN_WALKS, _MAX_WALKS = 512, 8, 128
+_SCORINGS_PER_ROW, _MIN_WALKS, _MAX_WALKS = 256, 8, 64
 _MAX_CELLS = 1 << 21
 
 
@@ -66,7 +66,7 @@ class Explainer:
         The starting rows are spread evenly over the background's values.
         """
         random, pairs = np.random.default_rng(0), self.walks // 2
-        ranked = np.argsort(self._background_values.round(3), kind="stable")
+        ranked = np.argsort(self._background_values, kind="stable")
         for pair in range(pairs):
             start, order = int(ranked[int((pair + 0.5) * len(ranked) / pairs)]), random.permutation(len(self.columns))
             yield from ((start, order), (start, order[::-1]))

@@ -85,18 +85,18 @@ def _largest(blocks: Iterator[tuple[Scores, Any]]) -> tuple[list[str], str]:
     for scores, names in blocks:
         tables.append(pa.table({"name": names, "weight": scores.weights.astype(np.float64)}))
         if (held := held + len(names)) > 2 * _MAX_VALUES_COUNTED:
-            totals = _totals(tables)
+            totals, ranked = _totals(tables)
             is_complete &= len(totals) <= _MAX_VALUES_COUNTED
-            tables, held = [totals[:_MAX_VALUES_COUNTED]], min(len(totals), _MAX_VALUES_COUNTED)
-    names = _totals(tables)["name"]
-    others = f"{len(names) - MAX_SLICES:,}" if is_complete else f"over {_MAX_VALUES_COUNTED - MAX_SLICES:,}"
-    return names[:MAX_SLICES].to_pylist(), f"({others} other values)"
+            tables = [totals.take(np.sort(ranked[:_MAX_VALUES_COUNTED]))]
+            held = len(tables[0])
+    totals, ranked = _totals(tables)
+    others = f"{len(totals) - MAX_SLICES:,}" if is_complete else f"over {_MAX_VALUES_COUNTED - MAX_SLICES:,}"
+    return totals["name"].take(ranked[:MAX_SLICES]).to_pylist(), f"({others} other values)"
 
 
-def _totals(tables: list[Any]) -> Any:
-    """The weight of each name: the largest first, and equal ones as they first came."""
+def _totals(tables: list[Any]) -> tuple[Any, np.ndarray]:
+    """The weight of each name, in the order that they first came, and their places by falling weight."""
     joined = pa.concat_tables(tables)
     names = pc.dictionary_encode(joined["name"].combine_chunks())
     weights = np.bincount(np.asarray(names.indices), joined["weight"].to_numpy())
-    order = np.argsort(-weights, kind="stable")
-    return pa.table({"name": names.dictionary.take(order), "weight": weights[order]})
+    return pa.table({"name": names.dictionary, "weight": weights}), np.argsort(-weights, kind="stable")
