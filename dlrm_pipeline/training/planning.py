@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dlrm_pipeline.base import files
+from dlrm_pipeline.encoding.lineage import added_inputs
 from dlrm_pipeline.errors import PipelineError, listing, warn
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.custom import CustomInteraction
@@ -14,13 +15,14 @@ from dlrm_pipeline.model.profile import choose_recipe
 from dlrm_pipeline.options.base import flag, options_of
 from dlrm_pipeline.options.data import DEFAULT_DATA
 from dlrm_pipeline.options.presets import OPTIMIZER_OPTIONS
-from dlrm_pipeline.options.recipe import FIXED, INHERITED, Recipe
+from dlrm_pipeline.options.recipe import CUSTOM, FIXED, INHERITED, Recipe
 from dlrm_pipeline.options.training import TrainOptions
 from dlrm_pipeline.storage import writing
 from dlrm_pipeline.storage.dataset import Data, as_data
 from dlrm_pipeline.storage.folder import DamagedFile, Folder
 from dlrm_pipeline.storage.run import RunFolder, Snapshot, open_run_folder
 from dlrm_pipeline.storage.run_records import RUN, Member, Origin, RunRecord
+from dlrm_pipeline.training.pretrained import PretrainedVectors, check_pretrained, with_resolved_names
 from dlrm_pipeline.training.search.settings import plan_search
 
 
@@ -29,6 +31,7 @@ class Plan:
     data: Data
     out: Path
     record: RunRecord
+    pretrained: PretrainedVectors
     resumed: RunFolder | None = None
     """The folder of the run that --resume goes on with."""
 
@@ -77,8 +80,14 @@ def make_plan(given_data: Any, out: Path, options: TrainOptions, custom: CustomI
 
 def _plan_new(data: Data, out: Path, options: TrainOptions, custom: CustomInteraction | None) -> Plan:
     _check_training_rows(data)
+    options = dataclasses.replace(options, choices=with_resolved_names(options.choices, data.schema))
+    pretrained, earlier = PretrainedVectors(data.encoder), None
     if options.init_from is None:
         recipe, origin = choose_recipe(data, options.choices, custom), None
+        if recipe.pretrained and recipe.preset == "auto" and "embedding_dim" not in options.choices:
+            # As one of the choices, the width is also left alone by the search.
+            choices = options.choices | {"embedding_dim": pretrained.suited_width(recipe)}
+            options, recipe = dataclasses.replace(options, choices=choices), choose_recipe(data, choices, custom)
         starts = [Member(recipe, Architecture.of(recipe, data.encoder).factored, "")]
     else:
         earlier = open_run_folder(files.as_path(options.init_from, "--init-from"))
@@ -88,9 +97,12 @@ def _plan_new(data: Data, out: Path, options: TrainOptions, custom: CustomIntera
     starts = [
         dataclasses.replace(one, recipe=_adapt_to_validation_rows(one.recipe, data, options.choices)) for one in starts
     ]
+    first = Architecture.of(starts[0].recipe, data.encoder, starts[0].factored)
+    check_pretrained(first, earlier.encoder if earlier else None)
     record = RunRecord.new(starts[0].recipe, starts[0].factored, data.reference, origin)
     replaces = _id_of(out) if RUN.holds(out) else None
-    return Plan(data, out, dataclasses.replace(record, search=plan_search(options, data, starts), replaces=replaces))
+    record = dataclasses.replace(record, search=plan_search(options, data, starts), replaces=replaces)
+    return Plan(data, out, record, pretrained)
 
 
 def _check_training_rows(data: Data) -> None:
@@ -132,10 +144,8 @@ def _plan_resumed(run: RunFolder, given_data: Any, out: Path, options: TrainOpti
     record = run.record
     if not record.data:
         raise PipelineError(f"{run.path} was imported, so there is nothing to resume. Use --init-from.")
-    data, changes = (
-        as_data(record.data.path if given_data is None else given_data),
-        _changes(record.recipe, options.choices),
-    )
+    data = as_data(record.data.path if given_data is None else given_data)
+    changes = _changes(record.recipe, with_resolved_names(options.choices, run.encoder.schema))
     if data.fingerprint != record.data.fingerprint:
         changes.append(f"--data: {data.path} holds other data than the run was trained on")
     for name in ("trials", "members"):
@@ -150,7 +160,7 @@ def _plan_resumed(run: RunFolder, given_data: Any, out: Path, options: TrainOpti
             f"Cannot resume {run.path} with changes that alter its result: {'; '.join(changes)}. Leave them out, or "
             "start a new run with --init-from."
         )
-    return Plan(data, out, record, run)
+    return Plan(data, out, record, PretrainedVectors(data.encoder), run)
 
 
 def _changes(recipe: Recipe, choices: dict[str, Any]) -> list[str]:
@@ -164,10 +174,23 @@ def _changes(recipe: Recipe, choices: dict[str, Any]) -> list[str]:
 def _check_origin(earlier: RunFolder, data: Data, out: Path) -> None:
     if earlier.path.resolve() == out.resolve():
         raise PipelineError("--init-from and --out are the same folder. Choose another --out.")
-    if difference := data.encoder.difference_from(earlier.encoder):
+    if not data.encoder.extends(earlier.encoder) and (difference := data.encoder.difference_from(earlier.encoder)):
         raise PipelineError(
             f"The ids of {data.path} are unrelated to those of {earlier.path}: {difference}. Preprocess with --extend "
             "and the dataset that the run was trained on."
+        )
+    old, new = earlier.encoder.schema.outcomes, data.schema.outcomes
+    # A lone outcome may have another name.
+    if old != new and not (len(old) == len(new) == 1 and old[0].is_amount == new[0].is_amount):
+        raise PipelineError(
+            f"{earlier.path} has other outcomes than {data.path}, so its model cannot predict "
+            f"{listing(one.name for one in new)}. Preprocess with --extend, or leave out --init-from."
+        )
+    added = added_inputs(data.encoder, earlier.encoder)
+    if added and earlier.record.recipe.interaction.startswith(CUSTOM):
+        raise PipelineError(
+            f"{data.path} adds {listing(added)}, and the weights of a custom interaction cannot be placed in a larger "
+            "model. Leave out --init-from."
         )
 
 
@@ -181,12 +204,12 @@ def _continued(snapshot: Snapshot, data: Data, choices: dict[str, Any]) -> Membe
         if choices.get(kind, inherited[kind]) != inherited[kind]:
             del inherited[rate]
     recipe = choose_recipe(data, choices, None, inherited)
-    if (
-        data.encoder.hash_size
-        and len({tuple(Architecture.of(one, data.encoder).kept_ids) for one in (old, recipe)}) > 1
-    ):
+    architecture = Architecture.of(recipe, data.encoder)
+    if data.encoder.hash_size and architecture.kept_ids != Architecture.of(old, data.encoder).kept_ids:
         raise PipelineError(
             f"--max-ids was {old.max_ids} in {snapshot.folder.path}. The columns are hashed, so another cap would give "
             "their values other rows. Leave it out."
         )
-    return Member(recipe, snapshot.factored, snapshot.name)
+    # An earlier table keeps its form, however it has grown.
+    newly_factored = (name for name in architecture.factored if name not in snapshot.encoder.vocabularies)
+    return Member(recipe, (*snapshot.factored, *newly_factored), snapshot.name)
