@@ -20,6 +20,7 @@ _MODULES = {
     "collate_offsets": "loading.collate",
     "compare": "evaluation.compare",
     "cycle": "loading.loader",
+    "embeddings": "serving.embeddings",
     "evaluate": "evaluation.evaluate",
     "explain": "evaluation.explain",
     "export": "serving.export",

@@ -5,6 +5,7 @@ from typing import Any
 
 from dlrm_pipeline.options.base import Options
 from dlrm_pipeline.options.data import DEFAULT_DATA, GenerateOptions, PreprocessOptions
+from dlrm_pipeline.options.embeddings import EmbeddingsOptions
 from dlrm_pipeline.options.monitoring import CalibrateOptions, CheckOptions, CompareOptions
 from dlrm_pipeline.options.server import ServeOptions
 from dlrm_pipeline.options.serving import ExportOptions, ImportOptions, PredictOptions
@@ -22,6 +23,7 @@ class Command:
 
 
 _RUN = {"metavar": "RUN", "help": "a run folder or an export"}
+_RUN_FOLDER = {"metavar": "RUN", "help": "a run folder"}
 _RAW_ROWS = {"nargs": "+", "metavar": "INPUT", "help": "files, folders or globs, with or without labels"}
 _FILES = {"nargs": "+", "action": "extend", "metavar": "FILE"}
 
@@ -100,7 +102,7 @@ COMMANDS = {
         "Refit a run's probabilities on recent rows, into a new run.",
         CalibrateOptions,
         {
-            "run": {"metavar": "RUN", "help": "a run folder"},
+            "run": _RUN_FOLDER,
             "inputs": {"nargs": "+", "metavar": "INPUT", "help": "recent labelled raw files"},
             "--out": {"required": True, "metavar": "RUN", "help": "the run folder to write"},
         },
@@ -110,8 +112,17 @@ COMMANDS = {
         "Write a run as ONNX, with its encoder, to score without torch.",
         ExportOptions,
         {
-            "run": {"metavar": "RUN", "help": "a run folder"},
+            "run": _RUN_FOLDER,
             "--out": {"required": True, "metavar": "DIR", "help": "the folder to write"},
+        },
+    ),
+    "embeddings": Command(
+        "Write a column's vectors to Parquet, beside its values.",
+        EmbeddingsOptions,
+        {
+            "run": _RUN_FOLDER,
+            "--column": {"required": True, "metavar": "COL", "help": "a column of categories, lists or words"},
+            "--out": {"required": True, "metavar": "FILE", "help": "the .parquet file to write"},
         },
     ),
     "serve": Command("Score requests over HTTP, by KServe's V1 protocol.", ServeOptions, {"run": _RUN}),
