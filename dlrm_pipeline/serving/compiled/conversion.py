@@ -171,7 +171,7 @@ def _history(column: History, attention: Any, table_of: dict[int, int]) -> Weigh
 
 
 def _amount(amount: Any) -> Weights:
-    numbers = {"center": amount.center.item(), "slope": amount.spread.item() / 2, "limit": outputs._MAX_EXPONENT}
+    numbers = {"center": amount.center.item(), "slope": amount.spread.item() / 2, "limit": outputs.MAX_EXPONENT}
     return numbers | {"is_skewed": bool(amount.is_skewed)}
 
 
