@@ -5,6 +5,7 @@ Sending: gloo ranks take some steps, and count the bytes that they hand to other
 """
 
 import argparse
+import gc
 import itertools
 import json
 import os
@@ -23,6 +24,8 @@ from benchmarks.measure import generated, parser, run_process, workspace
 from benchmarks.torchrun import torchrun
 from dlrm_pipeline.base.console import format_table
 from dlrm_pipeline.loading.feed import Feeds
+from dlrm_pipeline.loading.order import EpochOrder
+from dlrm_pipeline.loading.shares import epoch_shares
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.placement import PlacementPlanner
@@ -36,7 +39,8 @@ CPU, _STEPS = torch.device("cpu"), 2
 
 
 def read_one_epoch(path: Path, batch_size: int, rank: int, ranks: int) -> tuple[int, int, float]:
-    """The bytes gathered, the bytes read from the disk, and the CPU seconds of a second epoch."""
+    """The bytes gathered, the bytes read from the disk, and the CPU seconds that gathering takes from the cache."""
+    gc.collect()  # Pages stay in the cache for as long as they are mapped.
     for name in path.glob("train/*.npy"):
         with name.open("rb") as file:
             os.fsync(file.fileno())
@@ -45,9 +49,10 @@ def read_one_epoch(path: Path, batch_size: int, rank: int, ranks: int) -> tuple[
     steps = -(-data.rows["train"] // batch_size)
     with closing(Feeds(data.train, batch_size, 0, 0, rank, ranks).fastest(CPU, None)) as batches:
         rows = sum(len(batch["labels"]) for batch in itertools.islice(batches, steps))
-        from_disk, started = psutil.Process().io_counters().read_bytes - before, time.process_time()
-        for _ in itertools.islice(batches, steps):
-            pass
+    from_disk, epoch = psutil.Process().io_counters().read_bytes - before, EpochOrder(data.rows["train"], 0, 0, True)
+    shares, started = list(epoch_shares(data.train, epoch, batch_size, 0, rank, ranks)), time.process_time()
+    for own, _ in shares:
+        data.train.stored.take(own)
     return rows * row_bytes(data.schema), from_disk, time.process_time() - started
 
 
@@ -57,8 +62,8 @@ def print_reading(path: Path, batch_size: int, counts: list[int]) -> None:
         measured = [read_one_epoch(path, batch_size, rank, ranks) for rank in range(ranks)]
         gathered, from_disk, seconds = map(max, zip(*measured, strict=True))
         shares = (f"{part / 1e6:,.0f} MB, {part / size:.1%}" for part in (gathered, from_disk))
-        lines.append([str(ranks), *shares, f"{rows / seconds / 1e6:.1f}"])
-    header = ["ranks", "gathered", "from the disk", "M rows/s of all ranks, on a core each"]
+        lines.append([str(ranks), *shares, f"{seconds:.3f}"])
+    header = ["ranks", "gathered", "from the disk", "CPU seconds to gather"]
     print(f"The most that a rank reads of {rows:,} rows, at batch {batch_size:,}:\n{format_table(header, lines)}\n")
 
 
@@ -89,7 +94,8 @@ def count_bytes_as_rank(path: Path, batch_size: int) -> None:
                 step(batch)
             results[name] = world.all_gather_object(world.sent)
         if joined.is_leader:
-            widths = [table.width for table in architecture.tables if table.rows > large]
+            sharded = (group for group in model.embeddings.groups if not group.place.is_replicated)
+            widths = [group.width for group in sharded for _ in group.slot_list]
             print(json.dumps({"widths": widths, "sent": results}))
 
 
@@ -100,7 +106,7 @@ def print_sending(path: Path, batch_size: int, counts: list[int]) -> None:
         result = json.loads(next(line for line in run_process(command).output.splitlines() if line.startswith("{")))
         lines += [[f"{ranks}, {name}", *_per_row(by_rank, rows)] for name, by_rank in result["sent"].items()]
     header = ["ranks, tables", "ids", "vectors and gradients", "of the busiest rank", "MB all-reduced a step"]
-    tables = f"{len(result['widths'])} large tables of {sum(result['widths'])} float32 values in all"
+    tables = f"{len(result['widths'])} ids in large tables, and {sum(result['widths'])} float32 values for them"
     print(f"Bytes sent for each row, with {tables}:\n{format_table(header, lines)}")
 
 
