@@ -7,7 +7,7 @@ a few microseconds.
 import itertools
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,7 +19,7 @@ from dlrm_pipeline.loading.collate import Tensors, cast_batch, split_batches, to
 from dlrm_pipeline.loading.dataset import ClickDataset, GatheredRows
 from dlrm_pipeline.loading.loader import EpochBatches, cycle, ignore_signals_in_worker, make_loader
 from dlrm_pipeline.loading.order import EpochOrder
-from dlrm_pipeline.loading.shares import LocalBatch, Share, epoch_shares, local_rows
+from dlrm_pipeline.loading.shares import LocalBatch, OwnRows, Share, epoch_shares, local_rows
 from dlrm_pipeline.loading.upload import rows_within, upload, upload_whole
 
 Feed = Generator[Tensors, None, None]
@@ -94,11 +94,9 @@ class Feeds:
         shares: deque[Share] = deque()
 
         def own_rows() -> Iterator[np.ndarray]:
-            for epoch, start in self._epochs(None):
-                first = start // self.batch_size
-                for rows, share in epoch_shares(self.dataset, epoch, self.batch_size, first, self.rank, self.ranks):
-                    shares.append(share)
-                    yield rows
+            for rows, share in _on_side_stream(self._own_rows(device if device.type == "cuda" else None), device):
+                shares.append(share)
+                yield rows
 
         gathered, most = self._gathered(own_rows(), workers), local_rows(self.batch_size, self.ranks)
         if device.type == "cpu":
@@ -106,6 +104,11 @@ class Feeds:
         else:
             with closing(upload(([arrays] for arrays in gathered), self.dataset.stored, most, device)) as uploaded:
                 yield from (LocalBatch(cast_batch(batch, FEED_IDS), shares.popleft()) for batch in uploaded)
+
+    def _own_rows(self, device: torch.device | None) -> Iterator[OwnRows]:
+        """Every rank must put all rows in order. On the host, that would soon cost more than gathering its own."""
+        for epoch, start in self._epochs(device):
+            yield from epoch_shares(self.dataset, epoch, self.batch_size, start, self.rank, self.ranks)
 
     @property
     def _chunk_rows(self) -> int:
@@ -153,6 +156,15 @@ class Feeds:
         """`chunks` begin with the one that holds the first step's batch."""
         batches = (batch for chunk in chunks for batch in split_batches(chunk, self.batch_size))
         return itertools.islice(batches, self._position[1] % self._chunk_rows // self.batch_size, None)
+
+
+def _on_side_stream(items: Iterator[OwnRows], device: torch.device) -> Iterator[OwnRows]:
+    """Endless items, made on a stream of their own, so that reading them from a GPU does not wait for the steps."""
+    stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+    while True:
+        with nullcontext() if stream is None else torch.cuda.stream(stream):
+            item = next(items)
+        yield item
 
 
 def _regrouped(windows: Iterable[Tensors], size: int) -> Iterator[Tensors]:

@@ -17,6 +17,15 @@ WINDOW_ROWS = 1 << 18
 Ranges = list[tuple[int, int]]
 
 
+def sort(values: Any) -> Any:
+    """An ndarray or a tensor, along its last dimension."""
+    return np.sort(values) if isinstance(values, np.ndarray) else values.sort().values
+
+
+def as_array(values: Any) -> np.ndarray:
+    return values if isinstance(values, np.ndarray) else values.cpu().numpy()
+
+
 class EpochOrder:
     def __init__(self, rows: int, seed: int, epoch: int, shuffle: bool, device: torch.device | None = None) -> None:
         """With a `device`, row numbers are tensors there; otherwise they are ndarrays."""
@@ -33,7 +42,7 @@ class EpochOrder:
         mask = (1 << len(numbers).bit_length()) - 1
         keys &= ~mask
         keys |= numbers
-        return (np.sort(keys) if isinstance(keys, np.ndarray) else keys.sort().values) & mask
+        return sort(keys) & mask
 
     def windows(self, start: int = 0) -> range:
         """The numbers of the windows that hold the positions from `start` on."""
@@ -52,14 +61,14 @@ class EpochOrder:
 
     def permutation(self, number: int) -> Any:
         """The order in which a window takes the rows of its runs."""
-        offsets = self._arange(0, min(WINDOW_ROWS, self.rows - number * WINDOW_ROWS))
+        offsets = self.arange(0, min(WINDOW_ROWS, self.rows - number * WINDOW_ROWS))
         return self._shuffled(offsets, f"window/{number}") if self.shuffle else offsets
 
     def window(self, number: int) -> Any:
         """The rows at the positions from `number * WINDOW_ROWS` on."""
-        return self._join([self._arange(*run) for run in self.runs(number)])[self.permutation(number)]
+        return self._join([self.arange(*run) for run in self.runs(number)])[self.permutation(number)]
 
-    def _arange(self, start: int, stop: int) -> Any:
+    def arange(self, start: int, stop: int) -> Any:
         return np.arange(start, stop) if self.device is None else torch.arange(start, stop, device=self.device)
 
     def _join(self, parts: list[Any]) -> Any:
@@ -69,13 +78,14 @@ class EpochOrder:
         self, batch_size: int, first_batch: int = 0, read_ahead: Callable[[Ranges], None] | None = None
     ) -> Iterator[Any]:
         """The row numbers of each batch, from `first_batch` to the end of the epoch."""
-        return self._cut(self.window, batch_size, first_batch, read_ahead)
+        return self._cut(self.window, batch_size, first_batch * batch_size, read_ahead)
 
-    def unshuffled_positions(self, batch_size: int, first_batch: int = 0) -> Iterator[Any]:
-        """As `batches`, but for each row its position before the windows were shuffled. `rows_at` gives the row."""
-        return self._cut(lambda number: self.permutation(number) + number * WINDOW_ROWS, batch_size, first_batch)
+    def unshuffled_positions(self, size: int, start: int = 0) -> Iterator[Any]:
+        """The rows from `start` on, `size` at a time, each as its position before the windows were shuffled."""
+        return self._cut(lambda number: self.permutation(number) + number * WINDOW_ROWS, size, start)
 
     def rows_at(self, unshuffled: np.ndarray) -> np.ndarray:
+        """The stored rows at some of the `unshuffled_positions`."""
         blocks, offsets = np.divmod(unshuffled + self._gap * (unshuffled >= self._gap_start), BLOCK_ROWS)
         return np.asarray(self._blocks[blocks] * BLOCK_ROWS + offsets)
 
@@ -83,11 +93,11 @@ class EpochOrder:
         self,
         window: Callable[[int], Any],
         batch_size: int,
-        first_batch: int,
+        first: int,
         read_ahead: Callable[[Ranges], None] | None = None,
     ) -> Iterator[Any]:
-        pending, offset = None, first_batch * batch_size % WINDOW_ROWS
-        for number in self.windows(first_batch * batch_size):
+        pending, offset = None, first % WINDOW_ROWS
+        for number in self.windows(first):
             if read_ahead and self.rows > WINDOW_ROWS:
                 read_ahead(sorted(self.runs(number) if pending is None else []) + sorted(self.runs(number + 1)))
             pending = window(number)[offset:] if pending is None else self._join([pending, window(number)])

@@ -4,9 +4,8 @@ A batch holds the same rows for any count of ranks. They are handed out by their
 rank's rows all come from one part of the window, and it never touches the pages of the other parts.
 """
 
-import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from dlrm_pipeline.base.arrays import Arrays, take_rows
 from dlrm_pipeline.loading import order
 from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.loading.dataset import ClickDataset
-from dlrm_pipeline.loading.order import EpochOrder
+from dlrm_pipeline.loading.order import EpochOrder, as_array, sort
 from dlrm_pipeline.storage.stored_split import Split
 
 
@@ -40,31 +39,41 @@ def local_rows(rows: int, ranks: int) -> int:
     return -(-rows // ranks)
 
 
+OwnRows = tuple[np.ndarray, Share]
+"""The stored rows that a rank gathers for a batch, padding included, and its share."""
+
+
 def epoch_shares(
-    dataset: ClickDataset, epoch: EpochOrder, batch_size: int, first_batch: int, rank: int, ranks: int
-) -> Iterator[tuple[np.ndarray, Share]]:
-    """For each batch, the stored rows that a rank gathers, padding included, and its share.
+    dataset: ClickDataset, epoch: EpochOrder, batch_size: int, start: int, rank: int, ranks: int
+) -> Iterator[OwnRows]:
+    """For each batch from the position `start` on. The sorting is done on the epoch's device, if it has one.
 
     They are worked out a window ahead, so that the system can read their blocks in the meantime.
     """
-    shares = (_share_of(batch, epoch, rank, ranks) for batch in epoch.unshuffled_positions(batch_size, first_batch))
-    current: list[tuple[np.ndarray, Share]] = []
-    while following := list(itertools.islice(shares, max(order.WINDOW_ROWS // batch_size, 1))):
+    current: list[OwnRows] = []
+    for chunk in epoch.unshuffled_positions(max(order.WINDOW_ROWS // batch_size, 1) * batch_size, start):
+        whole = len(chunk) // batch_size * batch_size
+        following = _shares_of(chunk[:whole].reshape(-1, batch_size), epoch, rank, ranks) if whole else []
+        following += _shares_of(chunk[None, whole:], epoch, rank, ranks) if whole < len(chunk) else []
         if epoch.rows > order.WINDOW_ROWS:
             blocks = np.flatnonzero(np.bincount(np.concatenate([rows for rows, _ in following]) // order.BLOCK_ROWS))
-            starts = (blocks * order.BLOCK_ROWS).tolist()
-            dataset.read_ahead([(start, min(start + order.BLOCK_ROWS, epoch.rows)) for start in starts])
+            firsts = (blocks * order.BLOCK_ROWS).tolist()
+            dataset.read_ahead([(first, min(first + order.BLOCK_ROWS, epoch.rows)) for first in firsts])
         yield from current
         current = following
     yield from current
 
 
-def _share_of(batch: np.ndarray, epoch: EpochOrder, rank: int, ranks: int) -> tuple[np.ndarray, Share]:
-    size = local_rows(len(batch), ranks)
+def _shares_of(batches: Any, epoch: EpochOrder, rank: int, ranks: int) -> list[OwnRows]:
+    """`batches` holds unshuffled positions [batches, rows]."""
+    count, rows = batches.shape
+    size = local_rows(rows, ranks)
     # With each row's number in the low bits a plain sort will do, which is several times faster than argsort.
-    by_place = np.sort(batch % order.WINDOW_ROWS << 32 | np.arange(len(batch)))
-    padded = by_place.take(np.arange(rank * size, (rank + 1) * size), mode="clip") & 0xFFFFFFFF
-    return epoch.rows_at(batch[padded]), Share(padded[: max(len(batch) - rank * size, 0)], len(batch))
+    by_place = sort(batches % order.WINDOW_ROWS << 32 | epoch.arange(0, rows))
+    padded = by_place[:, epoch.arange(rank * size, (rank + 1) * size).clip(max=rows - 1)] & 0xFFFFFFFF
+    stored = epoch.rows_at(as_array(batches[epoch.arange(0, count)[:, None], padded]))
+    positions = as_array(padded)[:, : max(rows - rank * size, 0)]
+    return [(own, Share(numbers, rows)) for own, numbers in zip(stored, positions, strict=True)]
 
 
 class LocalSplit(Split):

@@ -28,7 +28,7 @@ def upload(
 ) -> Generator[Tensors, None, None]:
     """Each chunk's parts, end to end on the device, in their stored types. A chunk has up to `most_rows` of `split`.
 
-    The thread advances `chunks`, so it also pays for their page faults and checksums. It makes no CUDA call.
+    The thread advances `chunks`, so it also pays for their page faults and checksums. Its own work makes no CUDA call.
     """
     # A DataLoader forks its workers when it is first read, which is safe only before the thread starts.
     if (first := next(chunks, None)) is None:

@@ -53,10 +53,12 @@ class PlacementPlanner:
 
         While the tables of some rank do not fit, the largest of them is split too.
         """
-        split = {table for table in self.tables if ranks > 1 and split_above is not None and table.rows > split_above}
+        # The table of numeric buckets stays small and serves many columns, so every rank keeps a copy.
+        shared_out = [table for table in self._largest_first if ranks > 1 and table.kind != "buckets"]
+        split = {table for table in shared_out if split_above is not None and table.rows > split_above}
         forced = {table for table in self.tables if host_above is not None and table.rows > host_above}
         while True:
-            places = self._choose_ranks(ranks, shard_above, split)
+            places = self._choose_ranks([table for table in shared_out if table.rows > shard_above], ranks, split)
             spilled = self._beyond_device(Placement(self.device, places, rank, ranks), forced, free)
             places = {table: place._replace(on_host=table in forced | spilled) for table, place in places.items()}
             placement = Placement(self.device, places, rank, ranks)
@@ -70,11 +72,11 @@ class PlacementPlanner:
             raise self._too_large("GPU", self.size(*self.tables) // ranks, free or 0, "a lower --host-tables-above, ")
         return placement
 
-    def _choose_ranks(self, ranks: int, shard_above: int, split: set[Table]) -> dict[Table, Place]:
+    def _choose_ranks(self, large: list[Table], ranks: int, split: set[Table]) -> dict[Table, Place]:
         """Largest first, each large table that is not split goes to the rank that holds least."""
         loads, places = [0] * ranks, {table: Place(is_split=table in split) for table in self.tables}
-        for table in self._largest_first:
-            if ranks > 1 and table.rows > shard_above and table not in split:
+        for table in large:
+            if table not in split:
                 places[table] = Place(owner=(owner := loads.index(min(loads))))
                 loads[owner] += self.size(table)
         return places

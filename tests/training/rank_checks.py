@@ -3,10 +3,11 @@
 Starting ranks is costly, so each check starts them once and has them train many runs.
 """
 
+import itertools
 import os
 import socket
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from unittest import mock
 
 import numpy as np
@@ -14,6 +15,8 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
+from dlrm_pipeline.loading import order
+from dlrm_pipeline.loading.feed import Feeds
 from dlrm_pipeline.model import tables
 from dlrm_pipeline.options.recipe import MODELS
 from dlrm_pipeline.training.distributed import saving
@@ -48,6 +51,25 @@ def _as_rank(rank, ranks, port, gpu, function, arguments):
     torch.distributed.init_process_group("nccl" if gpu else "gloo")
     function(*arguments)
     torch.distributed.destroy_process_group()
+
+
+def check_local_batches(data, monkeypatch, device, batch_size, first_step, ranks):
+    """Put back in their positions, the ranks' rows are the batches of one process, into the next epoch too."""
+    monkeypatch.setattr(order, "BLOCK_ROWS", 64)
+    monkeypatch.setattr(order, "WINDOW_ROWS", 256)
+
+    def first_batches(device, *place):
+        with closing(Feeds(data.train, batch_size, 3, first_step, *place).fastest(device, None)) as batches:
+            return list(itertools.islice(batches, 8))
+
+    by_rank = [first_batches(device, rank, ranks) for rank in range(ranks)]
+    for whole, *parts in zip(first_batches(torch.device("cpu")), *by_rank, strict=True):
+        rows, positions = len(whole["labels"]), np.concatenate([part.share.positions for part in parts])
+        assert sorted(positions) == list(range(rows))
+        assert {(len(part["labels"]), part.share.batch_rows) for part in parts} == {(-(-rows // ranks), rows)}
+        for name, tensor in whole.items():
+            joined = torch.cat([part[name][: len(part.share.positions)] for part in parts]).cpu()
+            torch.testing.assert_close(joined, tensor[positions], equal_nan=True, rtol=0, atol=0)
 
 
 def train_each(data, folder, runs):
