@@ -24,7 +24,7 @@ from dlrm_pipeline.storage.run import Snapshot
 
 TableState = Callable[[TableGroup], Mapping[str, Tensor]]
 """An optimizer's tensors for a group, each with an entry for every row."""
-_DENSE_FILE = "dense.safetensors"
+DENSE_FILE = "dense.safetensors"
 _CHUNK_BYTES = 8 << 20
 _FACTORS = ("quotient", "remainder")
 
@@ -48,8 +48,8 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
 
 def save_dense(folder: Path, model: Network) -> list[str]:
     """Returns the names of the files written, as `save_tables` does."""
-    save_tensors(folder / _DENSE_FILE, {name: value.clone() for name, value in model.dense_state().items()})
-    return [_DENSE_FILE]
+    save_tensors(folder / DENSE_FILE, {name: value.clone() for name, value in model.dense_state().items()})
+    return [DENSE_FILE]
 
 
 def table_tensors(table: Table, group: TableGroup, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -104,12 +104,12 @@ def load_weights(snapshot: Snapshot, model: Network, state: TableState = _no_sta
 
 @torch.no_grad()
 def load_dense(snapshot: Snapshot, model: Network) -> None:
-    saved, wanted = read_tensors(snapshot, _DENSE_FILE), model.dense_state()
+    saved, wanted = read_tensors(snapshot, DENSE_FILE), model.dense_state()
     for name in sorted(saved.keys() | wanted.keys()):
         if name not in saved or name not in wanted or saved[name].shape != wanted[name].shape:
             if model.architecture.recipe.interaction.startswith(CUSTOM):
                 raise PipelineError(f"The saved weights do not fit the layer {name}. Give the same interaction.")
-            raise snapshot.folder.damaged(f"{snapshot.name}/{_DENSE_FILE}", f"it and run.json disagree on {name}")
+            raise snapshot.folder.damaged(f"{snapshot.name}/{DENSE_FILE}", f"it and run.json disagree on {name}")
         wanted[name].copy_(saved[name])
 
 
@@ -119,16 +119,35 @@ def load_tables(snapshot: Snapshot, model: Network, state: TableState = _no_stat
     for table, group in model.embeddings.local_tables():
         if group.place.is_mapped:
             _map_weight(snapshot, model.architecture, table, group)
-            continue
-        with mapped_table(snapshot, model.architecture, table) as saved:
-            for name, tensor in {"weight": group.weight, **state(group)}.items():
-                if name in saved or name == "weight":
-                    _copy_rows(group.local_part(table, tensor), group.held(saved[name]))
-            as_rare = group.held(_starts_as_rare(snapshot, table, len(saved["weight"])))
-            if as_rare.any():
-                weight = group.local_part(table, group.weight)
-                rare = _rare_row(snapshot, model.architecture, table, saved["weight"])
-                weight[torch.from_numpy(as_rare).to(weight.device)] = torch.from_numpy(rare).to(weight.device)
+        else:
+            load_table(snapshot, model.architecture, table, table, group, state(group))
+
+
+@torch.no_grad()
+def load_table(
+    snapshot: Snapshot,
+    architecture: Architecture,
+    saved_table: Table,
+    table: Table,
+    group: TableGroup,
+    state: Mapping[str, Tensor],
+    fresh_rows: np.ndarray | None = None,
+) -> None:
+    """Fill `table` from `saved_table` of `architecture`. `fresh_rows` start as rare and keep their optimizer state."""
+    fresh_rows = np.empty(0, np.int64) if fresh_rows is None else fresh_rows
+    places = group.local_rows(table, fresh_rows)[1]
+    with mapped_table(snapshot, architecture, saved_table) as saved:
+        for name, tensor in {"weight": group.weight, **state}.items():
+            if name in saved or name == "weight":
+                before = tensor[places]
+                _copy_rows(group.local_part(table, tensor), group.held(saved[name]))
+                tensor[places] = before
+        as_rare = _starts_as_rare(snapshot, table, len(saved["weight"]))
+        as_rare[fresh_rows] = True
+        if (as_rare := group.held(as_rare)).any():
+            weight = group.local_part(table, group.weight)
+            rare = _rare_row(snapshot, architecture, saved_table, saved["weight"])
+            weight[torch.from_numpy(as_rare).to(weight.device)] = torch.from_numpy(rare).to(weight.device)
 
 
 def _copy_rows(target: Tensor, source: np.ndarray) -> None:

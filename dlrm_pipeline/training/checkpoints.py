@@ -1,10 +1,12 @@
 """Snapshots of a run: weights, optimizer state and position. They do not depend on ranks or devices."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from dlrm_pipeline.base import files, records
+from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.model import weights
 from dlrm_pipeline.storage.run import RunFolder, Snapshot, snapshot_name
 from dlrm_pipeline.storage.run_records import HISTORY_FILE
@@ -72,14 +74,19 @@ def read_state(snapshot: Snapshot) -> TrainingState:
 def restore(snapshot: Snapshot, step: Step) -> TrainingState:
     """Load the weights, and the state of each optimizer that is of the same kind as the saved one."""
     weights.load_weights(snapshot, step.model, lambda group: step.tables[group].state)
+    return restore_optimizers(snapshot, step)
+
+
+def restore_optimizers(
+    snapshot: Snapshot, step: Step, place: Callable[[Tensors, Tensors], None] | None = None
+) -> TrainingState:
+    """All but the tables' rows. `place` copies saved tensors into those of a model with more columns."""
     if snapshot.folder.record.data is None:  # An imported run has weights alone.
         return TrainingState()
     saved = weights.read_tensors(snapshot, _OPTIMIZER_FILE)
     try:
-        for name, value in (
-            step.dense_optimizer_state().items() if snapshot.recipe.optimizer == step.recipe.optimizer else ()
-        ):
-            value.copy_(saved[name])
+        if snapshot.recipe.optimizer == step.recipe.optimizer:
+            (place or _copy_all)(saved, step.dense_optimizer_state())
         torch.set_rng_state(saved["generator"])
     except (KeyError, RuntimeError) as error:
         raise snapshot.folder.damaged(f"{snapshot.name}/{_OPTIMIZER_FILE}", error) from error
@@ -91,3 +98,8 @@ def restore(snapshot: Snapshot, step: Step) -> TrainingState:
     for optimizer in step.tables.values():
         optimizer.steps.fill_(state.table_steps)
     return state
+
+
+def _copy_all(saved: Tensors, targets: Tensors) -> None:
+    for name, target in targets.items():
+        target.copy_(saved[name])

@@ -27,6 +27,7 @@ from dlrm_pipeline.training.lookup import SparseLookup
 from dlrm_pipeline.training.loss import Loss
 from dlrm_pipeline.training.optim.choice import row_optimizer
 from dlrm_pipeline.training.optim.dense import DenseOptimizer, FlatParameters
+from dlrm_pipeline.training.optim.frozen import with_frozen_tables
 from dlrm_pipeline.training.optim.rows import RowOptimizer
 
 StepFunction = Callable[[Tensors], Tensor]
@@ -67,7 +68,7 @@ class Step:
         new = make(group.weight.detach(), dataclasses.replace(self.recipe, batch_size=self.full_batch))
         if old := self.tables.get(group):
             new.state, new.rate, new.steps = old.state, old.rate, old.steps
-        self.tables[group] = new
+        self.tables[group] = with_frozen_tables(new, group, self.model.architecture)
 
     def set_rates(self, factor: float) -> None:
         self.optimizer.rate.fill_(factor * self.recipe.learning_rate)

@@ -17,6 +17,7 @@ from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.custom import CustomInteraction
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.placement import PlacementPlanner, free_device_memory
+from dlrm_pipeline.model.statistics.carrying import carried_over
 from dlrm_pipeline.model.statistics.fitting import fit_statistics
 from dlrm_pipeline.model.statistics.saving import load_statistics
 from dlrm_pipeline.model.statistics.tables import ClickStatistics
@@ -36,6 +37,7 @@ from dlrm_pipeline.training.planning import Plan
 from dlrm_pipeline.training.precision import uses_bf16, uses_tf32
 from dlrm_pipeline.training.state import TrainingState
 from dlrm_pipeline.training.step import Step
+from dlrm_pipeline.training.warm_start import start_from
 
 
 class Trainer:
@@ -163,7 +165,8 @@ class Trainer:
             saved = load_statistics(self.plan.resumed) if self.plan.resumed and data is self.data else None
             if saved is None:
                 origin = self.plan.open_origin()
-                saved = load_statistics(origin) if origin else None
+                if origin and (saved := load_statistics(origin)):
+                    saved = carried_over(saved, origin.encoder, data.encoder)
                 # Going on with the same rows must not count them again.
                 if not (saved and origin and origin.record.data and origin.record.data.fingerprint == data.fingerprint):
                     saved = fit_statistics(data, count, saved)
@@ -179,14 +182,14 @@ class Trainer:
         if origin := self.plan.open_origin():
 
             def restore(snapshots: list[Snapshot]) -> TrainingState:
-                return checkpoints.restore(
-                    next((one for one in snapshots if one.name == member.snapshot), snapshots[0]), step
-                )
+                snapshot = next((one for one in snapshots if one.name == member.snapshot), snapshots[0])
+                return start_from(snapshot, step, data)
 
             state.table_steps = origin.read_best(restore).table_steps
             self._seed_generators(step.recipe)
         else:
             step.model.initialize(data)
+        self.plan.pretrained.fill(step.model)
         return state
 
     def _seed_generators(self, recipe: Recipe) -> None:
@@ -215,6 +218,8 @@ class Trainer:
             self.console.say(planner.describe(model.embeddings.placement))
         if self.options.split_rows_above is not None and world.size == 1:
             self.console.say("With one rank, --split-rows-above splits nothing. Start several with torchrun.")
+        for line in self.plan.pretrained.report(model.architecture):
+            self.console.say(line)
         if model.statistics is not None:
             self.console.say(model.statistics.describe())
         if loop.state.step:
