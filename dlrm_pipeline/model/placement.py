@@ -129,7 +129,7 @@ class PlacementPlanner:
                 places[table] = Place(on_host=True, is_mapped=True)
         return Placement(self.device, places)
 
-    def require_host_memory(self, placement: Placement, _: object = None, free: int | None = None) -> None:
+    def require_host_memory(self, placement: Placement, free: int | None = None) -> None:
         """`free` is what one rank may take, by default all that is free."""
         needed = max(self._host_bytes(placement, rank) for rank in range(placement.ranks))
         if needed > (free := free_host_memory() if free is None else free):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -96,9 +96,8 @@ class TableGroup(nn.Module):
         fill_uniform(self.weight[self.spans[table]], low, high, seed, self._first, self._step)
 
 
-def group_tables(tables: Sequence[Table], *given: Any) -> list[TableGroup]:
+def group_tables(tables: Sequence[Table], placement: Placement) -> list[TableGroup]:
     """One group for each place and width, in the same order on every rank. A mapped table is alone in its group."""
-    placement = given[-1]
     groups: dict[tuple[int, ...], list[Table]] = {}
     for number, table in enumerate(tables):
         on_host, owner, is_split, is_mapped = placement.of(table)
@@ -127,11 +126,3 @@ class Lookup:
     def __call__(self, indices: Tensor) -> list[Tensor]:
         """For a batch's table indices, each group's embeddings [B, own slots, its width]."""
         return [group(indices) for group in self.groups]
-
-    def local_slice(self, tensor: Tensor) -> Tensor:
-        """The rows of a batch that this process computes."""
-        return tensor
-
-    def all_gather_rows(self, tensor: Tensor) -> Tensor:
-        """The local slices of all processes, joined. There may be padding at the end."""
-        return tensor

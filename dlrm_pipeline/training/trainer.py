@@ -151,7 +151,7 @@ class Trainer:
             options.split_rows_above,
             on_host,
         )
-        world.run_on_all_ranks(lambda: planner.require_host_memory(placement, free=on_host))
+        world.run_on_all_ranks(lambda: planner.require_host_memory(placement, on_host))
         # The best snapshot and the last stay while a third is written.
         needed = (1 if self.plan.resumed else 3) * planner.size(*planner.tables)
         remedy = "Free some, choose another --out, or shrink the tables with --max-ids."
