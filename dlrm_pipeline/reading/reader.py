@@ -71,8 +71,9 @@ def _bind(source: Source, wanted: ColumnRequest) -> Binding:
         raise AbsentColumns(f"{source.name} {error}", error.columns) from None
 
 
-def _no_attributes(keys: np.ndarray) -> None:
+def _no_attributes(keys: np.ndarray) -> dict[str, WrittenValues]:
     """Without side tables, the items of a history have none."""
+    return {}
 
 
 class Reader:
@@ -84,7 +85,7 @@ class Reader:
         wanted: ColumnRequest,
         split_time: str | None = None,
         skip_bad_rows: bool | None = None,
-        fill_attributes: Callable[[np.ndarray], None] = _no_attributes,
+        fill_attributes: Callable[[np.ndarray], dict[str, WrittenValues]] = _no_attributes,
     ) -> None:
         """`skip_bad_rows` is None where the caller has no such option to suggest.
 
@@ -118,7 +119,7 @@ class Reader:
             if cells.problems:
                 self._drop_bad_rows(cells, block)
             if not self.schema.history_time:
-                self.fill_attributes(block.keys)
+                block.written |= self.fill_attributes(block.keys)
             if labels and self.schema.counts_clicks:
                 _separate_clicks(block)
             yield block

@@ -16,6 +16,7 @@ from dlrm_pipeline.schema import Column, Feature, Schema
 if TYPE_CHECKING:
     from dlrm_pipeline.encoding.joins.parsed import ParsedTable
     from dlrm_pipeline.encoding.joins.table import SideTable
+    from dlrm_pipeline.reading.values.written import WrittenValues
 
 _SAVED_FILE = re.compile(r"join-\d+\.parquet")
 
@@ -105,8 +106,13 @@ class Joins:
                 found.append((history.items, feature, table, keys))
         return found
 
-    def fill_histories(self, keys: np.ndarray) -> None:
-        """Fill in the attributes of the items of each history, in uint64 keys [S, rows]."""
+    def fill_histories(self, keys: np.ndarray) -> dict[str, "WrittenValues"]:
+        """Fill in the attributes of the items of each history, in uint64 keys [S, rows]. Returns their text."""
+        if not self._attributes:
+            return {}
+        from dlrm_pipeline.encoding.joins.written import JoinedValues
+
+        written: dict[str, WrittenValues] = {}
         rows: dict[tuple[str, SideTable], np.ndarray] = {}
         for items, feature, table, attributes in self._attributes:
             if (items.name, table) not in rows:
@@ -114,6 +120,9 @@ class Joins:
                 rows[items.name, table] = found.reshape(items.length, -1)
             for slot, values in enumerate(attributes):
                 keys[feature.start + slot : feature.slots.stop : len(attributes)] = values[rows[items.name, table]]
+            column = self.schema.column(feature.vocabulary)
+            written[feature.name] = JoinedValues(None, table, column, rows[items.name, table], self.compose_accents)
+        return written
 
     def _rows(self, table: "SideTable", column: str, keys: np.ndarray) -> np.ndarray:
         """The rows of a table that some keys of a column lead to."""

@@ -2,14 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from dlrm_pipeline.encoding.joins.table import SideTable
+from dlrm_pipeline.encoding.joins.written import JoinedValues
 from dlrm_pipeline.errors import AbsentColumns, listing, suggestion, warn
 from dlrm_pipeline.reading.binding import find_column
 from dlrm_pipeline.reading.source import (
@@ -24,8 +23,8 @@ from dlrm_pipeline.reading.source import (
     normalize_names,
 )
 from dlrm_pipeline.reading.values import accents, arrow
-from dlrm_pipeline.reading.values.written import ValuesInArrow, WrittenValues
 from dlrm_pipeline.reading.wrapped import WrappedSource
+from dlrm_pipeline.schema import Column
 
 
 def settle_tables(source: Source, is_first_job: bool) -> None:
@@ -131,7 +130,9 @@ class JoinedSource(WrappedSource):
         for index, _, name in self._from_table(request.keys):
             needs_table |= (empty := cells.keys[index] == 0)
             np.copyto(cells.keys[index], table.keys(name, request.compose_accents)[rows], where=empty)
-            written[index] = _JoinedValues(written[index], table, name, rows, request.compose_accents)
+            written[index] = JoinedValues(
+                written[index], table, Column(name, "categorical"), rows, request.compose_accents
+            )
         for index, _, name in self._from_table(request.texts):
             texts[index], empty = _filled(texts[index], table.take(name, rows))
             needs_table |= empty
@@ -159,40 +160,6 @@ class JoinedSource(WrappedSource):
         if field not in self.table_columns or rows[row] < 0 or self.padded_values(own, row)[field]:
             return own.origin(row, field) if field < self.width else ""
         return f" (from {self.table.name}, where {self.table.own_key} is {self.table.key_of(int(rows[row]))!r})"
-
-
-@dataclass
-class _JoinedValues:
-    """The text behind the keys of a joined column: any that the rows have themselves, then that of the table."""
-
-    own: WrittenValues | None
-    table: SideTable
-    name: str
-    rows: np.ndarray
-    compose_accents: bool
-
-    @cached_property
-    def parts(self) -> list[WrittenValues]:
-        rows = np.unique(self.rows[self.rows >= 0])
-        values, keys = self.table.take(self.name, rows), self.table.keys(self.name, self.compose_accents)[rows]
-        from_table = ValuesInArrow(
-            accents.compose(values) if self.compose_accents else values, keys, self.table.decimal
-        )
-        return [self.own, from_table] if self.own else [from_table]
-
-    def keys(self) -> np.ndarray:
-        return np.concatenate([part.keys() for part in self.parts])
-
-    def spans(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        buffers, spans, first = [np.empty(0, np.uint8)], np.empty((len(chosen), 2), np.int64), 0
-        for part in self.parts:
-            count = len(part.keys())
-            if (inside := (chosen >= first) & (chosen < first + count)).any():
-                data, found = part.spans(chosen[inside] - first)
-                spans[inside] = found + sum(map(len, buffers))
-                buffers.append(data)
-            first += count
-        return np.concatenate(buffers), spans
 
 
 def _filled(own: Any, from_table: Any) -> tuple[Any, np.ndarray]:
