@@ -102,7 +102,7 @@ def _add_groups(evaluation: Evaluation, scored: Spill, schema: Schema, columns: 
 
 
 def _dataset(scorer: Scorer, given: Any, options: EvaluateOptions) -> Data:
-    if unused := options.changed_flags("delimiter", "columns", "header", "quoting", "decimal", "chunk_size"):
+    if unused := options.changed_flags("delimiter", "columns", "header", "quoting", "decimal", "chunk_size", "join"):
         raise PipelineError(f"{listing(unused)} is for input files, and none are given. Leave it out.")
     if given is None:
         return scorer.training_data()

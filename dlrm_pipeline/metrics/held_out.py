@@ -1,12 +1,11 @@
 """Scoring the validation or test rows of a dataset folder."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays
-from dlrm_pipeline.metrics.metrics import MetricAccumulator, Predictions
 from dlrm_pipeline.metrics.outcomes import OutcomeAccumulator, Scores
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.run import scores_stride
@@ -15,11 +14,6 @@ from dlrm_pipeline.storage.run_records import HeldOut, Validation
 ScoreFunction = Callable[[Arrays], np.ndarray]
 """Stored arrays to predictions [rows, K], or [rows] for one outcome."""
 _BLOCK_ROWS = 1 << 16
-
-
-def predict_split(score: ScoreFunction, data: Data, split: str) -> Iterator[Predictions]:
-    for block in data.splits[split].blocks(_BLOCK_ROWS):
-        yield Predictions.for_rows(score(block), block)
 
 
 def score_outcomes(score: ScoreFunction, data: Data, split: str) -> tuple[dict[str, Any], Scores]:
@@ -32,15 +26,6 @@ def score_outcomes(score: ScoreFunction, data: Data, split: str) -> tuple[dict[s
         sample.append(scores.take(np.arange(-done % stride, scores.rows, stride)))
         done += scores.rows
     return accumulator.result(), Scores.join(outcomes, sample)
-
-
-def score_split(score: ScoreFunction, data: Data, split: str) -> tuple[dict[str, Any], Predictions]:
-    """The metrics of all rows, and an even sample of the predictions: all of them, up to a million."""
-    accumulator, sample, stride = MetricAccumulator(), [], scores_stride(data.rows[split])
-    for predictions in predict_split(score, data, split):
-        sample.append(predictions.take(np.arange(-accumulator.rows % stride, len(predictions.labels), stride)))
-        accumulator.add(predictions)
-    return accumulator.result(), Predictions.join(sample)
 
 
 def validation_loss(entry: Validation) -> float | None:

@@ -15,7 +15,7 @@ from dlrm_pipeline.metrics.intervals import format_estimate
 from dlrm_pipeline.metrics.leaks import leak_warning
 from dlrm_pipeline.metrics.metrics import AMOUNT_METRICS, METRICS, format_metric
 from dlrm_pipeline.metrics.outcomes import Task
-from dlrm_pipeline.metrics.results import Results as Results
+from dlrm_pipeline.metrics.results import Results
 from dlrm_pipeline.metrics.segments import Segment
 from dlrm_pipeline.metrics.verdict import Problem, find_problems, gain_over_constant
 from dlrm_pipeline.options.base import flag

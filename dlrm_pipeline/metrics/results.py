@@ -4,13 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from dlrm_pipeline.base.display import DisplayTable
 from dlrm_pipeline.metrics.intervals import format_estimate, margins
-from dlrm_pipeline.metrics.metrics import Predictions, metric_names
+from dlrm_pipeline.metrics.metrics import metric_names
 from dlrm_pipeline.metrics.outcomes import Scores, Task
-from dlrm_pipeline.schema import Outcome
 from dlrm_pipeline.storage.run import RunFolder
 from dlrm_pipeline.storage.run_records import Validation
 
@@ -24,15 +21,6 @@ class Results:
     split: str | None
     """The held-out split that `scores` are of. Without one, they have no rows."""
     scores: Scores
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.scores, Scores):
-            table = np.zeros((3, 0), np.float32) if self.scores is None else np.stack(self.scores)
-            object.__setattr__(self, "scores", Scores((Outcome("label"),), table))
-
-    @property
-    def predictions(self) -> Predictions | None:
-        return self.scores.first if self.split else None
 
     @classmethod
     def of(cls, run: RunFolder) -> "Results":
@@ -56,8 +44,7 @@ class Results:
             for task in self.tasks
         }
 
-    def metrics_table(self, task: Task | None = None) -> DisplayTable:
-        task = task or self.tasks[0]
+    def metrics_table(self, task: Task) -> DisplayTable:
         splits = {
             split: task.within(self.metrics[split])
             for split in ("val", "test")
