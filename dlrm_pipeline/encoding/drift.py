@@ -129,10 +129,6 @@ class ValueCounts:
             found.append(Drift("range", tuple(sides), message))
         return found
 
-    def warn(self) -> None:
-        for drift in self.drifts():
-            warn(drift.message)
-
 
 class DriftWatch:
     """Warns of each column at most once in the life of a loaded model. Threads can share it.

@@ -9,7 +9,7 @@ from dlrm_pipeline.evaluation.new_rows import NewRows
 from dlrm_pipeline.evaluation.results import GateResult
 from dlrm_pipeline.monitoring import distributions
 from dlrm_pipeline.monitoring.columns import SampledColumn, sampled_columns
-from dlrm_pipeline.monitoring.differences import Difference
+from dlrm_pipeline.monitoring.differences import Difference, format_number
 from dlrm_pipeline.monitoring.outcomes import SampledOutcome
 from dlrm_pipeline.options.base import with_options
 from dlrm_pipeline.options.monitoring import CheckOptions
@@ -135,13 +135,12 @@ def _status(differences: list[Difference], is_ignored: bool) -> Json:
 
 
 def _column_figures(column: SampledColumn, expected: ColumnProfile) -> Json:
-    nonzero = column.profile(None).nonzero
     return {
         "missing": column.missing,
         "expected_missing": expected.missing,
         "unseen": column.unseen,
         "expected_unseen": expected.unseen,
-        "median": nonzero and distributions.median(nonzero),
+        "median": column.nonzero and distributions.median(column.nonzero),
         "expected_median": expected.nonzero and distributions.median(expected.nonzero),
     }
 
@@ -169,19 +168,15 @@ def _notes(schema: Schema, rows: NewRows, outcomes: Json) -> list[str]:
     return notes
 
 
-def _number(value: float) -> str:
-    return f"{value:.4g}"
-
-
 def _columns_table(columns: Json) -> DisplayTable:
-    formats = {"missing": percent, "unseen": percent, "median": _number}
+    formats = {"missing": percent, "unseen": percent, "median": format_number}
     formats = {heading: write for key, write in formats.items() for heading in (key, f"expected {key}")}
     return _table("column", formats, columns)
 
 
 def _outcomes_table(outcomes: Json) -> DisplayTable:
     headings = "mean score", "expected mean score", "predicted", "observed", "AUC", "expected AUC"
-    return _table("outcome", dict.fromkeys(headings, _number), outcomes)
+    return _table("outcome", dict.fromkeys(headings, format_number), outcomes)
 
 
 def _table(title: str, formats: Json, entries: Json) -> DisplayTable:

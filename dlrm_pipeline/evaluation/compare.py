@@ -75,18 +75,14 @@ def compare(*runs: Any, on: Any = None, **keywords: Any) -> Comparison:
 
 
 def _named_files(given: tuple[str, ...]) -> dict[str, str]:
-    """The option is cut at commas, so a part with no name is the rest of a path."""
     files: dict[str, str] = {}
-    for part in given:
-        name, equals, path = part.partition("=")
-        if not equals and files:
-            files[next(reversed(files))] += f",{part}"
-        elif not name or not path:
-            raise PipelineError(f"--scores takes NAME=FILE, as in catboost=scores.csv, and not {part!r}.")
-        elif name in files:
+    for entry in given:
+        name, _, path = entry.partition("=")
+        if not name or not path:
+            raise PipelineError(f"--scores takes NAME=FILE, as in catboost=scores.csv, and not {entry!r}.")
+        if name in files:
             raise PipelineError(f"--scores has the name {name} twice. Give each file its own.")
-        else:
-            files[name] = path
+        files[name] = path
     return files
 
 

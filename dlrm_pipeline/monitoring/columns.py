@@ -11,10 +11,10 @@ import numpy as np
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.monitoring import distributions
-from dlrm_pipeline.monitoring.differences import LIMITS, Difference
+from dlrm_pipeline.monitoring.differences import LIMITS, Difference, format_number
 from dlrm_pipeline.monitoring.distributions import STANDARD_ERRORS, Distance
 from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID
-from dlrm_pipeline.storage.profile import ColumnProfile
+from dlrm_pipeline.storage.profile import ColumnProfile, Quantiles
 
 _CALENDAR = re.compile(
     r"(.*_)?(is|local|utc)?(week_?day|week_?end|work_?day|holiday|day_?of_?(week|month|year)|dow|day_?time|day_?part"
@@ -22,9 +22,11 @@ _CALENDAR = re.compile(
 )
 _NOT_CALENDAR = re.compile(r"(^|_)(per|birth|since|last|first|release|signup|\d+)_")
 # A column that nearly always had one value, or none, shows nothing until so many others are expected.
-_MIN_EXPECTED_VALUES = 30
+_MIN_EXPECTED_VALUES = 20
 # Few values make a closed set, such as a device's type, where a new value is more of a surprise than a new id.
 _CLOSED_SET, _UNSEEN_LIMIT_OF_CLOSED_SET = 20, 0.3
+# New ids have no row in yesterday's side table.
+_MISSING_LIMIT_OF_JOINED_COLUMN = 1.2
 
 Measured = tuple[str, Distance, str]
 
@@ -40,6 +42,8 @@ class SampledColumn:
     """The size of its vocabulary, if it has one."""
     follows_calendar: bool = False
     """Whether a new day has other values by its nature. Only its missing share is then compared."""
+    joined_on: str | None = None
+    """The key of its side table, if it comes from one."""
 
     @property
     def is_numeric(self) -> bool:
@@ -58,6 +62,11 @@ class SampledColumn:
         """The numbers, or the ids of known values."""
         return self.cells[self._has_value if self.is_numeric else self.cells >= FIRST_ID]
 
+    @cached_property
+    def nonzero(self) -> Quantiles | None:
+        """Zeros are counted apart: they would hide a change of unit in a column that is mostly 0."""
+        return distributions.quantiles_of(self.values[self.values != 0]) if self.is_numeric else None
+
     @property
     def missing(self) -> float:
         return 1 - self.filled_rows / max(len(self.cells), 1)
@@ -70,10 +79,8 @@ class SampledColumn:
 
     def profile(self, expected_unseen: float | None) -> ColumnProfile:
         histogram = distributions.histogram_of(self.values)
-        if not self.is_numeric:
-            return ColumnProfile(self.missing, histogram, expected_unseen)
-        nonzero = distributions.quantiles_of(self.values[self.values != 0])
-        return ColumnProfile(self.missing, histogram, None, 1 - nonzero.count / max(len(self.values), 1), nonzero)
+        zeros = None if self.nonzero is None else 1 - self.nonzero.count / max(len(self.values), 1)
+        return ColumnProfile(self.missing, histogram, expected_unseen, zeros, self.nonzero)
 
     def differences(self, expected: ColumnProfile, profiled_rows: int) -> list[Difference]:
         measured = list(self._compare_missing(expected, profiled_rows))
@@ -82,18 +89,25 @@ class SampledColumn:
         if not self.follows_calendar and len(self.values) and expected.histogram.count:
             measured += self._compare_constant(expected)
             measured += self._compare_numbers(expected) if self.is_numeric else self._compare_categories(expected)
-        limits = LIMITS | ({"unseen": _UNSEEN_LIMIT_OF_CLOSED_SET} if (self.known_values or 0) <= _CLOSED_SET else {})
         return [
-            Difference(self.name, kind, distance, limits[kind] + expected.drift.get(kind, 0), description)
+            Difference(self.name, kind, distance, self._limit(kind) + expected.drift.get(kind, 0), description)
             for kind, distance, description in measured
         ]
+
+    def _limit(self, kind: str) -> float:
+        if kind == "unseen" and (self.known_values or 0) <= _CLOSED_SET:
+            return _UNSEEN_LIMIT_OF_CLOSED_SET
+        return _MISSING_LIMIT_OF_JOINED_COLUMN if kind == "missing" and self.joined_on else LIMITS[kind]
 
     def _compare_missing(self, expected: ColumnProfile, profiled_rows: int) -> Iterator[Measured]:
         rows = len(self.cells)
         distance = distributions.share_distance(expected.missing, profiled_rows, self.missing, rows)
         if not self.filled_rows and rows * (1 - expected.missing) >= _MIN_EXPECTED_VALUES:
             distance = Distance(math.pi, 0)  # The largest there is, even for a column that was seldom filled.
-        yield "missing", distance, f"is empty in {self.missing:.1%} of rows, against {expected.missing:.1%} in training"
+        description = f"is empty in {self.missing:.1%} of rows, against {expected.missing:.1%} in training"
+        if self.joined_on and self.missing > expected.missing:
+            description += f". It is joined on {self.joined_on}: check that column, or give a newer table with --join"
+        yield "missing", distance, description
 
     def _compare_unseen(self, expected: ColumnProfile) -> Iterator[Measured]:
         """The distance is the share that is lost of the values that should have been known."""
@@ -109,23 +123,21 @@ class SampledColumn:
         values, counts = np.unique(self.values, return_counts=True)
         commonest, share = float(values[counts.argmax()]), counts.max() / len(self.values)
         before = distributions.share_of(expected.histogram, commonest)
-        if (
-            others := min(self.filled_rows, len(self.values), expected.histogram.count) * (1 - before)
-        ) < _MIN_EXPECTED_VALUES:
+        others = min(self.filled_rows, len(self.values), expected.histogram.count) * (1 - before)
+        if others < _MIN_EXPECTED_VALUES:
             return
         value = f"the value {commonest:.6g}" if self.is_numeric else "one value"
         description = f"has {value} in {share:.1%} of its cells, against at most {before:.1%} in training"
         yield "constant", Distance(max(float(share) - before, 0) / (1 - before), 1 / others), description
 
     def _compare_numbers(self, expected: ColumnProfile) -> Iterator[Measured]:
-        """Zeros are counted apart: they would hide a change of unit in a column that is mostly 0."""
-        assert expected.zeros is not None and expected.nonzero is not None
+        assert expected.zeros is not None and expected.nonzero is not None and self.nonzero is not None
         nonzero = self.values[self.values != 0]
         zeros = 1 - len(nonzero) / len(self.values)
         distance = distributions.share_distance(expected.zeros, expected.histogram.count, zeros, len(self.values))
         yield "zeros", distance, f"is 0 in {zeros:.1%} of its cells, against {expected.zeros:.1%} in training"
         if len(nonzero) and expected.nonzero.count:
-            now, before = (_spread(one.points) for one in (distributions.quantiles_of(nonzero), expected.nonzero))
+            now, before = _spread(self.nonzero.points), _spread(expected.nonzero.points)
             description = f"has numbers around {now}, against {before} in training"
             yield "numbers", distributions.quantile_distance(expected.nonzero, nonzero), description
 
@@ -137,7 +149,7 @@ class SampledColumn:
 
 
 def _spread(points: tuple[float, ...]) -> str:
-    low, middle, high = (f"{float(f'{points[len(points) * tenths // 10]:.4g}'):,.10g}" for tenths in (1, 5, 9))
+    low, middle, high = (format_number(points[len(points) * tenths // 10]) for tenths in (1, 5, 9))
     return f"{middle} ({low} to {high})"
 
 
@@ -147,16 +159,18 @@ def sampled_columns(encoder: Encoder, rows: Arrays) -> list[SampledColumn]:
     features = {
         feature.name: (feature, size) for feature, size in zip(schema.features, encoder.table_sizes, strict=True)
     }
+    keys = {name: table.key for table in encoder.joins.tables for name in table.columns}
     for column in schema.inputs:
         is_calendar = column.role == "time" or _names_the_calendar(column.name)
         if column.role in ("dense", "vector"):
             numbers = rows["dense"][:, (schema.arrays["dense"].columns or {})[column.name]].astype(np.float64)
             cells = numbers if column.role == "dense" else np.linalg.norm(numbers, axis=1, keepdims=True)
-            columns.append(SampledColumn(column.name, cells, None, is_calendar))
+            columns.append(SampledColumn(column.name, cells, None, is_calendar, keys.get(column.name)))
         elif column.feature_names and not column.per:
             feature, size = features[column.feature_names[0]]
             known = None if encoder.hash_size or column.role == "time" else size - FIRST_ID
-            columns.append(SampledColumn(column.name, rows["sparse"][:, feature.slots], known, is_calendar))
+            cells = rows["sparse"][:, feature.slots]
+            columns.append(SampledColumn(column.name, cells, known, is_calendar, keys.get(column.name)))
     return columns
 
 

@@ -36,3 +36,8 @@ class Difference:
     @property
     def has_drifted(self) -> bool:
         return self.distance.beyond_chance > self.limit * _SHARE_OF_LIMIT_TO_NOTE
+
+
+def format_number(value: float) -> str:
+    """Four significant digits, with no exponent at the sizes that logs hold."""
+    return f"{float(f'{value:.4g}'):,.12g}"

@@ -8,7 +8,7 @@ import numpy as np
 
 from dlrm_pipeline.metrics.metrics import EPSILON, Predictions
 from dlrm_pipeline.monitoring import distributions
-from dlrm_pipeline.monitoring.differences import LIMITS, Difference
+from dlrm_pipeline.monitoring.differences import LIMITS, Difference, format_number
 from dlrm_pipeline.monitoring.distributions import STANDARD_ERRORS, Distance
 from dlrm_pipeline.schema import Outcome
 from dlrm_pipeline.storage.profile import OutcomeProfile
@@ -145,4 +145,5 @@ def _compare_amounts(rows: ObservedOutcome, expected: OutcomeProfile) -> list[tu
         return []
     noise = STANDARD_ERRORS * max(rows.metrics["rmse"], deviation) / math.sqrt(rows.effective_rows)
     distance = Distance(_outside(rows.metrics["bias"], usual) / tolerated, noise / tolerated)
-    return [("bias", distance, f"has a mean of {rows.observed:.4g}, where {rows.predicted:.4g} is predicted")]
+    description = f"has a mean of {format_number(rows.observed)}, where {format_number(rows.predicted)} is predicted"
+    return [("bias", distance, description)]

@@ -25,7 +25,10 @@ class CheckOptions(DailyOptions):
 class CompareOptions(DailyOptions):
     baseline: bool = option(False, "add logistic regression, fitted on the first run's dataset")
     scores: Names = option(
-        (), "add another model by its file of scores, which has a line for each row", metavar="NAME=FILE"
+        (),
+        "add another model by its file of scores, which has a line for each row",
+        metavar="NAME=FILE",
+        repeatable=True,
     )
     fail_if_worse: bool = option(False, "exit with status 3 if a later run is worse than the first, beyond chance")
     tolerance: float = option(
