@@ -15,11 +15,17 @@ from dlrm_pipeline.storage.run_records import RUN
 _WRAPPERS = ("OptimizedModule", "DistributedDataParallel")
 
 
-def load(path: Any, *, gpu: bool = False, interaction: Any = None, threads: int | None = None) -> Any:
+def load(path: Any, *, gpu: bool = False, interaction: Any = None, threads: int | None = None, join: Any = None) -> Any:
     """Open a run folder or an export. A run with a custom interaction needs that module again.
 
     A `DLRM` is taken too, and gets the same `predict` method. `threads` is the most that one call may use.
+    `join` replaces side tables that the model was trained with, as in `join="items.csv:item_id"`.
     """
+    scorer = _open(path, gpu, interaction, threads)
+    return scorer.with_joins(join) if join else scorer
+
+
+def _open(path: Any, gpu: bool, interaction: Any, threads: int | None) -> Scorer:
     if threads is not None and (type(threads) is not int or threads < 1):
         raise PipelineError(f"threads must be a whole number of at least 1, not {threads!r}.")
     if isinstance(path, Scorer) and not gpu and interaction is None and threads in (None, path.threads):

@@ -68,7 +68,7 @@ def _kept_names(keep: Sequence[str], outputs: Sequence[str]) -> list[str]:
 def _check_output(out: Path, inputs: Any, options: PredictOptions, outputs: Sequence[str]) -> None:
     if out.suffix not in (".csv", ".parquet"):
         raise PipelineError(f"--out must end in .csv or .parquet, and {out} does not.")
-    if out.exists() and any(map(out.samefile, named_files(inputs))):
+    if out.exists() and any(map(out.samefile, named_files(inputs) + named_files([one.table for one in options.join]))):
         raise PipelineError(f"{out} is one of the inputs. Choose another --out.")
     if out.exists() and not options.overwrite and not written_by_predict(out, options.keep, outputs):
         raise PipelineError(

@@ -4,10 +4,12 @@ Rows in memory are a request, and take the quick way: `RequestEncoder`, and then
 Files and large tables are read in blocks and scored by torch or ONNX Runtime, as in evaluation.
 """
 
+import copy
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -21,6 +23,7 @@ from dlrm_pipeline.schema import Schema
 from dlrm_pipeline.serving.compiled.model import CompiledModel
 from dlrm_pipeline.serving.request.counts import FeatureCounter
 from dlrm_pipeline.serving.request.encoder import RequestEncoder
+from dlrm_pipeline.serving.request.plan import required_columns
 from dlrm_pipeline.serving.request.tables import Table, as_request
 from dlrm_pipeline.storage.dataset import Data
 
@@ -59,6 +62,12 @@ class Scorer(ABC):
         """What was prepared for requests holds addresses in this process, so a copy prepares its own."""
         return {name: value for name, value in vars(self).items() if name not in ("_request_encoder", "_compiled")}
 
+    def with_joins(self, join: Any) -> Self:
+        """This model with other side tables, given as for the option `join`."""
+        scorer = copy.copy(self)
+        Scorer.__init__(scorer, self.encoder.with_joins(join), self.threads)
+        return scorer
+
     @abstractmethod
     def score_outcomes(self, arrays: Arrays) -> np.ndarray:
         """float32 [rows, K], for arrays as a dataset folder holds them. An id that the model lacks is read as rare."""
@@ -70,7 +79,7 @@ class Scorer(ABC):
     @property
     def required_columns(self) -> tuple[str, ...]:
         """Those that a request must have, if only as None. Side tables and saved histories give the others."""
-        return self._request_encoder.required_columns
+        return tuple(required_columns(self.encoder))
 
     def training_data(self) -> Data:
         raise PipelineError("This model knows no dataset. Give labelled files, or a dataset with --data.")
@@ -110,7 +119,7 @@ class Scorer(ABC):
         """Read and compile all that requests need, so that none waits for it and the folder may be replaced."""
         self.encoder.load()
         if self.encoder.schema.reads_raw_rows:
-            self.score_request([dict.fromkeys(column.name for column in self.encoder.schema.inputs)])
+            self.score_request([dict.fromkeys(self.required_columns)])
             self._request_encoder.warm()
         specs = self.encoder.schema.arrays
         blank = {name: np.zeros((1, specs[name].width), specs[name].dtype) for name in self.encoder.schema.input_arrays}
@@ -161,7 +170,10 @@ class Scorer(ABC):
         return RequestEncoder(self.encoder)
 
     def _encode(self, table: Table, context: Context, options: ReadOptions | None) -> Arrays:
-        arrays, notes = self._request_encoder.encode(table, context, options)
+        encoder = (
+            RequestEncoder(self.encoder.with_joins(options.join)) if options and options.join else self._request_encoder
+        )
+        arrays, notes = encoder.encode(table, context, options and dataclasses.replace(options, join=()))
         for note in sorted(notes - self._warned) if notes else ():
             if len(self._warned) < _MAX_WARNINGS:
                 self._warned.add(note)

@@ -3,12 +3,14 @@
 import dataclasses
 import re
 import reprlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from dlrm_pipeline.encoding.encoder import EncoderRecord
-from dlrm_pipeline.errors import BadValue
+from dlrm_pipeline.base.arrays import Arrays, concatenate_rows
+from dlrm_pipeline.encoding.encoder import Encoder, EncoderRecord
+from dlrm_pipeline.encoding.rows import RowEncoder
+from dlrm_pipeline.errors import AbsentColumns, BadValue
 from dlrm_pipeline.options.data import ReadOptions
 from dlrm_pipeline.reading.binding import ColumnRequest
 from dlrm_pipeline.reading.reader import Reader
@@ -44,14 +46,16 @@ def _as_list(history: Column) -> Column:
     return dataclasses.replace(Column(history.name, "list"), **settings)
 
 
-def read_as_a_file(
-    record: EncoderRecord, table: Table, keys: Mapping[str, Hashable], options: ReadOptions, out: RawRows
+def read_columns(
+    record: EncoderRecord, table: Table, keys: Mapping[str, Hashable], options: ReadOptions | None, out: RawRows
 ) -> None:
     """`keys` gives the table's key for each column to read."""
+    if alone := [name for name in keys if (clock := record.schema.column(name).clock) and clock not in keys]:
+        raise AbsentColumns(f"{table.name} has the date {alone[0]} without its time of day. Add that column.", alone)
     for name, key in keys.items():
         _check_values(table, name, table.values([key]))
     schema, start = _schema_of(tuple(map(record.schema.column, keys))), 0
-    source = _TableSource(table, keys, options)
+    source = _TableSource(table, keys, options or ReadOptions())
     reader = Reader(source, ColumnRequest(schema, False, (), record.decimal_comma, record.composed_accents))
     reader.time_column = record.schema.history_time if record.schema.history_time in keys else None
     histories = tuple(f"lists in column {column.name} are longer" for column in record.schema.having("history"))
@@ -68,6 +72,18 @@ def read_as_a_file(
         if block.seconds is not None:
             out.seconds[rows] = block.seconds
         out.notes.update(words for words, count in block.notes.items() if count and not words.startswith(histories))
+
+
+def encode_joined(
+    encoder: Encoder, columns: Mapping[str, Callable[[], list[Any]]], rows: int, options: ReadOptions | None
+) -> Arrays:
+    """Encode whole rows, side tables included. A column may have a single value for all rows."""
+    values = [own * rows if len(own) < rows else own for own in (get() for get in columns.values())]
+    records, reader = (
+        [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)],
+        RowEncoder(encoder, False),
+    )
+    return concatenate_rows([block.arrays for block in reader.encode(reader.open(records, options or ReadOptions()))])
 
 
 def _check_values(table: Table, name: str, values: list[Any]) -> None:

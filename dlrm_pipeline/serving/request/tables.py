@@ -41,6 +41,11 @@ class Table(ABC):
     def has_row_with(self, key: Hashable, without: Hashable | None) -> bool:
         return without not in self.keys and key in self.keys
 
+    def with_defaults(self, defaults: Mapping[Hashable, Any]) -> "Table":
+        """With these values wherever a row lacks their key."""
+        columns = {key: [value] * self.rows for key, value in defaults.items()}
+        return Columns(columns | {key: self.column(key) for key in self.keys})
+
 
 class Records(Table):
     """A key that some rows lack is missing in those."""
