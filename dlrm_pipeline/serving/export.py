@@ -25,6 +25,7 @@ from dlrm_pipeline.serving.compiled import conversion
 from dlrm_pipeline.serving.compiled.weights import save_weights
 from dlrm_pipeline.serving.load import load
 from dlrm_pipeline.serving.onnx_scorer import Export, import_onnx_runtime
+from dlrm_pipeline.serving.porting.vectors import encode_quietly, write_test_vectors
 from dlrm_pipeline.serving.profile import find_profile
 from dlrm_pipeline.serving.run import Run
 from dlrm_pipeline.serving.scorer import PROBABILITY, Scorer
@@ -36,6 +37,7 @@ from dlrm_pipeline.storage.export import (
     SAMPLE_ARRAYS_FILE,
     SAMPLE_ROWS_FILE,
     TABLES_FILE,
+    TEST_VECTORS_FILE,
     WEIGHTS_FILE,
     ExportRecord,
     QuantizationEffect,
@@ -105,7 +107,10 @@ def _write(source: Scorer, model: ClickModel, folder: Path, int8: bool) -> Expor
     expected = module.score_outcomes(sample) if int8 else source.score_outcomes(sample)
     difference = _check(written, sample, expected)
     save_arrays(folder / SAMPLE_ARRAYS_FILE, dict(zip(source.output_names, expected.T, strict=True)) | sample)
-    samples.write_raw_rows(written, sample, folder / SAMPLE_ROWS_FILE)
+    if rows := samples.sample_rows(written.encoder, sample):
+        scores = written.score_outcomes(encode_quietly(written.encoder, rows))
+        samples.write_rows(rows, dict(zip(written.output_names, scores.T, strict=True)), folder / SAMPLE_ROWS_FILE)
+        write_test_vectors(written, rows, folder / TEST_VECTORS_FILE)
     effects = _quantization_effects(source, written) if int8 else {}
     auc = next((effect for name, effect in effects.items() if name == PROBABILITY), None)
     others = {name: effect for name, effect in effects.items() if name != PROBABILITY}

@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays
+from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.projections import Projection
+from dlrm_pipeline.reading.values.markers import key_of
 from dlrm_pipeline.reading.values.times import DAY_SECONDS, EXCEL_DAYS_TO_1970
-from dlrm_pipeline.schema import FIRST_ID, Column
+from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, Column
 from dlrm_pipeline.serving.score_files import escape_formula
-from dlrm_pipeline.serving.scorer import Scorer
 
 _ROWS = 64
 _UNSEEN, _MAX_UNSEEN = "neverseenintraining", 4
@@ -47,22 +48,23 @@ def sample_arrays(model: Network) -> Arrays:
     return {"dense": dense, "sparse": sparse}
 
 
-def write_raw_rows(scorer: Scorer, arrays: Arrays, path: Path) -> None:
-    """Rows as text with their scores, to check a port of the encoder. A model of a peer's ids has none."""
-    schema = scorer.encoder.schema
-    if not schema.reads_raw_rows:
-        return
-    columns = {column.name: _cells(scorer, column, arrays) for column in schema.inputs}
-    rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
-    scores = scorer.predict_outcomes(rows)
+def sample_rows(encoder: Encoder, arrays: Arrays) -> list[dict[str, str]]:
+    """Rows as text, with every input column. A model of a peer's ids has none."""
+    if not encoder.schema.reads_raw_rows:
+        return []
+    columns = {column.name: _cells(encoder, column, arrays) for column in encoder.schema.inputs}
+    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
+def write_rows(rows: list[dict[str, str]], scores: Arrays, path: Path) -> None:
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
-        writer.writerow([*map(escape_formula, columns), *(f"expected_{name}" for name in scores)])
-        writer.writerows(zip(*columns.values(), *scores.values(), strict=True))
+        writer.writerow([*map(escape_formula, rows[0]), *(f"expected_{name}" for name in scores)])
+        writer.writerows([*row.values(), *own] for row, *own in zip(rows, *scores.values(), strict=True))
 
 
-def _cells(scorer: Scorer, column: Column, arrays: Arrays) -> list[str]:
-    schema = scorer.encoder.schema
+def _cells(encoder: Encoder, column: Column, arrays: Arrays) -> list[str]:
+    schema = encoder.schema
     if column.role in ("time", "clock"):
         cells = [_time(column, row) for row in range(_ROWS)]
     elif column.role in ("dense", "vector"):
@@ -70,12 +72,13 @@ def _cells(scorer: Scorer, column: Column, arrays: Arrays) -> list[str]:
         cells = [_number(column, row[0]) if column.role == "dense" else _vector(row) for row in numbers]
     else:
         ids = arrays["sparse"][:, (schema.arrays["sparse"].columns or {})[column.name]]
-        items = [[_category(scorer, column, number) for number in row] for row in ids.tolist()]
+        keys = None if encoder.hash_size else encoder.keys(column.name)
+        items = [[_category(column, number, keys) for number in row] for row in ids.tolist()]
         # A few values without an id show how those are read. Many would draw a warning when the file is scored.
         unseen = [(row, slot) for row in range(_ROWS) for slot, item in enumerate(items[row]) if item == _UNSEEN]
         for row, slot in unseen[_MAX_UNSEEN:]:
             items[row][slot] = ""
-        join = {"categorical": lambda _, items, __: items[0], "list": _list, "text": _words}[column.role]
+        join = {"categorical": lambda _, items, __: items[0], "text": _words}.get(column.role, _list)
         cells = [join(column, row_items, row) for row, row_items in enumerate(items)]
     markers = [marker for marker in column.missing if escape_formula(marker) == marker]
     return cells[: _ROWS - len(markers[:4])] + markers[:4]
@@ -119,17 +122,18 @@ def _time(column: Column, row: int) -> str:
     return moment.strftime(_TIME_FORMATS[column.form or "clock"])
 
 
-def _category(scorer: Scorer, column: Column, number: int) -> str:
-    """The text of an id, if its key holds it. The keys of text over 8 bytes are hashes."""
-    if number == 0:
+def _category(column: Column, number: int, keys: np.ndarray | None) -> str:
+    if number == MISSING_ID:
         return ""
-    if number >= FIRST_ID and not scorer.encoder.hash_size:
-        key = int(scorer.encoder.keys(column.name)[number - FIRST_ID])
-        text = (
-            f"{key - 1:08x}"
-            if column.form == "hex"
-            else key.to_bytes(8, "little").rstrip(b"\0").decode("ascii", "replace")
-        )
-        if text.isascii() and text.isalnum():
-            return text
-    return f"value-{number}" if scorer.encoder.hash_size else _UNSEEN
+    if keys is None:
+        return f"value-{number}"
+    text = text_of_key(column, int(keys[number - FIRST_ID])) if number >= FIRST_ID else None
+    return text if text and text.isalnum() else _UNSEEN
+
+
+def text_of_key(column: Column, key: int) -> str | None:
+    """None where the key does not hold it: those of text over 8 bytes are hashes."""
+    if key and column.form == "hex":
+        return f"{key - 1:08x}"
+    text = key.to_bytes(8, "little").rstrip(b"\0").decode("ascii", "replace")
+    return text if text and text.isascii() and text.isprintable() and key_of(text) == key else None
