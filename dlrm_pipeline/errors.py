@@ -58,7 +58,10 @@ def typed(flag: str, *values: str) -> str:
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that helps to correct a mistyped name."""
     names = list(known)
-    close = difflib.get_close_matches(name, names, n=1)
+    folded = {known_name.lower(): known_name for known_name in names}
+    close = difflib.get_close_matches(name, names, n=1) or [
+        folded[match] for match in difflib.get_close_matches(name.lower(), folded, n=1)
+    ]
     return f"Did you mean {close[0]!r}?" if close else f"Choose from: {listing(names)}."
 
 

@@ -73,6 +73,12 @@ class Conversion:
     def text(self, column: Column) -> Any:
         return markers.with_nulls(self.texts[column.name], column.missing)
 
+    def _values(self, column: Column) -> tuple[Any, Any]:
+        from dlrm_pipeline.reading.values import arrow
+
+        values, by_row = arrow.values_and_rows(self.texts[column.name])
+        return markers.with_nulls(values, column.missing), by_row
+
     def _reject(self, column: Column, bad: np.ndarray, description: str, remedy: str) -> None:
         mark_bad_rows(self.cells, bad, RowProblem(self.binding.fields[column.name], description, remedy))
 
@@ -81,26 +87,26 @@ class Conversion:
         from dlrm_pipeline.reading.values import arrow
 
         source, description = self.source, NOT_A_NUMBER
+        values, by_row = self._values(column)
         decimal, grouping = source.marks_of(self.binding.fields[column.name])
         if column.role == "vector":
-            numbers = vectors.to_numbers(self.text(column), column.width)
+            numbers = vectors.to_numbers(values, column.width)
             description = f"is not a vector of {column.width} numbers"
         elif column.form == "duration":
-            numbers, description = (
-                amounts.duration_seconds(self.text(column))[:, None],
-                "is not a duration like 1:09:55",
-            )
+            numbers, description = (amounts.duration_seconds(values)[:, None], "is not a duration like 1:09:55")
         elif column.form.startswith("amount"):
             decimal = decimal if source.options.decimal else "," if column.form == "amount-comma" else "."
-            numbers = amounts.to_numbers(self.text(column), column.unit, decimal)[:, None]
+            numbers = amounts.to_numbers(values, column.unit, decimal)[:, None]
             description = f"is not an amount in {column.unit}" if column.unit else description
         else:
-            numbers = arrow.to_numbers(self.text(column), decimal, grouping)[:, None]
+            numbers = arrow.to_numbers(values, decimal, grouping)[:, None]
         bad = np.abs(numbers) > MAX_FLOAT32
-        self._reject(column, bad.any(axis=1), description, "Correct it, or name it with --missing when preprocessing")
+        self._reject(
+            column, bad.any(axis=1)[by_row], description, "Correct it, or name it with --missing when preprocessing"
+        )
         result = np.where(bad, 0, numbers).astype(np.float32)
         result[np.isin(result, markers.numbers_of(() if column.role == "vector" else column.missing))] = np.nan
-        return result
+        return np.asarray(result[by_row])
 
     def _items(self, column: Column) -> tuple[np.ndarray, int]:
         keys, longer, written = lists.to_keys(self.texts[column.name], column, self.wanted.compose_accents)
@@ -127,7 +133,8 @@ class Conversion:
         return keys
 
     def _seconds(self, column: Column, form: str) -> np.ndarray:
-        seconds = times.to_seconds(self.text(column), form)
+        values, by_row = self._values(column)
+        seconds = times.to_seconds(values, form)[by_row]
         remedy = "Correct it, or name it with --missing when preprocessing"
         self._reject(column, np.isinf(seconds), f"is not a time of the form {form}", remedy)
         return np.where(np.isinf(seconds), np.nan, seconds)

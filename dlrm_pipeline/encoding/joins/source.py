@@ -133,8 +133,12 @@ class JoinedSource(WrappedSource):
             written[index] = JoinedValues(
                 written[index], table, Column(name, "categorical"), rows, request.compose_accents
             )
-        for index, _, name in self._from_table(request.texts):
-            texts[index], empty = _filled(texts[index], table.take(name, rows))
+        if from_table := self._from_table(request.texts):
+            distinct, places = np.unique(rows, return_inverse=True)
+        for index, _, name in from_table:
+            # As a dictionary, each value is parsed once in a block, however many rows are joined to it.
+            joined = pa.DictionaryArray.from_arrays(places, table.take(name, distinct))
+            texts[index], empty = _filled(texts[index], joined)
             needs_table |= empty
         unmatched = (rows < 0) & (keys != 0) & needs_table
         unmatched[list(own.problems)] = False

@@ -22,6 +22,13 @@ def is_list(array: Any) -> bool:
     return is_list_type(array.type)
 
 
+def values_and_rows(array: Any) -> tuple[Any, Any]:
+    """Values to parse, and an index that gives each row's from the result. A dictionary's are parsed only once."""
+    if pa.types.is_dictionary(array.type) and not array.null_count and len(array.dictionary) <= len(array):
+        return array.dictionary, buffers.values(array.indices)
+    return array, slice(None)
+
+
 def from_values(values: Any) -> Any:
     """An array from a Series, a list or Arrow chunks. Values of mixed types become the text that a CSV would hold."""
     try:

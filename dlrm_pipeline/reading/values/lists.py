@@ -66,6 +66,9 @@ def to_keys(array: Any, column: Column, compose_accents: bool) -> tuple[np.ndarr
 
     Also returns the count of longer lists, and the items as written.
     """
+    from dlrm_pipeline.reading.values import arrow
+
+    array, by_row = arrow.values_and_rows(array)
     keys, rows, written = _item_keys(array, column, compose_accents)
     counts, length = np.bincount(rows, minlength=len(array)), column.max_length
     left_out = np.maximum(counts - length, 0) if column.last else 0
@@ -73,4 +76,4 @@ def to_keys(array: Any, column: Column, compose_accents: bool) -> tuple[np.ndarr
     fits = (positions >= 0) & (positions < length)
     padded = np.zeros((length, len(array)), np.uint64)
     padded[positions[fits], rows[fits]] = keys[fits]
-    return padded, int(np.count_nonzero(counts > length)), written
+    return np.ascontiguousarray(padded[:, by_row]), int(np.count_nonzero(counts[by_row] > length)), written
