@@ -69,7 +69,11 @@ VARIANTS = [
 @pytest.mark.parametrize("options", [{"model": model} for model in MODELS] + VARIANTS, ids=str)
 def test_with_added_columns_a_model_starts_at_the_older_scores(days, fit, options):
     log, first, second = days
-    options = small_options(options.get("model", "dlrm")) | {"click_statistics": 0, "learning_rate": 0.03, "epochs": 3} | options
+    options = (
+        small_options(options.get("model", "dlrm"))
+        | {"click_statistics": 0, "learning_rate": 0.03, "epochs": 3}
+        | options
+    )
     old = fit(first, **options)
     new = fit(second, init_from=old, **STILL, top_mlp=None)
     expected, found = old.predict(log), new.predict(log)
