@@ -25,20 +25,17 @@ class Amount(nn.Module):
     """What a head of 0 stands for: the mean, among the rows that have the parent if there is one."""
     spread: Tensor
     """The standard deviation among the same rows."""
-    deviation: Tensor
-    """The standard deviation among all rows."""
     is_skewed: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        for name, value in {"center": 0.0, "spread": 1.0, "deviation": 1.0, "is_skewed": False}.items():
+        for name, value in {"center": 0.0, "spread": 1.0, "is_skewed": False}.items():
             self.register_buffer(name, torch.tensor(value))
 
-    def fit(self, values: np.ndarray, weights: np.ndarray, weights_given_parent: np.ndarray) -> None:
-        center, spread, skewness = _moments(values, weights_given_parent)
+    def fit(self, values: np.ndarray, weights: np.ndarray) -> None:
+        center, spread, skewness = _moments(values, weights)
         self.center.fill_(center)
         self.spread.fill_(spread)
-        self.deviation.fill_(_moments(values, weights)[1])
         self.is_skewed.fill_(bool(skewness > _MIN_SKEWNESS and values.min() >= 0))
 
     def forward(self, head: Tensor) -> Tensor:
@@ -71,7 +68,7 @@ class Outputs(nn.Module):
         for number, outcome in enumerate(self.outcomes):
             given = weights[number] * (values[self.parents[number]] if outcome.given else 1)
             if outcome.is_amount:
-                self.amount(number).fit(values[number], weights[number], given)
+                self.amount(number).fit(values[number], given)
             elif number:
                 positive = given @ values[number]
                 heads[number] = float(np.log((positive + 0.5) / (given.sum() - positive + 0.5)))

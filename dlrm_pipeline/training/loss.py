@@ -63,10 +63,10 @@ class Loss:
 
 def _half_deviance(amount: Amount, predicted: Tensor, values: Tensor) -> Tensor:
     """Poisson's for a skewed amount, and else the squared error. The mean minimises both, so neither adds a bias."""
-    squared = ((predicted - values) / amount.deviation).square() / 2
+    squared = ((predicted - values) / amount.spread).square() / 2
     positive, counted = predicted.clamp(min=MIN_AMOUNT), values.clamp(min=0)
     poisson = torch.xlogy(counted, counted) - counted * positive.log() + positive - counted
-    return torch.where(amount.is_skewed, poisson / amount.deviation * (amount.center / amount.deviation), squared)
+    return torch.where(amount.is_skewed, poisson / amount.spread * (amount.center / amount.spread), squared)
 
 
 def _filled_shares(outputs: Outputs, data: Data) -> dict[int, float]:

@@ -12,7 +12,8 @@ from dlrm_pipeline.metrics.outcomes import OutcomeAccumulator, Scores
 class Objective:
     """The weighted sum of each label's log loss and of half of each amount's unexplained share of variance.
 
-    As in training, an outcome counts in proportion to the rows that have it. For one label, this is its log loss.
+    As in training, an outcome counts in proportion to the rows that have it. One that is given another is judged on
+    the rows where that holds, where its empty cells do not favour low predictions. For one label, this is its log loss.
     """
 
     task_weights: Sequence[float]
@@ -34,7 +35,7 @@ class Objective:
     def loss_of_scores(self, scores: Scores) -> float:
         """As `loss`, without the ranking that a label's other metrics need."""
         total = 0.0
-        for task in (task for task in scores.tasks if not task.is_conditional):
+        for task in (task for task in scores.tasks if task.is_conditional or task.condition is None):
             found = scores.predictions(task)
             loss = _loss_of(measure(found)) if task.is_amount else found.mean_loss()
             total += self._weight(task.index) * (len(found.labels) / scores.rows) * (loss or 0.0)
@@ -45,7 +46,7 @@ class Objective:
 
     def _weighted(self, metrics: dict[str, Any]) -> list[tuple[float, dict[str, Any]]]:
         each = [metrics, *metrics.get("outcomes", {}).values()]
-        return [(self._weight(number), own) for number, own in enumerate(each)]
+        return [(self._weight(number), own.get("given", own)) for number, own in enumerate(each)]
 
 
 def _loss_of(own: dict[str, Any]) -> float | None:

@@ -20,7 +20,6 @@ class _Head(NamedTuple):
     logit_shift: float = 0.0
     center: float = 0.0
     spread: float = 1.0
-    deviation: float = 1.0
 
 
 def describe_heads(loss: Loss) -> np.ndarray:
@@ -30,7 +29,7 @@ def describe_heads(loss: Loss) -> np.ndarray:
         parent = loss.outputs.parents.get(number, NO_PARENT)
         if outcome.is_amount:
             amount = loss.outputs.amount(number)
-            scales = float(amount.center), float(amount.spread), float(amount.deviation)
+            scales = float(amount.center), float(amount.spread)
             heads.append(_Head(SKEWED_AMOUNT if amount.is_skewed else AMOUNT, parent, 0.0, *scales))
         else:
             heads.append(_Head(LABEL, parent, 0.0 if number else loss.logit_shift))
@@ -69,7 +68,7 @@ def _loss(head: Any, logit: float, observed: float) -> tuple[float, float]:
         logit += head.logit_shift
         loss = (logit + abs(logit)) / 2 - logit * observed + math.log(1 + math.exp(-abs(logit)))
         return loss, _sigmoid(logit) - observed
-    variance = head.deviation**2
+    variance = head.spread**2
     if head.kind == AMOUNT:
         return (logit - observed) ** 2 / variance / 2, (logit - observed) / variance
     predicted, observed = max(logit, MIN_AMOUNT), max(observed, 0.0)
