@@ -18,6 +18,7 @@ _MODULES = {
     "collate": "loading.collate",
     "collate_lengths": "loading.collate",
     "collate_offsets": "loading.collate",
+    "collate_outcomes": "loading.collate",
     "compare": "evaluation.compare",
     "cycle": "loading.loader",
     "embeddings": "serving.embeddings",
