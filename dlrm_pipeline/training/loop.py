@@ -146,8 +146,8 @@ class Loop:
 
         state, (metrics, scores) = self.state, self.score_split("val", abandon_if_stopped)
         epoch, train_loss = self.schedule.rows_after(state.step) / self.schedule.rows, state.loss_sum / state.loss_steps
-        loss, first_outcome = self.objective.loss(metrics), map(metrics.get, ("auc", "logloss", "rmse"))
-        state.history.append(Validation(state.step, epoch, state.seconds, train_loss, *first_outcome, loss))
+        loss, (auc, logloss, rmse) = self.objective.loss(metrics), map(metrics.get, ("auc", "logloss", "rmse"))
+        state.history.append(Validation(state.step, epoch, state.seconds, train_loss, auc, logloss, rmse, loss))
         state.loss_sum, state.loss_steps = 0.0, 0
         improved = loss is not None and self.objective.can_judge(metrics) and state.record_validation(loss)
         if improved or state.best_step is None:

@@ -110,7 +110,7 @@ class Trainer:
 
     def build(self, architecture: Architecture, data: Data, training: bool = True) -> Network:
         """A model whose tables are placed and not yet filled."""
-        placement = self._place_tables(PlacementPlanner(architecture, self.world.device, training))
+        placement = self._place_tables(architecture, training)
         count = architecture.recipe.click_statistics
         return Network(architecture, placement, self.custom, self._statistics_of(data, count) if count else None)
 
@@ -138,18 +138,17 @@ class Trainer:
             self.rows_trained += loop.schedule.rows_after(loop.state.step) - loop.schedule.rows_after(first_step)
         return loop
 
-    def _place_tables(self, planner: PlacementPlanner) -> Placement:
+    def _place_tables(self, architecture: Architecture, training: bool) -> Placement:
         world, options = self.world, self.options
+        planner = PlacementPlanner(architecture, world.device, training)
+        # An ensemble's members are in memory together, so all their large tables are split. The scores are the same.
+        split_above = options.split_rows_above
+        if not training and (split_above is None or split_above > options.shard_above):
+            split_above = options.shard_above
         free = min(world.all_gather_object(free_device_memory(world.device))) if world.device.type == "cuda" else None
         on_host = world.free_host_memory() if world.size > 1 else None
         placement = planner.plan(
-            world.rank,
-            world.size,
-            options.shard_above,
-            options.host_tables_above,
-            free,
-            options.split_rows_above,
-            on_host,
+            world.rank, world.size, options.shard_above, options.host_tables_above, free, split_above, on_host
         )
         world.run_on_all_ranks(lambda: planner.require_host_memory(placement, on_host))
         # The best snapshot and the last stay while a third is written.
