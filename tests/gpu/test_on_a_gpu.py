@@ -17,6 +17,7 @@ from dlrm_pipeline.training.gpu.choice import Tuner
 from tests.gpu.checks import check_feeds, check_held_out_rows
 from tests.released.write_folders import InterruptAfterOneEpoch
 from tests.support import SMALL, Interrupting, assert_same_weights, finished, torchrun
+from tests.training import rank_checks
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
@@ -195,11 +196,23 @@ def test_a_custom_interaction_runs_its_python_on_every_step(own_data, fit):
     assert fit(own_data, gpu=True, interaction=Annealed()).history.val_auc.max() > 0.65
 
 
+@pytest.mark.parametrize(("batch_size", "first_step", "ranks"), [(500, 4, 3), (2, 1199, 4)])
+def test_the_ranks_local_batches_make_up_each_batch(own_data, monkeypatch, batch_size, first_step, ranks):
+    rank_checks.check_local_batches(own_data, monkeypatch, torch.device("cuda"), batch_size, first_step, ranks)
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs two GPUs")
-def test_two_ranks_over_nccl_agree_with_one_gpu(own_data, fit, tmp_path):
-    options = SMALL | {"gpu": True, "precision": "float32", "optimizer": "sgd", "max_steps": 25}
-    finished(torchrun(2, data=own_data.path, out=tmp_path / "run", shard_above=10, **options))
-    assert_same_weights(dp.load(tmp_path / "run"), dp.load(fit(own_data, **options).path), 1e-4)
+@pytest.mark.parametrize("check", ["check_same_results", "check_checkpoints", "check_other_features"])
+def test_ranks_over_nccl(prepare, tmp_path, check):
+    getattr(rank_checks, check)(prepare, tmp_path, ranks=min(torch.cuda.device_count(), 3), gpu=True)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs two GPUs")
+def test_torchrun_trains_split_tables_in_the_default_precision(own_data, fit, tmp_path):
+    options = SMALL | {"gpu": True, "shard_above": 10, "split_rows_above": 30}
+    assert "cannot be used here" not in finished(torchrun(2, data=own_data.path, out=tmp_path / "run", **options))
+    together, alone = (run.metrics["test"]["logloss"] for run in (dp.load(tmp_path / "run"), fit(own_data, **options)))
+    assert together == pytest.approx(alone, abs=0.01)
 
 
 def test_a_search_gives_an_ensemble_that_scores_alike_on_the_cpu(own_data, fit):

@@ -5,12 +5,16 @@ Starting ranks is costly, so each check starts them once and has them train many
 
 import itertools
 import os
+import resource
 import socket
 import sys
+import warnings
 from contextlib import closing, suppress
 from unittest import mock
 
 import numpy as np
+import pandas as pd
+import psutil
 import pytest
 import torch
 
@@ -19,14 +23,16 @@ from dlrm_pipeline.loading import order
 from dlrm_pipeline.loading.feed import Feeds
 from dlrm_pipeline.model import tables
 from dlrm_pipeline.options.recipe import MODELS
+from dlrm_pipeline.training import held_out, loop, trainer
 from dlrm_pipeline.training.distributed import saving
 from dlrm_pipeline.training.distributed.world import World
+from dlrm_pipeline.training.gpu.choice import Tuner
 from tests.support import SMALL, Interrupting, assert_same_weights, own_log, small_options, start, wait_until
 
 # Adam turns a rounding error in a gradient near zero into a whole step, so comparisons use SGD for the dense layers.
 EXACT = {"batch_size": 100, "epochs": None, "max_steps": 11, "optimizer": "sgd", "init": "reference"}
 EXACT |= {"precision": "float32", "validations_per_epoch": 1}
-# The log of `own_log` has tables of 6 to 52 rows, and one of numeric buckets: some of each place.
+# `own_log` gives tables of 6 to 52 rows, so there are some of each place.
 PLACES = {"shard_above": 8, "split_rows_above": 23}
 
 
@@ -77,6 +83,19 @@ def train_each(data, folder, runs):
         dp.train(data, folder / name, **options)
 
 
+def _train_each_and_as_on_a_gpu(data, folder, runs):
+    """The last run takes a GPU's way, also on a CPU: trial steps that are undone, and metrics on the device."""
+    *plain, last = runs.items()
+    train_each(data, folder, dict(plain))
+    with (
+        mock.patch.object(trainer, "accelerate", lambda step, batch: Tuner(step, batch, None).fastest()),
+        mock.patch.object(Tuner, "_choose_kernels", lambda _: []),
+        mock.patch.object(loop, "held_out_rows", held_out.HeldOutRowsOnDevice),
+        warnings.catch_warnings(action="error", category=dp.PipelineWarning),
+    ):
+        train_each(data, folder, dict([last]))
+
+
 def weighted_data(prepare):
     """Batches of 100 end with one of a single row, and batches of 233 with one of two. The 2 test rows are few too."""
     return prepare(own_log(701), val=own_log(151, 1), test=own_log(40, 2).groupby("clicked").head(1), weight="w")
@@ -103,12 +122,34 @@ def check_same_results(prepare, folder, ranks, gpu):
         "adagrad": {"batch_size": 233, "no_report": False},
         "adam": {"table_optimizer": "adam", "split_rows_above": 0},
         "whole": {"split_rows_above": None, "num_workers": 1},
-        "one-row-norm": {"batch_norm": True, "dropout": 0.3},
         "two-row-norm": {"batch_norm": True, "batch_size": 233, "max_steps": 4, "learning_rate": 1e-3},
         "custom": {"interaction": Normalized},
+        "one-row-norm": {"batch_norm": True, "dropout": 0.3},
     }
     runs |= {name: SMALL | common | change for name, change in changes.items()}
+    run_on_ranks(ranks, gpu, _train_each_and_as_on_a_gpu, data.path, folder / "together", runs)
+    assert_same_as_alone(data, folder, ranks, runs)
+
+
+def check_other_features(prepare, folder, ranks, gpu):
+    """A history that shares its table, three outcomes, narrow tables, frozen vectors and --init-from."""
+    log = own_log(701)
+    log = log.assign(bought=log.clicked * (log.w > 1), spent=log.price)
+    outcomes = {"label": "clicked,bought", "target": "spent", "given": "bought=clicked", "ignore": "price"}
+    data = prepare(log, history="seen=ad_id:4", per="user_id", time="when", weight="w", **outcomes)
+    vectors = pd.DataFrame(np.random.default_rng(0).normal(size=(20, 8)) / 4).add_prefix("x")
+    vectors.rename_axis("ad_id").to_csv(folder / "ads.csv")
+    common = SMALL | EXACT | {"gpu": gpu, "shard_above": 8, "narrow": "user_id:4", "no_report": False}
+    runs = {
+        "whole": common | {"model": "mmoe"},
+        "split": common | {"split_rows_above": 20, "pretrained": f"ad_id={folder / 'ads.csv'}", "freeze": "ad_id"},
+        "next": common | {"split_rows_above": 0, "init_from": folder / "together/whole", "max_steps": 3},
+    }
     run_on_ranks(ranks, gpu, train_each, data.path, folder / "together", runs)
+    assert_same_as_alone(data, folder, ranks, runs)
+
+
+def assert_same_as_alone(data, folder, ranks, runs):
     for name, options in runs.items():
         alone = dp.train(data, folder / "alone" / name, **options | {"plain": True, "num_workers": 0})
         together = dp.load(folder / "together" / name, interaction=options.get("interaction"))
@@ -150,6 +191,25 @@ def _stop_and_resume(data, folder, options):
         dp.train(data, folder / "full", **options)
 
 
+def _train_and_score_under_a_cap(data, folder):
+    """The table takes 192 MB, and this process may take 150 MB more than it has."""
+    options = SMALL | EXACT | {"embedding_dim": 64, "max_steps": 2, "plain": True}
+    cap = psutil.Process().memory_info().data + 150 * 10**6
+    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+    with pytest.raises(MemoryError):
+        np.empty(192 * 10**6, np.uint8)
+    run = dp.train(data, folder / "capped", **options)
+    if torch.distributed.get_rank() == 0:
+        rows = dp.open_data(data).test[:].arrays
+        np.testing.assert_allclose(run.score_arrays(rows), run.folder.scores()[0], atol=1e-6)
+
+
+def check_memory_cap(prepare, folder, ranks):
+    log = own_log(300)[["user_id", "price", "clicked"]]
+    data = prepare(log, hash_size=750_000)
+    run_on_ranks(ranks, False, _train_and_score_under_a_cap, data.path, folder)
+
+
 def check_checkpoints(prepare, folder, ranks, gpu):
     """A run with split tables and dropout resumes on as many ranks, and on one fewer."""
     log = own_log(701).assign(user_id=np.arange(701) % 233)
@@ -165,4 +225,3 @@ def check_checkpoints(prepare, folder, ranks, gpu):
     assert_same_run(fewer, unbroken)
     search = dp.load(folder / "search")
     assert dp.evaluate(search)["logloss"] == pytest.approx(search.metrics["test"]["logloss"], abs=1e-5)
-    return search, log
