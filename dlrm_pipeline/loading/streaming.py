@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,7 +44,8 @@ class StreamingDataset(torch.utils.data.IterableDataset[Batch]):
     Rows are mixed in a buffer of `shuffle_buffer` rows, anew on each pass; 0 keeps their order. Each rank, and each
     worker within it, reads its own parts of the files, and may end with a short batch. `rank` and `ranks` are by
     default those of torch.distributed or torchrun; pass `ranks=1` if each rank has files of its own. Other keywords
-    describe the files, as for `preprocess`: `delimiter`, `header`, `quoting`, `decimal` and `chunk_size`.
+    describe the files, as for `preprocess`: `delimiter`, `header`, `quoting`, `decimal` and `chunk_size`. With
+    `collate_fn=collate_outcomes`, a batch's `label` holds every outcome.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class StreamingDataset(torch.utils.data.IterableDataset[Batch]):
         *,
         rank: int | None = None,
         ranks: int | None = None,
+        collate_fn: Callable[[Any], Batch] = collate,
         **keywords: Any,
     ) -> None:
         self.rank, self.ranks = _rank_and_count(rank, ranks)
@@ -66,7 +68,7 @@ class StreamingDataset(torch.utils.data.IterableDataset[Batch]):
         self.row_encoder = RowEncoder(encoder, labelled=True)
         # Pieces only describe the files. A file opened here would share its position with every forked worker.
         self.pieces = self.row_encoder.open(files, ReadOptions.parse(keywords))
-        self.passes = 0
+        self.collate_fn, self.passes = collate_fn, 0
 
     def __iter__(self) -> Iterator[Batch]:
         worker = torch.utils.data.get_worker_info()
@@ -79,7 +81,7 @@ class StreamingDataset(torch.utils.data.IterableDataset[Batch]):
             pieces = [pieces[index] for index in random.permutation(len(pieces))]
         blocks = self._encoded(pieces)
         for arrays in self._batched(self._shuffled(blocks, random) if self.shuffle_buffer else blocks):
-            yield collate(GatheredRows(arrays))
+            yield self.collate_fn(GatheredRows(arrays))
 
     def _own_pieces(self) -> list[_OwnPiece]:
         """Pieces go to the ranks in turn. Those of a last, incomplete round are shared, so that no rank goes empty."""
