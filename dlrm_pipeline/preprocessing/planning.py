@@ -112,20 +112,8 @@ def plan_job(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> Jo
 
         settle_tables(groups[0][0], is_first_job=not earlier)
     rule = SplitRule.parse(options, len(groups), val is not None, test is not None)
-    if earlier and not options.changed_flags(*ADDING_OPTIONS):
-        schema, table = earlier.schema, f"The columns and ids are those of {options.extend}, extended."
-        doubts: tuple[Finding, ...] = ()
-    else:
-        sources = [source for group in groups for source in group]
-        roles = ExtendedRoles(sources, options, earlier.schema) if earlier else Roles(sources, options)
-        schema, table, doubts = roles.schema, roles.table(), roles.doubts
-    if schema.counts_clicks and options.keep_negatives < 1:
-        raise PipelineError(
-            "--keep-negatives would drop all unclicked impressions of a row at once, and counted rows are already "
-            "compact. Leave it out."
-        )
-    if schema.outcomes[0].is_amount and options.keep_negatives < 1:
-        raise PipelineError("--keep-negatives thins the rows by the first label, and there is none. Leave it out.")
+    schema, table, doubts = _choose_roles([source for group in groups for source in group], options, earlier)
+    _check_thinning(schema, options)
     val_groups, test_groups = open_groups(val, schema.columns), open_groups(test, schema.columns)
     split_time = _split_time(schema, options)
     wanted = ColumnRequest(
@@ -155,6 +143,26 @@ def plan_job(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> Jo
     _check_splits_differ(job)
     _warn_about_inputs(job)
     return job
+
+
+def _choose_roles(
+    sources: list[Source], options: PreprocessOptions, earlier: Encoder | None
+) -> tuple[Schema, str, tuple[Finding, ...]]:
+    """The schema, the table that explains it, and the doubts about it."""
+    if earlier and not options.changed_flags(*ADDING_OPTIONS):
+        return earlier.schema, f"The columns and ids are those of {options.extend}, extended.", ()
+    roles = ExtendedRoles(sources, options, earlier.schema) if earlier else Roles(sources, options)
+    return roles.schema, roles.table(), roles.doubts
+
+
+def _check_thinning(schema: Schema, options: PreprocessOptions) -> None:
+    if schema.counts_clicks and options.keep_negatives < 1:
+        raise PipelineError(
+            "--keep-negatives would drop all unclicked impressions of a row at once, and counted rows are already "
+            "compact. Leave it out."
+        )
+    if schema.outcomes[0].is_amount and options.keep_negatives < 1:
+        raise PipelineError("--keep-negatives thins the rows by the first label, and there is none. Leave it out.")
 
 
 def _check_splits_differ(job: Job) -> None:

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from dlrm_pipeline.base.console import format_table
 from dlrm_pipeline.errors import PipelineError, listing, suggestion, typed
@@ -183,9 +182,8 @@ class Roles:
         return bool(known and known.column.role == flag.role and flag.role not in LIST_ROLES and not flag.form)
 
     def _needs_values(self, flag: Flag) -> bool:
-        return flag.role in ("dense", "target", "vector", "list", "history", "time") and not (
-            self._is_known(flag) or self._is_built(flag)
-        )
+        has_forms = flag.role in ("dense", "target", "vector", "list", "history", "time")
+        return has_forms and not self._is_known(flag) and not self._is_built(flag)
 
     def _flagged(self, flag: Flag, reason: str) -> Guess:
         if self._is_known(flag):
@@ -226,10 +224,7 @@ class Roles:
                 joined = (self.chosen[name].column for name in self.first.joined_by(column.item))
                 attributes = tuple(one.name for one in joined if one.role in ATTRIBUTE_ROLES)
                 time = dates[0] if column.per and len(dates) == 1 else ""
-                self._change(column.name, attributes=attributes, time=time)
-
-    def _change(self, name: str, **settings: Any) -> None:
-        self._assign(self.chosen[name]._replace(column=dataclasses.replace(self.chosen[name].column, **settings)))
+                self._assign(self.chosen[column.name].with_settings(attributes=attributes, time=time))
 
     def _choose_outcomes(self) -> None:
         free = [name for name in self.first.columns if name not in self.chosen or self.chosen[name].reason == _TYPED]
@@ -241,24 +236,15 @@ class Roles:
         elif not self._having("label"):
             for guess in label.unused_labels(free, self.sample):
                 self._assign(guess)
-        labels, targets = self._in_order("label"), self._in_order("target")
-        if self.options.impressions and not labels:
-            raise PipelineError("--impressions goes with a label that counts clicks. To weigh a target, use --weight.")
-        positives = outcomes.positives_by_label(self.options, labels, self.sample)
-        for name in labels:
-            guess, has_weight = self.chosen[name], bool(self._having("weight"))
-            self._assign(label.with_meaning(guess, self.sample, self.options, positives.get(name), has_weight))
-            if name in positives and name != labels[0] and label.names_only_clicks(self.chosen[name], self.sample):
-                self._change(name, empty_means_no=True)
-        for order, name in (*enumerate(labels), *enumerate(targets)):
-            self._change(name, order=order)
-        for name, condition in outcomes.conditions(self.options, labels + targets).items():
-            self._change(name, given=condition)
+        labels, targets, has_weight = self._in_order("label"), self._in_order("target"), bool(self._having("weight"))
+        for guess in outcomes.complete(labels, targets, self.sample, self.options, has_weight):
+            self._assign(guess)
 
-    def _in_order(self, role: str) -> list[str]:
+    def _in_order(self, role: str) -> list[Guess]:
         """The outcomes of one role, in the order of their flag, or else of the schema file."""
         flagged = list(dict.fromkeys(flag.name for flag in self.flags if flag.role == role))
-        return flagged or [column.name for column in sorted(self._having(role), key=lambda column: column.order)]
+        stated = [column.name for column in sorted(self._having(role), key=lambda column: column.order)]
+        return [self.chosen[name] for name in flagged or stated]
 
     def _is_row_id(self, name: str) -> bool:
         cells = self.sample.head[name]
@@ -289,7 +275,7 @@ class Roles:
             beside = [date for date in dates if len(dates) == 1 or abs(position(date.name) - position(clock.name)) == 1]
             if beside and clock in free:
                 date = min(beside, key=lambda column: position(column.name))
-                self._assign(self.chosen[date.name]._replace(column=dataclasses.replace(date, clock=clock.name)))
+                self._assign(self.chosen[date.name].with_settings(clock=clock.name))
                 paired = Column(clock.name, "clock", missing=clock.missing)
                 self._assign(self.chosen[clock.name]._replace(column=paired, reason=f"the time of day of {date.name}"))
 

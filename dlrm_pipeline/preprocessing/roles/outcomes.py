@@ -5,13 +5,33 @@ from collections.abc import Sequence
 
 from dlrm_pipeline.errors import PipelineError, listing, typed, warn
 from dlrm_pipeline.options.data import PreprocessOptions
+from dlrm_pipeline.preprocessing.roles.label import names_only_clicks, with_meaning
 from dlrm_pipeline.preprocessing.roles.sample import Sample
-from dlrm_pipeline.reading.binding import find_column
+from dlrm_pipeline.preprocessing.roles.values import Guess
+from dlrm_pipeline.reading.binding import find_column, spelled_as
 
 _NAMED_POSITIVE = re.compile(r"\s*(?P<name>[^<>=]+?)\s*(?:=(?P<values>.*)|(?P<threshold>[<>].*))", re.DOTALL)
 
 
-def positives_by_label(options: PreprocessOptions, labels: Sequence[str], sample: Sample) -> dict[str, str]:
+def complete(
+    labels: list[Guess], targets: list[Guess], sample: Sample, options: PreprocessOptions, has_weight: bool
+) -> list[Guess]:
+    """Each outcome with its place, its condition and, for a label, what means a click."""
+    if options.impressions and not labels:
+        raise PipelineError("--impressions goes with a label that counts clicks. To weigh a target, use --weight.")
+    positives = _positives_by_label(options, [guess.column.name for guess in labels], sample)
+    outcomes = []
+    for order, guess in enumerate(labels):
+        positive = positives.get(guess.column.name)
+        guess = with_meaning(guess, sample, options, positive, has_weight).with_settings(order=order)
+        only_clicks = order and positive is not None and names_only_clicks(guess, sample)
+        outcomes.append(guess.with_settings(empty_means_no=True) if only_clicks else guess)
+    outcomes += [guess.with_settings(order=order) for order, guess in enumerate(targets)]
+    conditions = _conditions(options, [guess.column.name for guess in outcomes])
+    return [guess.with_settings(given=conditions.get(guess.column.name, guess.column.given)) for guess in outcomes]
+
+
+def _positives_by_label(options: PreprocessOptions, labels: Sequence[str], sample: Sample) -> dict[str, str]:
     """An entry of --positive is for the first label, unless it begins with a label's name: `paid=Y` or `stars>=4`."""
     if options.positive and not labels:
         raise PipelineError("--positive says what means a click, and there is no label. Name one with --label.")
@@ -29,7 +49,7 @@ def positives_by_label(options: PreprocessOptions, labels: Sequence[str], sample
     return positives
 
 
-def conditions(options: PreprocessOptions, outcomes: Sequence[str]) -> dict[str, str]:
+def _conditions(options: PreprocessOptions, outcomes: Sequence[str]) -> dict[str, str]:
     """For each outcome that --given names, the label that it follows."""
     found: dict[str, str] = {}
     for entry in ",".join(options.given).split(",") if options.given else ():
@@ -42,7 +62,7 @@ def conditions(options: PreprocessOptions, outcomes: Sequence[str]) -> dict[str,
                     f"{typed('--given', entry)} names {name}, and the outcomes are {listing(outcomes)}. Add it to "
                     "--label, or for an amount to --target."
                 )
-        follower, condition = (outcomes[find_column(name, outcomes) or 0] for name in names)
+        follower, condition = (spelled_as(name, outcomes) for name in names)
         if found.setdefault(follower, condition) != condition:
             raise PipelineError(
                 f"--given makes {follower} follow both {found[follower]} and {condition}. Keep the nearer of the two."

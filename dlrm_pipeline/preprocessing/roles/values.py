@@ -1,5 +1,6 @@
 """The sampled values of one column, and a guess at its role."""
 
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
@@ -22,6 +23,9 @@ class Guess(NamedTuple):
     reason: str
     doubt: str = ""
     """A warning that names the column and the flag for the other reading."""
+
+    def with_settings(self, **settings: Any) -> "Guess":
+        return self._replace(column=dataclasses.replace(self.column, **settings))
 
 
 class Values:
