@@ -12,7 +12,7 @@ from dlrm_pipeline.schema import MISSING_ID, History
 
 # The parameters here are single numbers that must travel further than a layer's weights, at the same learning rate.
 # Each is stored as a change from its usual value, which weight decay pulls it back to, and is multiplied by this.
-_GAIN = 5.0
+GAIN = _GAIN = 5.0
 _NEVER = -1e4
 
 
@@ -47,14 +47,14 @@ class HistoryAttention(nn.Module):
         weights = self.weights(matches, sparse[:, self.slots] != MISSING_ID)
         interest = torch.bmm(weights.unsqueeze(1).to(items.dtype), items)
         match = (weights * matches).sum(1, keepdim=True)
-        return torch.cat([interest, interest * candidate], 1), match * (1 + _GAIN * self.match_weights)
+        return torch.cat([interest, interest * candidate], 1), match * (1 + GAIN * self.match_weights)
 
     def weights(self, matches: Tensor, present: Tensor) -> Tensor:
         """[B, L]. Padding gets 0, and the newest item has the age 0 however long the history is."""
         ages = (present.sum(1, keepdim=True) - 1 - self.positions).clamp(min=0)
-        by_age = (self.usual_recency + _GAIN * self.recency).expand(present.shape[0], -1).gather(1, ages)
-        scores = torch.where(present, matches * (1 + _GAIN * self.sharpness) + by_age, _NEVER)
-        return nn.functional.pad(scores - _GAIN * self.no_item, (0, 1)).softmax(1)[:, :-1]
+        by_age = (self.usual_recency + GAIN * self.recency).expand(present.shape[0], -1).gather(1, ages)
+        scores = torch.where(present, matches * (1 + GAIN * self.sharpness) + by_age, _NEVER)
+        return nn.functional.pad(scores - GAIN * self.no_item, (0, 1)).softmax(1)[:, :-1]
 
 
 class Histories(nn.Module):
