@@ -14,8 +14,8 @@ MIN_TRIALS, MAX_TRIALS = 3, 10
 # With fewer rows or clicks, the differences between recipes are lost in the noise. With more rows, each trial is
 # expensive and the first guess is rarely far off.
 _MIN_ROWS, _MIN_OF_EACH_CLASS, _MAX_ROWS = 1_000, 50, 5_000_000
-# What an id of a history and the attention over one position cost, as shares of an ordinary slot.
-_POOLED_ID_COST, _ITEM_COST = 0.25, 0.75
+# In a model with a history, what an id and a pooled vector cost, as shares of another model's slot.
+_POOLED_ID_COST, _POOLED_VECTOR_COST = 0.25, 0.75
 _SAMPLE_ROWS = 4096
 
 
@@ -33,7 +33,8 @@ def estimated_seconds(architecture: Architecture, data: Data) -> float:
     The fused step takes about half as long. All back ends get the same trials, so that they give the same model.
     """
     recipe, count, width = architecture.recipe, architecture.vectors, architecture.recipe.embedding_dim
-    slots = sum(len(table.slots) for table in architecture.tables) - _history_savings(data)
+    all_slots = sum(len(table.slots) for table in architecture.tables)
+    slots = _pooled_cost(architecture, data) if data.schema.histories else all_slots
     pairs = count * (count - 1) // 2 if "dot" in recipe.interaction else 0
     weights = sum(left * right for left, right in pairwise([count * width + pairs, *recipe.top_mlp]))
     if recipe.model != "dlrm" or recipe.interaction == "cross":
@@ -45,12 +46,8 @@ def estimated_seconds(architecture: Architecture, data: Data) -> float:
     return 0.5 + 2.5e-3 * steps + 1e-9 * nanoseconds * (rows + validated / 3)
 
 
-def _history_savings(data: Data) -> float:
-    """In slots a row. A history's padding is skipped, and its ids are pooled as they are read."""
-    features = [feature for feature in data.schema.features if feature.history]
-    if not features:
-        return 0
+def _pooled_cost(architecture: Architecture, data: Data) -> float:
+    """In slots a row. With a history, padding is skipped and ids are pooled as they are read."""
     sparse = data.splits["train"].sample(_SAMPLE_ROWS, in_runs=True)["sparse"]
-    ids = sum(np.count_nonzero(sparse[:, feature.slots]) for feature in features) / len(sparse)
-    items = sum(history.items.length for history in data.schema.histories)
-    return sum(feature.length for feature in features) - _POOLED_ID_COST * ids - _ITEM_COST * items
+    vectors = architecture.vectors + sum(history.items.length for history in data.schema.histories)
+    return _POOLED_ID_COST * int(np.count_nonzero(sparse)) / len(sparse) + _POOLED_VECTOR_COST * vectors

@@ -35,11 +35,13 @@ def _times(value: Any, factor: float) -> Any:
     return value and two_digits(value * factor)
 
 
-def _moves(settings: SearchSettings) -> list[tuple[Move, ...]]:
+def _moves(settings: SearchSettings, has_history: bool) -> list[tuple[Move, ...]]:
     """The changes that tend to matter most come first. Each has its opposite beside it, if it has one."""
-    return [
+    costly: list[tuple[Move, ...]] = [
         (_scaled(epochs=2, table_l2=2), _scaled(epochs=0.67)),
         (lambda recipe: {"click_statistics": 0 if recipe.click_statistics else settings.statistics},),
+    ]
+    others: list[tuple[Move, ...]] = [
         (_scaled(table_learning_rate=2), _scaled(table_learning_rate=0.5)),
         (_scaled(weight_decay=0.2), _scaled(weight_decay=5)),
         (_scaled(table_l2=0.4), _scaled(table_l2=2.5)),
@@ -50,18 +52,20 @@ def _moves(settings: SearchSettings) -> list[tuple[Move, ...]]:
         (_scaled(top_mlp=4),),
         (lambda recipe: {"interaction": "cross" if recipe.interaction != "cross" else "dot+concat"},),
     ]
+    # A model with a history gains more from further members of the ensemble than from longer or larger trials.
+    return others + costly if has_history else costly + others
 
 
 class Proposer:
     """Proposals depend only on the settings and on earlier results, so a search that resumes makes the same ones."""
 
-    def __init__(self, first: Recipe, settings: SearchSettings, rows: int) -> None:
-        self.first, self.settings, self.rows = first, settings, rows
+    def __init__(self, first: Recipe, settings: SearchSettings, rows: int, has_history: bool = False) -> None:
+        self.first, self.settings, self.rows, self.has_history = first, settings, rows, has_history
 
     def proposals(self, trials: list[Trial]) -> Generator[Recipe, None, None]:
         """The caller adds each result to `trials` before it asks for the next recipe. It may also skip one."""
         opposites: list[Move] = []
-        for move, *opposite in _moves(self.settings):
+        for move, *opposite in _moves(self.settings, self.has_history):
             if not (yield from self._follow(move, trials)):
                 opposites += opposite
         for move in opposites:
