@@ -6,6 +6,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -187,11 +188,11 @@ def _warn_about_inputs(job: Job) -> None:
         )
     for reader in job.readers:
         reader.report_layout()
-        if unused := reader.binding.unused:
+        for name, unused in groupby(reader.binding.unused, reader.source.table_of):
             hint = " To add a column, name it with --categorical, --dense or another role." if job.earlier else ""
             warn(
-                f"{reader.source.name} also has {listing(unused)}, which the schema lacks and the model leaves out."
-                + hint
+                f"{name or reader.source.name} also has {listing(unused)}, which the schema lacks and the model leaves "
+                f"out.{hint}"
             )
 
 

@@ -179,6 +179,12 @@ def test_tomorrows_table_replaces_todays(joined, prepare):
     assert_same_arrays(prepare(events, extend=joined), joined)
 
 
+def test_a_column_that_a_new_table_gains_does_not_replace_another_tables(joined):
+    events, tables = shop()
+    users = tables["user"].assign(brand="the brand 0", Price=1.0)
+    assert_same(encoded(joined.encoder, events, join={"user": users}), encoded(joined.encoder, events))
+
+
 def test_a_run_and_its_export_need_no_other_file(prepare, fit, tmp_path):
     events, tables = shop()
     tables["item_id"].to_csv(items := tmp_path / "items.csv", index=False)

@@ -29,10 +29,12 @@ def open_tables(
     for spec in options.join:
         parts, own_key = _open_parts(spec, options)
         key = spelled_as(spec.key, names)
-        taken = [name for table in tables if table not in earlier for name in table.columns]
-        table = SideTable(parts, key, own_key, _joined_names(parts[0], key, own_key, taken, names), unread)
+        new = [table for table in tables if table not in earlier]
+        table = SideTable(parts, key, own_key, _joined_names(parts[0], key, own_key, new, names), unread)
         if old := _replaced_by(table, replaceable):
             replaceable.remove(old)
+            # A column that the new table has gained must not take the place of another table's.
+            table.columns = _joined_names(parts[0], key, own_key, [one for one in tables if one is not old], names)
             tables[tables.index(old)], table.added = table, old.added
         else:
             _check_names_are_free(table, tables)
@@ -102,12 +104,12 @@ def _absent_key(spec: JoinSpec, source: Source) -> PipelineError:
     return PipelineError(f"{source.name} has no header. Name its columns, the key first: {flag}.")
 
 
-def _joined_names(source: Source, key: str, own_key: str, taken: list[str], known: list[str]) -> dict[str, str]:
-    """A name that an earlier table has taken gets the key in front, as in `item_id.country`."""
-    columns = {}
+def _joined_names(source: Source, key: str, own_key: str, others: list[SideTable], known: list[str]) -> dict[str, str]:
+    """A name that another table has taken gets the key in front, as in `item_id.country`."""
+    columns, taken = {}, {name.lower() for table in others for name in table.columns}
     for own in source.columns:
         if own != own_key and not own.startswith(_INDEX_NAMES):
-            name = f"{key}.{own}" if own in taken or own == key or f"{key}.{own}" in known else own
+            name = f"{key}.{own}" if own.lower() in taken or own == key or f"{key}.{own}" in known else own
             columns[spelled_as(name, known)] = own
     if not columns:
         raise PipelineError(f"{source.name} has no column beside its key {own_key}. Check its delimiter.")

@@ -40,7 +40,7 @@ def settle_tables(source: Source, is_first_job: bool) -> None:
         keys = [cell for cell in inner.sample()[source.key_field] if cell]
         if keys and (source.rows_of(keys) < 0).all():
             warn(
-                f"None of the first {len(keys):,} values of {table.key} is in {table.name}. {inner.name} has such as "
+                f"None of the first {len(keys):,} values of {table.key} is in {table.name}. The rows have such as "
                 f"{keys[0][:60]!r}, and the table such as {table.key_of(0)!r}. Write them alike."
             )
         source = inner
