@@ -10,9 +10,10 @@ import numpy as np
 from dlrm_pipeline.base import files
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.metrics.held_out import score_outcomes
+from dlrm_pipeline.metrics.importance import column_importance
 from dlrm_pipeline.metrics.inspection import inspect_held_out
 from dlrm_pipeline.metrics.outcomes import OutcomeAccumulator, Scores
-from dlrm_pipeline.metrics.report import render
+from dlrm_pipeline.metrics.report import Report, render
 from dlrm_pipeline.metrics.results import Results
 from dlrm_pipeline.serving.run import Run
 from dlrm_pipeline.storage import run_records, writing
@@ -61,7 +62,11 @@ def _write_results(run: Run, name: str, with_report: bool) -> list[str]:
     files.write_json(run.path / METRICS_FILE, metrics)
     if split:
         np.save(run.path / SCORES_FILE, results.scores.table)
+    written = [METRICS_FILE, SCORES_FILE] if split else [METRICS_FILE]
     if with_report:
-        page = render(name, record.recipe, record.data, results, {}, inspect_held_out(data, results, {}))
-        (run.path / REPORT_FILE).write_text(page, encoding="utf-8", errors="replace")
-    return [file for file in (METRICS_FILE, SCORES_FILE, REPORT_FILE) if (run.path / file).exists()]
+        importance = column_importance(run.score_outcomes, data, "val") if data.rows["val"] else {}
+        page = render(
+            name, record.recipe, record.data, results, importance, inspect_held_out(data, results, importance)
+        )
+        written += Report(page, importance).save(run.path)
+    return written
