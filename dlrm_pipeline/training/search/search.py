@@ -68,7 +68,8 @@ class Search:
         self._add(self._cross_validate("folds-1", self.first) if self.folds else first)
         spent = self._cost(self.first)
         allowed = budget.allowed_seconds(spent)
-        for recipe in Proposer(self.first, self.settings, self.data.rows["train"]).proposals(self.trials):
+        proposer = Proposer(self.first, self.settings, self.data.rows["train"], bool(self.data.schema.histories))
+        for recipe in proposer.proposals(self.trials):
             if len(self.trials) >= (self.settings.trials or budget.MAX_TRIALS):
                 return
             is_optional = self.settings.trials is None and len(self.trials) >= budget.MIN_TRIALS
