@@ -58,7 +58,8 @@ def finish_ensemble(
     """The run's options, history and speed become those of its first member."""
     data, world, recipe = trainer.data, trainer.world, members[0].recipe
     networks = [trainer.build(Architecture.of(one.recipe, data.encoder, one.factored), data, False) for one in members]
-    world.run_on_all_ranks(lambda: [load_weights(*pair) for pair in zip(members, networks, strict=True)])
+    for member, network in zip(members, networks, strict=True):
+        world.run_on_all_ranks(partial(load_weights, member, network))
     scorer = ModelScorer(combine(networks).eval(), [make_lookup(network, world) for network in networks])
     scored = {split: held_out_rows(data, world).score(scorer, split) for split in ("val", "test")}
     state = checkpoints.read_state(Snapshot.last_checkpoint(members[0].folder))
