@@ -21,7 +21,7 @@ from dlrm_pipeline.reading.paths import is_remote
 from dlrm_pipeline.reading.vector_files import read_vectors
 from dlrm_pipeline.schema import FIRST_ID, Schema
 
-_WIDEST_ADOPTED = 64
+_USUAL_WIDTHS = range(16, 65)
 _NUMBERS_AT_ONCE = 1 << 21
 _LOW_COVERAGE = 0.5
 
@@ -70,9 +70,9 @@ class PretrainedVectors:
         return self._read if recipe.pretrained else {}
 
     def suited_width(self, recipe: Recipe) -> int:
-        """The recipe's width, or a larger one if that saves projecting the vectors and costs little."""
-        widths = [known.width for known in self.of(recipe).values() if known.width <= _WIDEST_ADOPTED]
-        return max([recipe.embedding_dim, *widths])
+        """The vectors' own width if a model might have that anyway, or else the recipe's."""
+        widths = (known.width for known in self.of(recipe).values() if known.width in _USUAL_WIDTHS)
+        return max(widths, default=recipe.embedding_dim)
 
     @torch.no_grad()
     def fill(self, model: Network) -> None:
