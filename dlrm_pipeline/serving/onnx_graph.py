@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
+from onnxscript import opset18
 from torch import Tensor, nn
 
 from dlrm_pipeline.base.arrays import Arrays, take_rows, write_at
@@ -129,6 +130,11 @@ def _name_outputs(graph: Any, names: Sequence[str]) -> None:
         values[:] = [renamed.get(name, name) for name in values]
 
 
+def _squeeze(values: Any, dim: int) -> Any:
+    """torch leaves a dimension alone unless its size is 1, as with the logits of several outcomes. ONNX would fail."""
+    return opset18.Squeeze(values, [dim]) if values.shape[dim] == 1 else opset18.Identity(values)
+
+
 def _traced(module: ExportModule, example: Tensors) -> Any:
     logger = logging.getLogger("torch.onnx")
     level = logger.level
@@ -141,6 +147,7 @@ def _traced(module: ExportModule, example: Tensors) -> Any:
                 input_names=[*example, *module.tables],
                 opset_version=_OPSET,
                 dynamo=True,
+                custom_translation_table={torch.ops.aten.squeeze.dim: _squeeze},
                 verbose=False,
                 dynamic_shapes={
                     "inputs": {name: {0: "batch"} for name in example},

@@ -135,7 +135,7 @@ class Scorer(ABC):
             blocks = [scores for _, scores in self.score_blocks(inputs, options or ReadOptions())]
             return np.concatenate([np.empty((0, len(self.output_names)), np.float32), *blocks])
         arrays = self._encode(table, context, options)
-        if not context and table.rows >= MIN_ROWS:
+        if context is None and table.rows >= MIN_ROWS:
             counts = ValueCounts(self.encoder)
             counts.add(arrays)
             self.drift.warn(counts)
