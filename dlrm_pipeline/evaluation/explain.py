@@ -16,7 +16,7 @@ from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.base.display import DisplayTable
 from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.evaluation.background import find_background
-from dlrm_pipeline.evaluation.shapley import Explainer, column_owners
+from dlrm_pipeline.evaluation.shapley import Explainer, input_columns
 from dlrm_pipeline.metrics.outcomes import outcome_index
 from dlrm_pipeline.options.base import with_options
 from dlrm_pipeline.options.understanding import ExplainOptions
@@ -25,7 +25,7 @@ from dlrm_pipeline.serving.load import load
 from dlrm_pipeline.serving.score_files import escape_formula, write_csv, write_parquet
 from dlrm_pipeline.serving.scorer import Scorer
 
-_COLUMNS_SHOWN = 10
+_BLOCK_ROWS, _COLUMNS_SHOWN = 2048, 10
 _NEAREST_ZERO, _NEAREST_ONE = float(np.finfo(np.float32).tiny), 1 - float(np.finfo(np.float32).epsneg)
 
 
@@ -43,7 +43,8 @@ def explain(
     scorer = load(run, gpu=options.gpu)
     schema, console = scorer.encoder.schema, Console(options.quiet)
     index = outcome_index(schema, options.outcome)
-    kept, numbers = _names(options.keep, column_owners(schema)[0], schema.outcomes[index].is_amount)
+    columns = list(input_columns(schema))
+    kept, numbers = _names(options.keep, columns, schema.outcomes[index].is_amount)
     if out is not None:
         out = files.as_path(out, "--out")
         _check_output(out, [*named_files(inputs), *named_files(background or [])], numbers, options)
@@ -51,7 +52,7 @@ def explain(
         raise PipelineError(f"{listing(unused)} is for a file. Name one with out=.")
     rows, origin = find_background(scorer, background, inputs, options)
     explainer = Explainer(schema, partial(_logits, scorer, index), rows, options.samples)
-    sizes = _MeanSizes(explainer.columns)
+    sizes = _MeanSizes(columns)
     tables = _tables(scorer, explainer, inputs, options, [*kept, *numbers], sizes)
     if out is None:
         import pandas
@@ -73,7 +74,7 @@ def explain(
 
 def _logits(scorer: Scorer, index: int, rows: Arrays) -> np.ndarray:
     """Taken from the predictions, which is all that an export gives. An amount stays as it is."""
-    predicted = scorer.score_outcomes(rows)[:, index].astype(np.float64)
+    predicted = (scorer.compiled_model() or scorer).score_outcomes(rows)[:, index].astype(np.float64)
     if scorer.encoder.schema.outcomes[index].is_amount:
         return predicted
     predicted = predicted.clip(_NEAREST_ZERO, _NEAREST_ONE)
@@ -144,8 +145,8 @@ def _tables(
 ) -> Iterator[Any]:
     with Console(options.quiet).progress("explain", None, "rows") as progress:
         for block, _ in scorer.score_blocks(inputs, options, keep=options.keep):
-            for start in range(0, count_rows(block.arrays), explainer.block_rows):
-                values, shares = explainer.explain(take_rows(block.arrays, slice(start, start + explainer.block_rows)))
+            for start in range(0, count_rows(block.arrays), _BLOCK_ROWS):
+                values, shares = explainer.explain(take_rows(block.arrays, slice(start, start + _BLOCK_ROWS)))
                 sizes.add(shares)
                 progress.advance(len(values))
                 numbers = np.array([values, np.full(len(values), explainer.base), *shares.T], np.float32)

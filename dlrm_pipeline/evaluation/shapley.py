@@ -10,22 +10,24 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from dlrm_pipeline.base.arrays import Arrays, count_rows, take_rows
+from dlrm_pipeline.base.arrays import Arrays, take_rows
 from dlrm_pipeline.schema import Schema
 
 _SCORINGS_PER_ROW, _MIN_WALKS, _MAX_WALKS = 256, 8, 64
-_MAX_CELLS = 1 << 21
 
 
-def column_owners(schema: Schema) -> tuple[list[str], dict[str, np.ndarray]]:
-    """The names of the user's columns, and for each input array, the column that each of its own columns came from."""
-    columns = [column for column in schema.inputs if column.role != "clock"]  # A time of day is part of its date.
-    owner = {name: index for index, one in enumerate(columns) for name in one.feature_names or [one.name]}
-    owners = {name: np.zeros(schema.arrays[name].width, np.intp) for name in schema.input_arrays}
-    for array, indices in owners.items():
-        for name, slots in (schema.arrays[array].columns or {}).items():
-            indices[slots] = owner[name]
-    return [column.name for column in columns], owners
+def input_columns(schema: Schema) -> dict[str, tuple[str, slice]]:
+    """For each of the user's columns that the model reads, its array and its adjacent slots there."""
+    places = {
+        name: (array, slots) for array, spec in schema.arrays.items() for name, slots in (spec.columns or {}).items()
+    }
+    columns = {}
+    for column in schema.inputs:
+        if column.role != "clock":  # A time of day is part of its date.
+            names = column.feature_names or (column.name,)
+            (array, first), (_, last) = places[names[0]], places[names[-1]]
+            columns[column.name] = array, slice(first.start, last.stop)
+    return columns
 
 
 class Explainer:
@@ -34,58 +36,48 @@ class Explainer:
     def __init__(
         self, schema: Schema, value: Callable[[Arrays], np.ndarray], background: Arrays, walks: int | None = None
     ) -> None:
-        self.columns, self._owners = column_owners(schema)
-        self._value, self._background = value, {name: background[name] for name in self._owners}
-        width = sum(map(len, self._owners.values()))
-        self._rows_per_call = max(_MAX_CELLS // width, 1)
-        self.block_rows = int(np.clip(self._rows_per_call // len(self.columns), 1, 512))
-        walks = walks or int(np.clip(_SCORINGS_PER_ROW // len(self.columns), _MIN_WALKS, _MAX_WALKS))
-        self.walks = walks + walks % 2
+        self._places, self._value = list(input_columns(schema).values()), value
+        self._background = {name: background[name] for name in schema.input_arrays}
         self._background_values = value(self._background)
         self.base = float(self._background_values.mean())
+        walks = walks or int(np.clip(_SCORINGS_PER_ROW // len(self._places), _MIN_WALKS, _MAX_WALKS))
+        self._pairs = -(-walks // 2)
         # Over the background itself, a column's exact values have a mean of 0. Whatever the walks give there is an
         # error, which comes from their few starting rows and is much the same for every row.
-        self._error = self._mean_credits(self._background)[1].mean(0)
+        self._error = self._mean_credits(self._background, self._background_values).mean(0)
 
     def explain(self, rows: Arrays) -> tuple[np.ndarray, np.ndarray]:
         """The values [rows] and the shares [rows, columns]."""
-        values, credits = self._mean_credits({name: rows[name] for name in self._owners})
-        return values, credits - self._error
+        values = self._value(rows)
+        return values, self._mean_credits(rows, values) - self._error
 
-    def _mean_credits(self, rows: Arrays) -> tuple[np.ndarray, np.ndarray]:
-        values, credits = self._value(rows), np.zeros((count_rows(rows), len(self.columns)))
-        for first in range(0, len(values), self.block_rows):
-            block = slice(first, first + self.block_rows)
-            for start, order in self._walks():
-                credits[block, order] += self._walk(take_rows(rows, block), values[block], start, order)
-        return values, credits / self.walks
+    def _mean_credits(self, rows: Arrays, values: np.ndarray) -> np.ndarray:
+        credits = np.zeros((len(values), len(self._places)))
+        for start, order in self._walks():
+            mixed = take_rows(self._background, np.full(len(values), start))
+            reached = np.full(len(values), self._background_values[start])
+            for column in order[:-1]:
+                if (changed := self._take_on(mixed, rows, column)).any():
+                    found = self._value(take_rows(mixed, changed))
+                    credits[changed, column] += found - reached[changed]
+                    reached[changed] = found
+            credits[:, order[-1]] += values - reached  # The last step arrives at the row itself.
+        return credits / (2 * self._pairs)
 
     def _walks(self) -> Iterator[tuple[int, np.ndarray]]:
         """Each order is followed by its reverse from the same row, which is exact for what pairs of columns do.
 
         The starting rows are spread evenly over the background's values.
         """
-        random, pairs = np.random.default_rng(0), self.walks // 2
-        ranked = np.argsort(self._background_values, kind="stable")
-        for pair in range(pairs):
-            start, order = int(ranked[int((pair + 0.5) * len(ranked) / pairs)]), random.permutation(len(self.columns))
+        random, ranked = np.random.default_rng(0), np.argsort(self._background_values, kind="stable")
+        for pair in range(self._pairs):
+            start, order = ranked[int((pair + 0.5) * len(ranked) / self._pairs)], random.permutation(len(self._places))
             yield from ((start, order), (start, order[::-1]))
 
-    def _walk(self, rows: Arrays, values: np.ndarray, start: int, order: np.ndarray) -> np.ndarray:
-        """The change at each step [rows, steps]. A step that changes no input is not scored."""
-        origin, steps = take_rows(self._background, start), np.argsort(order)
-        step_of = {name: steps[owners] for name, owners in self._owners.items()}
-        changes = np.zeros((len(values), len(order)), bool)
-        for name, array in rows.items():
-            row, slot = np.nonzero((array != origin[name]) & ~(np.isnan(array) & np.isnan(origin[name])))
-            changes[row, step_of[name][slot]] = True
-        done = changes.cumsum(1)
-        # The value after each count of changes. The last change arrives at the row itself.
-        reached = np.repeat(values[:, None], len(order) + 1, 1)
-        reached[:, 0] = self._background_values[start]
-        row, step = np.nonzero(changes & (done < done[:, -1:]))
-        for first in range(0, len(row), self._rows_per_call):
-            which, until = (part[first : first + self._rows_per_call] for part in (row, step))
-            mixed = {name: np.where(step_of[name] <= until[:, None], rows[name][which], origin[name]) for name in rows}
-            reached[which, done[which, until]] = self._value(mixed)
-        return np.diff(np.take_along_axis(reached, done, 1), axis=1, prepend=reached[:, :1])
+    def _take_on(self, mixed: Arrays, rows: Arrays, column: int) -> np.ndarray:
+        """Copy a column of `rows` into `mixed`. Returns whether that changed each row."""
+        array, slots = self._places[column]
+        old, new = mixed[array][:, slots], rows[array][:, slots]
+        changed = ((old != new) & ~(np.isnan(old) & np.isnan(new))).any(1)
+        old[:] = new
+        return np.asarray(changed)

@@ -36,7 +36,7 @@ def inspect_held_out(data: Data, results: Results, importance: Importance) -> In
     categories = {column.name for column in data.schema.inputs} & expected.keys()
     ids = {one.name: rows["sparse"][:, one.slots] for one in data.schema.features if one.name in categories}
     unseen = {
-        name: (np.count_nonzero(values == RARE_ID) / filled, expected[name])
+        name: (float(np.count_nonzero(values == RARE_ID) / filled), expected[name])
         for name, values in ids.items()
         if (filled := np.count_nonzero(values != MISSING_ID)) >= _MIN_VALUES
     }

@@ -50,8 +50,10 @@ def worst_segments(encoder: Encoder, rows: Arrays, scores: Scores, ranked: list[
     columns, found = list(_columns(encoder, rows, ranked)), {}
     for task in scores.tasks:
         predictions, counted = scores.predictions(task), scores.counted(task)
-        own = [column._replace(codes=column.codes[counted]) for column in columns] if predictions.weights.any() else []
-        weakness = [_weakness(predictions, column.codes) for column in own]
+        if "undefined" in (overall := measure(predictions)):
+            continue
+        own = [column._replace(codes=column.codes[counted]) for column in columns]
+        weakness = [_weakness(predictions, column.codes, overall) for column in own]
         bias = [_bias(predictions, column.codes) for column in own]
         # About one search in 100 finds so large a deviation by chance, among this many segments.
         limit = np.sqrt(2 * np.log(50 * max(sum(np.count_nonzero(~np.isnan(part)) for part in bias), 1)))
@@ -92,20 +94,22 @@ def _large_enough(codes: np.ndarray) -> np.ndarray:
     return (sizes >= max(_MIN_ROWS, _MIN_SHARE * len(codes))) & (sizes <= 0.9 * len(codes))
 
 
-def _weakness(predictions: Predictions, codes: np.ndarray) -> np.ndarray:
-    """For each segment, how bad it is at the least. NaN where it is too small to tell."""
+def _weakness(predictions: Predictions, codes: np.ndarray, overall: dict[str, Any]) -> np.ndarray:
+    """For each segment, how bad it is at the least. NaN where it is too small to tell, or no worse than all rows."""
     weights = predictions.weights.astype(np.float64)
     with np.errstate(divide="ignore", invalid="ignore"):
         if predictions.is_amount:
             losses, total = predictions.losses(), np.bincount(codes, weights)
             mean = np.bincount(codes, weights * losses) / total
             weakness = mean - 2 * np.sqrt(np.bincount(codes, (weights * (losses - mean[codes])) ** 2)) / total
+            is_worse = mean > overall["rmse"] ** 2
         else:
             clicks, others = np.bincount(codes, predictions.labels), np.bincount(codes, 1 - predictions.labels)
+            aucs = group_aucs(predictions, codes)[0]
+            is_worse = (aucs < overall["auc"]) & (np.minimum(clicks, others) >= _MIN_OF_EACH_CLASS)
             # The standard error of the AUC of random scores.
-            weakness = -group_aucs(predictions, codes)[0] - 2 * np.sqrt((1 / clicks + 1 / others) / 12)
-            weakness[np.minimum(clicks, others) < _MIN_OF_EACH_CLASS] = np.nan
-    return np.where(_large_enough(codes), weakness, np.nan)
+            weakness = -aucs - 2 * np.sqrt((1 / clicks + 1 / others) / 12)
+    return np.where(_large_enough(codes) & is_worse, weakness, np.nan)
 
 
 def _bias(predictions: Predictions, codes: np.ndarray) -> np.ndarray:

@@ -9,17 +9,21 @@ from dlrm_pipeline.errors import listing, typed
 from dlrm_pipeline.metrics.held_out import validation_loss
 from dlrm_pipeline.metrics.inspection import Inspection
 from dlrm_pipeline.metrics.intervals import NORMAL_QUANTILE, format_estimate
-from dlrm_pipeline.metrics.metrics import EPSILON, Predictions
+from dlrm_pipeline.metrics.metrics import EPSILON, Predictions, entropy
 from dlrm_pipeline.metrics.outcomes import Task
 from dlrm_pipeline.metrics.results import Results
 
-# Each limit must be passed by more than the 95% interval, where there is one.
+# A run has several checks of calibration, so each limit must be passed by the 99% interval: this many 95% ones.
+_SURE = 1.314
 _MAX_RATE_ERROR, _MAX_BIAS_IN_RMSE, _MAX_SLOPE_ERROR = 0.05, 0.1, 0.15
 _MIN_OF_EACH_CLASS, _MAX_ROWS_FOR_SLOPE = 30, 200_000
 # Of the gain over a constant, the share that the second half of training may bring.
 _MAX_LATE_GAIN = 0.15
 _MIN_CHANGE_OF_LOSS = 0.01
+# A loss that falls at each of so many validations does not do so by chance, and a smaller change counts.
+_STEADY_VALIDATIONS, _MIN_STEADY_CHANGE = 5, 0.001
 _MORE_UNSEEN, _NEARLY_ALL_UNSEEN = 0.2, 0.8
+_CALIBRATE = "Refit the predictions on recent labelled rows: dlrm-pipeline calibrate RUN recent.csv --out NEW_RUN"
 
 
 @dataclass(frozen=True)
@@ -77,10 +81,9 @@ def _constant(results: Results, task: Task) -> Iterator[Problem]:
         f"{results.split} rows, give or take {margin:.1%}."
     )
     if not task.is_amount and metrics["auc"] - results.margins[task].get("auc", 0) > 0.5:
-        remedy = (
-            "It does order the rows better than chance, so see to any other problem here, and hold out more rows to "
-            "tell a small gain from none."
-        )
+        if gain > 0:
+            return  # The AUC is the more sensitive test of a small gain.
+        remedy = f"It does order the rows better than chance, so its probabilities are at fault. {_CALIBRATE}"
     else:
         remedy = (
             "Check that the outcome is the right column, and that the columns which should predict it have the right "
@@ -95,20 +98,19 @@ def _miscalibrated(results: Results, task: Task) -> Iterator[Problem]:
     if len(predictions.labels) - clicks < _MIN_OF_EACH_CLASS or gain_over_constant(results, task) is None:
         return
     if evidence := _wrong_mean(results, task) or _wrong_spread(predictions):
-        remedy = "Refit on recent labelled rows: dlrm-pipeline calibrate RUN recent.csv --out NEW_RUN."
-        yield Problem(_titled("Miscalibrated", results, task), evidence, remedy)
+        yield Problem(_titled("Miscalibrated", results, task), evidence, _CALIBRATE)
 
 
 def _wrong_mean(results: Results, task: Task) -> str | None:
     metrics, margins = results.held_out_metrics(task), results.margins[task]
     if task.is_amount:
         bias, margin = metrics["bias"], margins.get("bias", 0)
-        if abs(bias) - margin > _MAX_BIAS_IN_RMSE * metrics["rmse"]:
+        if abs(bias) - _SURE * margin > _MAX_BIAS_IN_RMSE * metrics["rmse"]:
             return (
                 f"Its predictions are too {'high' if bias > 0 else 'low'} by {format_estimate(abs(bias), margin)} on "
                 f"average, where the mean of the {results.split} rows is {metrics['mean']:.4f}."
             )
-    elif abs(metrics["calibration"] - 1) - margins.get("calibration", 0) > _MAX_RATE_ERROR:
+    elif abs(metrics["calibration"] - 1) - _SURE * margins.get("calibration", 0) > _MAX_RATE_ERROR:
         return (
             f"It predicts a rate of {metrics['calibration'] * metrics['click_rate']:.2%}, and the {results.split} rows "
             f"have {metrics['click_rate']:.2%}."
@@ -123,7 +125,7 @@ def _wrong_spread(predictions: Predictions) -> str | None:
     if not predictions.is_amount and np.count_nonzero(predictions.labels) < _MIN_OF_EACH_CLASS:
         return None
     slope, margin = calibration_slope(predictions)
-    if not abs(slope - 1) - margin > _MAX_SLOPE_ERROR:
+    if not abs(slope - 1) - _SURE * margin > _MAX_SLOPE_ERROR:
         return None
     what, scale = ("predictions", "amounts") if predictions.is_amount else ("probabilities", "log odds")
     return (
@@ -205,10 +207,10 @@ def _still_improving(results: Results) -> Iterator[Problem]:
         return
     halfway = max(epochs[-1] / 2, epochs[0])
     earlier = float(np.interp(halfway, epochs, losses))
-    late_gain, whole_gain = 1 - losses[-1] / earlier, _validation_gain(results)
-    # Both gains are shares of the last loss here.
-    is_large = whole_gain is not None and earlier / losses[-1] - 1 > _MAX_LATE_GAIN * whole_gain / (1 - whole_gain)
-    if is_large and late_gain > _least_change(results) / 2:
+    is_steady = len(losses) >= _STEADY_VALIDATIONS and (np.diff(losses) < 0).all()
+    noise = _MIN_STEADY_CHANGE if is_steady else _least_change(results) / 2
+    late_gain = max(_MAX_LATE_GAIN * (_constant_over_model(results) - 1), noise)
+    if earlier > losses[-1] * (1 + late_gain):
         evidence = (
             f"The validation loss was lowest at the very end, having fallen from {earlier:.4f} to {losses[-1]:.4f} "
             f"since epoch {halfway:.3g}."
@@ -220,9 +222,14 @@ def _still_improving(results: Results) -> Iterator[Problem]:
     yield Problem("Still improving", evidence, "Train with more --epochs or --max-steps, or a higher --learning-rate.")
 
 
-def _validation_gain(results: Results) -> float | None:
-    """The share of a constant's loss that the model removes on the validation rows, for the outcome it does best."""
-    found = [task.within(results.metrics["val"]) for task in results.tasks if not task.is_conditional]
-    gains = [one["r2"] for one in found if one.get("r2") is not None]
-    gains += [1 - one["normalized_entropy"] for one in found if one.get("normalized_entropy") is not None]
-    return min(max(gains), 1 - EPSILON) if gains else None
+def _constant_over_model(results: Results) -> float:
+    """The best constant's validation loss as a multiple of the model's, with the outcomes added up as in training."""
+    model = constant = 0.0
+    for task in results.tasks:
+        found = task.within(results.metrics["val"])
+        if task.is_conditional or "undefined" in found:
+            continue
+        own = 1 / 2 if task.is_amount else entropy(found["click_rate"])
+        model += found["rows"] * (own * (1 - found["r2"]) if task.is_amount else found["logloss"])
+        constant += found["rows"] * own
+    return constant / model if model else np.inf
