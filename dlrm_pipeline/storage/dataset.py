@@ -43,7 +43,9 @@ class OutcomeStatistics:
 
     rows: int
     mean: float | None = None
+    """By the rows' weights."""
     least: float | None = None
+    """This and `most` leave out the rows where --given rules the outcome out."""
     most: float | None = None
 
 

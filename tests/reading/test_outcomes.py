@@ -108,8 +108,14 @@ def test_the_review_covers_each_outcome(prepare):
         coupon=lambda rows: np.where(rows.paid, "x", ""), shared=lambda rows: rows.paid.replace(0, NAN)
     )
     said = [one.message for one in prepare(frame, label="click,paid,shared", target="watch").findings]
-    for words in ("amount may leak the target watch", "coupon may leak the label", "outcome shared is 1 in every"):
+    for words in (
+        "amount may leak the target watch",
+        "coupon may leak the label",
+        "outcome shared is 1 or empty in every",
+    ):
         assert any(words in message for message in said), said
+    (found,) = prepare(frame, label="click,shared", given="shared=click", ignore="paid,coupon,watch").findings
+    assert "with click" in found.message and "--positive shared=1" in found.message
     alone = prepare(frame.assign(click=frame.watch % 2), label="click,paid", ignore="shared")
     assert "coupon may leak the label paid" in alone.findings[0].message
 

@@ -21,19 +21,24 @@ def describe_outcomes(schema: Schema, splits: dict[str, Split]) -> dict[str, dic
     if len(schema.outcomes) == 1 and not schema.outcomes[0].is_amount:
         return {}
     return {
-        outcome.name: {name: _describe(split, index) for name, split in splits.items()}
+        outcome.name: {name: _describe(schema, index, split) for name, split in splits.items()}
         for index, outcome in enumerate(schema.outcomes)
     }
 
 
-def _describe(split: Split, index: int) -> OutcomeStatistics:
-    rows, total, ends = 0, 0.0, list[float]()
+def _describe(schema: Schema, index: int, split: Split) -> OutcomeStatistics:
+    names, given = [outcome.name for outcome in schema.outcomes], schema.outcomes[index].given
+    rows, total, total_weight, ends = 0, 0.0, 0.0, list[float]()
     for block in split.blocks(1 << 20):
-        values = outcome_values(block, index)
-        if len(values := values[~np.isnan(values)]):
-            rows, total = rows + len(values), total + float(values.sum(dtype=np.float64))
-            ends += [float(values.min()), float(values.max())]
-    return OutcomeStatistics(rows, total / rows, min(ends), max(ends)) if rows else OutcomeStatistics(0)
+        values = outcome_values(block, index).astype(np.float64)
+        known = ~np.isnan(values)
+        weights = np.where(known, block.get("weights", 1), 0).astype(np.float64)
+        rows += int(np.count_nonzero(known))
+        total, total_weight = total + float(np.sum(weights[known] * values[known])), total_weight + float(weights.sum())
+        possible = values[known & (outcome_values(block, names.index(given)) != 0) if given else known]
+        ends += [float(possible.min()), float(possible.max())] if len(possible) else []
+    mean = total / total_weight if total_weight else None
+    return OutcomeStatistics(rows, mean, min(ends, default=None), max(ends, default=None))
 
 
 def find_constant_outcomes(schema: Schema, statistics: dict[str, dict[str, OutcomeStatistics]]) -> Iterator[Finding]:
@@ -44,7 +49,8 @@ def find_constant_outcomes(schema: Schema, statistics: dict[str, dict[str, Outco
         train, name = statistics[outcome.name]["train"], outcome.name
         if train.least != train.most:
             continue
-        problem = f"is {train.least:g} in every training row that has it" if train.rows else "is empty in training"
+        problem = "is empty" if train.least is None else f"is {train.least:g} or empty"
+        problem += " in every training row" + (f" with {outcome.given}" if outcome.given else "")
         remedy = "Check the column, or pass --split-by random if the rows are sorted"
         if not outcome.is_amount and train.least == 1:
             remedy = (
