@@ -38,12 +38,17 @@ class Check(GateResult):
     ) -> None:
         self.problems, self.healthy = problems, not problems
         self.broken = list(dict.fromkeys(problem["column"] for problem in problems if problem["column"]))
-        content = {"healthy": self.healthy, "rows": rows, "broken": self.broken, "problems": problems}
-        content |= {"drifts": drifts, "columns": columns or {}, "outcomes": outcomes or {}, "notes": notes}
+        columns, outcomes = columns or {}, outcomes or {}
+        # Where only outcomes fail, the inputs that drifted are the place to look.
+        drifted = [name for name, entry in columns.items() if entry["status"] == "drifted"]
+        self.suspects = drifted if self.broken and not columns.keys() & self.broken else []
+        content = {"healthy": self.healthy, "rows": rows, "broken": self.broken, "suspects": self.suspects}
+        content |= {"problems": problems, "drifts": drifts, "columns": columns, "outcomes": outcomes, "notes": notes}
         lines = [*notes, *(f"Drift: {one['message']}" for one in drifts)]
         lines += [f"Problem: {one['message']}" for one in problems]
         verdict = f"Healthy: {rows:,} rows." if self.healthy else f"NOT HEALTHY: {listing(self.broken) or 'the input'}."
-        tables = {"columns": _columns_table(columns or {}), "outcomes": _outcomes_table(outcomes or {})}
+        verdict += f" The cause may be in {listing(self.suspects)}." if self.suspects else ""
+        tables = {"columns": _columns_table(columns), "outcomes": _outcomes_table(outcomes)}
         super().__init__(tables, [*lines, verdict], content, self.healthy)
 
 

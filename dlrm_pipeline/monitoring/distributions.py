@@ -13,7 +13,7 @@ from dlrm_pipeline.storage.profile import Histogram, Quantiles
 STANDARD_ERRORS = 3.5
 """Chance exceeds this about once in 2,000 tries."""
 _QUANTILES, _EDGES = 100, 32
-_TOLERATED_FACTOR = 1.25
+_TOLERATED_FACTOR, _TOLERATED_RANGES = 1.25, 2
 
 
 class Distance(NamedTuple):
@@ -70,13 +70,15 @@ def share_distance(expected: float, expected_count: int, found: float, count: in
 def quantile_distance(expected: Quantiles, values: np.ndarray) -> Distance:
     """The Kolmogorov-Smirnov distance that is left when each value may grow or shrink by `_TOLERATED_FACTOR`.
 
-    Without that tolerance, a small rise would count in full in a column whose values lie close together.
+    Without that tolerance, a small rise would count in full in a column whose values lie close together. In one
+    such as a year, a quarter is no small rise, so no value may move by more than twice the whole range.
     """
     points, values = np.array(expected.points), np.sort(values).astype(np.float64)
-    scaled = points * _TOLERATED_FACTOR, points / _TOLERATED_FACTOR
+    furthest = _TOLERATED_RANGES * (points[-1] - points[0]) or np.inf
+    scaled = np.clip([points * _TOLERATED_FACTOR, points / _TOLERATED_FACTOR], points - furthest, points + furthest)
     risen = np.searchsorted(points, points, "right") / len(points)
-    risen -= np.searchsorted(values, np.maximum(*scaled), "right") / len(values)
-    fallen = np.searchsorted(values, np.minimum(*scaled), "left") / len(values)
+    risen -= np.searchsorted(values, scaled.max(axis=0), "right") / len(values)
+    fallen = np.searchsorted(values, scaled.min(axis=0), "left") / len(values)
     fallen -= np.searchsorted(points, points, "left") / len(points)
     size = float(max(risen.max(), fallen.max(), 0))
     return Distance(size, STANDARD_ERRORS * _unit_error(expected.count, len(values)) / 2)
