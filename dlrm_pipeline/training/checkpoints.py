@@ -43,19 +43,20 @@ def save(run: RunFolder, step: Step, state: TrainingState, validation_pending: b
 
 
 def _write_split_tables(path: Path, step: Step) -> list[str]:
-    """All ranks take part in each. Returns the names of the files."""
+    """All ranks take part in each. Returns the names of the files whose checksums this rank is to take."""
     names = []
     for table, group in step.model.embeddings.local_tables():
         if group.place.is_split:
             names.append(weights.table_file(step.model.architecture, table))
             local = weights.table_tensors(table, group, step.tables[group].state)
             save_interleaved(path / names[-1], local, table.rows, step.world)
-    return names
+    return names[step.world.rank :: step.world.size]
 
 
 def _write(path: Path, step: Step, state: TrainingState, split_tables: list[str]) -> Files:
-    """This rank's part of a snapshot. The first rank also answers for the files of the split tables."""
+    """This rank's part of a snapshot."""
     names = weights.save_tables(path, step.model, lambda group: step.tables[group].state, step.world.is_leader)
+    names += split_tables
     if step.world.is_leader:
         tensors = {name: value.clone() for name, value in step.dense_optimizer_state().items()}
         tensors["generator"] = torch.get_rng_state()
@@ -63,7 +64,7 @@ def _write(path: Path, step: Step, state: TrainingState, split_tables: list[str]
             tensors["cuda_generator"] = torch.cuda.get_rng_state(step.world.device)
         weights.save_tensors(path / _OPTIMIZER_FILE, tensors)
         files.write_json(path / _STATE_FILE, records.to_json(state))
-        names += [*split_tables, *weights.save_dense(path, step.model), _OPTIMIZER_FILE, _STATE_FILE]
+        names += [*weights.save_dense(path, step.model), _OPTIMIZER_FILE, _STATE_FILE]
     return record_files(path.parent, [f"{path.name}/{name}" for name in names])
 
 

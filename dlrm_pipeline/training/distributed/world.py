@@ -64,13 +64,6 @@ class World:
             distributed.all_to_all_single(received, sent.contiguous(), received_sizes, sent_sizes)
         return received
 
-    def gather_on_leader(self, local: Tensor) -> list[Tensor]:
-        """Every rank's tensor on the first rank, and none on the others."""
-        parts = [torch.empty_like(local) for _ in range(self.size if self.is_leader else 0)]
-        with _exchange():
-            distributed.gather(local, parts or None, dst=0)
-        return parts
-
     def all_gather_object(self, value: Any) -> list[Any]:
         values = [value] * self.size
         if self.size > 1:
