@@ -53,7 +53,7 @@ def _reads_tables_directly(step: Step) -> bool:
     """Whether each embedded vector is simply one row of one tensor on this device."""
     embeddings = step.model.embeddings
     is_one_tensor = step.world.size == 1 and len(embeddings.groups) == len(_local_device_groups(step)) == 1
-    return is_one_tensor and not embeddings.has_lists and not step.model.architecture.factored
+    return is_one_tensor and not (embeddings.has_lists or step.model.architecture.factored or step.model.widening)
 
 
 def _local_device_groups(step: Step) -> list[TableGroup]:
