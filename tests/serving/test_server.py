@@ -92,7 +92,7 @@ def test_a_large_body_is_refused_whether_or_not_it_declares_its_size(server):
 
 def test_a_bad_value_is_named_by_row_and_column(server):
     answer = server.predict([*ROWS[:2], ROWS[2] | {"price": "cheap"}])
-    assert answer.status == 400 and all(words in answer.json["error"] for words in ("row 3", "price", "cheap"))
+    assert answer.status == 400 and all(words in answer.json["error"] for words in ("Row 3", "price", "cheap"))
 
 
 def test_the_metrics_count_requests_scores_and_each_columns_faults(server):
@@ -195,3 +195,19 @@ def test_a_server_that_cannot_start_says_why(export, tmp_path, monkeypatch):
     monkeypatch.setenv("DLRM_PIPELINE_TOKEN", "")
     with pytest.raises(dp.PipelineError, match="is empty"):
         dp.serve(export, port=0)
+
+
+def test_a_watched_side_table_is_swapped_in_and_each_outcome_is_answered(prepare, fit, tmp_path):
+    shop = dp.generate(tmp_path / "shop", shop=True, rows=2000, quiet=True)
+    join, row = f"{shop}/items.csv:item_id", {"user_id": "u0001", "item_id": "new"}
+    run = fit(prepare(shop / "events.csv", join=join, label="click,purchase", ignore="watch_time,time,device"))
+    with serving(run.path, "--watch", "--join", join) as server:
+        assert {one["name"] for one in server.state()["columns"] if one["required"]} == set(row)
+        before = server.predict([row])
+        with (shop / "items.csv").open("a") as table:
+            table.write("new,toys,3.5,sale\n")
+        wait_until(lambda: server.state()["version"] != before.headers["X-Model-Version"])
+        (after,) = server.predict([row]).json["predictions"]
+    expected = run.predict_outcomes([row | {"category": "toys", "price": 3.5, "tags": "sale"}])
+    assert after == pytest.approx({name: expected[name][0] for name in ("probability", "purchase")}, abs=1e-5)
+    assert [after] != before.json["predictions"]

@@ -18,6 +18,7 @@ from dlrm_pipeline.base.files import as_path
 from dlrm_pipeline.errors import PipelineError, import_extra, warn
 from dlrm_pipeline.options.base import with_options
 from dlrm_pipeline.options.server import TOKEN_VARIABLE, ServeOptions
+from dlrm_pipeline.serving.server.served_model import ModelSource
 
 _WAITING_CONNECTIONS = 2048
 
@@ -47,7 +48,7 @@ def serve(run: Any, **keywords: Any) -> None:
         def announce(version: str) -> None:
             Console(options.quiet).say(f"Serving version {version} of {path} at {url}")
 
-        worker = Worker(path, name, options, token, listener, Path(metrics_folder))
+        worker = Worker(ModelSource(path, options.join), name, options, token, listener, Path(metrics_folder))
         if options.workers == 1:
             worker.run(announce, should_stop)
         else:

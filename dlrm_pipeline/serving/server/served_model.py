@@ -4,15 +4,17 @@ import hashlib
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline.base.files import files_below
+from dlrm_pipeline.base.files import crc32_of, files_below
 from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.options.joins import JoinSpec
+from dlrm_pipeline.reading.inputs import named_files
 from dlrm_pipeline.serving.load import load
 from dlrm_pipeline.serving.scorer import Scorer
 from dlrm_pipeline.serving.server.protocol import PredictRequest
@@ -27,24 +29,11 @@ _LARGEST_COPIED_BYTES = 1 << 30
 class ServedModel:
     scorer: Scorer
     version: str
-    """A digest of the folder's marker, so that copies of one model have the same version."""
-
-    @classmethod
-    def load(cls, path: Path, finished_only: bool = False) -> "ServedModel":
-        load(path)  # A path that holds no model is reported before anything is copied.
-        with _private_copy(path.resolve()) as copy:
-            form: Any = EXPORT if EXPORT.holds(copy) else RUN
-            if finished_only and not Folder(form, copy).content.get("finished", True):
-                raise PipelineError(f"{path} is still being trained.")
-            scorer = load(copy)
-            scorer.warm()
-            model = cls(scorer, hashlib.sha256((copy / form.marker).read_bytes()).hexdigest()[:12])
-        model.check(model.empty_request())
-        return model
+    """A digest of the folder's marker and of any tables that replace its own, so copies have the same version."""
 
     def empty_request(self) -> PredictRequest:
-        """One row with every column and no value."""
-        return PredictRequest([dict.fromkeys(column.name for column in self.scorer.encoder.schema.inputs)])
+        """One row with no value in any column."""
+        return PredictRequest([dict.fromkeys(self.scorer.required_columns)])
 
     def check(self, request: PredictRequest) -> None:
         outputs = self.scorer.score_request(*request)[0]
@@ -52,12 +41,45 @@ class ServedModel:
             raise PipelineError("The model gives scores that are not numbers. Train it again.")
 
     def describe(self) -> dict[str, Any]:
-        columns = self.scorer.encoder.schema.inputs
+        columns, required = self.scorer.encoder.schema.inputs, self.scorer.required_columns
         return {
             "version": self.version,
-            "columns": [{"name": column.name, "role": column.role} for column in columns],
+            "columns": [{"name": one.name, "role": one.role, "required": one.name in required} for one in columns],
             "outputs": list(self.scorer.output_names),
         }
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """Where the served model comes from."""
+
+    path: Path
+    joins: tuple[JoinSpec, ...]
+
+    def load(self, finished_only: bool = False) -> ServedModel:
+        load(self.path)  # A path that holds no model is reported before anything is copied.
+        with _private_copy(self.path.resolve()) as copy:
+            form: Any = EXPORT if EXPORT.holds(copy) else RUN
+            if finished_only and not Folder(form, copy).content.get("finished", True):
+                raise PipelineError(f"{self.path} is still being trained.")
+            scorer = load(copy, threads=1, join=self.joins or None)
+            scorer.warm()
+            checksums = [crc32_of(path) for path in self._table_files()]
+            digest = hashlib.sha256((copy / form.marker).read_bytes() + repr(checksums).encode())
+        model = ServedModel(scorer, digest.hexdigest()[:12])
+        model.check(model.empty_request())
+        return model
+
+    def state(self) -> tuple[object, ...]:
+        """Changes when any file does, or when the path is a link that now leads elsewhere."""
+        with suppress(OSError, RuntimeError, PipelineError):
+            folder = self.path.resolve()
+            paths = [*(folder / name for name in files_below(folder)), *self._table_files()]
+            return folder, *((status.st_ino, status.st_size, status.st_ctime_ns) for status in map(Path.stat, paths))
+        return ()
+
+    def _table_files(self) -> list[Path]:
+        return [path for join in self.joins for path in named_files(join.table)]
 
 
 @contextmanager

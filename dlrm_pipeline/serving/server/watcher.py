@@ -3,31 +3,18 @@
 import gc
 import sys
 import threading
-from contextlib import suppress
-from pathlib import Path
 
 from dlrm_pipeline.base.console import Console, printable
-from dlrm_pipeline.base.files import files_below
 from dlrm_pipeline.errors import PipelineError, listing
-from dlrm_pipeline.serving.server.served_model import ServedModel
+from dlrm_pipeline.serving.server.served_model import ModelSource, ServedModel
 from dlrm_pipeline.serving.server.service import Service
 
 _SECONDS_BETWEEN_LOOKS = 0.25
-FolderState = tuple[object, ...]
-
-
-def folder_state(path: Path) -> FolderState:
-    """Changes when any file does, or when the path is a link that now leads elsewhere."""
-    with suppress(OSError, RuntimeError):
-        folder = path.resolve()
-        statuses = [(folder / name).stat() for name in files_below(folder)]
-        return folder, *((status.st_ino, status.st_size, status.st_ctime_ns) for status in statuses)
-    return ()
 
 
 class Watcher:
-    def __init__(self, path: Path, loaded_state: FolderState, service: Service, console: Console) -> None:
-        self.path, self.service, self.console = path, service, console
+    def __init__(self, source: ModelSource, loaded_state: object, service: Service, console: Console) -> None:
+        self.source, self.service, self.console = source, service, console
         self._tried = self._seen = loaded_state
         self._candidate: ServedModel | None = None
         """A sound model that could not score the callers' rows. It is tried again, since they may add a column."""
@@ -41,10 +28,10 @@ class Watcher:
                 self._refuse(str(error) if isinstance(error, PipelineError) else repr(error))
 
     def _look(self) -> None:
-        before, self._seen = self._seen, folder_state(self.path)
+        before, self._seen = self._seen, self.source.state()
         if self._seen == before and self._seen != self._tried:  # Files that are still changing are left alone.
             self._tried, self._candidate, self._refusal = self._seen, None, ""
-            self._candidate = ServedModel.load(self.path, finished_only=True)
+            self._candidate = self.source.load(finished_only=True)
         if self._candidate is not None:
             self._check_can_take_over(self._candidate)
             self._swap(self._candidate)
@@ -76,6 +63,6 @@ class Watcher:
         if not self._refusal:
             self.service.metrics.count_swap("refused")
             # Python shows a repeated warning only once, and each refusal belongs in the log.
-            kept = f"Version {self.service.model.version} goes on serving, and not the new model in {self.path}"
+            kept = f"Version {self.service.model.version} goes on serving, and not the new model in {self.source.path}"
             print(printable(f"warning: {kept}. {reason}"), file=sys.stderr, flush=True)
         self._refusal = reason

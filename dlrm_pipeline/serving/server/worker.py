@@ -12,9 +12,9 @@ from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.options.server import ServeOptions
 from dlrm_pipeline.serving.server.app import build_app
 from dlrm_pipeline.serving.server.metrics import Metrics
-from dlrm_pipeline.serving.server.served_model import ServedModel
+from dlrm_pipeline.serving.server.served_model import ModelSource
 from dlrm_pipeline.serving.server.service import Service
-from dlrm_pipeline.serving.server.watcher import Watcher, folder_state
+from dlrm_pipeline.serving.server.watcher import Watcher
 
 # On SIGTERM, open connections are first asked to close, and requests under way then get this long. Together that is
 # under the 30 s that Kubernetes allows by default.
@@ -24,7 +24,7 @@ _IDLE_CONNECTION_SECONDS = 75  # Longer than the usual load balancer's 60, so th
 
 @dataclass(frozen=True)
 class Worker:
-    path: Path
+    source: ModelSource
     name: str
     options: ServeOptions
     token: str | None
@@ -33,8 +33,8 @@ class Worker:
 
     def run(self, on_ready: Callable[[str], None], should_stop: Callable[[], bool]) -> None:
         """Serve until SIGTERM, Ctrl-C or `should_stop`. `on_ready` gets the first model's version."""
-        state, stop = folder_state(self.path), threading.Event()
-        service = Service(ServedModel.load(self.path), Metrics(self.metrics_folder), self.options.max_rows)
+        state, stop = self.source.state(), threading.Event()
+        service = Service(self.source.load(), Metrics(self.metrics_folder), self.options.max_rows)
         config = uvicorn.Config(
             build_app(service, self.name, self.options, self.token),
             log_level="warning",
@@ -58,7 +58,7 @@ class Worker:
 
         threads = [threading.Thread(target=each_second)]
         if self.options.watch:
-            watcher = Watcher(self.path, state, service, Console(self.options.quiet))
+            watcher = Watcher(self.source, state, service, Console(self.options.quiet))
             threads.append(threading.Thread(target=watcher.run, args=(stop,)))
         on_ready(service.model.version)
         for thread in threads:
