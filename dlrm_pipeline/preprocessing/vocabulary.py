@@ -29,13 +29,11 @@ class VocabularyJob:
     chunks: list[Chunk]
     training_chunks: list[Chunk]
     """Those that hold a training row."""
-    min_count: int | None
-    """None lets each column have its own."""
+    rule: AdmissionRule
     hash_size: int | None
     earlier: Encoder | None
     folder: Path
     """The dataset folder."""
-    forget_after: int | None
 
 
 def ids_file(feature: int) -> str:
@@ -50,17 +48,10 @@ def fit_encoder(
 
     `missing` has, for each feature, the count of training rows without a value.
     """
-    options, features = job.options, job.schema.features
-    shared = VocabularyJob(
-        job.schema,
-        chunks,
-        training_chunks,
-        options.min_count,
-        options.hash_size,
-        job.earlier,
-        out,
-        options.forget_after,
-    )
+    options, features, earlier = job.options, job.schema.features, job.earlier
+    ancestors = (*earlier.record.ancestors, earlier.ids_digest) if earlier else ()
+    rule = AdmissionRule(options.min_count, options.forget_after, day=len(ancestors))
+    shared = VocabularyJob(job.schema, chunks, training_chunks, rule, options.hash_size, earlier, out)
     groups = [
         [owner, *(index for index, other in enumerate(features) if other.vocabulary == one.name and index != owner)]
         for owner, one in enumerate(features)
@@ -73,10 +64,14 @@ def fit_encoder(
         for feature, statistics in zip(group, results, strict=True)
     }
     statistics = [by_feature[feature] for feature in range(len(features))]
+    if earlier and not options.hash_size:
+        admitted, forgotten = (
+            sum(statistics[group[0]][name] for group in groups) for name in ("admitted", "forgotten")
+        )
+        forgetting = f" Values that were forgotten: {forgotten:,}." if options.forget_after else ""
+        executor.console.say(f"Values that got an id: {admitted:,}.{forgetting}")
     comma = any(reader.source.decimal == "," for reader in job.readers)
-    sizes = [one["size"] for one in statistics]
-    ancestors = (*job.earlier.record.ancestors, job.earlier.ids_digest) if job.earlier else ()
-    keeps_text = not job.earlier or job.earlier.record.keeps_text
+    sizes, keeps_text = [one["size"] for one in statistics], not earlier or earlier.record.keeps_text
     record = EncoderRecord(
         job.schema, options.hash_size, options.min_count, comma, sizes, ancestors=ancestors, keeps_text=keeps_text
     )
@@ -88,12 +83,13 @@ def fit_vocabulary(
 ) -> list[dict[str, Any]]:
     """Task: choose the ids that these features share, and translate their keys. The first is the vocabulary's own."""
     lookup: Hashing | Vocabulary
-    statistics: dict[str, int | None]
+    statistics: dict[str, Any]
     if job.hash_size:
-        lookup, statistics = Hashing(job.hash_size), {"size": job.hash_size + FIRST_ID, "distinct": None}
+        lookup = Hashing(job.hash_size)
+        statistics = {"size": job.hash_size + FIRST_ID, "kept": job.hash_size, "distinct": None}
     else:
-        keys, distinct = _fit_keys(job, features, missing_rows)
-        lookup, statistics = Vocabulary(keys), {"size": len(keys) + FIRST_ID, "distinct": distinct}
+        keys, statistics = _fit_keys(job, features, missing_rows)
+        lookup = Vocabulary(keys)
         save_texts(partial(_texts, job, features), lookup, features[0], job.folder, files.folder)
     return [statistics | {"unseen": _write_ids(job.chunks, feature, lookup, files)} for feature in features]
 
@@ -111,19 +107,21 @@ def _write_ids(chunks: list[Chunk], feature: int, lookup: Hashing | Vocabulary, 
     return unseen / present if present else None
 
 
-def _fit_keys(job: VocabularyJob, features: list[int], missing_rows: int) -> tuple[np.ndarray, int]:
-    """Save the vocabulary. Returns its keys, and the count of distinct keys in the training rows."""
+def _fit_keys(job: VocabularyJob, features: list[int], missing_rows: int) -> tuple[np.ndarray, dict[str, int]]:
+    """Save the vocabulary. Returns its keys and its statistics."""
     name, earlier = job.schema.features[features[0]].name, job.earlier
     old = VocabularyState.read(earlier, name) if earlier and name in earlier.vocabularies else VocabularyState.empty()
-    rule = AdmissionRule(job.min_count, job.forget_after, len(earlier.record.ancestors) + 1 if earlier else 0)
     # A built history repeats the items of positive rows. If those counted again, being rare would tell an item's label.
     built = {history.items.name for history in job.schema.histories if history.per}
     counted = [feature for feature in features if job.schema.features[feature].history not in built]
     batches = (batch for feature in counted for batch in _batches(job.training_chunks, feature, TRAIN))
-    state, distinct = add_day(old, batches, rule)
+    state, distinct = add_day(old, batches, job.rule)
     state.counts[MISSING_ID] += missing_rows
     state.save(job.folder, features[0])
-    return state.keys, distinct
+    before, after = old.keys[: len(state.keys)], state.keys[: len(old.keys)]
+    kept, stayed = int(np.count_nonzero(state.keys)), int(np.count_nonzero((before == after) & (before != 0)))
+    changes = {"admitted": kept - stayed, "forgotten": int(np.count_nonzero(old.keys)) - stayed}
+    return state.keys, {"size": len(state.counts), "kept": kept, "distinct": distinct, **changes}
 
 
 def _texts(job: VocabularyJob, features: list[int]) -> Iterator[Texts]:

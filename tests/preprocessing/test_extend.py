@@ -123,3 +123,10 @@ def test_text_and_candidates_do_not_depend_on_how_the_work_is_divided(prepare):
 
 def test_short_values_need_no_files_of_text(data):
     assert not [name for name in data.encoder.archive if name.startswith("text")]
+
+
+def test_an_extension_says_how_its_vocabularies_changed(prepare, capsys):
+    first = prepare(day(["a", "a", "b", "b", "c"]), **AS_READ)
+    data = prepare(day(["c", "d"]), extend=first, forget_after=1, quiet=False, **WHOLE)
+    assert "got an id: 1. Values that were forgotten: 2." in capsys.readouterr().out
+    assert ids_by_value(data) == {"d": 2, "c": 4}
