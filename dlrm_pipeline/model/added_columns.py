@@ -22,6 +22,7 @@ from dlrm_pipeline.model.history import HistoryAttention
 from dlrm_pipeline.model.key_table import CODE_BITS
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.projections import Projection
+from dlrm_pipeline.schema import Schema
 
 # A ReLU at exactly zero has no gradient, so a new bottom MLP starts small instead.
 _NEW_BOTTOM_SCALE = 0.01
@@ -65,8 +66,8 @@ class AddedColumns:
             axes = [self._axis(name, old, new) for old, new in zip(value.shape, target.shape, strict=True)]
             if len(axes) == 2 and name.startswith(("bottom.", "body.")) and not axes[1].starts_at_zero:
                 target[axes[0].positions] = 0
-            kept = np.ix_(*(axis.positions.numpy() >= 0 for axis in axes))
-            places = np.ix_(*(axis.positions[axis.positions >= 0].numpy() for axis in axes))
+            kept = torch.meshgrid([torch.where(axis.positions >= 0)[0] for axis in axes], indexing="ij")
+            places = torch.meshgrid([axis.positions[axis.positions >= 0] for axis in axes], indexing="ij")
             target[places] = value[kept].to(target.device)
 
     def bucket_rows(self) -> np.ndarray:
@@ -76,14 +77,10 @@ class AddedColumns:
         return np.concatenate([_blocks(self.scalars, size).numpy(), of_values])
 
     def _renamed(self, name: str) -> str:
-        """Vector columns and histories have a module each, and those are numbered."""
-        old, new = self.earlier.schema, self.architecture.schema
-        for prefix, before, after in (
-            ("projections", old.vectors, new.vectors),
-            ("histories.attentions", *([one.items for one in schema.histories] for schema in (old, new))),
-        ):
+        before, after = _numbered_modules(self.earlier.schema), _numbered_modules(self.architecture.schema)
+        for prefix, columns in before.items():
             if found := re.fullmatch(rf"{prefix}\.(\d+)(\..*)", name):
-                return f"{prefix}.{[one.name for one in after].index(before[int(found[1])].name)}{found[2]}"
+                return f"{prefix}.{after[prefix].index(columns[int(found[1])])}{found[2]}"
         return name
 
     def _axis(self, name: str, old: int, new: int) -> Axis:
@@ -121,7 +118,7 @@ class AddedColumns:
         """This changes the start of every such module. `place` then overwrites what was saved."""
         if self.model.bottom and not self.earlier.bottom_inputs:
             for parameter in self.model.bottom.layers[-1].parameters():
-                parameter *= _NEW_BOTTOM_SCALE
+                parameter.mul_(_NEW_BOTTOM_SCALE)
         for module in self.model.modules():
             if isinstance(module, Projection):
                 module.linear.weight.zero_()
@@ -152,7 +149,15 @@ class AddedColumns:
             if isinstance(layer.batch_norm, nn.BatchNorm1d):
                 layer.batch_norm.weight[is_new] = 0
                 layer.batch_norm.bias[is_new] = layer.batch_norm.bias[~is_new].mean()
-            layer.mask_norm.weight /= growth**0.5
+            layer.mask_norm.weight.div_(growth**0.5)
+
+
+def _numbered_modules(schema: Schema) -> dict[str, list[str]]:
+    """Each list of modules that has one for each of some columns, and those columns."""
+    return {
+        "projections": [one.name for one in schema.vectors],
+        "histories.attentions": [one.items.name for one in schema.histories],
+    }
 
 
 def _vector_names(architecture: Architecture) -> list[tuple[str, str]]:

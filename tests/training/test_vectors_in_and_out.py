@@ -1,5 +1,6 @@
 """`embeddings`, --pretrained and --freeze."""
 
+import dataclasses
 import gzip
 from pathlib import Path
 
@@ -9,9 +10,14 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.model.tables import Lookup
+from dlrm_pipeline.loading.collate import to_device, to_tensors
+from dlrm_pipeline.model.architecture import Architecture
+from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.model.tables import Lookup, Placement
 from dlrm_pipeline.reading.values.markers import key_of
 from dlrm_pipeline.reading.vector_files import read_vectors
+from dlrm_pipeline.training.distributed.world import World
+from dlrm_pipeline.training.step import Step
 from tests.support import SMALL, Interrupting, assert_same_weights, own_log
 from tests.training.rank_checks import run_on_ranks, train_each
 
@@ -109,6 +115,12 @@ def test_split_tables_start_from_a_run_and_from_vectors_as_whole_ones_do(own_dat
     run_on_ranks(2, False, train_each, data.path, tmp_path, runs)
     split = dp.load(tmp_path / "ranks")
     np.testing.assert_allclose(split.predict(later), fit(data, max_steps=2, **options).predict(later), atol=1e-4)
+
+
+def test_a_step_with_a_frozen_table_reads_nothing_back(own_data, own_run):
+    meta, recipe = torch.device("meta"), dataclasses.replace(own_run.folder.record.recipe, freeze=("site",))
+    model = Network(Architecture.of(dataclasses.replace(recipe, click_statistics=0), own_data.encoder), Placement(meta))
+    assert Step(model, World(meta), own_data)(to_device(to_tensors(own_data.train[:128].arrays), meta)).is_meta
 
 
 def test_mistakes_with_vectors_are_explained(own_data, prepare, fit, tmp_path):
