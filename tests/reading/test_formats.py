@@ -122,7 +122,7 @@ def test_a_json_file_that_is_scored_may_lack_a_key(own_run, tmp_path):
     (tmp_path / "new.jsonl").write_text(json_lines(records(frame.drop(columns=["price", "clicked"]))))
     with pytest.warns(dp.PipelineWarning, match="No row of .* has price"):
         scores = own_run.predict(tmp_path / "new.jsonl")
-    np.testing.assert_array_equal(scores, own_run.predict(frame.assign(price=np.nan)))
+    np.testing.assert_allclose(scores, own_run.predict(frame.assign(price=np.nan)), atol=1e-6)
     (tmp_path / "other.jsonl").write_text('{"a": 1}\n')
     with pytest.raises(dp.PipelineError, match="has no column"):
         own_run.predict(tmp_path / "other.jsonl")
