@@ -18,7 +18,6 @@ from dlrm_pipeline.preprocessing.shuffle import ChunkPosition, Shuffle, discard_
 from dlrm_pipeline.preprocessing.splits import DOWNSAMPLED, TEST, TRAIN, VAL, Destinations, Splitter
 from dlrm_pipeline.preprocessing.vocabulary import fit_encoder
 from dlrm_pipeline.reading.reader import report_notes
-from dlrm_pipeline.schema import FIRST_ID
 from dlrm_pipeline.storage.dataset import KEPT_FILE, SKIPPED_FILE, SPLITS, ColumnStatistics, Manifest
 from dlrm_pipeline.storage.encoder_files import encoder_file
 from dlrm_pipeline.storage.stored_split import checksum_block_rows
@@ -213,7 +212,7 @@ class Stages:
             {
                 "kind": "categorical",
                 "distinct": counted["distinct"],
-                "kept": counted["size"] - FIRST_ID,
+                "kept": counted["kept"],
                 "unseen": counted["unseen"],
             }
             for counted in features
