@@ -67,7 +67,7 @@ def _pool_terms(table: np.ndarray, rows: np.ndarray, vectors: np.ndarray, shares
 
 
 def can_pool(model: Network) -> bool:
-    """One tensor must hold every row. Padding is told by the table index 0, which several ids have in a quotient table."""
+    """One tensor must hold every row. Padding is told by the index 0, which several ids have in a quotient table."""
     architecture, groups = model.architecture, model.embeddings.groups
     if architecture.recipe.plain or architecture.factored or len(groups) != 1 or model.device.type != "cpu":
         return False
