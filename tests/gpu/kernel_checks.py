@@ -95,6 +95,7 @@ def check_whole_steps(ids, lists, device, rows=3):
         (ids, {}, kernels.DOT),
         (ids, {"interaction": "concat"}, kernels.GATHER),
         (ids, {"interaction": "dot+concat", "host_tables": 2}, kernels.DOT),
+        (ids, {"narrow": tuple(f"{feature.name}:8" for feature in ids.schema.features)}, kernels.DOT),
         (lists, {}, kernels.DOT),
     ):
         step, names = make_step(data, device, **options), []
