@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.loading.collate import collate_outcomes, to_device, to_tensors
-from dlrm_pipeline.metrics.outcomes import Scores
+from dlrm_pipeline.loading.collate import to_device, to_tensors
+from dlrm_pipeline.metrics.outcomes import Scores, measure_outcomes
 from dlrm_pipeline.model import inference
 from dlrm_pipeline.model.ensemble import Ensemble
 from dlrm_pipeline.model.network import Network
@@ -20,7 +20,7 @@ from dlrm_pipeline.training.distributed.world import World
 from dlrm_pipeline.training.objective import Objective
 from dlrm_pipeline.training.step import Step
 from tests.released.write_folders import InterruptAfterOneEpoch
-from tests.support import SMALL, assert_same_weights
+from tests.support import ROOT, SMALL, assert_same_weights
 from tests.training.rank_checks import run_on_ranks, train_each
 from tests.training.test_fused import assert_steps_agree, make_step
 
@@ -102,7 +102,7 @@ def test_the_fused_step_agrees_with_autograd(outcomes, prepare):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_each_model_starts_near_the_means_and_gives_each_outcome_its_own_head(outcomes, model):
-    network, batch = dp.DLRM(outcomes, model=model), collate_outcomes(outcomes.val[:])
+    network, batch = dp.DLRM(outcomes, model=model), dp.collate_outcomes(outcomes.val[:])
     logits = network(batch)
     assert logits.shape == batch.label.shape == (outcomes.rows["val"], 6)
     truth = means(*np.mgrid[:4, :4].reshape(2, -1)).mean(0)
@@ -128,6 +128,28 @@ def test_every_outcome_is_calibrated(prepare, fit, kept):
     np.testing.assert_allclose(found.mean(0), means(site, ad).mean(0), rtol=0.05)
     for predicted, true in zip(found.T, means(site, ad).T, strict=True):
         assert np.abs(predicted - true).mean() < 0.15 * true.std()
+
+
+def test_one_negative_value_rules_out_the_log_link(prepare, outcomes):
+    assert [bool(amount.is_skewed) for amount in dp.DLRM(outcomes).outputs.amounts.values()] == [True, True, False]
+    rows = shop_log(300)[["site", "seconds"]]
+    rows.loc[0, "seconds"] = -1
+    assert not dp.DLRM(prepare(rows, target="seconds", split="100/0/0")).outputs.amount(0).is_skewed
+
+
+def test_the_documented_loop_learns_every_outcome(prepare):
+    page = (ROOT / "docs/outcomes.md").read_text(encoding="utf-8")
+    data = prepare(shop_log(60_000)[["site", "ad", "click", "like", "seconds"]], label="click,like", target="seconds")
+    names = {"dp": dp, "torch": torch, "F": torch.nn.functional, "data": data}
+    exec(page.partition("```python")[2].partition("```")[0], names)
+    metrics = measure_outcomes(
+        data.schema, inference.predictions(names["model"].eval(), data.test[:].arrays), data.test[:].arrays
+    )
+    assert (
+        metrics["auc"] > 0.6
+        and metrics["outcomes"]["like"]["auc"] > 0.6
+        and metrics["outcomes"]["seconds"]["r2"] > 0.03
+    )
 
 
 def test_an_ensemble_gives_the_mean_of_the_predictions(outcomes):
@@ -188,7 +210,7 @@ def test_loaders_keep_their_form_and_reach_further_outcomes(outcomes):
     rows, stored = outcomes.train[:5], outcomes.arrays["train"]
     expected = np.column_stack([stored["labels"], stored["outcomes"]])[:5]
     assert len(rows) == 3 and dp.collate(rows).label.shape == (5,)
-    batch = next(iter(dp.make_loader(outcomes.train, 5, shuffle=False, collate_fn=collate_outcomes)))
-    for found in (batch, collate_outcomes([outcomes.train[number] for number in range(5)])):
+    batch = next(iter(dp.make_loader(outcomes.train, 5, shuffle=False, collate_fn=dp.collate_outcomes)))
+    for found in (batch, dp.collate_outcomes([outcomes.train[number] for number in range(5)])):
         np.testing.assert_array_equal(found.label, expected)
         np.testing.assert_array_equal(found.weight, stored["weights"][:5])
