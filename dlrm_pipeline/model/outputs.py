@@ -32,11 +32,12 @@ class Amount(nn.Module):
         for name, value in {"center": 0.0, "spread": 1.0, "is_skewed": False}.items():
             self.register_buffer(name, torch.tensor(value))
 
-    def fit(self, values: np.ndarray, weights: np.ndarray) -> None:
+    def fit(self, values: np.ndarray, weights: np.ndarray, least: float) -> None:
+        """`least` is the lowest value of all training rows, of which these are a sample."""
         center, spread, skewness = _moments(values, weights)
         self.center.fill_(center)
         self.spread.fill_(spread)
-        self.is_skewed.fill_(bool(skewness > _MIN_SKEWNESS and values.min() >= 0))
+        self.is_skewed.fill_(bool(skewness > _MIN_SKEWNESS and least >= 0))
 
     def forward(self, head: Tensor) -> Tensor:
         # A logit of 2 moves an even label by about one standard deviation. With the same scale, the same rates suit.
@@ -68,7 +69,8 @@ class Outputs(nn.Module):
         for number, outcome in enumerate(self.outcomes):
             given = weights[number] * (values[self.parents[number]] if outcome.given else 1)
             if outcome.is_amount:
-                self.amount(number).fit(values[number], given)
+                least = data.record.outcomes[outcome.name]["train"].least
+                self.amount(number).fit(values[number], given, least or 0.0)
             elif number:
                 positive = given @ values[number]
                 heads[number] = float(np.log((positive + 0.5) / (given.sum() - positive + 0.5)))
