@@ -169,10 +169,10 @@ class RunFolder:
         return record_files(self.path, [name for name in names if name.startswith(("encoder/", "step-"))])
 
 
-def create_run(path: Path, record: RunRecord, encoder: Encoder) -> None:
+def create_run(path: Path, record: RunRecord, encoder: Encoder, with_archive: bool = True) -> None:
     """Make a folder a run with no weights yet. Any files that are in it become part of the run."""
     path.mkdir(parents=True, exist_ok=True)
-    save_encoder(encoder, path)
+    save_encoder(encoder, path, with_archive)
     write_marker(RUN, path, record, record_files(path))
 
 

@@ -93,7 +93,8 @@ class Trainer:
         def prepare_folder() -> Path:
             if not RUN.holds(path):
                 shutil.rmtree(path, ignore_errors=True)
-                create_run(path, RunRecord.new(member.recipe, member.factored, self.data.reference), self.data.encoder)
+                record = RunRecord.new(member.recipe, member.factored, self.data.reference)
+                create_run(path, record, self.data.encoder, with_archive=False)
             return path
 
         run = self._open_on_all_ranks(self.world.run_on_leader(prepare_folder))
