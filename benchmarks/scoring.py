@@ -72,7 +72,12 @@ def measure(run: Path, rows: list[dict[str, Any]], varying: list[str], scratch: 
     print(f"{run}: {len(models['run'].model.networks)} member(s)\n")
     columns = {column.name for column in models["run"].encoder.schema.inputs}
     rows = [{name: value for name, value in row.items() if name in columns} for row in rows]
-    compare("one row", models, {"a dict": [([row], None) for row in rows[:200]]}, repeats)
+    frame = pd.DataFrame(rows)
+    single = {
+        "a dict": [([row], None) for row in rows[:200]],
+        "a DataFrame": [(frame[n : n + 1], None) for n in range(200)],
+    }
+    compare("one row", models, single, repeats)
     lists = []
     for start in range(0, len(rows) - CANDIDATES + 1, CANDIDATES):
         candidates = [{name: row[name] for name in varying} for row in rows[start : start + CANDIDATES]]

@@ -132,7 +132,8 @@ def _name_outputs(graph: Any, names: Sequence[str]) -> None:
 
 def _squeeze(values: Any, dim: int) -> Any:
     """torch leaves a dimension alone unless its size is 1, as with the logits of several outcomes. ONNX would fail."""
-    return opset18.Squeeze(values, [dim]) if values.shape[dim] == 1 else opset18.Identity(values)
+    axes: Any = [dim]
+    return opset18.Squeeze(values, axes) if values.shape[dim] == 1 else opset18.Identity(values)
 
 
 def _traced(module: ExportModule, example: Tensors) -> Any:

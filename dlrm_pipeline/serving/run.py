@@ -81,11 +81,11 @@ class Run(TorchScorer):
     def compiled_model(self) -> CompiledModel | None:
         """None once `model` has been changed, as by further training, so that scores follow the change."""
         compiled = self._compiled
-        return None if compiled is None or self._changes.has_changed() else compiled
+        return None if compiled is None or self._changes.differs(self.model) else compiled
 
     @cached_property
     def _compiled(self) -> CompiledModel | None:
-        is_compilable = self.device.type == "cpu" and can_compile(self.model) and not self._changes.has_changed()
+        is_compilable = self.device.type == "cpu" and can_compile(self.model) and not self._changes.differs(self.model)
         return compile_model(self.model) if is_compilable else None
 
     def _load_members(self, snapshots: list[Snapshot]) -> ClickModel:

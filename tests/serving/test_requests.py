@@ -54,7 +54,7 @@ def test_a_rows_own_value_wins_over_the_contexts_even_if_it_is_none(own_run):
         ([without("price")], {"price": "free"}, "^The context, column price: 'free'"),
         ([without("price")], {"prise": 1}, "no column price, nor has the context.* Did you mean 'prise'"),
         ([without("price")], None, "no column price"),
-        ([ROW, 3], None, "^Row 2 is a int"),
+        ([ROW, 3], None, "^Row 2 has the type int"),
         (ROW, None, r"put a single row in a list"),
         ({"ad_id": [1, 2], "price": [1]}, ROW, "2 in ad_id and 1 in price"),
         ([ROW], [ROW], "context must be a dict"),

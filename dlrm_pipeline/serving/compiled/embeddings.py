@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from dlrm_pipeline.base.addresses import address_of, pointer_to
-from dlrm_pipeline.base.compiled import inline, kernel
+from dlrm_pipeline.base.compiled import inline, kernel, prefetch
 from dlrm_pipeline.base.simd import add_scaled, at
 from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID
 from dlrm_pipeline.serving.compiled.weights import TableRows, Weights
 
+_LOOKAHEAD = 8
 _ADDRESSES = ("values", "scales", "remainders", "remainder_scales", "has_row", "projection")
 _TABLE = np.dtype([(name, np.int64) for name in (*_ADDRESSES, "width", "ids", "wraps", "collisions")])
 LIST = np.dtype([(name, np.int64) for name in ("vector", "table", "start", "length")])
@@ -50,12 +51,14 @@ def _add_row(target: Any, width: int, table: Any, number: int, share: np.float32
 @kernel
 def _embed(ids: np.ndarray, lists: np.ndarray, tables: np.ndarray, out: np.ndarray) -> None:
     """The first slot of a list always counts, so an empty list has the vector of the missing id."""
-    count, width = out.shape[1:]
-    for row in range(len(ids)):
-        for number in range(len(lists)):
-            items = lists[number]
-            table, target = tables[items.table], at(out, (row * count + items.vector) * width)
-            filled = 1
+    rows, count, width = out.shape
+    for number in range(len(lists)):
+        items = lists[number]
+        table = tables[items.table]
+        for row in range(rows):
+            upcoming = min(ids[min(row + _LOOKAHEAD, rows - 1), items.start], table.ids - 1)
+            prefetch(pointer_to(table.values, np.int8), upcoming * table.width * (1 if table.scales else 4))
+            filled, target = 1, at(out, (row * count + items.vector) * width)
             for slot in range(items.start + 1, items.start + items.length):
                 filled += ids[row, slot] != MISSING_ID
             for slot in range(items.start, items.start + items.length):

@@ -7,10 +7,10 @@ from dlrm_pipeline.base.compiled import kernel
 from dlrm_pipeline.base.simd import PANEL_WIDTH, add_scaled, at, copy_scaled, rectify, tile_product
 from dlrm_pipeline.serving.compiled.weights import Weights
 
-_TILE_HEIGHT = 6
+TILE_HEIGHT = 6
 # So many rows of a panel of weights stay in the first cache while all rows of the batch meet them.
 _BLOCK_DEPTH = 64
-_multiply_tile = tile_product(_TILE_HEIGHT, PANEL_WIDTH)
+_multiply_tile = tile_product(TILE_HEIGHT, PANEL_WIDTH)
 
 
 def padded(width: int) -> int:
@@ -20,14 +20,14 @@ def padded(width: int) -> int:
 @kernel
 def _linear(values: np.ndarray, weight: np.ndarray, bias: np.ndarray, lowest: float, out: np.ndarray) -> None:
     (rows, stride), (depth, width) = values.shape, weight.shape
-    tiled = rows - rows % _TILE_HEIGHT
+    tiled = rows - rows % TILE_HEIGHT
     for row in range(rows):
         copy_scaled(at(out, row * width), at(bias, 0), width, 1)
     for first in range(0, depth if tiled else 0, _BLOCK_DEPTH):
         steps = min(_BLOCK_DEPTH, depth - first)
         for column in range(0, width, PANEL_WIDTH):
             panel = at(weight, first * width + column)
-            for row in range(0, tiled, _TILE_HEIGHT):
+            for row in range(0, tiled, TILE_HEIGHT):
                 target, source = at(out, row * width + column), at(values, row * stride + first)
                 _multiply_tile(target, width, source, stride, 1, panel, width, steps, True)
     for row in range(tiled, rows):

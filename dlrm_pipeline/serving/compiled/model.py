@@ -12,8 +12,9 @@ import numpy as np
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.schema import Schema
 from dlrm_pipeline.serving.compiled import vectors
-from dlrm_pipeline.serving.compiled.bodies import build_body
+from dlrm_pipeline.serving.compiled.bodies import Heads, build_body
 from dlrm_pipeline.serving.compiled.embeddings import Tables
+from dlrm_pipeline.serving.compiled.layers import TILE_HEIGHT
 from dlrm_pipeline.serving.compiled.numbers import Numbers, Statistics
 from dlrm_pipeline.serving.compiled.vectors import Inputs, Wanted
 from dlrm_pipeline.serving.compiled.weights import TableRows, Weights
@@ -47,24 +48,32 @@ class CompiledNetwork:
         self.body = build_body(weights["body"], len(self._depends), weights["width"])
         self.amounts = {int(number): amount for number, amount in weights.get("amounts", {}).items()}
 
-    def heads(self, inputs: Inputs, varies: np.ndarray | None) -> np.ndarray:
-        """[rows, K]. `varies` says whether each input column differs between rows, or is None if that is not known."""
-        wanted = None if varies is None else self._depends[:, varies].any(1)
-        body, shared_term, count = self.body.__call__, 0.0, self.body.count
-        if wanted is not None and not wanted.any():
-            return self.heads(inputs.take(slice(1)), None).repeat(len(inputs.dense), 0)
-        if wanted is not None and not wanted.all():
-            shared, varying = np.zeros((self.body.count, self.body.width), np.float32), np.flatnonzero(wanted)
-            shared[None, ~wanted], shared_term = self._vectors(inputs.take(slice(1)), ~wanted)
-            body, count = self.body.bind(shared, varying), len(varying)
-        rows, heads = max(_SLICE_VECTORS // count // 6, 1) * 6, []
+    def heads(self, inputs: Inputs) -> np.ndarray:
+        """[rows, K], for a few rows."""
+        own, term = self._vectors(inputs, None)
+        return self.body(own) + term
+
+    def heads_sharing(self, inputs: Inputs, varies: np.ndarray) -> np.ndarray:
+        """As `heads`. `varies` says whether each input column differs between rows."""
+        wanted, first = np.asarray(self._depends[:, varies].any(1)), inputs.take(slice(1))
+        varying = np.flatnonzero(wanted)
+        body: Heads = self.body
+        shared_term: np.ndarray | float = 0.0
+        if not len(varying):
+            return self.heads(first).repeat(len(inputs.dense), 0)
+        if len(varying) < len(wanted):
+            shared = np.zeros((self.body.count, self.body.width), np.float32)
+            shared[None, ~wanted], shared_term = self._vectors(first, ~wanted)
+            body = self.body.bind(shared, varying)
+        rows, heads = max(_SLICE_VECTORS // len(varying) // TILE_HEIGHT, 1) * TILE_HEIGHT, []
         for start in range(0, len(inputs.dense), rows):
             own, term = self._vectors(inputs.take(slice(start, start + rows)), wanted)
             heads.append(body(own) + (term + shared_term))
-        return heads[0] if len(heads) == 1 else np.concatenate(heads)
+        return np.concatenate(heads)
 
     def _vectors(self, inputs: Inputs, wanted: Wanted) -> tuple[np.ndarray, np.ndarray | float]:
-        found, total = [], np.float32(0)
+        found = []
+        total: np.ndarray | float = 0.0
         for part, start, stop in zip(self.parts, self._starts, self._starts[1:], strict=False):
             if wanted is None or wanted[start:stop].any():
                 own, term = part(inputs, None if wanted is None else wanted[start:stop])
@@ -93,10 +102,9 @@ class CompiledModel:
             return np.empty((0, self.outcomes), np.float32)
         inputs = Inputs(dense, sparse, self.statistics(dense, sparse) if self.statistics else None)
         varies = _varying_columns(dense, sparse) if len(dense) >= _MIN_ROWS_TO_SHARE else None
-        total = np.zeros((len(dense), self.outcomes))
-        for network in self.networks:
-            total += self._predictions(network.heads(inputs, varies).astype(np.float64), network.amounts)
-        mean = total / len(self.networks)
+        heads = [one.heads(inputs) if varies is None else one.heads_sharing(inputs, varies) for one in self.networks]
+        values = self._predictions(np.array(heads, np.float64))
+        mean = values[0] if len(values) == 1 else values.sum(0) / len(values)
         return (self._calibrated(mean, **self.calibration) if self.calibration else mean).astype(np.float32)
 
     def warm(self, row: Arrays) -> None:
@@ -107,15 +115,14 @@ class CompiledModel:
             varied[0, -1:] = 1
             self.score_outcomes(rows | {name: varied})
 
-    def _predictions(self, heads: np.ndarray, amounts: dict[int, Weights]) -> np.ndarray:
-        """`Outputs`, on probabilities in place of their logits. float64 keeps their digits near 1."""
+    def _predictions(self, heads: np.ndarray) -> np.ndarray:
+        """`Outputs` for heads [networks, rows, K], on probabilities. float64 keeps their digits near 1."""
         values = _sigmoid(heads)
-        for number, amount in amounts.items():
-            head, center, limit = heads[:, number], amount["center"], amount["limit"]
-            skewed = amount["is_skewed"]
-            values[:, number] = center * np.exp(head.clip(-limit, limit)) if skewed else center + amount["slope"] * head
+        for member, network in enumerate(self.networks):
+            for number, amount in network.amounts.items():
+                values[member, :, number] = _amount(heads[member, :, number], **amount)
         for number, parent in self.parents.items():
-            values[:, number] *= values[:, parent]
+            values[:, :, number] *= values[:, :, parent]
         return values
 
     def _calibrated(self, values: np.ndarray, slopes: np.ndarray, shifts: np.ndarray) -> np.ndarray:
@@ -127,6 +134,10 @@ class CompiledModel:
             if number < self.labels:
                 values[:, number] = np.minimum(values[:, number], values[:, parent])
         return values
+
+
+def _amount(head: np.ndarray, center: float, slope: float, limit: float, is_skewed: bool) -> np.ndarray:
+    return center * np.exp(head.clip(-limit, limit)) if is_skewed else center + slope * head
 
 
 def _sigmoid(logits: np.ndarray) -> np.ndarray:

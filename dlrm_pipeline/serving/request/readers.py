@@ -200,8 +200,14 @@ class Time(ColumnReader):
 
 def readers_for(record: EncoderRecord, columns: Sequence[Column]) -> list[ColumnReader]:
     """All numbers share one reader, as do all categories. A column of the role clock is read with its date."""
-    together = {"dense": Numbers, "categorical": Categories}
-    alone = {"vector": Vector, "list": Items, "history": Items, "text": Items, "time": Time}
+    together: dict[str, Callable[..., ColumnReader]] = {"dense": Numbers, "categorical": Categories}
+    alone: dict[str, Callable[..., ColumnReader]] = {
+        "vector": Vector,
+        "list": Items,
+        "history": Items,
+        "text": Items,
+        "time": Time,
+    }
     groups = {role: [column for column in columns if column.role == role] for role in together}
     readers = [together[role](record, group) for role, group in groups.items() if group]
     return readers + [alone[column.role](record, [column]) for column in columns if column.role in alone]

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any
 
 import numpy as np
@@ -52,16 +52,20 @@ class Records(Table):
 
     name = "the list of rows"
 
-    def __init__(self, records: Sequence[Mapping[Any, Any]]) -> None:
-        if not all(issubclass(kind, Mapping) for kind in set(map(type, records)) - {dict}):
-            row = next(row for row, record in enumerate(records) if not isinstance(record, Mapping))
-            raise PipelineError(f"{self.place(row)} is a {type(records[row]).__name__}. Give a dict for each row.")
+    def __init__(self, records: Sequence[Any]) -> None:
+        if not set(map(type, records)) <= {dict}:
+            records = [self._as_dict(row, record) for row, record in enumerate(records)]
         self.records, self.rows, self.keys = records, len(records), frozenset().union(*records)
 
     def values(self, keys: Keys) -> list[Any]:
         if self.rows == 1:
             return list(map(self.records[0].get, keys))
-        return [record.get(key) for key in keys for record in self.records]
+        return list(chain.from_iterable(map(dict.get, self.records, repeat(key)) for key in keys))
+
+    def _as_dict(self, row: int, record: Any) -> dict[Any, Any]:
+        if not isinstance(record, Mapping):
+            raise PipelineError(f"{self.place(row)} has the type {type(record).__name__}. Give a dict for each row.")
+        return dict(record)
 
     def flattened(self) -> "Records":
         flat = []
@@ -112,8 +116,12 @@ class Columns(Table):
 
 
 def _as_list(column: Any) -> Any:
-    if isinstance(column, np.ndarray) and column.dtype.kind in "mM":
-        return list(column)  # `tolist` would make integers of these times.
+    if isinstance(column, np.ndarray):
+        return list(column) if column.dtype.kind in "mM" else column.tolist()  # `tolist` makes integers of times.
+    if isinstance(column, list | tuple):
+        return column
+    if hasattr(column, "__arrow_array__"):  # For pandas' own types, Arrow is several times as quick.
+        column = column.__arrow_array__()
     convert = next(filter(None, (getattr(column, name, None) for name in ("to_pylist", "tolist", "to_list"))), None)
     return convert() if convert else column
 
@@ -121,19 +129,17 @@ def _as_list(column: Any) -> Any:
 class Frame(Table):
     name = "the DataFrame"
 
-    def __init__(self, frame: Any) -> None:
-        names = frame.columns.tolist()
+    def __init__(self, frame: Any, names: list[Hashable]) -> None:
         self.frame, self.rows, self.keys = frame, len(frame), frozenset(names)
         self._positions = {key: position for position, key in enumerate(names)}
         if len(self.keys) < len(names):
             repeated = next(key for key in names if names.count(key) > 1)
             raise PipelineError(f"{self.name} has more than one column named {repeated}. Rename one.")
-        self._objects: np.ndarray | None = None
 
     def values(self, keys: Keys) -> list[Any]:
-        if self._objects is None:  # All at once is several times as quick as a Series for each column.
-            self._objects = self.frame.to_numpy(dtype=object).T
-        return list(self._objects[[self._positions[key] for key in keys]].ravel().tolist())
+        # A Series costs more than reading its values, so pandas' private way to the array is used while it has one.
+        array_at = getattr(type(self.frame), "_get_column_array", lambda frame, at: frame.iloc[:, at].array)
+        return list(chain.from_iterable(_as_list(array_at(self.frame, self._positions[key])) for key in keys))
 
     def column(self, key: Hashable) -> Any:
         return self.frame[key].array
@@ -147,7 +153,8 @@ def as_request(inputs: Any, required: bool) -> Table | None:
     if isinstance(inputs, Mapping):
         return Columns(inputs)
     if hasattr(kind, "columns") and hasattr(kind, "iloc"):
-        return Frame(inputs) if required or _suits_a_request(len(inputs), inputs.columns) else None
+        names = inputs.columns.tolist()
+        return Frame(inputs, names) if required or _suits_a_request(len(inputs), names) else None
     if not required:
         return None
     if hasattr(kind, "__arrow_c_stream__"):

@@ -47,14 +47,16 @@ def _other_text(value: Any) -> str:
 _TEXT: dict[type, Callable[[Any], str]] = {
     **dict.fromkeys((int, bool, np.bool_, *_NUMPY_INTEGERS), str),
     **dict.fromkeys((float, np.float64), _float_text),
-    type(None): lambda _: "",
 }
 
 
 def as_texts(values: Sequence[Any]) -> list[str]:
     """What each value would be in a CSV file."""
     try:
-        return [value if type(value) is str else _TEXT.get(type(value), _other_text)(value) for value in values]
+        return [
+            value if type(value) is str else "" if value is None else _TEXT.get(type(value), _other_text)(value)
+            for value in values
+        ]
     except ValueError as error:  # An integer of thousands of digits.
         raise Unusual from error
 
