@@ -164,9 +164,9 @@ def _history(column: History, attention: Any, table_of: dict[int, int]) -> Weigh
     return {
         "candidate": _lists([(0, table_of[one.start], one.start, one.length) for one in of_candidate]),
         "items": _lists([item_list(item, feature) for item in range(column.items.length) for feature in of_items]),
-        "by_age": _array(attention.usual_recency + history._GAIN * (attention.recency - attention.no_item)),
-        "sharpness": 1 + history._GAIN * attention.sharpness.item(),
-        "match_weights": _array(1 + history._GAIN * attention.match_weights),
+        "by_age": _array(attention.usual_recency + history.GAIN * (attention.recency - attention.no_item)),
+        "sharpness": 1 + history.GAIN * attention.sharpness.item(),
+        "match_weights": _array(1 + history.GAIN * attention.match_weights),
     }
 
 
