@@ -29,6 +29,8 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #111827; max-width: 60rem; m
 h2 { margin-top: 2rem; font-size: 1.15rem } h3 { font-size: 1rem } p { color: #4b5563 } img { width: 100% }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin-bottom: 1rem }
 td, th { padding: .2rem .8rem; border-bottom: 1px solid #e5e7eb; overflow-wrap: anywhere }
+td:first-child, th { overflow-wrap: break-word; max-width: 20rem }
+.metrics { display: flex; flex-wrap: wrap; column-gap: 2rem; align-items: start }
 td[style$=right], th[style$=right] { white-space: nowrap }
 .warnings, .healthy { border-left: 4px solid; padding: .6rem 2rem; overflow-wrap: anywhere }
 .warnings { background: #fffbeb; border-color: #d97706 } .healthy { background: #f0fdf4; border-color: #16a34a }
@@ -66,7 +68,7 @@ def render(
 <title>Run {escape(name)}</title><style>{_STYLE}</style></head><body>
 <h1>Run {escape(name)}</h1>
 <p>Trained on {data.rows["train"]:,} rows of {escape(data.path)}.</p>
-<h2>Verdict</h2>{_verdict(results, inspection, leak_warning(results.metrics, data, importance))}
+<h2>Verdict</h2>{_verdict(results, inspection, data, importance)}
 {_review(data)}<h2>Metrics</h2>{_metrics(results)}
 <h2>Learning curves and calibration</h2>{_charts(results)}
 <h2>Worst segments</h2>{_segments(results, inspection)}
@@ -85,18 +87,20 @@ def _heading(results: Results, task: Task) -> str:
     return f"<h3>{escape(task.name)}</h3>" if len(results.tasks) > 1 else ""
 
 
-def _verdict(results: Results, inspection: Inspection, leak: str | None) -> str:
+def _verdict(results: Results, inspection: Inspection, data: DataReference, importance: Importance) -> str:
+    leak = leak_warning(results.metrics, data, importance)
     problems = [*([Problem("Too good to be true", leak, "")] if leak else []), *find_problems(results, inspection)]
     if problems:
-        items = [f"<b>{escape(one.title)}.</b> {escape(one.evidence)} {escape(one.remedy)}" for one in problems]
+        items = [f"<b>{escape(one.title)}.</b> {escape(one.evidence)}<br>{escape(one.remedy)}" for one in problems]
         return _list("warnings", items)
     gains = [
-        f"{gain[0]:.1%} less {'squared error' if task.is_amount else 'log loss'}"
-        + (f" for {task.name}" if len(results.tasks) > 1 else "")
+        f"the {'squared error' if task.is_amount else 'log loss'}"
+        f"{f' of {task.name}' if len(results.tasks) > 1 else ''} by {gain[0]:.1%}"
         for task in results.tasks
         if (gain := gain_over_constant(results, task))
     ]
-    summary = f"On the {results.split} rows, the model has {', '.join(gains)} than the best single guess."
+    summary = f"Against the best single guess, the model lowers {', '.join(gains)} on the {results.split} rows."
+    summary += " The review of the data has warnings, below." if data.findings else ""
     return _list("healthy", [f"<b>No problem found.</b> {escape(summary)}"])
 
 
@@ -117,7 +121,7 @@ def _metrics(results: Results) -> str:
         for task in results.tasks:
             if reason := task.within(results.metrics[split]).get("undefined"):
                 notes.append(f"Undefined on {split}{f' for {task.name}' if task.index else ''}: {reason}.")
-    return f"{results.metrics_html()}<p>{escape(' '.join(notes))}</p>"
+    return f'<div class="metrics">{results.metrics_html()}</div><p>{escape(" ".join(notes))}</p>'
 
 
 def _charts(results: Results) -> str:
@@ -146,14 +150,14 @@ def _segments(results: Results, inspection: Inspection) -> str:
         return "<p>This needs more held-out rows.</p>"
     parts = [
         f"<p>Among the values and ranges of each column, on {inspection.rows:,} {results.split} rows. To look "
-        "closer, use <code>evaluate --by COLUMN</code>.</p>"
+        "closer, use <code>evaluate RUN FILE --by COLUMN</code>.</p>"
     ]
     for task, found in inspection.segments.items():
-        weakest = "Largest errors" if task.is_amount else "Ordered worst"
+        weakest = "highest RMSE" if task.is_amount else "lowest AUC"
         parts += [_heading(results, task), _segment_table(weakest, task, found.weakest)]
         parts.append(
-            _segment_table("Predicted too high or too low", task, found.biased)
-            or "<p>In no segment is the mean prediction further off than chance explains.</p>"
+            _segment_table("most biased", task, found.biased)
+            or "<p>No segment is predicted too high or too low, beyond chance and any bias of all rows.</p>"
         )
     return "".join(parts)
 
@@ -177,10 +181,11 @@ def _importance(results: Results, importance: Importance) -> str:
     if not importance:
         return "<p>This needs validation rows.</p>"
     columns = len(next(iter(importance.values())))
+    shown = min(columns, _MAX_COLUMNS_SHOWN if len(importance) == 1 else _MAX_COLUMNS_SHOWN // 2)
     losses = dict.fromkeys("RMSE" if task.is_amount else "log loss" for task in results.tasks)
     parts = [
         f"<p>The rise in {' or '.join(losses)} on a sample of validation rows when one column is shuffled "
-        f"({min(columns, _MAX_COLUMNS_SHOWN)} of {columns} columns). Columns that say the same thing share their "
+        f"({shown} of {columns} columns). Columns that say the same thing share their "
         "credit.</p>"
     ]
     for outcome, rises in importance.items():
@@ -188,7 +193,7 @@ def _importance(results: Results, importance: Importance) -> str:
         rows = "".join(
             f'<tr><td>{escape(name)}</td><td style="text-align:right">{rise:+.4f}</td>'
             f'<td style="width:24rem"><div class="bar" style="width:{max(rise, 0) / largest:.1%}"></div></td></tr>'
-            for name, rise in list(rises.items())[:_MAX_COLUMNS_SHOWN]
+            for name, rise in list(rises.items())[:shown]
         )
         parts.append((f"<h3>{escape(outcome)}</h3>" if len(importance) > 1 else "") + f"<table>{rows}</table>")
     return "".join(parts)

@@ -197,7 +197,7 @@ def _overfitting(results: Results) -> Iterator[Problem]:
             "Overfitting",
             f"The validation loss was lowest at epoch {epochs[best]:.3g}, at {losses[best]:.4f}, and then rose to "
             f"{losses[-1]:.4f} while the training loss fell. The run keeps the weights of its best epoch.",
-            "Train with fewer --epochs, or with a higher --table-l2 or --dropout.",
+            "Train with fewer --epochs, or with a higher --table-l2, --min-count or --dropout.",
         )
 
 
