@@ -5,6 +5,7 @@ hold their rows, vectors travel back, and gradients follow the ids. Replicated t
 summed as dense tensors.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -23,10 +24,11 @@ class ShardedLookup(SparseLookup):
         super().__init__(groups, world.device, dtype)
         self.world = world
         owned = [group for group in groups if group.place.owner is not None]
+        lookup = weakref.proxy(self)  # A circle would keep the tables in memory while the next model trains.
         self._exchanges: list[_Exchange] = [
-            *(_Split(self, group) for group in groups if group.place.is_split),
-            *([_Owned(self, owned)] if owned else []),
-            *(_Replicated(self, group) for group in groups if group.place.is_replicated),
+            *(_Split(lookup, group) for group in groups if group.place.is_split),
+            *([_Owned(lookup, owned)] if owned else []),
+            *(_Replicated(lookup, group) for group in groups if group.place.is_replicated),
         ]
 
     def fetch(self, indices: Tensor) -> list[Tensor]:
