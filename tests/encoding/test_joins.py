@@ -70,6 +70,12 @@ def joined(tmp_path_factory):
     return dp.preprocess(events, tmp_path_factory.mktemp("joined") / "data", join=tables, quiet=True, **FLAGS)
 
 
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    """The encoder of the joined file, which has the same ids and no tables."""
+    return dp.preprocess(merged(*shop()), tmp_path_factory.mktemp("plain") / "data", quiet=True, **FLAGS).encoder
+
+
 @pytest.mark.parametrize("suffix", ["csv", "csv.gz", "parquet", "jsonl"])
 def test_the_result_is_that_of_the_joined_file(prepare, tmp_path, suffix):
     def saved(frame, name):
@@ -136,10 +142,10 @@ def test_a_name_that_two_tables_have_gets_its_key_in_front(prepare):
     assert encoded(data.encoder, flights, join=higher)["dense"].tolist() == [[0.5, 9], [1.5, 9]]
 
 
-def test_ids_alone_are_enough_and_a_given_value_wins(joined, tmp_path):
+def test_ids_alone_are_enough_and_a_given_value_wins(joined, plain, tmp_path):
     events, tables = shop()
     whole = merged(events, tables)
-    assert_same(encoded(joined.encoder, events), expected := encoded(joined.encoder, whole))
+    assert_same(encoded(joined.encoder, events), expected := encoded(plain, whole))
     np.testing.assert_array_equal(expected["sparse"][360:], joined.arrays["test"]["sparse"])
     for name, frame in (("ids", events.drop(columns="label")), ("whole", whole)):
         frame.to_csv(tmp_path / name, header=False, index=False)
@@ -148,7 +154,7 @@ def test_ids_alone_are_enough_and_a_given_value_wins(joined, tmp_path):
     given = {"price": 77.0, "tags": "f|e", "brand": "the brand 1"}
     rows = [{"user": "u", "item_id": 4} | values for values in (given, dict.fromkeys(given))]
     stored = whole[whole.item_id == 4].iloc[0].to_dict() | {"user": "u"}
-    assert_same(encoded(joined.encoder, rows), encoded(joined.encoder, [stored | given | {"country": "fr"}, stored]))
+    assert_same(encoded(joined.encoder, rows), encoded(plain, [stored | given | {"country": "fr"}, stored]))
 
 
 def test_ignored_columns_do_not_travel(joined):
@@ -167,15 +173,14 @@ def test_parsed_tables_hold_what_joined_rows_get(joined):
     assert len(items.slots) == schema.slot_count - 3 and len(items.dense_columns) == len(schema.dense)
 
 
-def test_tomorrows_table_replaces_todays(joined, prepare):
+def test_tomorrows_table_replaces_todays(joined, plain, prepare):
     events, tables = shop()
-    tomorrow = {"item_id": tables["item_id"].assign(item_id=lambda items: items.item_id + 2, price=1.25)}
-    expected = encoded(joined.encoder, merged(events, tables | tomorrow).fillna({"brand": "none"}).query("item_id > 1"))
-    rows = events.query("item_id > 1")
-    assert_same(encoded(joined.encoder, rows, join=tomorrow), expected)
-    assert_same(encoded(pickle.loads(pickle.dumps(joined.encoder.with_joins(tomorrow))), rows), expected)
+    tomorrow = {"item_id": tables["item_id"].assign(item_id=lambda items: items.item_id + 2)}
+    expected = encoded(plain, merged(events, tables | tomorrow))
+    assert_same(encoded(joined.encoder, events, join=tomorrow), expected)
+    assert_same(encoded(pickle.loads(pickle.dumps(joined.encoder.with_joins(tomorrow))), events), expected)
     extended = prepare(events, extend=joined, join=tomorrow)
-    np.testing.assert_array_equal(encoded(extended.encoder, rows)["dense"], expected["dense"])
+    np.testing.assert_array_equal(encoded(extended.encoder, events)["dense"], expected["dense"])
     assert_same_arrays(prepare(events, extend=joined), joined)
 
 
