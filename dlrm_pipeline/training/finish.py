@@ -19,6 +19,7 @@ from dlrm_pipeline.metrics.results import Results
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.devices import describe_device
 from dlrm_pipeline.model.ensemble import combine
+from dlrm_pipeline.model.inference import scoring_lookups
 from dlrm_pipeline.model.statistics.saving import save_statistics
 from dlrm_pipeline.model.weights import load_weights
 from dlrm_pipeline.monitoring.profile import build_profile
@@ -60,7 +61,8 @@ def finish_ensemble(
     networks = [trainer.build(Architecture.of(one.recipe, data.encoder, one.factored), data, False) for one in members]
     for member, network in zip(members, networks, strict=True):
         world.run_on_all_ranks(partial(load_weights, member, network))
-    scorer = ModelScorer(combine(networks).eval(), [make_lookup(network, world) for network in networks])
+    model, may_pool = combine(networks).eval(), world.size == 1 and data.schema.histories
+    scorer = ModelScorer(model, scoring_lookups(model) if may_pool else [make_lookup(one, world) for one in networks])
     scored = {split: held_out_rows(data, world).score(scorer, split) for split in ("val", "test")}
     state = checkpoints.read_state(Snapshot.last_checkpoint(members[0].folder))
     evaluation = _evaluate(trainer, scorer.score_arrays, scored, recipe, state, search=summary)
