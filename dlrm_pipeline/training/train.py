@@ -63,9 +63,12 @@ def _train_and_finish(trainer: Trainer) -> None:
     plan, console = trainer.plan, trainer.console
     with trainer.torch_settings():
         loop = trainer.train_first(lambda model: _prepare_folder(plan, model))
-        if plan.record.search and loop.run:
-            result = Search(trainer, loop.run, plan.record.search, console).complete(loop)
-            metrics = finish_ensemble(trainer, loop.run, result.members, result.summary)
+        if plan.record.search and (run := loop.run):
+            search = Search(trainer, run, plan.record.search, console)
+            first = search.first_trial(loop)
+            del loop  # Its tables may take most of the memory.
+            result = search.complete(first)
+            metrics = finish_ensemble(trainer, run, result.members, result.summary)
         else:
             metrics = finish_single(trainer, loop)
     speed = metrics["train"]

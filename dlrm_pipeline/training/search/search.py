@@ -44,9 +44,11 @@ class Search:
         self.folds = folds.make_folds(self.data) if settings.uses_folds else []
         self.trials: list[Trial] = []
 
-    def complete(self, first_loop: Loop) -> SearchResult:
-        """`first_loop` has trained the first recipe, in the run's own folder."""
-        first = self._once(_FIRST, lambda: _result(_FIRST, first_loop))
+    def first_trial(self, loop: Loop) -> Trial:
+        """`loop` has trained the first recipe, in the run's own folder."""
+        return self._once(_FIRST, lambda: _result(_FIRST, loop))
+
+    def complete(self, first: Trial) -> SearchResult:
         if self.settings.trials == 1:
             members = self.trials = [first]
             for number, member in enumerate(self.settings.queued, 2):
