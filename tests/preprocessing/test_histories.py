@@ -179,3 +179,13 @@ def test_a_cluster_gives_the_same_bytes(prepare, small_partitions):
     ) as cluster:
         found = prepare([log[:200], log[200:]], extend=earlier, cluster=cluster.scheduler_address)
     assert files_of(found.path) == files_of(prepare([log[:200], log[200:]], extend=earlier).path)
+
+
+def test_built_histories_have_the_attributes_that_given_ones_would(prepare, tmp_path):
+    log = events(200)
+    log[["item"]].assign(brand=[f"b{row % 9}" for row in range(200)]).to_csv(tmp_path / "items.csv", index=False)
+    options = IN_ORDER | {"join": f"{tmp_path / 'items.csv'}:item", "min_count": None, "hash_size": 10**6}
+    built = prepare(log, **options)
+    given = prepare(log.assign(seen=["|".join(items) for items in expected(log, log)]), **options | {"per": None})
+    assert stored(built, "train", "seen.brand") == stored(given, "train", "seen.brand")
+    assert (np.array(stored(built, "train", "seen.brand")) > 0).sum() == np.count_nonzero(stored(built, "train")) > 0
