@@ -112,9 +112,9 @@ def _lowest_affordable_count(counts: np.ndarray, room: int) -> int:
 
 def _best_candidates(absent: np.ndarray, dictionary: Dictionary, counts: np.ndarray, room: int, day: int) -> np.ndarray:
     """At most `room` of the earlier candidates that are absent today and of the counted codes, sorted by key."""
-    best = _most_promising(absent, room, day)
-    for start in range(0, len(counts), _CODES_AT_ONCE):
-        codes = start + np.flatnonzero(counts[start : start + _CODES_AT_ONCE])
+    best, step = _most_promising(absent, room, day), max(room, _CODES_AT_ONCE)
+    for start in range(0, len(counts), step):
+        codes = start + np.flatnonzero(counts[start : start + step])
         more = np.empty(len(codes), CANDIDATE)
         more["key"], more["count"], more["last_seen"] = dictionary.keys_of(codes), counts[codes], day
         best = _most_promising(np.concatenate([best, more]), room, day)
