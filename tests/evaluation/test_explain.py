@@ -9,6 +9,7 @@ import pytest
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.evaluation import explain
+from dlrm_pipeline.options.recipe import MODELS
 from tests.support import ROOT, own_log, paired_log
 
 ROWS = own_log(60, seed=4)
@@ -112,3 +113,11 @@ def test_names_and_values_stay_text_in_a_csv_file(prepare, fit, tmp_path):
         out = dp.explain(run, rows, tmp_path / "shares.csv", keep=["=SUM(A1)"], samples=2, quiet=True)
     header, first = list(csv.reader(out.read_text().splitlines()))[:2]
     assert header == ["'=SUM(A1)_value", "_logit", "base", "'=SUM(A1)", "logit"] and first[0] == "'@x"
+
+
+@pytest.mark.parametrize("body", MODELS)
+def test_every_body_is_explained(own_data, body):
+    model, rows = dp.DLRM(own_data, model=body, embedding_dim=4), ROWS[:8]
+    shares = dp.explain(model, rows, background=rows, samples=2)
+    assert_sums(shares, logits(dp.predict(model, rows)))
+    assert shares.price.abs().max() > 0
