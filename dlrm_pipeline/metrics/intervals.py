@@ -55,18 +55,21 @@ def _amount_influences(predictions: AmountPredictions) -> dict[str, np.ndarray]:
     return found | {"bias": (errors - metrics["bias"]) / total}
 
 
-def margins(predictions: Predictions, rows: int, baseline: Predictions | None = None) -> dict[str, float]:
+def margins(
+    predictions: Predictions, rows: int, baseline: Predictions | None = None, counts_clicks: bool = False
+) -> dict[str, float]:
     """Half the width of each metric's interval, or of its paired difference from `baseline`.
 
-    `predictions` may be an even sample of the `rows` that the metrics came from.
+    `predictions` may be an even sample of the `rows` that the metrics came from. With `counts_clicks`, a clicked row
+    and the unclicked one after it are one raw row, and so one draw.
     """
     ours, other = _influences(predictions), _influences(baseline) if baseline else {}
     share = len(predictions.labels) / max(rows, 1)
-    return {
-        name: NORMAL_QUANTILE
-        * float(np.sqrt(share * ((predictions.weights * (influence - other.get(name, 0))) ** 2).sum()))
-        for name, influence in ours.items()
-    }
+    effects = {name: predictions.weights * (influence - other.get(name, 0)) for name, influence in ours.items()}
+    if counts_clicks and share == 1:  # A sample holds no whole pairs.
+        unclicked = predictions.labels == 0
+        effects = {name: np.bincount(np.cumsum(unclicked) - unclicked, own) for name, own in effects.items()}
+    return {name: NORMAL_QUANTILE * float(np.sqrt(share * (own**2).sum())) for name, own in effects.items()}
 
 
 def format_estimate(value: float | None, margin: float | None) -> str:
