@@ -81,8 +81,8 @@ class Outputs(nn.Module):
         if not self.parents and not self.amounts:
             return heads
         columns = list(as_columns(heads).float().unbind(1))
-        for number, amount in self.amounts.items():
-            columns[int(number)] = amount(columns[int(number)])
+        for number in map(int, self.amounts):
+            columns[number] = self.amount(number)(columns[number])
         for number, parent_number in self.parents.items():
             own, parent = columns[number], columns[parent_number]
             columns[number] = parent.sigmoid() * own if self.outcomes[number].is_amount else _both(parent, own)
