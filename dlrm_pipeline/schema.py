@@ -192,6 +192,8 @@ class Outcome:
     is_amount: bool = False
     given: str | None = None
     """The label without which it cannot occur. That label is an earlier outcome."""
+    counts_clicks: bool = False
+    """Whether each raw row is stored as a clicked and an unclicked row."""
 
 
 @dataclass(frozen=True)
@@ -291,7 +293,10 @@ class Schema:
     @cached_property
     def outcomes(self) -> tuple[Outcome, ...]:
         """The array `labels` holds the first, and the array `outcomes` any others."""
-        return tuple(Outcome(one.name, one.role == "target", one.given or None) for one in self.outcome_columns)
+        return tuple(
+            Outcome(one.name, one.role == "target", one.given or None, one.form in ("count", "rate"))
+            for one in self.outcome_columns
+        )
 
     @property
     def label(self) -> Column:
