@@ -181,8 +181,9 @@ class Scorer(ABC):
         return arrays
 
     def _score_encoded(self, arrays: Arrays) -> np.ndarray:
-        compiled = self.compiled_model() if count_rows(arrays) else None
-        return (compiled or self).score_outcomes(arrays)
+        if not count_rows(arrays):
+            return np.empty((0, len(self.output_names)), np.float32)
+        return (self.compiled_model() or self).score_outcomes(arrays)
 
     def _by_name(self, predictions: np.ndarray) -> dict[str, np.ndarray]:
         return dict(zip(self.output_names, np.ascontiguousarray(predictions.T), strict=True))

@@ -40,6 +40,7 @@ def test_ids_alone_score_as_in_a_file(kind, request, events, shop_run, tmp_path)
         "item_id",
         "device",
     }
+    assert model.predict([]).shape == (0,)
     events.loc[:2, "item_id"], events.loc[2:4, "user_id"] = ["new", None, "new"], ["new", None, "new"]
     assert_close(model.predict_outcomes(events), from_a_file(shop_run, events, tmp_path))
     for own in ({}, {"time": None}, {"age": 70}, {"seen": f"{events.item_id[9]}|new"}):

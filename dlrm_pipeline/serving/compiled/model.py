@@ -90,16 +90,14 @@ class CompiledModel:
         self.networks = [CompiledNetwork(schema, one, stored, self.statistics) for one in weights["networks"].values()]
         self.calibration, names = weights.get("calibration"), [outcome.name for outcome in schema.outcomes]
         self.parents = {number: names.index(one.given) for number, one in enumerate(schema.outcomes) if one.given}
-        self.outcomes, self.labels = len(names), sum(not outcome.is_amount for outcome in schema.outcomes)
+        self.labels = sum(not outcome.is_amount for outcome in schema.outcomes)
 
     def score_outcomes(self, arrays: Arrays) -> np.ndarray:
-        """float32 [rows, K], for arrays that the model's own encoder gave."""
+        """float32 [rows, K], for one row or more that the model's own encoder gave. Ids are not checked."""
         dense, sparse = (
             np.ascontiguousarray(arrays["dense"], np.float32),
             np.ascontiguousarray(arrays["sparse"], np.int32),
         )
-        if not len(dense):
-            return np.empty((0, self.outcomes), np.float32)
         inputs = Inputs(dense, sparse, self.statistics(dense, sparse) if self.statistics else None)
         varies = _varying_columns(dense, sparse) if len(dense) >= _MIN_ROWS_TO_SHARE else None
         heads = [one.heads(inputs) if varies is None else one.heads_sharing(inputs, varies) for one in self.networks]
