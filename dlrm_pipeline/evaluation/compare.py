@@ -132,7 +132,10 @@ def _notes(contenders: Contenders) -> list[str]:
             notes.append(f"{first.name} and {model.name} are not compared on {listing(left)}: they do not share it.")
     for model in contenders.baselines:
         own = model.first
-        if own.metrics.get("auc") and own.metrics["auc"] - margins(own.sample, rows)["auc"] <= 0.5:
+        if (
+            own.metrics.get("auc")
+            and own.metrics["auc"] - margins(own.sample, rows, None, own.counts_clicks)["auc"] <= 0.5
+        ):
             notes.append(f"{model.name} ranks no better than chance. Check that its scores are in the rows' order.")
     return notes
 

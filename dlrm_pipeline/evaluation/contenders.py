@@ -32,6 +32,7 @@ class Measured:
     metrics: dict[str, Any]
     sample: Predictions
     """Up to a million of the rows, and the same for each model."""
+    counts_clicks: bool = False
 
     def has_rows_of(self, other: "Measured") -> bool:
         same_kind = (self.metrics["rows"], self.task.is_amount) == (other.metrics["rows"], other.task.is_amount)
@@ -48,6 +49,7 @@ class Contender:
     def of(
         cls,
         name: str,
+        schema: Schema,
         metrics: dict[str, Any],
         scores: Scores,
         folder: RunFolder | None = None,
@@ -56,7 +58,12 @@ class Contender:
         """`covered` holds the outcomes that it predicts, if those are not all."""
         tasks = [task for task in scores.tasks if covered is None or _needs(task) <= set(covered)]
         return cls(
-            name, {one.name: Measured(one, one.within(metrics), scores.predictions(one)) for one in tasks}, folder
+            name,
+            {
+                one.name: Measured(one, one.within(metrics), scores.predictions(one), schema.counts_clicks)
+                for one in tasks
+            },
+            folder,
         )
 
     @property
@@ -89,10 +96,13 @@ def on_new_rows(runs: Sequence[Any], inputs: Any, scores: dict[str, Any], option
     names, schema = _names([getattr(scorer, "path", None) for scorer in scorers]), scorers[0].encoder.schema
     baselines = _baselines(schema, scores, scorers[0].training_data() if options.baseline else None)
     first, *measured = _score(scorers[0], inputs, options, list(baselines.values()))
-    others = [_finished(*pair, *found, "rows of --on") for pair, found in zip(baselines.items(), measured, strict=True)]
+    others = [
+        _finished(*pair, schema, *found, "rows of --on")
+        for pair, found in zip(baselines.items(), measured, strict=True)
+    ]
     results = [first, *(_score(scorer, inputs, options, [])[0] for scorer in scorers[1:])]
     contenders = [
-        Contender.of(name, *result, _folder_of(scorer))
+        Contender.of(name, scorer.encoder.schema, *result, _folder_of(scorer))
         for name, result, scorer in zip(names, results, scorers, strict=True)
     ]
     for other in contenders[1:]:
@@ -124,7 +134,7 @@ def on_held_out_rows(runs: Sequence[Any], scores: dict[str, Any], options: Compa
     folders = [_run_folder(run) for run in runs]
     saved = [Scores(folder.encoder.schema.outcomes, folder.scores()) for folder in folders]
     contenders = [
-        Contender.of(name, folder.held_out_metrics(), own, folder)
+        Contender.of(name, folder.encoder.schema, folder.held_out_metrics(), own, folder)
         for name, folder, own in zip(_names([folder.path for folder in folders]), folders, saved, strict=True)
     ]
     for folder, contender in zip(folders[1:], contenders[1:], strict=True):
@@ -138,7 +148,9 @@ def on_held_out_rows(runs: Sequence[Any], scores: dict[str, Any], options: Compa
             result = collector.result()
         else:
             result = score_outcomes(baseline, first.training_data(), split)
-        others.append(_finished(name, baseline, *result, f"{split} rows of {first.path} (--on names other rows)"))
+        others.append(
+            _finished(name, baseline, schema, *result, f"{split} rows of {first.path} (--on names other rows)")
+        )
     return Contenders(contenders, others, f"{split} rows")
 
 
@@ -151,11 +163,13 @@ def _baselines(schema: Schema, scores: dict[str, Any], data: Data | None) -> dic
     return baselines
 
 
-def _finished(name: str, baseline: ScoreFunction, metrics: dict[str, Any], scores: Scores, rows_name: str) -> Contender:
+def _finished(
+    name: str, baseline: ScoreFunction, schema: Schema, metrics: dict[str, Any], scores: Scores, rows_name: str
+) -> Contender:
     if not isinstance(baseline, ScoreReader):
-        return Contender.of(name, metrics, scores)
+        return Contender.of(name, schema, metrics, scores)
     baseline.finish(rows_name)
-    contender = Contender.of(name, metrics, scores, covered=baseline.covered)
+    contender = Contender.of(name, schema, metrics, scores, covered=baseline.covered)
     for task, measured in contender.tasks.items():
         if len(measured.sample.labels) and np.array_equal(*measured.sample[:2]):
             raise PipelineError(f"--scores {name} holds the observed values of {task}. Give the model's predictions.")

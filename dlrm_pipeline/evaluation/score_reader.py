@@ -93,7 +93,11 @@ class ScoreReader:
             value = values[fields[column]] if fields[column] < len(values) else ""
             wanted = "a number" if is_amount[column] else "a probability from 0 to 1"
             is_logit = np.isfinite(cells.numbers[row, column])
-            remedy = "If these are logits or percentages, convert them" if is_logit else "Give a score for every row"
+            remedy = (
+                "If these are logits or percentages, convert them"
+                if is_logit
+                else "Give a score for every row, and no other line but a header"
+            )
             raise PipelineError(f"{cells.place(row)}: the score {value[:60]!r} is not {wanted}. {remedy}.")
         return np.delete(cells.numbers, suspects, axis=0)
 

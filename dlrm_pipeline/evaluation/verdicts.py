@@ -48,7 +48,7 @@ def changes(before: Measured, after: Measured) -> dict[str, Change]:
     """For each metric that is defined."""
     return {
         name: Change(name, before.metrics[name], after.metrics[name] - before.metrics[name], margin)
-        for name, margin in margins(after.sample, after.metrics["rows"], before.sample).items()
+        for name, margin in margins(after.sample, after.metrics["rows"], before.sample, after.counts_clicks).items()
     }
 
 

@@ -96,6 +96,10 @@ def test_impressions_count_in_every_command(prepare, fit, tmp_path):
     scores = dp.calibrate(run, rows, tmp_path / "calibrated").predict(rows)
     assert scores @ rows.views == pytest.approx(rows.clicks.sum(), rel=1e-4)
     assert dp.compare(run, on=rows, scores={"true": scores}).metrics.iloc[1, -1] == pytest.approx(1, abs=1e-4)
+    # A rate that is a quarter too high shows only if a raw row's clicked and unclicked impressions count as one draw.
+    assert (
+        dp.compare(tmp_path / "calibrated", on=rows, scores={"high": scores * 1.25}).verdicts[0]["verdict"] == "better"
+    )
 
 
 def test_too_few_rows_write_nothing_and_broken_rows_give_status_3(shop_run, today, tmp_path):
