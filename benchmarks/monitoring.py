@@ -67,8 +67,10 @@ def train_models(folder: Path, scratch: Path) -> list[Any]:
 
 
 def scaled(cells: pd.Series, factor: float) -> pd.Series:
+    """Whole numbers stay whole."""
     numbers = pd.to_numeric(cells, errors="coerce")
-    return cells.mask(numbers.abs() > 0, (numbers * factor).round(6).astype(str))
+    digits = 6 if (numbers % 1 > 0).any() else 0
+    return cells.mask(numbers.abs() > 0, (numbers * factor).round(digits).astype(str))
 
 
 def drifted_day(rows: Frame, size: int, run: Any, random: np.random.Generator) -> Frame:
@@ -77,7 +79,8 @@ def drifted_day(rows: Frame, size: int, run: Any, random: np.random.Generator) -
     kept = (rows[label] == rows[label].mode()[0]) | (random.random(len(rows)) > 0.1)
     day = draw(rows[kept & (rows.weekday == random.choice(rows.weekday)) if "weekday" in rows else kept], size, random)
     numbers = rows[:2000].filter(schema.scalars).apply(pd.to_numeric, errors="coerce")
-    amounts = [name for name, column in numbers.items() if column.std() > abs(column.mean()) / 4]  # Not a year.
+    # A code or a year is no amount.
+    amounts = [name for name, one in numbers.items() if one.nunique() > 20 and one.std() > abs(one.mean()) / 4]
     changes = {name: scaled(day[name], 1.1) for name in amounts}
     for feature, ids in zip(schema.features, run.encoder.table_sizes, strict=True):
         if ids > 100 and feature.length == 1 and feature.name in day:

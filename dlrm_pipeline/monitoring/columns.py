@@ -16,10 +16,18 @@ from dlrm_pipeline.monitoring.distributions import STANDARD_ERRORS, Distance
 from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID
 from dlrm_pipeline.storage.profile import ColumnProfile, Quantiles
 
-_CALENDAR = re.compile(
-    r"(.*_)?(is|local|utc)?(week_?day|week_?end|work_?day|holiday|day_?of_?(week|month|year)|dow|day_?time|day_?part"
-    r"|(hour|time)_?of_?day|hour|day|date|dt|ds|week|month|quarter|season)(_(id|name|num|number|utc|local))?"
-)
+# The names of columns that follow the calendar, and after how many values each starts again.
+_CYCLES = {
+    "week_?end|work_?day|holiday|is_?weekday": 2,
+    "day_?time|day_?part|time_?of_?day": 3,
+    "quarter|season": 4,
+    "week_?day|day_?of_?week|dow": 7,
+    "month": 12,
+    "hour|hour_?of_?day": 24,
+    "day|date|dt|ds|week|day_?of_?(month|year)": math.inf,
+}
+_MAX_PARTS_OF_DAY = 8
+_CALENDAR_NAME = r"(.*_)?(is|local|utc)?({})(_(id|name|num|number|utc|local))?"
 _NOT_CALENDAR = re.compile(r"(^|_)(per|birth|since|last|first|release|signup|\d+)_")
 # A column that nearly always had one value, or none, shows nothing until so many others are expected.
 _MIN_EXPECTED_VALUES = 20
@@ -40,8 +48,8 @@ class SampledColumn:
     """[rows, width]: a number, a vector's length, or ids."""
     known_values: int | None = None
     """The size of its vocabulary, if it has one."""
-    follows_calendar: bool = False
-    """Whether a new day has other values by its nature. Only its missing share is then compared."""
+    cycle: float | None = None
+    """If it follows the calendar, the count of its possible values. A new day then has other ones by its nature."""
     joined_on: str | None = None
     """The key of its side table, if it comes from one."""
 
@@ -84,9 +92,10 @@ class SampledColumn:
 
     def differences(self, expected: ColumnProfile, profiled_rows: int) -> list[Difference]:
         measured = list(self._compare_missing(expected, profiled_rows))
-        if not self.follows_calendar:
+        # An hour column that holds the date too has more than 24 values, and new ones every day.
+        if self.cycle is None or self.cycle <= (self.known_values or 0) <= max(self.cycle, _MAX_PARTS_OF_DAY):
             measured += self._compare_unseen(expected)
-        if not self.follows_calendar and len(self.values) and expected.histogram.count:
+        if self.cycle is None and len(self.values) and expected.histogram.count:
             measured += self._compare_constant(expected)
             measured += self._compare_numbers(expected) if self.is_numeric else self._compare_categories(expected)
         return [
@@ -161,19 +170,20 @@ def sampled_columns(encoder: Encoder, rows: Arrays) -> list[SampledColumn]:
     }
     keys = {name: table.key for table in encoder.joins.tables for name in table.columns}
     for column in schema.inputs:
-        is_calendar = column.role == "time" or _names_the_calendar(column.name)
+        cycle = math.inf if column.role == "time" else _cycle(column.name)
         if column.role in ("dense", "vector"):
             numbers = rows["dense"][:, (schema.arrays["dense"].columns or {})[column.name]].astype(np.float64)
             cells = numbers if column.role == "dense" else np.linalg.norm(numbers, axis=1, keepdims=True)
-            columns.append(SampledColumn(column.name, cells, None, is_calendar, keys.get(column.name)))
+            columns.append(SampledColumn(column.name, cells, None, cycle, keys.get(column.name)))
         elif column.feature_names and not column.per:
             feature, size = features[column.feature_names[0]]
             known = None if encoder.hash_size or column.role == "time" else size - FIRST_ID
             cells = rows["sparse"][:, feature.slots]
-            columns.append(SampledColumn(column.name, cells, known, is_calendar, keys.get(column.name)))
+            columns.append(SampledColumn(column.name, cells, known, cycle, keys.get(column.name)))
     return columns
 
 
-def _names_the_calendar(name: str) -> bool:
+def _cycle(name: str) -> float | None:
     words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name).lower()
-    return bool(_CALENDAR.fullmatch(words)) and not _NOT_CALENDAR.search(words)
+    lengths = (length for names, length in _CYCLES.items() if re.fullmatch(_CALENDAR_NAME.format(names), words))
+    return None if _NOT_CALENDAR.search(words) else next(lengths, None)

@@ -14,6 +14,7 @@ def day(rows, seed):
         age=random.integers(18, 70, rows),
         refunds=np.where(random.random(rows) < 0.9, 0, random.lognormal(2, 1, rows).round(2)),
         mobile=np.where(random.random(rows) < 0.6, "True", "False"),
+        is_holiday=np.where(random.random(rows) < 0.2, "yes", "no"),
         weekday=random.choice(["Mon", "Tue", "Wed"], rows),
         bought=frame.clicked * (random.random(rows) < np.where(frame.ad_id < 10, 0.7, 0.2)),
         seconds=(20 + 10 * (frame.ad_id % 3) + random.normal(0, 4, rows)).round(1),

@@ -23,6 +23,7 @@ FAULTS = {
         lambda rows: rows.assign(user_id=rows.ad_id, ad_id=rows.user_id + 5),
     ),
     "0 and 1": ({"mobile": "unseen"}, lambda rows: rows.assign(mobile=(rows.mobile == "True").astype(int))),
+    "a holiday as 0": ({"is_holiday": "unseen"}, lambda rows: rows.assign(is_holiday=0)),
     "another case": ({"site": "unseen"}, lambda rows: rows.assign(site=rows.site.str.upper())),
     "another separator": ({"tags": "unseen"}, lambda rows: rows.assign(tags=rows.tags + "/x")),
     "a default value": ({"mobile": "constant"}, lambda rows: rows.assign(mobile="True")),
@@ -67,6 +68,7 @@ def test_ordinary_drift_passes(shop_run, today):
     later = today.assign(
         when=today.when.str.replace(r"2024-03-\d\d", "2024-04-06", regex=True),
         weekday="Sat",
+        is_holiday="yes",
         user_id=today.user_id + 15,
         price=today.price * 1.15,
         age=today.age + 1,
