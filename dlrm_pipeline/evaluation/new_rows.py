@@ -5,7 +5,8 @@ from typing import Any
 from dlrm_pipeline.base.arrays import Arrays, count_rows
 from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.encoding.drift import ValueCounts
-from dlrm_pipeline.evaluation.sampling import RowSample, ScoreCollector
+from dlrm_pipeline.evaluation.sampling import ScoreCollector
+from dlrm_pipeline.metrics.sampling import RandomSample
 from dlrm_pipeline.monitoring.outcomes import SampledOutcome
 from dlrm_pipeline.monitoring.profile import raw_rows, sample_size, sampled_outcomes
 from dlrm_pipeline.options.monitoring import DailyOptions
@@ -16,7 +17,7 @@ class NewRows:
     def __init__(self, scorer: Scorer, inputs: Any, options: DailyOptions, labelled: bool) -> None:
         self.schema = schema = scorer.encoder.schema
         self.count, self.value_counts = 0, ValueCounts(scorer.encoder)
-        self._sample, collector = RowSample(sample_size(schema)), ScoreCollector(schema)
+        self._sample, collector = RandomSample(sample_size(schema)), ScoreCollector(schema)
         with Console(options.is_silent).progress("score", None, "rows") as progress:
             for block, predictions in scorer.score_blocks(inputs, options, labelled, counts=self.value_counts):
                 if labelled:

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.evaluation.sampling import RowSample
+from dlrm_pipeline.metrics.sampling import RandomSample
 from dlrm_pipeline.monitoring.distributions import quantile_distance, quantiles_of
 from tests.monitoring.conftest import day
 from tests.support import ROOT, own_log
@@ -147,7 +147,7 @@ def test_a_run_of_the_first_release_is_checked_by_its_dataset(tmp_path, monkeypa
 
 def test_a_sample_is_uniform_and_does_not_depend_on_the_blocks():
     def sampled(block):
-        sample = RowSample(1000)
+        sample = RandomSample(1000)
         for start in range(0, 50_000, block):
             sample.add({"number": np.arange(start, start + block)})
         return sample.rows()["number"]
