@@ -4,9 +4,12 @@ They cover the choice of held-out rows, and not the choice of seed. Each row is 
 multiplying all weights by a constant changes nothing.
 """
 
+from typing import Any
+
 import numpy as np
 
 from dlrm_pipeline.metrics.metrics import AmountPredictions, Predictions, Ranking, entropy, format_metric, measure
+from dlrm_pipeline.metrics.outcomes import Scores, Task
 
 NORMAL_QUANTILE = 1.959964
 
@@ -70,6 +73,14 @@ def margins(
         unclicked = predictions.labels == 0
         effects = {name: np.bincount(np.cumsum(unclicked) - unclicked, own) for name, own in effects.items()}
     return {name: NORMAL_QUANTILE * float(np.sqrt(share * (own**2).sum())) for name, own in effects.items()}
+
+
+def task_margins(sample: Scores, metrics: dict[str, Any]) -> dict[Task, dict[str, float]]:
+    """`margins` for each task, from a sample of the rows that a split's `metrics` came from."""
+    return {
+        task: margins(sample.predictions(task), task.within(metrics)["rows"], counts_clicks=task.outcome.counts_clicks)
+        for task in sample.tasks
+    }
 
 
 def format_estimate(value: float | None, margin: float | None) -> str:

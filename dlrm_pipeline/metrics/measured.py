@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dlrm_pipeline.metrics.intervals import margins
+from dlrm_pipeline.metrics.intervals import task_margins
 from dlrm_pipeline.metrics.outcomes import OutcomeAccumulator, Scores, nest
 from dlrm_pipeline.metrics.sampling import RandomSample
 from dlrm_pipeline.schema import Outcome
@@ -33,5 +33,4 @@ class IntervalAccumulator:
     def result(self) -> Measured:
         metrics, sampled = self._accumulator.result(), self._sample.rows()
         sample = Scores.join(self.outcomes, [Scores(self.outcomes, table.T) for table in sampled.values()])
-        spread = {task: margins(sample.predictions(task), task.within(metrics)["rows"]) for task in sample.tasks}
-        return Measured(metrics, nest(spread))
+        return Measured(metrics, nest(task_margins(sample, metrics)))

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from dlrm_pipeline.base.display import DisplayTable
-from dlrm_pipeline.metrics.intervals import format_estimate, margins
+from dlrm_pipeline.metrics.intervals import format_estimate, task_margins
 from dlrm_pipeline.metrics.metrics import metric_names
 from dlrm_pipeline.metrics.outcomes import Scores, Task
 from dlrm_pipeline.storage.run import RunFolder
@@ -39,10 +39,7 @@ class Results:
     @cached_property
     def margins(self) -> dict[Task, dict[str, float]]:
         """Half the width of the interval of each of `held_out_metrics`."""
-        return {
-            task: margins(self.scores.predictions(task), self.held_out_metrics(task).get("rows", 0))
-            for task in self.tasks
-        }
+        return task_margins(self.scores, self.metrics[self.split]) if self.split else {}
 
     def metrics_table(self, task: Task) -> DisplayTable:
         splits = {

@@ -77,8 +77,8 @@ def _constant(results: Results, task: Task) -> Iterator[Problem]:
     (gain, margin), metrics = found, results.held_out_metrics(task)
     loss, mean = ("squared error", "mean") if task.is_amount else ("log loss", "rate")
     evidence = (
-        f"Its {loss} is {abs(gain):.1%} {'below' if gain > 0 else 'above'} that of always predicting the {mean} of the "
-        f"{results.split} rows, give or take {margin:.1%}."
+        f"Its {loss} is {abs(gain):.2%} {'below' if gain > 0 else 'above'} that of always predicting the {mean} of the "
+        f"{results.split} rows, give or take {margin:.2%}."
     )
     if not task.is_amount and metrics["auc"] - results.margins[task].get("auc", 0) > 0.5:
         if gain > 0:

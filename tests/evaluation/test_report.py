@@ -4,6 +4,7 @@ import re
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import dlrm_pipeline as dp
@@ -18,6 +19,7 @@ from tests.support import ROOT, own_log
 
 LABEL, AMOUNT = Outcome("click"), Outcome("seconds", is_amount=True)
 SETTLED = (0.53, 0.51, 0.505, 0.503)
+UNPENALISED = {"weight_decay": 0, "table_l2": 0, "learning_rate": 0.02, "no_report": False}
 
 
 def sigmoid(logits):
@@ -145,3 +147,12 @@ def test_a_target_alone_has_a_report_and_an_evaluation(prepare, fit, funnel_rows
     assert f"{run.metrics['test']['rmse']:.4f} ±" in page and "AUC" not in page and "log loss" not in page
     assert dp.evaluate(run).metrics == pytest.approx(run.metrics["test"], abs=1e-4)
     assert run.importance().index[0] == "price" and all(chart.lines for chart in run.plot().axes)
+
+
+def test_rows_that_count_impressions_get_intervals_as_narrow_as_their_evidence(prepare, fit):
+    random, site = np.random.default_rng(0), np.arange(1000) % 8
+    rows = pd.DataFrame({"site": site.astype(str), "shown": 2000, "label": random.binomial(2000, 0.04 + site / 200)})
+    run = fit(prepare(rows, impressions="shown", categorical="site"), **UNPENALISED, batch_size=2048, epochs=30)
+    assert "No better than a constant" not in verdict(run)
+    for found in (dp.evaluate(run), dp.evaluate(run, rows[-100:])):
+        assert 0 < found.whole.margins["auc"] < 0.02
