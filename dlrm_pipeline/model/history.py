@@ -12,7 +12,7 @@ from dlrm_pipeline.schema import MISSING_ID, History
 
 # The parameters here are single numbers that must travel further than a layer's weights, at the same learning rate.
 # Each is stored as a change from its usual value, which weight decay pulls it back to, and is multiplied by this.
-GAIN = _GAIN = 5.0
+GAIN = 5.0
 _NEVER = -1e4
 
 

@@ -97,9 +97,9 @@ class PooledLookup(Lookup):
             self._room = _room_for_terms(indices.numel() + 1)
         slots, table = indices.long().contiguous().numpy(), group.weight.detach()
         count = _list_terms(slots, group.offsets.numpy(), self._bags, self._vector_count, *self._room)
-        self.terms = tuple(array[:count] for array in self._room)
+        rows, vectors, shares = self.terms = tuple(array[:count] for array in self._room)
         pooled = table.new_zeros(len(indices), self._vector_count, table.shape[1])
-        _pool_terms(table.numpy(), *self.terms, pooled.numpy())
+        _pool_terms(table.numpy(), rows, vectors, shares, pooled.numpy())
         return [pooled]
 
 

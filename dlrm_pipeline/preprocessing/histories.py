@@ -102,8 +102,8 @@ def _sort_events(sort: _EventSort, chunks: list[Chunk], executor: Executor, out:
 
     bounds = np.array([spill["bounds"] for spill in spills])
     starts = (bounds.sum(axis=0) + sort.bounds(saved)).tolist()
-    tasks = [partial(_sort_partition, sort, at, bounds[:, at : at + 2], starts[at]) for at in range(sort.partitions)]
-    latest = executor.run(f"{sort.name}-sort", tasks)
+    sorts = [partial(_sort_partition, sort, at, bounds[:, at : at + 2], starts[at]) for at in range(sort.partitions)]
+    latest = executor.run(f"{sort.name}-sort", sorts)
     path = encoder_file(out, histories.saved_file(sort.schema, sort.history))
     executor.run(f"{sort.name}-save", [partial(_save_latest, sort, latest, path)])
     for name in (*map(sort.spill_file, range(len(spills))), *map(sort.latest_file, range(sort.partitions))):
