@@ -76,7 +76,7 @@ class Evaluation:
 
     def tables(self) -> Summary:
         """The first table is `metrics`, and the first outcome's groups are `groups`."""
-        tables = {}
+        tables: dict[str, DisplayTable] = {}
         for task in self.tasks:
             outcome = f"{task.name}: " if len(self.tasks) > 1 else ""
             for by, breakdown in (self.by or {"": Breakdown({}, False)}).items():

@@ -48,7 +48,7 @@ class Predictions(NamedTuple):
         return isinstance(self, AmountPredictions)
 
     def take(self, rows: Any) -> Self:
-        return self._make(part[rows] for part in self)
+        return type(self)(*(part[rows] for part in self))
 
     def losses(self) -> np.ndarray:
         clipped = np.clip(self.probabilities.astype(np.float64), EPSILON, 1 - EPSILON)

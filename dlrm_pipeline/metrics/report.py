@@ -28,8 +28,8 @@ _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #111827; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
 h2 { margin-top: 2rem; font-size: 1.15rem } h3 { font-size: 1rem } p { color: #4b5563 } img { width: 100% }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin-bottom: 1rem }
-td, th { padding: .2rem .8rem; border-bottom: 1px solid #e5e7eb; overflow-wrap: anywhere }
-td:first-child, th { overflow-wrap: break-word; max-width: 20rem }
+td, th { padding: .2rem .8rem; border-bottom: 1px solid #e5e7eb; overflow-wrap: break-word; max-width: 34rem }
+td:first-child { min-width: 4rem }
 .metrics { display: flex; flex-wrap: wrap; column-gap: 2rem; align-items: start }
 td[style$=right], th[style$=right] { white-space: nowrap }
 .warnings, .healthy { border-left: 4px solid; padding: .6rem 2rem; overflow-wrap: anywhere }
@@ -53,14 +53,8 @@ class Report(NamedTuple):
 
 
 def render(
-    name: str,
-    recipe: Recipe,
-    data: DataReference,
-    results: Results,
-    importance: Importance,
-    inspection: Inspection | None = None,
+    name: str, recipe: Recipe, data: DataReference, results: Results, importance: Importance, inspection: Inspection
 ) -> str:
-    inspection = inspection or Inspection()
     options = [[flag(key), value] for key, value in to_json(recipe).items()]
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
