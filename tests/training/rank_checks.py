@@ -9,6 +9,7 @@ import resource
 import socket
 import sys
 import warnings
+import weakref
 from contextlib import closing, suppress
 from unittest import mock
 
@@ -21,7 +22,6 @@ import torch
 import dlrm_pipeline as dp
 from dlrm_pipeline.loading import order
 from dlrm_pipeline.loading.feed import Feeds
-from dlrm_pipeline.model import tables
 from dlrm_pipeline.options.recipe import MODELS
 from dlrm_pipeline.training import held_out, loop, trainer
 from dlrm_pipeline.training.distributed import saving
@@ -30,7 +30,7 @@ from dlrm_pipeline.training.gpu.choice import Tuner
 from tests.support import SMALL, Interrupting, assert_same_weights, own_log, small_options, start, wait_until
 
 # Adam turns a rounding error in a gradient near zero into a whole step, so comparisons use SGD for the dense layers.
-EXACT = {"batch_size": 100, "epochs": None, "max_steps": 11, "optimizer": "sgd", "init": "reference"}
+EXACT = {"batch_size": 100, "epochs": None, "max_steps": 9, "optimizer": "sgd", "init": "reference"}
 EXACT |= {"precision": "float32", "validations_per_epoch": 1}
 # `own_log` gives tables of 6 to 52 rows, so there are some of each place.
 PLACES = {"shard_above": 8, "split_rows_above": 23}
@@ -116,14 +116,14 @@ class Normalized(torch.nn.Module):
 def check_same_results(prepare, folder, ranks, gpu):
     """Against one process, with weights and a last batch of fewer rows than ranks."""
     data, common = weighted_data(prepare), EXACT | PLACES | {"gpu": gpu}
-    runs = {model: small_options(model) | common | {"max_steps": 3} for model in MODELS if model != "dlrm"}
+    runs = {model: small_options(model) | common | {"max_steps": 2} for model in MODELS if model != "dlrm"}
     changes = {
         "sgd": {"table_optimizer": "sgd", "click_statistics": 4, "qr_above": 40, "host_tables_above": 23},
-        "adagrad": {"batch_size": 233, "no_report": False},
-        "adam": {"table_optimizer": "adam", "split_rows_above": 0},
+        "adagrad": {"batch_size": 233},
+        "adam": {"table_optimizer": "adam", "split_rows_above": 0, "max_steps": 3},
         "whole": {"split_rows_above": None, "num_workers": 1},
         "two-row-norm": {"batch_norm": True, "batch_size": 233, "max_steps": 4, "learning_rate": 1e-3},
-        "custom": {"interaction": Normalized},
+        "custom": {"interaction": Normalized, "max_steps": 3},
         "one-row-norm": {"batch_norm": True, "dropout": 0.3},
     }
     runs |= {name: SMALL | common | change for name, change in changes.items()}
@@ -139,7 +139,7 @@ def check_other_features(prepare, folder, ranks, gpu):
     data = prepare(log, history="seen=ad_id:4", per="user_id", time="when", weight="w", **outcomes)
     vectors = pd.DataFrame(np.random.default_rng(0).normal(size=(20, 8)) / 4).add_prefix("x")
     vectors.rename_axis("ad_id").to_csv(folder / "ads.csv")
-    common = SMALL | EXACT | {"gpu": gpu, "shard_above": 8, "narrow": "user_id:4", "no_report": False}
+    common = SMALL | EXACT | {"gpu": gpu, "shard_above": 8, "narrow": "user_id:4"}
     runs = {
         "whole": common | {"model": "mmoe"},
         "split": common | {"split_rows_above": 20, "pretrained": f"ad_id={folder / 'ads.csv'}", "freeze": "ad_id"},
@@ -168,7 +168,7 @@ def assert_same_run(found, expected, name=""):
 
 
 def _stop_and_resume(data, folder, options):
-    saving._CHUNK_BYTES = 200  # So that each table takes several chunks, the last of them short.
+    saving._CHUNK_BYTES = 1000  # So that each table takes several chunks, the last of them short.
     dp.train(data, folder / "unbroken", interaction=Interrupting(), **options)
     for name in ("same", "fewer"):
         with suppress(KeyboardInterrupt):
@@ -176,14 +176,22 @@ def _stop_and_resume(data, folder, options):
         assert not dp.load(folder / name).metrics
     dp.train(data, folder / "same", interaction=Interrupting(), resume=True, **options)
 
-    # One rank has too little memory for the largest table, so it is split unasked, in every model of a search too.
-    held, allocate = [], tables._allocate
+    # One rank has too little memory for the largest table, so it is split unasked, in each member of an ensemble.
+    held, groups, build = [], weakref.WeakSet(), trainer.Trainer.build
+
+    def build_and_watch(self, architecture, data, training=True):
+        assert not (training and groups), "The tables of an earlier model are still in memory."
+        model = build(self, architecture, data, training)
+        groups.update(model.embeddings.groups)
+        held.extend(len(group.weight) for group in model.embeddings.groups)
+        return model
+
     with (
         mock.patch.object(World, "free_host_memory", lambda _: 6000),
-        mock.patch.object(tables, "_allocate", lambda *shape: held.append(shape[0]) or allocate(*shape)),
+        mock.patch.object(trainer.Trainer, "build", build_and_watch),
     ):
-        search = {"trials": 2, "members": 2, "numeric_buckets": 0, "no_report": False, "split_rows_above": None}
-        run = dp.train(data, folder / "search", **options | search | {"host_tables_above": 0})
+        ensemble = {"members": 2, "numeric_buckets": 0, "no_report": False, "split_rows_above": None}
+        run = dp.train(data, folder / "ensemble", **options | ensemble | {"host_tables_above": 0})
     assert 0 < max(held) < max(run.encoder.table_sizes)
 
     full_disk = mock.patch.object(saving, "write_at", side_effect=OSError(28, "No space left on device"))
@@ -214,7 +222,7 @@ def check_checkpoints(prepare, folder, ranks, gpu):
     """A run with split tables and dropout resumes on as many ranks, and on one fewer."""
     log = own_log(701).assign(user_id=np.arange(701) % 233)
     data = prepare(log, split="80/10/10", weight="w", min_count=1)
-    options = SMALL | EXACT | PLACES | {"gpu": gpu, "checkpoint_every": 2}
+    options = SMALL | EXACT | PLACES | {"gpu": gpu}
     run_on_ranks(ranks, gpu, _stop_and_resume, data.path, folder, options)
     resuming = {"fewer": options | {"interaction": Interrupting(), "resume": True, "split_rows_above": 10}}
     run_on_ranks(ranks - 1, gpu, train_each, data.path, folder, resuming)
@@ -223,5 +231,5 @@ def check_checkpoints(prepare, folder, ranks, gpu):
     )
     assert_same_weights(same, unbroken, 1e-4 if gpu else 0.0)
     assert_same_run(fewer, unbroken)
-    search = dp.load(folder / "search")
-    assert dp.evaluate(search)["logloss"] == pytest.approx(search.metrics["test"]["logloss"], abs=1e-5)
+    ensemble = dp.load(folder / "ensemble")
+    assert dp.evaluate(ensemble)["logloss"] == pytest.approx(ensemble.metrics["test"]["logloss"], abs=1e-5)

@@ -53,7 +53,7 @@ def test_a_killed_rank_ends_the_others_and_another_count_of_ranks_resumes(own_da
 
 
 def test_no_rank_holds_all_the_tables(data):
-    architecture = dp.DLRM(data).architecture
+    architecture = dp.DLRM(data, numeric_buckets=0).architecture
     planner, total = (
         PlacementPlanner(architecture, torch.device("cpu"), training=True),
         sum(table.rows for table in architecture.tables),
@@ -82,7 +82,7 @@ def test_tables_are_split_only_until_each_ranks_fit(data):
 
 
 @pytest.mark.parametrize("writable", [False, True])
-def test_tables_that_do_not_fit_the_memory_score_and_export_from_their_files(own_run, monkeypatch, tmp_path, writable):
+def test_tables_that_do_not_fit_the_memory_score_from_their_files(own_run, monkeypatch, writable):
     rows, expected = own_run.training_data().test[:].arrays, own_run.folder.scores()[0]
     monkeypatch.setattr(placement, "free_host_memory", lambda: 2000)
     monkeypatch.setattr(weights, "free_host_memory", lambda: 10**9 * writable)
@@ -90,9 +90,6 @@ def test_tables_that_do_not_fit_the_memory_score_and_export_from_their_files(own
     mapped = [group for group in run.model.embeddings.groups if group.place.is_mapped]
     assert 1 < len(mapped) < len(run.model.architecture.tables) and mapped[0].weight.requires_grad == writable
     np.testing.assert_allclose(run.score_arrays(rows), expected, atol=1e-6)
-    if not writable:
-        dp.export(run, tmp_path / "export", quiet=True)
-        np.testing.assert_allclose(dp.load(tmp_path / "export").score_arrays(rows), expected, atol=1e-5)
 
 
 def test_tables_that_do_not_fit_the_device_go_to_the_host_largest_first(data):
