@@ -23,7 +23,7 @@ class _Estimate(float):
         if (value := task.within(found.metrics)[name]) is None:
             return None
         estimate = cls(value)
-        estimate.margin = task.within(found.margins).get(name)
+        estimate.margin = task.within(found.margins).get(name) or None  # A single row shows no spread.
         return estimate
 
     def __str__(self) -> str:
