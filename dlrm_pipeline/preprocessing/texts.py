@@ -40,10 +40,9 @@ def distinct_texts(values: WrittenValues, dictionary: Dictionary) -> Texts | Non
     if not len(keys := values.keys()):
         return None
     dictionary.clear()
-    codes = dictionary.add(keys)
-    chosen = np.empty(dictionary.size, np.int64)
-    chosen[codes] = np.arange(len(codes))
-    data, spans = values.spans(chosen[1:])
+    codes, firsts = dictionary.add(keys), np.empty(dictionary.size, np.int64)
+    _find_firsts(codes, firsts)
+    data, spans = values.spans(firsts[:-1])
     offsets = np.concatenate([[0], np.cumsum(spans[:, 1] - spans[:, 0])])
     if not offsets[-1]:
         return None
@@ -118,9 +117,19 @@ def _new_mapped_bytes(path: Path, size: int) -> np.ndarray:
 
 
 @kernel
+def _find_firsts(codes: np.ndarray, firsts: np.ndarray) -> None:
+    """Where each code from 1 on first comes, given that they first come in order. `firsts` has one spare entry."""
+    found = 0
+    for index in range(len(codes)):
+        firsts[found] = index
+        found += codes[index] > found
+
+
+@kernel
 def _join_spans(data: np.ndarray, spans: np.ndarray, out: np.ndarray) -> None:
     written = 0
     for index in range(len(spans)):
+        prefetch(data, spans[min(index + _LOOKAHEAD, len(spans) - 1), 0])
         source, target = data[spans[index, 0] : spans[index, 1]], out[written:]
         for position in range(len(source)):
             target[position] = source[position]

@@ -8,10 +8,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dlrm_pipeline.base.compiled import kernel
-from dlrm_pipeline.reading.values.cells import integer_end, trim
+from dlrm_pipeline.base.compiled import kernel, prefetch
+from dlrm_pipeline.reading.values.cells import ZERO, integer_end, trim
 
 KEY_BYTES = 8
+_LOOKAHEAD = 16
 
 
 class WrittenValues(Protocol):
@@ -89,6 +90,8 @@ def _may_be_long(array: Any) -> bool:
 def _narrow_to_hashed(data: np.ndarray, spans: np.ndarray, decimal: int) -> None:
     """To the very bytes that `parse_key` hashes, so that a key has one text however it was written."""
     for index in range(len(spans)):
+        prefetch(data, spans[min(index + _LOOKAHEAD, len(spans) - 1), 0])
         start, end = trim(data, spans[index, 0], spans[index, 1])
-        end = integer_end(data, start, end, decimal)
+        if end > start and data[end - 1] == ZERO:
+            end = integer_end(data, start, end, decimal)
         spans[index, 0], spans[index, 1] = start, end if end - start > KEY_BYTES else start
