@@ -42,7 +42,7 @@ class Check(GateResult):
         # Where only outcomes fail, the inputs that drifted are the place to look.
         drifted = [name for name, entry in columns.items() if entry["status"] == "drifted"]
         self.suspects = drifted if self.broken and not columns.keys() & self.broken else []
-        content = {"healthy": self.healthy, "rows": rows, "broken": self.broken, "suspects": self.suspects}
+        content: Json = {"healthy": self.healthy, "rows": rows, "broken": self.broken, "suspects": self.suspects}
         content |= {"problems": problems, "drifts": drifts, "columns": columns, "outcomes": outcomes, "notes": notes}
         lines = [*notes, *(f"Drift: {one['message']}" for one in drifts)]
         lines += [f"Problem: {one['message']}" for one in problems]

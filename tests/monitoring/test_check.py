@@ -133,6 +133,19 @@ def test_a_side_table_may_lack_new_ids_but_not_most(prepare, fit):
     assert problem["column"] == "brand" and "joined on ad_id" in problem["message"]
 
 
+def test_an_amount_alone_with_hashed_ids_a_vector_and_no_held_out_rows(prepare, fit, tmp_path):
+    def log(seed, factor=1):
+        frame = day(1500, seed)[["ad_id", "site", "seconds"]]
+        return frame.assign(taste=(np.random.default_rng(seed).normal(size=(1500, 4)) * factor).tolist())
+
+    run = fit(prepare(log(0), target="seconds", vector="taste", hash_size=1000, split="100/0/0"))
+    assert dp.check(run, log(1)).healthy and "taste" in dp.check(run, log(1, factor=10)).broken
+    assert ("site", "categories") in kinds(dp.check(run, log(1).assign(site=lambda rows: rows.site + "!")))
+    longer = log(1).assign(seconds=lambda rows: rows.seconds + 20)
+    assert kinds(dp.check(run, longer)) == {("seconds", "bias")}
+    assert dp.check(dp.calibrate(run, longer, tmp_path / "calibrated"), longer).healthy
+
+
 def test_a_run_of_the_first_release_is_checked_by_its_dataset(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "tests/released/version_1", tmp_path / "old")
     monkeypatch.chdir(tmp_path / "old")
