@@ -71,6 +71,19 @@ class Counts:
     by_fold: np.ndarray
     """float32 [entries + 1, FOLDS, 2]: rows and clicks. The last entry is for all rows together."""
 
+    def least_rows(self) -> np.ndarray:
+        """float32 [P]: the lowest count that a training row reads.
+
+        An unseen value is given that count. If every training value is frequent, as a weekday is, a count of 0 would be
+        far outside what the model has learned from, and would shift every score.
+        """
+        rows, statistic, count = self.by_fold[:-1, :, 0], self.keys >> 2 * CODE_BITS, len(self.columns)
+        totals, least = rows.sum(1), np.full(count, np.inf, np.float32)
+        np.minimum.at(least, statistic, totals - rows.max(1))
+        # Training rows whose keys were dropped as too rare read 0.
+        is_whole = np.bincount(statistic, totals, count) > (1 - 1e-5) * self.by_fold[-1, :, 0].sum()
+        return np.where(is_whole, least, 0).astype(np.float32)
+
 
 class ClickStatistics(nn.Module):
     """For each of P columns or pairs of columns: the log odds of its value's click rate, and its log count."""
@@ -78,6 +91,7 @@ class ClickStatistics(nn.Module):
     columns: Tensor
     totals: Tensor
     count_center: Tensor
+    least_rows: Tensor
     key_prefixes: Tensor
     other_folds: Tensor | None
 
@@ -87,6 +101,7 @@ class ClickStatistics(nn.Module):
         self.table.fill(counts.keys)
         self.register_buffer("columns", torch.from_numpy(counts.columns.T.copy()))
         self.register_buffer("count_center", torch.from_numpy(counts.count_center.copy()))
+        self.register_buffer("least_rows", torch.from_numpy(counts.least_rows()))
         self.register_buffer("totals", self._by_fold().sum(1))
         self.register_buffer("key_prefixes", torch.arange(len(counts.columns)) << 2 * CODE_BITS, persistent=False)
         self.register_buffer("other_folds", None, persistent=False)
@@ -128,7 +143,7 @@ class ClickStatistics(nn.Module):
         prior = (clicks[:, -1:] + 0.5) / (rows[:, -1:] + 1)
         rows, clicks = rows[:, :-1], clicks[:, :-1]
         odds = (clicks / prior + PRIOR_ROWS) / ((rows - clicks) / (1 - prior) + PRIOR_ROWS)
-        return torch.cat([odds.log(), ((rows + 1).log() - self.count_center) / 2], 1)
+        return torch.cat([odds.log(), ((rows.maximum(self.least_rows) + 1).log() - self.count_center) / 2], 1)
 
 
 def log_odds(rows: np.ndarray, clicks: np.ndarray, prior: float) -> np.ndarray:

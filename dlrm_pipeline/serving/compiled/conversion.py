@@ -140,7 +140,7 @@ def _numbers(numeric: NumericInput) -> Weights:
 def _statistics(statistics: ClickStatistics) -> Weights:
     codes, schema = statistics.codes, statistics.schema
     columns = np.array([*range(codes.numbers), *(len(schema.dense) + _array(codes.slots)), -1])
-    return _arrays(statistics, "totals", "count_center") | {
+    return _arrays(statistics, "totals", "count_center", "least_rows") | {
         "columns": np.ascontiguousarray(columns[statistics.counts.columns]),
         "table": _arrays(statistics.table, "keys", "slots", "primes"),
         "prior_rows": PRIOR_ROWS,

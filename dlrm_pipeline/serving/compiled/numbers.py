@@ -104,6 +104,7 @@ def _statistics(
     primes: np.ndarray,
     totals: np.ndarray,
     count_center: np.ndarray,
+    least_rows: np.ndarray,
     code_bits: int,
     code_prime: int,
     prior_rows: float,
@@ -127,7 +128,8 @@ def _statistics(
                 entry = _entry(keys, slots, primes, key)
                 rows, clicks = totals[entry, 0], totals[entry, 1]
                 log_odds = math.log((clicks / prior + prior_rows) / ((rows - clicks) / (1 - prior) + prior_rows))
-                previous, log_count = key, (math.log(rows + 1) - count_center[statistic]) / 2
+                log_count = (math.log(max(rows, least_rows[statistic]) + 1) - count_center[statistic]) / 2
+                previous = key
             out[row, statistic], out[row, len(columns) + statistic] = log_odds, log_count
 
 
@@ -135,7 +137,8 @@ class Statistics:
     def __init__(self, weights: Weights) -> None:
         self.columns = weights["columns"]
         constants = weights["code_bits"], weights["code_prime"], weights["prior_rows"]
-        self._tables = *KeyTable(**weights["table"]), weights["totals"], weights["count_center"], *constants
+        counts = weights["totals"], weights["count_center"], weights["least_rows"]
+        self._tables = *KeyTable(**weights["table"]), *counts, *constants
 
     def __call__(self, dense: np.ndarray, sparse: np.ndarray) -> np.ndarray:
         out = np.empty((len(dense), 2 * len(self.columns)), np.float32)
