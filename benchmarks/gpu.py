@@ -22,9 +22,9 @@ from benchmarks.measure import generated, in_turn, parser, print_rates, seconds_
 from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.loading.feed import Feed, Feeds
 from dlrm_pipeline.model.devices import choose_device, describe_device, tensor_float
-from dlrm_pipeline.model.embeddings import Placement
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.placement import free_device_memory
+from dlrm_pipeline.model.tables import Placement
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.training.acceleration import accelerate
 from dlrm_pipeline.training.distributed.world import World

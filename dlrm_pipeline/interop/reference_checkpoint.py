@@ -17,8 +17,8 @@ from dlrm_pipeline.encoding.encoder import Encoder, EncoderRecord
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.model import weights
 from dlrm_pipeline.model.architecture import Architecture
-from dlrm_pipeline.model.embeddings import Placement
 from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.model.tables import Placement
 from dlrm_pipeline.options.base import with_options
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.options.serving import ImportOptions

@@ -5,10 +5,10 @@ from typing import Any
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.custom import pop_custom_interaction
-from dlrm_pipeline.model.embeddings import Placement
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.profile import choose_recipe
 from dlrm_pipeline.model.statistics.fitting import fit_statistics
+from dlrm_pipeline.model.tables import Placement
 from dlrm_pipeline.options.base import with_options
 from dlrm_pipeline.options.training import ModelOptions
 from dlrm_pipeline.storage.dataset import Data

@@ -8,11 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dlrm_pipeline.model.architecture import Architecture, Table
-from dlrm_pipeline.model.tables import Lookup as Lookup
-from dlrm_pipeline.model.tables import Place as Place
-from dlrm_pipeline.model.tables import Placement as Placement
-from dlrm_pipeline.model.tables import TableGroup as TableGroup
-from dlrm_pipeline.model.tables import group_tables
+from dlrm_pipeline.model.tables import Placement, TableGroup, group_tables
 from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID, Feature
 
 _SMALL_BOUND = 0.017

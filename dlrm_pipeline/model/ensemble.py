@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from dlrm_pipeline.loading.collate import Tensors
-from dlrm_pipeline.model.embeddings import Lookup
 from dlrm_pipeline.model.network import ClickModel, Network
+from dlrm_pipeline.model.tables import Lookup
 
 _PARTS = ("numeric", "bottom", "embeddings", "body", "interaction", "top")
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from dlrm_pipeline.base.arrays import Arrays, count_rows
 from dlrm_pipeline.loading.collate import Tensors, split_batches, to_device, to_tensors
 from dlrm_pipeline.model.devices import tensor_float
-from dlrm_pipeline.model.embeddings import Lookup
 from dlrm_pipeline.model.network import ClickModel
+from dlrm_pipeline.model.tables import Lookup
 
 # On a CPU the activations of a slice should stay in the cache.
 _CPU_SLICE_ROWS, _GPU_SLICE_ROWS = 1024, 16384

@@ -15,13 +15,14 @@ from dlrm_pipeline.model.bodies.dlrm import DLRMBody
 from dlrm_pipeline.model.calibration import Calibration
 from dlrm_pipeline.model.custom import CustomInteraction, build_custom_interaction
 from dlrm_pipeline.model.devices import note_threads_in_use
-from dlrm_pipeline.model.embeddings import Embeddings, Lookup, Placement
+from dlrm_pipeline.model.embeddings import Embeddings
 from dlrm_pipeline.model.history import Histories
 from dlrm_pipeline.model.mlp import MLP, HasFastPath
 from dlrm_pipeline.model.numeric import NumericInput
 from dlrm_pipeline.model.outputs import Outputs
 from dlrm_pipeline.model.projections import Projections
 from dlrm_pipeline.model.statistics.tables import ClickStatistics
+from dlrm_pipeline.model.tables import Lookup, Placement
 from dlrm_pipeline.model.widths import Widening
 from dlrm_pipeline.storage.dataset import Data, DataReference
 

@@ -16,8 +16,8 @@ from dlrm_pipeline.base.arrays import Arrays, take_rows, write_at
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.loading.collate import Tensors, to_tensors
 from dlrm_pipeline.model import inference
-from dlrm_pipeline.model.embeddings import Lookup, TableGroup
 from dlrm_pipeline.model.network import ClickModel
+from dlrm_pipeline.model.tables import Lookup, TableGroup
 from dlrm_pipeline.storage.export import MODEL_FILE, TABLES_FILE, StoredTable
 
 _OPSET = 18

@@ -9,9 +9,9 @@ import dlrm_pipeline as dp
 from dlrm_pipeline.loading.collate import to_device, to_tensors
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.bodies.interactions import Dot
-from dlrm_pipeline.model.embeddings import Place, Placement
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.profile import choose_recipe
+from dlrm_pipeline.model.tables import Place, Placement
 from dlrm_pipeline.options.presets import PRESETS
 from dlrm_pipeline.training.distributed.world import World
 from dlrm_pipeline.training.gpu import fused_lookup, kernels

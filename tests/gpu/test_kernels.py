@@ -19,8 +19,8 @@ import dlrm_pipeline as dp
 from benchmarks import traffic
 from benchmarks.gpu import NVIDIA_TABLE_SIZES, mlperf_step
 from dlrm_pipeline.loading.collate import to_tensors
-from dlrm_pipeline.model.embeddings import Place, Placement
 from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.model.tables import Place, Placement
 from dlrm_pipeline.training.distributed import world
 from dlrm_pipeline.training.distributed.world import World
 from dlrm_pipeline.training.gpu import kernels

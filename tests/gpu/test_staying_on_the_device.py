@@ -8,8 +8,8 @@ import dlrm_pipeline as dp
 from dlrm_pipeline.loading.collate import to_device, to_tensors
 from dlrm_pipeline.metrics.on_device import DeviceOutcomeAccumulator
 from dlrm_pipeline.model import uniform
-from dlrm_pipeline.model.embeddings import Placement
 from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.model.tables import Placement
 from dlrm_pipeline.training import held_out, loop
 from dlrm_pipeline.training.distributed.world import World
 from dlrm_pipeline.training.step import Step

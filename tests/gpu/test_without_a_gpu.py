@@ -11,10 +11,10 @@ import dlrm_pipeline as dp
 from dlrm_pipeline.loading.collate import to_device, to_tensors
 from dlrm_pipeline.model import devices
 from dlrm_pipeline.model.architecture import Architecture
-from dlrm_pipeline.model.embeddings import Place, Placement
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.profile import choose_recipe
 from dlrm_pipeline.model.statistics.fitting import fit_statistics
+from dlrm_pipeline.model.tables import Place, Placement
 from dlrm_pipeline.options.recipe import MODELS, Recipe
 from dlrm_pipeline.training import acceleration
 from dlrm_pipeline.training.distributed import world

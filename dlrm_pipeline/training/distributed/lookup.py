@@ -7,7 +7,7 @@ summed as dense tensors.
 
 import weakref
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ class ShardedLookup(SparseLookup):
         super().__init__(groups, world.device, dtype)
         self.world = world
         owned = [group for group in groups if group.place.owner is not None]
-        lookup = weakref.proxy(self)  # A circle would keep the tables in memory while the next model trains.
+        lookup: Any = weakref.proxy(self)  # A circle would keep the tables in memory while the next model trains.
         self._exchanges: list[_Exchange] = [
             *(_Split(lookup, group) for group in groups if group.place.is_split),
             *([_Owned(lookup, owned)] if owned else []),
