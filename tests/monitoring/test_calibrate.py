@@ -111,3 +111,10 @@ def test_too_few_rows_write_nothing_and_broken_rows_give_status_3(shop_run, toda
     with pytest.raises(dp.PipelineError, match="--overwrite"):
         dp.calibrate(shop_run, today, tmp_path / "run")
     assert dp.calibrate(tmp_path / "run", today, tmp_path / "run", overwrite=True).exit_status == 0
+
+
+def test_a_purchase_stays_no_likelier_than_its_click(shop_run, today, tmp_path):
+    calibrated = dp.calibrate(shop_run, today.assign(bought=today.clicked), tmp_path / "run")
+    for rows in (today, day(5000, 5)):  # A few rows and many are scored by different code.
+        scores = calibrated.predict_outcomes(rows)
+        assert (scores["bought"] <= scores["probability"]).all() and (scores["bought"] == scores["probability"]).any()
