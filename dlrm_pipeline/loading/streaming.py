@@ -11,7 +11,7 @@ import torch
 from dlrm_pipeline.base.arrays import Arrays, concatenate_rows, count_rows, take_rows
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.encoding.rows import RowEncoder
-from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.errors import PipelineError, warn
 from dlrm_pipeline.loading.collate import Batch, collate
 from dlrm_pipeline.loading.dataset import GatheredRows
 from dlrm_pipeline.loading.loader import DEFAULT_BATCH_SIZE
@@ -31,6 +31,11 @@ def _rank_and_count(rank: int | None, ranks: int | None) -> tuple[int, int]:
         own, count = torch.distributed.get_rank(), torch.distributed.get_world_size()
     else:
         own, count = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if ranks is None and rank is None and count > 1:  # In the first release, every rank read all rows.
+        warn(
+            f"Each of the {count} ranks reads only its share of these files. Pass ranks={count} to confirm that, or "
+            "ranks=1 if this rank is to read them whole."
+        )
     ranks = count if ranks is None else ranks
     rank = rank if rank is not None else own if ranks > 1 else 0
     if not 0 <= rank < ranks:

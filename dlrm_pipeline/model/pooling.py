@@ -71,6 +71,8 @@ def can_pool(model: Network) -> bool:
     architecture, groups = model.architecture, model.embeddings.groups
     if architecture.recipe.plain or architecture.factored or len(groups) != 1 or model.device.type != "cpu":
         return False
+    if model.widening:  # An extension can add a history to a narrow table.
+        return False
     (group,) = groups
     return group.weight.dtype == torch.float32 and len(group.weight) == sum(table.rows for table in group.tables)
 

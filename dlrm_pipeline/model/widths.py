@@ -71,5 +71,6 @@ class Widening(nn.Module):
         ]
 
     def _widen(self, group: TableGroup, rows: Tensor) -> Tensor:
-        by_slot = torch.stack([self.matrices[self.numbers[table]] for table in group.tables for _ in table.slots])
+        numbers = {slot: self.numbers[table] for table in group.tables for slot in table.slots}
+        by_slot = torch.stack([self.matrices[numbers[slot]] for slot in group.slot_list])
         return torch.bmm(rows.transpose(0, 1), by_slot).transpose(0, 1)

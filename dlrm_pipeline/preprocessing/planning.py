@@ -186,6 +186,11 @@ def _warn_about_inputs(job: Job) -> None:
             "These are a peer's prepared arrays: runs on them score arrays prepared alike, and cannot score raw "
             "rows. For the reference's files, --max-ind-range lifts that."
         )
+    if job.schema.history_time and job.options.split_by == "random":
+        warn(
+            "Under --split-by random, the histories of training rows hold held-out clicks, so the metrics will be too "
+            "good. Pass --split-by time."
+        )
     for reader in job.readers:
         reader.report_layout()
         for name, unused in groupby(reader.binding.unused, reader.source.table_of):
@@ -230,5 +235,10 @@ def _split_time(schema: Schema, options: PreprocessOptions) -> str | None:
     if (options.time or options.split_by == "time") and len(names) != 1:
         raise PipelineError(
             f"One time column is needed, and the schema has {listing(names) or 'none such'}. Name it with --time COL."
+        )
+    if options.split_by == "time" and schema.history_time not in (None, names[0]):
+        raise PipelineError(
+            f"The histories are built by {schema.history_time}, so the rows cannot be split by {names[0]}. Pass "
+            f"--time {schema.history_time}."
         )
     return names[0] if options.split_by == "time" else None

@@ -117,8 +117,9 @@ def _joined_names(source: Source, key: str, own_key: str, others: list[SideTable
 
 
 def _replaced_by(table: SideTable, earlier: Sequence[SideTable]) -> SideTable | None:
-    """The earlier table with the same key and some of the same columns."""
-    old = next((one for one in earlier if one.key == table.key and one.columns.keys() & table.columns.keys()), None)
+    """The earlier table with the same key that had some of the same columns, whether or not they were saved."""
+    same_key = (one for one in earlier if one.key == table.key)
+    old = next((one for one in same_key if table.columns.keys() & {*one.columns, *one.added}), None)
     if old and (lacking := [name for name in old.columns if name not in table.columns and name not in old.unread]):
         raise PipelineError(
             f"{table.name} has no column {listing(old.columns[name] for name in lacking)}, which the table that it "

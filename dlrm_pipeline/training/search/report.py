@@ -20,6 +20,9 @@ def as_flags(recipe: Recipe, names: list[str]) -> str:
     words = []
     for name in names:
         value = getattr(recipe, name)
+        if options_of(Recipe)[name].repeatable:
+            words += [word for entry in value for word in (flag(name), shlex.quote(entry))]
+            continue
         text = ("-" if name.endswith("_mlp") else ",").join(map(str, value)) if isinstance(value, tuple) else str(value)
         if value is not None and value is not False and reads_option(recipe, name) and not text.startswith(CUSTOM):
             words += [flag(name)] if value is True else [flag(name), shlex.quote(text)]
