@@ -69,7 +69,7 @@ def compare(title: str, models: dict[str, Any], requests: dict[str, list[tuple[A
 def measure(run: Path, rows: list[dict[str, Any]], varying: list[str], scratch: Path, repeats: int) -> None:
     paths = {"run": run, "export": dp.export(run, scratch / "export", quiet=True, overwrite=True).path}
     models = {name: dp.load(path, threads=1) for name, path in paths.items()}
-    print(f"{run}: {len(models['run'].model.networks)} member(s)\n")
+    print(f"{run}: {len(models['run'].scoring_model.networks)} member(s)\n")
     columns = {column.name for column in models["run"].encoder.schema.inputs}
     rows = [{name: value for name, value in row.items() if name in columns} for row in rows]
     frame = pd.DataFrame(rows)

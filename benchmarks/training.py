@@ -96,13 +96,6 @@ def scoring(log: Path, scratch: Path, repeats: int) -> None:
     print_rates(
         "the default recipe", in_turn({"training": train, "raw file to scores.csv": predict}, repeats), "training"
     )
-    import pandas
-
-    run, names = dp.load(scratch / "run"), [column.name for column in data.schema.columns]
-    frame = pandas.read_csv(log, sep="\t", names=names, nrows=100, dtype=dict.fromkeys(names[14:], str))
-    for name, rows in (("a list of dicts", frame.to_dict("records")), ("a DataFrame", frame)):
-        median = statistics.median(seconds_of(partial(run.predict, rows)) for _ in range(300))
-        print(f"100 raw rows as {name}: {1000 * median:.2f} ms")
 
 
 def main() -> None:

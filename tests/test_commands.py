@@ -108,7 +108,7 @@ import dlrm_pipeline as dp
 import dlrm_pipeline.cli.main
 assert "numpy" not in sys.modules
 dp.preprocess(sys.argv[1], sys.argv[2]).summary()
-dp.load, dp.predict, dp.evaluate, dp.compare
+dp.load, dp.predict, dp.evaluate, dp.compare, dp.check, dp.serve
 assert not {"torch", "sklearn"} & set(sys.modules)
 """
 

@@ -111,10 +111,7 @@ COMMANDS = {
     "export": Command(
         "Write a run as ONNX, with its encoder, to score without torch.",
         ExportOptions,
-        {
-            "run": _RUN_FOLDER,
-            "--out": {"required": True, "metavar": "DIR", "help": "the folder to write"},
-        },
+        {"run": _RUN_FOLDER, "--out": {"required": True, "metavar": "DIR", "help": "the folder to write"}},
     ),
     "embeddings": Command(
         "Write a column's vectors to Parquet, beside its values.",

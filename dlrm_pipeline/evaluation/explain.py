@@ -63,7 +63,7 @@ def explain(
         if out.suffix == ".csv":
             write_csv(tables, partial_file, kept, numbers, options.allow_formulas)
         else:
-            write_parquet(tables, partial_file, kept, numbers)
+            write_parquet(tables, partial_file, kept, numbers, "explain")
     console.say(
         f"{sizes}Wrote {sizes.rows:,} rows to {out}. In each, the shares and the base sum to the "
         f"{'predicted amount' if schema.outcomes[index].is_amount else 'logit'} of {schema.outcomes[index].name}.\n"

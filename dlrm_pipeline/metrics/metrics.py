@@ -5,8 +5,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from dlrm_pipeline.base.arrays import Arrays
-
 METRICS = {
     "auc": "AUC",
     "logloss": "log loss",
@@ -33,10 +31,6 @@ class Predictions(NamedTuple):
     def of(cls, probabilities: Any, labels: Any, weights: Any = None) -> Self:
         weights = np.ones(len(labels)) if weights is None else weights
         return cls._make(np.asarray(part, np.float32) for part in (probabilities, labels, weights))
-
-    @classmethod
-    def for_rows(cls, probabilities: np.ndarray, rows: Arrays) -> Self:
-        return cls.of(probabilities, rows["labels"], rows.get("weights"))
 
     @classmethod
     def join(cls, parts: list["Predictions"]) -> "Predictions":

@@ -27,7 +27,11 @@ _CYCLES = {
     "day|date|dt|ds|week|day_?of_?(month|year)": math.inf,
 }
 _MAX_PARTS_OF_DAY = 8
-_CALENDAR_NAME = r"(.*_)?(is|local|utc)?({})(_(id|name|num|number|utc|local))?"
+_CALENDAR_NAME = r"({})?(is|local|utc)?({})(_(id|name|num|number|utc|local))?"
+# Counters have such names too, as in `clicks_prev_day`. So a number's name may begin only with these words.
+_CALENDAR_PREFIX_OF_NUMBER = (
+    r"((is|local|utc|current|event|click|impression|request|view|visit|order|session|log|time|timestamp|ts|date)_)+"
+)
 _NOT_CALENDAR = re.compile(r"(^|_)(per|birth|since|last|first|release|signup|\d+)_")
 # A column that nearly always had one value, or none, shows nothing until so many others are expected.
 _MIN_EXPECTED_VALUES = 20
@@ -170,7 +174,7 @@ def sampled_columns(encoder: Encoder, rows: Arrays) -> list[SampledColumn]:
     }
     keys = {name: table.key for table in encoder.joins.tables for name in table.columns}
     for column in schema.inputs:
-        cycle = math.inf if column.role == "time" else _cycle(column.name)
+        cycle = math.inf if column.role == "time" else _cycle(column.name, column.role in ("dense", "vector"))
         if column.role in ("dense", "vector"):
             numbers = rows["dense"][:, (schema.arrays["dense"].columns or {})[column.name]].astype(np.float64)
             cells = numbers if column.role == "dense" else np.linalg.norm(numbers, axis=1, keepdims=True)
@@ -183,7 +187,8 @@ def sampled_columns(encoder: Encoder, rows: Arrays) -> list[SampledColumn]:
     return columns
 
 
-def _cycle(name: str) -> float | None:
+def _cycle(name: str, is_number: bool) -> float | None:
     words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name).lower()
-    lengths = (length for names, length in _CYCLES.items() if re.fullmatch(_CALENDAR_NAME.format(names), words))
+    prefix = _CALENDAR_PREFIX_OF_NUMBER if is_number else ".*_"
+    lengths = (length for names, length in _CYCLES.items() if re.fullmatch(_CALENDAR_NAME.format(prefix, names), words))
     return None if _NOT_CALENDAR.search(words) else next(lengths, None)

@@ -62,7 +62,7 @@ def export(run: Any, out: files.PathLike, **keywords: Any) -> Export:
         source = Run(source.current_path(), interaction=source.interaction)
     with files.locked(out):
         writing.check_target(EXPORT, out, options.overwrite)
-        with writing.building(EXPORT, out) as built, _traceable(source.model) as model:
+        with writing.building(EXPORT, out) as built, _traceable(source.scoring_model) as model:
             record = _write(source, model, built, options.int8)
     console.say(f"Wrote {out}: {format_bytes(record.table_bytes)} of {record.tables} tables.")
     console.say(f"ONNX Runtime agrees with torch within {record.largest_difference:.1e}.")

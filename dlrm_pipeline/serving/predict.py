@@ -49,7 +49,7 @@ def predict(run: Any, inputs: Any, out: files.PathLike | None = None, context: C
         if out.suffix == ".csv":
             write_csv(tables, partial, kept, scorer.output_names, options.allow_formulas)
         else:
-            write_parquet(tables, partial, kept, scorer.output_names)
+            write_parquet(tables, partial, kept, scorer.output_names, "predict")
         mark_as_ours(partial)
     DriftWatch(scorer.encoder).warn(counts)
     what = "probabilities" if scorer.output_names == (PROBABILITY,) else f"rows of {listing(scorer.output_names)}"

@@ -21,7 +21,6 @@ from dlrm_pipeline.model.network import ClickModel, Network
 from dlrm_pipeline.model.placement import PlacementPlanner
 from dlrm_pipeline.model.statistics.saving import load_statistics
 from dlrm_pipeline.model.weights import load_weights, split_tables
-from dlrm_pipeline.serving.changes import ChangeDetector
 from dlrm_pipeline.serving.compiled.conversion import can_compile, compile_model
 from dlrm_pipeline.serving.compiled.model import CompiledModel
 from dlrm_pipeline.serving.torch_scorer import TorchScorer
@@ -69,24 +68,32 @@ class Run(TorchScorer):
 
     @cached_property
     def model(self) -> ClickModel:
-        """The best weights as an `nn.Module`, loaded on first use. An ensemble has its models in `members`."""
+        """The best weights as an `nn.Module`, loaded on first use. An ensemble has its models in `members`.
+
+        The caller may change it in any way, so from then on it does all the scoring, in place of its compiled copy.
+        """
+        return self._saved_model
+
+    @property
+    def scoring_model(self) -> ClickModel:
+        return self.model if "model" in vars(self) else self._saved_model
+
+    @cached_property
+    def _saved_model(self) -> ClickModel:
         model = self.folder.read_best(self._load_members)
         if found := self.folder.record.calibration:
             model.calibration = Calibration(found.slopes, found.shifts, self.encoder.schema.outcomes).to(model.device)
         model.data_reference = self.folder.record.data
         model.use_fast_paths(self.device.type != "mps")
-        self._changes = ChangeDetector(model)
         return model.eval()
 
     def compiled_model(self) -> CompiledModel | None:
-        """None once `model` has been changed, as by further training, so that scores follow the change."""
-        compiled = self._compiled
-        return None if compiled is None or self._changes.differs(self.model) else compiled
+        return None if "model" in vars(self) else self._compiled
 
     @cached_property
     def _compiled(self) -> CompiledModel | None:
-        is_compilable = self.device.type == "cpu" and can_compile(self.model) and not self._changes.differs(self.model)
-        return compile_model(self.model) if is_compilable else None
+        is_compilable = self.device.type == "cpu" and can_compile(self._saved_model)
+        return compile_model(self._saved_model) if is_compilable else None
 
     def _load_members(self, snapshots: list[Snapshot]) -> ClickModel:
         networks, needs_statistics = [], any(snapshot.recipe.click_statistics for snapshot in snapshots)

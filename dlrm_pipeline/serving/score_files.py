@@ -22,7 +22,11 @@ from dlrm_pipeline.reading.values.arrow import TEXT, kept_text
 _FORMULA, _NUMBER = r"^(?:[\t\r]|\s*[-+=@])", r"^[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?$"
 _QUOTED_CELL, _SCORE_CELL = rb'"(?:[^"]|"")*+",', rb"(-?[\d.]+(?:e[-+]?\d+)?)"
 _BYTES_TO_RECOGNISE = 4 << 20
-_MARK, _PARQUET_MARK = "user.dlrm-pipeline.scores", {b"written by": b"dlrm-pipeline predict"}
+_MARK = "user.dlrm-pipeline.scores"
+
+
+def _parquet_mark(command: str) -> dict[bytes, bytes]:
+    return {b"written by": f"dlrm-pipeline {command}".encode()}
 
 
 def mark_as_ours(path: Path) -> None:
@@ -43,7 +47,7 @@ def written_by_predict(path: Path, keep: Sequence[str], outputs: Sequence[str]) 
             return _is_our_csv(path, outputs)
         schema = pyarrow.parquet.read_schema(path)
         if schema.metadata:
-            return schema.metadata == _PARQUET_MARK
+            return schema.metadata == _parquet_mark("predict")
         return schema.names == [*keep, *outputs] and schema.types[-1] == pa.float32()  # As the first release did.
     except (OSError, ValueError, csv.Error, pa.ArrowException):
         return False
@@ -74,14 +78,14 @@ def _header(names: list[str]) -> bytes:
     return text.getvalue().encode()
 
 
-def write_parquet(tables: Iterator[Any], path: Path, kept: Sequence[str], outputs: Sequence[str]) -> None:
+def write_parquet(tables: Iterator[Any], path: Path, kept: Sequence[str], outputs: Sequence[str], command: str) -> None:
     first = next(tables, None)
     schema = (
         first.schema
         if first is not None
         else pa.schema([*((name, TEXT) for name in kept), *((name, pa.float32()) for name in outputs)])
     )
-    with pyarrow.parquet.ParquetWriter(path, schema.with_metadata(_PARQUET_MARK)) as writer:
+    with pyarrow.parquet.ParquetWriter(path, schema.with_metadata(_parquet_mark(command))) as writer:
         for table in itertools.chain([] if first is None else [first], tables):
             try:
                 writer.write_table(table.cast(schema))

@@ -16,12 +16,12 @@ from dlrm_pipeline.storage.dataset import Data
 class TorchScorer(Scorer):
     @property
     @abstractmethod
-    def model(self) -> ClickModel: ...
+    def scoring_model(self) -> ClickModel: ...
 
     def score_outcomes(self, arrays: Arrays) -> np.ndarray:
         threads = None if self.threads == torch.get_num_threads() else self.threads
-        with inference.evaluating(self.model), using_threads(threads):
-            return inference.predictions(self.model, arrays)
+        with inference.evaluating(self.scoring_model), using_threads(threads):
+            return inference.predictions(self.scoring_model, arrays)
 
 
 class InMemoryModel(TorchScorer):
@@ -29,11 +29,11 @@ class InMemoryModel(TorchScorer):
 
     def __init__(self, model: ClickModel, threads: int | None = None) -> None:
         super().__init__(model.encoder, threads)
-        self._model = model
+        self.model = model
 
     @property
-    def model(self) -> ClickModel:
-        return self._model
+    def scoring_model(self) -> ClickModel:
+        return self.model
 
     def training_data(self) -> Data:
-        return self._model.data_reference.open() if self._model.data_reference else super().training_data()
+        return self.model.data_reference.open() if self.model.data_reference else super().training_data()

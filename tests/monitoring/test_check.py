@@ -168,3 +168,12 @@ def test_a_sample_is_uniform_and_does_not_depend_on_the_blocks():
     found = sampled(100)
     assert np.array_equal(found, sampled(25_000)) and len(set(found)) == 1000 and (np.diff(found) > 0).all()
     assert np.bincount(found // 10_000) == pytest.approx(200, abs=45)
+
+
+def test_a_counter_named_after_a_period_is_no_calendar_column(prepare, fit):
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame({name: random.lognormal(2, 1, 2000).round(2) for name in ("spend_this_month", "event_day")})
+    run = fit(prepare(rows.assign(label=rows.index % 2)))
+    result = dp.check(run, rows * 100, quiet=True)
+    assert result.exit_status == 3 and "spend_this_month" in repr(result).splitlines()[-1]
+    assert "event_day" not in repr(result).splitlines()[-1]

@@ -96,8 +96,7 @@ def test_scores_follow_a_change_to_the_model_of_a_run(own_run, change):
     if change == "layer":
         run.model.top.layers[-1] = torch.nn.Linear(32, 1)
     else:
-        with torch.no_grad():
-            run.model.top.layers[-1].bias += 1
+        run.model.top.layers[-1].bias.data += 1
     assert np.abs(run.predict(rows) - before).max() > 0.01
     np.testing.assert_array_equal(run.predict(rows), run.score_arrays(run.encode(rows)))
 

@@ -181,6 +181,17 @@ def test_workers_share_metrics_are_replaced_and_drain_on_sigterm(export):
         assert server.process.wait(60) == 0
 
 
+def test_a_dead_worker_is_not_replaced_by_one_with_another_model(export, own_run, tmp_path):
+    (live := tmp_path / "live").symlink_to(export)
+    with serving(live, "--workers", 2) as server:
+        version = server.state()["version"]
+        live.unlink()
+        live.symlink_to(own_run.path)
+        psutil.Process(server.process.pid).children()[0].kill()
+        assert "ended" in server.process.stderr.readline() and "another model" in server.process.stderr.readline()
+        assert {server.state()["version"] for _ in range(10)} == {version}
+
+
 def listens(port):
     with suppress(ConnectionError), socket.create_connection(("127.0.0.1", port)):
         return True

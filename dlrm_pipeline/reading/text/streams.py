@@ -72,9 +72,6 @@ class TextFile:
     def head(self, size: int) -> bytes:
         return self.head_and_fraction(size)[0]
 
-    def fraction_holding(self, size: int) -> float:
-        return self.head_and_fraction(size)[1]
-
     def head_and_fraction(self, size: int) -> tuple[bytes, float]:
         """The first bytes of text, and the share of the file that holds them."""
         with self._open() as (raw, stream):

@@ -89,8 +89,8 @@ def encode_joined(
 def _check_values(table: Table, name: str, values: list[Any]) -> None:
     """The file reader would name only the column of these, or would read them as text."""
     for row, value in enumerate(values):
-        for item in value if isinstance(value, list | tuple) else (value,):
-            if isinstance(item, Mapping | set):
+        for item in value if isinstance(value, list | tuple | set) else (value,):
+            if isinstance(item, Mapping):
                 problem = "holds an object, where the model takes a value. Give the value itself"
             elif isinstance(item, str) and not item.isascii() and not is_valid_unicode(item):
                 problem = "is not valid Unicode. Decode the data with the right encoding, or with errors='replace'"

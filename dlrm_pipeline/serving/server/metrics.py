@@ -117,6 +117,11 @@ class Metrics:
         yield _with_samples(workers, totals["version"])
 
 
+def served_versions(folder: Path) -> set[str]:
+    """Of the workers that are alive."""
+    return set(_add_up_workers(folder)["version"])
+
+
 def _add_up_workers(folder: Path) -> Totals:
     """A worker that has died still counts, so that no counter falls."""
     totals: Totals = defaultdict(Counter)

@@ -9,9 +9,10 @@ from pathlib import Path
 import uvicorn
 
 from dlrm_pipeline.base.console import Console
+from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.options.server import ServeOptions
 from dlrm_pipeline.serving.server.app import build_app
-from dlrm_pipeline.serving.server.metrics import Metrics
+from dlrm_pipeline.serving.server.metrics import Metrics, served_versions
 from dlrm_pipeline.serving.server.served_model import ModelSource
 from dlrm_pipeline.serving.server.service import Service
 from dlrm_pipeline.serving.server.watcher import Watcher
@@ -35,6 +36,9 @@ class Worker:
         """Serve until SIGTERM, Ctrl-C or `should_stop`. `on_ready` gets the first model's version."""
         state, stop = self.source.state(), threading.Event()
         service = Service(self.source.load(), Metrics(self.metrics_folder), self.options.max_rows)
+        if (others := served_versions(self.metrics_folder)) and service.model.version not in others:
+            raise PipelineError(f"{self.source.path} now holds another model than the other workers serve.")
+        service.metrics.save(service.model.version)
         config = uvicorn.Config(
             build_app(service, self.name, self.options, self.token),
             log_level="warning",
@@ -50,11 +54,10 @@ class Worker:
         server = uvicorn.Server(config)
 
         def each_second() -> None:
-            while not stop.is_set():
+            while not stop.wait(1):
                 service.metrics.save(service.model.version)
                 if should_stop():
                     server.should_exit = True
-                stop.wait(1)
 
         threads = [threading.Thread(target=each_second)]
         if self.options.watch:
