@@ -108,7 +108,7 @@ class Encoder:
         return self.array(f"keys-{index}.npy", np.uint64, (self.table_sizes[index] - FIRST_ID,))
 
     def counts(self, name: str) -> np.ndarray:
-        """How often each id occurs in the training rows, in all the features that share the vocabulary."""
+        """How often each id occurs in the training rows. Histories count only for values that occur nowhere else."""
         index = self._vocabulary_index(name)
         return self.array(f"counts-{index}.npy", np.int64, (self.table_sizes[index],))
 

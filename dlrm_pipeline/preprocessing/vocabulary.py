@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dlrm_pipeline.encoding.dictionary import Dictionary
 from dlrm_pipeline.encoding.encoder import Encoder, EncoderRecord
 from dlrm_pipeline.encoding.lookups import Hashing, Vocabulary
 from dlrm_pipeline.preprocessing.admission import AdmissionRule, VocabularyState, add_day
@@ -111,17 +112,30 @@ def _fit_keys(job: VocabularyJob, features: list[int], missing_rows: int) -> tup
     """Save the vocabulary. Returns its keys and its statistics."""
     name, earlier = job.schema.features[features[0]].name, job.earlier
     old = VocabularyState.read(earlier, name) if earlier and name in earlier.vocabularies else VocabularyState.empty()
-    # A built history repeats the items of positive rows. If those counted again, being rare would tell an item's label.
-    built = {history.items.name for history in job.schema.histories if history.per}
-    counted = [feature for feature in features if job.schema.features[feature].history not in built]
-    batches = (batch for feature in counted for batch in _batches(job.training_chunks, feature, TRAIN))
-    state, distinct = add_day(old, batches, job.rule)
+    state, distinct = add_day(old, _training_counts(job, features), job.rule)
     state.counts[MISSING_ID] += missing_rows
     state.save(job.folder, features[0])
     before, after = old.keys[: len(state.keys)], state.keys[: len(old.keys)]
     kept, stayed = int(np.count_nonzero(state.keys)), int(np.count_nonzero((before == after) & (before != 0)))
     changes = {"admitted": kept - stayed, "forgotten": int(np.count_nonzero(old.keys)) - stayed}
     return state.keys, {"size": len(state.counts), "kept": kept, "distinct": distinct, **changes}
+
+
+def _training_counts(job: VocabularyJob, features: list[int]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """A history repeats the items of positive rows. If those counted again, being rare would tell an item's label.
+
+    So a given history counts only the values that no training row has as its own, and a built one counts none.
+    """
+    built = {history.items.name for history in job.schema.histories if history.per}
+    given = [feature for feature in features[1:] if job.schema.features[feature].history not in built]
+    own = Dictionary()
+    for keys, counts in _batches(job.training_chunks, features[0], TRAIN):
+        if given:
+            own.add(keys[counts > 0])
+        yield keys, counts
+    for feature in given:
+        for keys, counts in _batches(job.training_chunks, feature, TRAIN):
+            yield keys, counts * (own.find(keys) < 0)
 
 
 def _texts(job: VocabularyJob, features: list[int]) -> Iterator[Texts]:
