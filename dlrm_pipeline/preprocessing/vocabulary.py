@@ -1,7 +1,7 @@
 """Fitting vocabularies on training rows. Each is a task of its own, and serves the features that share it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -112,7 +112,10 @@ def _fit_keys(job: VocabularyJob, features: list[int], missing_rows: int) -> tup
     """Save the vocabulary. Returns its keys and its statistics."""
     name, earlier = job.schema.features[features[0]].name, job.earlier
     old = VocabularyState.read(earlier, name) if earlier and name in earlier.vocabularies else VocabularyState.empty()
-    state, distinct = add_day(old, _training_counts(job, features), job.rule)
+    # Hours and weekdays are few and always come back.
+    is_time = any(name in column.feature_names for column in job.schema.having("time"))
+    rule = replace(job.rule, forget_after=None) if is_time else job.rule
+    state, distinct = add_day(old, _training_counts(job, features), rule)
     state.counts[MISSING_ID] += missing_rows
     state.save(job.folder, features[0])
     before, after = old.keys[: len(state.keys)], state.keys[: len(old.keys)]
