@@ -138,6 +138,19 @@ def check_pretrained(architecture: Architecture, earlier: Encoder | None) -> Non
                 f"--freeze would keep the table of {name} at its random start. Give it vectors with --pretrained or "
                 "--init-from."
             )
+        if name not in names and earlier and (count := _count_new_values(architecture.encoder, earlier, name)):
+            warn(
+                f"The table of {name} is frozen, so its {count:,} new values keep the vector of rare ones. Pass "
+                f"--pretrained {name}=FILE again, or --freeze ''."
+            )
+
+
+def _count_new_values(encoder: Encoder, earlier: Encoder, name: str) -> int:
+    if encoder.hash_size:
+        return 0
+    new = encoder.keys(name)
+    old = earlier.keys(name)[: len(new)]
+    return int(np.count_nonzero((new != 0) & (new != np.pad(old, (0, len(new) - len(old))))))
 
 
 def _split_entry(entry: str, schema: Schema) -> tuple[str, str]:
