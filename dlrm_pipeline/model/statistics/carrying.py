@@ -21,6 +21,10 @@ def carried_over(statistics: ClickStatistics, earlier: Encoder, encoder: Encoder
                 keep[entries] &= ~np.isin((counts.keys[entries] >> shift) % (1 << CODE_BITS), ids % CODE_PRIME)
     new_names = column_names(encoder.schema)
     positions = np.array([*map(new_names.index, names), len(new_names)])
+    if new_names != names:
+        multipliers = np.zeros(len(new_names) + 1, np.int64)
+        multipliers[positions] = statistics.codes.multipliers.cpu().numpy()
+        counts = dataclasses.replace(counts, fold_multipliers=multipliers)
     kept = dataclasses.replace(
         counts, columns=positions[counts.columns], keys=counts.keys[keep], by_fold=counts.by_fold[np.append(keep, True)]
     )

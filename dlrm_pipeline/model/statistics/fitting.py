@@ -32,7 +32,7 @@ def fit_statistics(data: Data, count: int, earlier: ClickStatistics | None = Non
 
 def _add_rows(old: Counts, schema: Schema, arrays: Arrays) -> Counts:
     """If there are too many keys, the rarest are dropped."""
-    row_codes = RowCodes(schema)
+    row_codes = RowCodes(schema, old.fold_multipliers)
     codes = row_codes(to_tensors(arrays))
     folds, codes = row_codes.folds(codes).numpy(), torch.t(codes).contiguous().numpy()
     weights = arrays["weights"].astype(np.float64) if "weights" in arrays else np.ones(len(folds))
@@ -65,4 +65,4 @@ def _add_rows(old: Counts, schema: Schema, arrays: Arrays) -> Counts:
             keys, by_fold = keys[kept], by_fold[kept]
     all_rows = old.by_fold[-1:] + count(np.zeros(len(folds), np.int64), 1)
     count_center = old.count_center if len(old.keys) else np.array(centers, np.float32)
-    return Counts(old.columns, count_center, keys, np.concatenate([by_fold, all_rows]))
+    return Counts(old.columns, count_center, keys, np.concatenate([by_fold, all_rows]), old.fold_multipliers)

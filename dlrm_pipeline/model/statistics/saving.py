@@ -19,6 +19,7 @@ def save_statistics(statistics: ClickStatistics, folder: Path) -> None:
     cells = np.flatnonzero(by_cell[:, 0])
     arrays = {"columns": counts.columns, "count_center": counts.count_center, "keys": counts.keys}
     arrays |= {"cells": cells.astype(np.int32), "rows_and_clicks": by_cell[cells]}
+    arrays |= {} if counts.fold_multipliers is None else {"fold_multipliers": counts.fold_multipliers}
     save_tensors(folder / STATISTICS_FILE, {name: torch.from_numpy(array) for name, array in arrays.items()})
 
 
@@ -30,5 +31,5 @@ def load_statistics(run: RunFolder) -> ClickStatistics | None:
         saved = load_file(path)
     by_fold = np.zeros((len(saved["keys"]) + 1, FOLDS, 2), np.float32)
     by_fold.reshape(-1, 2)[saved["cells"]] = saved["rows_and_clicks"]
-    counts = Counts(saved["columns"], saved["count_center"], saved["keys"], by_fold)
+    counts = Counts(saved["columns"], saved["count_center"], saved["keys"], by_fold, saved.get("fold_multipliers"))
     return ClickStatistics(run.encoder.schema, counts)

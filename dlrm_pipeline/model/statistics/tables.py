@@ -42,11 +42,12 @@ class RowCodes(nn.Module):
     slots: Tensor
     multipliers: Tensor
 
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, fold_multipliers: np.ndarray | None = None) -> None:
         super().__init__()
         self.numbers = len(schema.scalars)
         slots = [feature.start for feature in schema.features if feature.length == 1]
         multipliers = [pow(48_271, power + 2, 2**20 + 7) for power in range(len(column_names(schema)) + 1)]
+        multipliers = multipliers if fold_multipliers is None else fold_multipliers.tolist()
         self.register_buffer("slots", torch.tensor(slots, dtype=torch.int64), persistent=False)
         self.register_buffer("multipliers", torch.tensor(multipliers), persistent=False)
 
@@ -70,6 +71,8 @@ class Counts:
     """int64 [entries], the most frequent first."""
     by_fold: np.ndarray
     """float32 [entries + 1, FOLDS, 2]: rows and clicks. The last entry is for all rows together."""
+    fold_multipliers: np.ndarray | None = None
+    """Set once columns were added. Those get 0, so that a row which was counted before stays in its fold."""
 
     def least_rows(self) -> np.ndarray:
         """float32 [P]: the lowest count that a training row reads.
@@ -97,7 +100,8 @@ class ClickStatistics(nn.Module):
 
     def __init__(self, schema: Schema, counts: Counts) -> None:
         super().__init__()
-        self.schema, self.counts, self.codes, self.table = schema, counts, RowCodes(schema), KeyTable(len(counts.keys))
+        self.schema, self.counts = schema, counts
+        self.codes, self.table = RowCodes(schema, counts.fold_multipliers), KeyTable(len(counts.keys))
         self.table.fill(counts.keys)
         self.register_buffer("columns", torch.from_numpy(counts.columns.T.copy()))
         self.register_buffer("count_center", torch.from_numpy(counts.count_center.copy()))
