@@ -18,7 +18,7 @@ _EARLIER = "as before"
 
 
 class ExtendedRoles(Roles):
-    """A flag may repeat an earlier column's role, so that one command serves every day."""
+    """A flag may repeat an earlier input's role, so the flags that added a column can stay on later days."""
 
     def __init__(self, sources: Sequence[Source], options: PreprocessOptions, earlier: Schema) -> None:
         self.earlier, self.earlier_names = earlier, [column.name for column in earlier.columns]
@@ -61,7 +61,11 @@ class ExtendedRoles(Roles):
     def _flagged(self, flag: Flag, reason: str) -> Guess:
         if (known := self.chosen.get(flag.name)) and known.reason == _EARLIER and not flag.form:
             column = known.column
-            if (column.role, column.max_length) == (flag.role, flag.max_length):
+            item = self._earlier_name(flag.item) if flag.item else ""
+            per = self._earlier_name(self.options.per) if column.per and self.options.per else column.per
+            last = column.last if flag.role == "history" else flag.last
+            stated = flag.role, flag.max_length, last, item, per
+            if stated == (column.role, column.max_length, column.last, column.item, column.per):
                 return known
         return super()._flagged(flag, reason)
 
