@@ -8,18 +8,22 @@ import dataclasses
 import math
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dlrm_pipeline.base.arrays import npy_header, write_at
+from dlrm_pipeline.base.compiled import mix_array
+from dlrm_pipeline.base.files import replacing
 from dlrm_pipeline.encoding import histories
+from dlrm_pipeline.encoding.dictionary import Dictionary
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.encoding.histories import EVENT, WORDS_PER_EVENT
 from dlrm_pipeline.encoding.joins.joins import Joins
 from dlrm_pipeline.errors import warn
+from dlrm_pipeline.preprocessing.admission import VocabularyState
 from dlrm_pipeline.preprocessing.chunks import Chunk, rewrite_chunk
 from dlrm_pipeline.preprocessing.executor import Executor
 from dlrm_pipeline.preprocessing.planning import Job
@@ -58,8 +62,7 @@ class _EventSort:
         return f"{self.name}-{partition}.latest"
 
     def saved_events(self) -> np.ndarray:
-        saved = self.earlier.histories.events.items() if self.earlier else ()
-        return next((events for one, events in saved if one.items.name == self.history.items.name), _no_events())
+        return _saved_events(self.earlier, self.history)
 
     def sorted_events(self) -> np.ndarray:
         return np.asarray(np.memmap(self.sorted_path, EVENT, "r")) if self.sorted_path.stat().st_size else _no_events()
@@ -74,6 +77,11 @@ def _no_events() -> np.ndarray:
     return np.empty(0, EVENT)
 
 
+def _saved_events(encoder: Encoder | None, history: History) -> np.ndarray:
+    saved = encoder.histories.events.items() if encoder else ()
+    return next((events for one, events in saved if one.items.name == history.items.name), _no_events())
+
+
 def build_histories(job: Job, chunks: list[Chunk], executor: Executor, out: Path) -> list[Chunk]:
     """Returns the chunks with their histories, and saves each user's latest events in the dataset folder `out`."""
     sorts = [
@@ -86,6 +94,24 @@ def build_histories(job: Job, chunks: list[Chunk], executor: Executor, out: Path
     for sort in sorts:
         sort.sorted_path.unlink(missing_ok=True)
     return [dataclasses.replace(chunk, **changes) for chunk, changes in zip(chunks, results, strict=True)]
+
+
+def forget_users(encoder: Encoder, earlier: Encoder, out: Path) -> None:
+    """For --forget-after: keep the saved events of users who have an id, are candidates or have a new event."""
+    for history in (one for one in encoder.schema.histories if one.per):
+        name = histories.saved_file(encoder.schema, history)
+        events, state = histories.as_events(encoder.array(name)), VocabularyState.read(encoder, history.per)
+        blocks = [events[start : start + PARTITION_ROWS] for start in range(0, len(events), PARTITION_ROWS)]
+        saved, users = _saved_events(earlier, history), Dictionary()
+        users.add(mix_array(np.concatenate([state.keys, state.candidates["key"]])))
+        for block in blocks:
+            histories.mark_known(saved, block, is_old := np.empty(len(block), np.bool_))
+            users.add(block["user"][~is_old])
+        stays = [users.find(block["user"].copy()) > 0 for block in blocks]
+        header = npy_header(np.uint64, (sum(int(mask.sum()) for mask in stays), WORDS_PER_EVENT))
+        kept = (block[mask] for block, mask in zip(blocks, stays, strict=True))
+        with replacing(encoder_file(out, name)) as path:
+            write_at(path, 0, chain([np.frombuffer(header, np.uint8)], kept))
 
 
 def _sort_events(sort: _EventSort, chunks: list[Chunk], executor: Executor, out: Path) -> _EventSort:

@@ -76,7 +76,12 @@ def fit_encoder(
     record = EncoderRecord(
         job.schema, options.hash_size, options.min_count, comma, sizes, ancestors=ancestors, keeps_text=keeps_text
     )
-    return complete_encoder(out, record), statistics
+    encoder = complete_encoder(out, record)
+    if earlier and options.forget_after and job.schema.history_time:
+        from dlrm_pipeline.preprocessing.histories import forget_users
+
+        forget_users(encoder, earlier, out)
+    return encoder, statistics
 
 
 def fit_vocabulary(

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import dlrm_pipeline as dp
+from dlrm_pipeline.base.compiled import mix_array
 from dlrm_pipeline.encoding.values import value_texts
 from dlrm_pipeline.preprocessing import admission
 from tests.support import AS_READ, files_of, own_log
@@ -82,7 +83,7 @@ def test_extend_adds_the_columns_that_flags_name(prepare):
     np.testing.assert_array_equal(second.arrays["train"]["dense"][:, 0], log.price.astype(np.float32))
     assert prepare(log, extend=second, **flags).schema == second.schema
     assert prepare(log, extend=first, schema=second.path / "schema.toml", **WHOLE).schema == second.schema
-    for change in ({"dense": "user_id"}, {"list": "tags:4"}, {"missing": "?"}):
+    for change in ({"dense": "user_id"}, {"list": "tags:4"}, {"list": "tags:3:last"}, {"missing": "?"}):
         with pytest.raises(dp.PipelineError, match="--extend can add inputs"):
             prepare(log, extend=second, **change)
 
@@ -130,3 +131,26 @@ def test_an_extension_says_how_its_vocabularies_changed(prepare, capsys):
     data = prepare(day(["c", "d"]), extend=first, forget_after=1, quiet=False, **WHOLE)
     assert "got an id: 1. Values that were forgotten: 2." in capsys.readouterr().out
     assert ids_by_value(data) == {"d": 2, "c": 4}
+
+
+def test_a_given_history_does_not_decide_which_of_the_rows_own_items_are_rare(prepare):
+    frame = day(["clicked", "usual", "usual", "usual"]).assign(seen=["", *["clicked|elsewhere"] * 3])
+    data = prepare(frame, history="seen=site:2", categorical="site", **AS_READ | {"min_count": 3})
+    assert set(ids_by_value(data)) == {"usual", "elsewhere"}
+
+
+def test_forgetting_drops_absent_users_histories_and_keeps_weekdays(prepare):
+    def log(number):
+        users = ["steady", f"user{number}", f"user{number}", "steady"]
+        return day(list("abab")).assign(user=users, when=[f"2024-03-0{number + 4} 1{hour}:00" for hour in range(4)])
+
+    flags = {"history": "seen=site:1", "per": "user", "categorical": "site,user", "time": "when"} | WHOLE
+    data = prepare(log(0), **flags)
+    for number in (1, 2, 3):
+        data = prepare(log(number), extend=data, forget_after=2, **flags)
+    (events,) = data.encoder.histories.events.values()
+    assert set(ids_by_value(data, "user")) == {"steady", "user2", "user3"}
+    assert sorted(events["user"]) == sorted(mix_array(data.encoder.keys("user")))
+    assert set(ids_by_value(data, "when.weekday")) == set("0123")
+    with pytest.raises(dp.PipelineError, match="--extend can add inputs"):
+        prepare(log(4), extend=data, **flags | {"history": "seen=user:1", "per": "site"})
