@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from dlrm_pipeline.storage import writing
 from dlrm_pipeline.storage.dataset import Data, as_data
 from dlrm_pipeline.storage.folder import DamagedFile, Folder
 from dlrm_pipeline.storage.run import RunFolder, Snapshot, open_run_folder
-from dlrm_pipeline.storage.run_records import RUN, Member, Origin, RunRecord
+from dlrm_pipeline.storage.run_records import RUN, STATISTICS_FILE, Member, Origin, RunRecord
 from dlrm_pipeline.training.pretrained import PretrainedVectors, check_pretrained, with_resolved_names
 from dlrm_pipeline.training.search.settings import plan_search
 
@@ -92,6 +93,7 @@ def _plan_new(data: Data, out: Path, options: TrainOptions, custom: CustomIntera
     else:
         earlier = open_run_folder(files.as_path(options.init_from, "--init-from"))
         _check_origin(earlier, data, out)
+        _warn_of_repeated_rows(earlier, data)
         starts = earlier.read_best(lambda snapshots: [_continued(one, data, options.choices) for one in snapshots])
         origin = Origin(str(earlier.folder.path), starts[0].snapshot, earlier.record.id)
     starts = [
@@ -192,6 +194,21 @@ def _check_origin(earlier: RunFolder, data: Data, out: Path) -> None:
             f"{data.path} adds {listing(added)}, and the weights of a custom interaction cannot be placed in a larger "
             "model. Leave out --init-from."
         )
+
+
+def _warn_of_repeated_rows(earlier: RunFolder, data: Data) -> None:
+    """A row's fold in the click statistics is a hash of its ids, so it changes when one of its values gets an id."""
+    if STATISTICS_FILE not in earlier.folder.files or data.encoder.ids_digest == earlier.encoder.ids_digest:
+        return
+    with suppress(PipelineError):  # The earlier dataset may be gone.
+        names = set(earlier.training_data().record.inputs) & set(data.record.inputs)
+        # Tables in memory, and the parts of a folder, have the same names every day.
+        if repeated := sorted(name for name in names if not name.startswith(("the ", "part"))):
+            warn(
+                f"Both {data.path} and the dataset of {earlier.path} were made from a file named {listing(repeated)}. "
+                "If they share rows, those are counted twice and can read their own labels in the click statistics. "
+                "Give each row on one day only, or leave out --init-from."
+            )
 
 
 def _continued(snapshot: Snapshot, data: Data, choices: dict[str, Any]) -> Member:

@@ -7,6 +7,7 @@ import torch
 from safetensors.numpy import load_file
 
 import dlrm_pipeline as dp
+from dlrm_pipeline.loading.collate import to_tensors
 from dlrm_pipeline.options.recipe import MODELS
 from tests.support import checkpoint, own_log, small_options
 
@@ -107,3 +108,21 @@ def test_other_outcomes_and_custom_interactions_are_refused(days, prepare, fit):
     amounts = prepare(log.drop(columns=["look", "tags"]), target="w", ignore="age,site,clicked")
     with pytest.raises(dp.PipelineError, match="other outcomes"):
         fit(amounts, init_from=old)
+
+
+def test_rows_keep_their_folds_when_columns_are_added(days, fit):
+    _, first, second = days
+    old = fit(first, click_statistics=3, max_steps=1)
+    new = fit(second, init_from=old, max_steps=1)
+    codes = [run.model.statistics.codes for run in (old, new)]
+    folds = [one.folds(one(to_tensors(data.train[:].arrays))) for one, data in zip(codes, days[1:], strict=True)]
+    assert torch.equal(*folds) and len(folds[0].unique()) == 8
+
+
+def test_a_repeated_file_and_new_values_of_a_frozen_table_are_warned_of(prepare, fit):
+    first = prepare(ads(["old"]).to_csv(index=False))
+    old, second = fit(first, click_statistics=1, max_steps=1), prepare(ads(["new"]).to_csv(index=False), extend=first)
+    with pytest.warns(dp.PipelineWarning) as caught:
+        fit(second, init_from=old, freeze="ad_id", max_steps=1)
+    said = " ".join(str(one.message) for one in caught)
+    assert "a file named log.csv" in said and "frozen, so its 1 new values" in said
