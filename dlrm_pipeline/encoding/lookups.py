@@ -42,7 +42,7 @@ def _look_up(keys: np.ndarray, dictionaries: np.ndarray, hash_size: np.uint64, i
                 if key == 0:
                     number = MISSING_ID
                 elif key != previous and hash_size:
-                    number = np.int64(mix(key) % hash_size) + FIRST_ID
+                    number = int(np.int64(mix(key) % hash_size)) + FIRST_ID
                 elif key != previous:
                     code = find_at(dictionaries[slot], key, keys[slot, min(row + _LOOKAHEAD, rows - 1)])
                     number = RARE_ID if code < 0 else code + 1

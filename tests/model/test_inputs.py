@@ -13,7 +13,7 @@ from dlrm_pipeline.loading.collate import to_tensors
 from dlrm_pipeline.model.key_table import KeyTable
 from dlrm_pipeline.model.statistics import fitting
 from dlrm_pipeline.model.statistics.tables import PRIOR_ROWS, column_names
-from dlrm_pipeline.preprocessing import vocabulary
+from dlrm_pipeline.preprocessing import admission
 from tests.support import AS_READ, own_log, paired_log
 
 
@@ -51,7 +51,7 @@ def test_ids_that_were_read_as_amounts_are_still_learned(prepare, fit):
 
 
 def test_a_column_keeps_its_rare_values_while_its_vocabulary_stays_small(prepare, monkeypatch):
-    monkeypatch.setattr(vocabulary, "SMALL_VOCABULARY", 25)
+    monkeypatch.setattr(admission, "SMALL_VOCABULARY", 25)
     counts = {"few": [1] * 10 + [230], "some": [1] * 50 + [2] * 10 + [170], "many": [4] * 30 + [5] * 24}
     frame = pd.DataFrame({name: np.repeat(np.arange(len(own)), own) for name, own in counts.items()})
     data = prepare(frame.assign(label=frame.index % 2), categorical=list(counts), split="100/0/0")
