@@ -12,9 +12,9 @@ from dlrm_pipeline.base.arrays import count_rows
 from dlrm_pipeline.base.display import DisplayTable
 from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.evaluation.calibrated_run import write_calibrated_run
+from dlrm_pipeline.evaluation.gate_result import GateResult
 from dlrm_pipeline.evaluation.new_rows import NewRows
 from dlrm_pipeline.evaluation.refitting import MIN_SLOPE, Line, fit_line, logits_of, why_not_fitted
-from dlrm_pipeline.evaluation.results import GateResult
 from dlrm_pipeline.metrics.metrics import format_metric, measure
 from dlrm_pipeline.metrics.outcomes import Scores
 from dlrm_pipeline.model.calibration import Calibration

@@ -5,8 +5,8 @@ from typing import Any
 
 from dlrm_pipeline.base.display import DisplayTable, percent
 from dlrm_pipeline.errors import AbsentColumns, BadValue, PipelineError, listing, suggestion
+from dlrm_pipeline.evaluation.gate_result import GateResult
 from dlrm_pipeline.evaluation.new_rows import NewRows
-from dlrm_pipeline.evaluation.results import GateResult
 from dlrm_pipeline.monitoring import distributions
 from dlrm_pipeline.monitoring.columns import SampledColumn, sampled_columns
 from dlrm_pipeline.monitoring.differences import Difference, format_number

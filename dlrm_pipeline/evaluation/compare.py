@@ -9,7 +9,7 @@ from dlrm_pipeline.base.records import to_json
 from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.evaluation import verdicts
 from dlrm_pipeline.evaluation.contenders import Contender, Contenders, on_held_out_rows, on_new_rows
-from dlrm_pipeline.evaluation.results import GateResult
+from dlrm_pipeline.evaluation.gate_result import GateResult
 from dlrm_pipeline.metrics.intervals import margins
 from dlrm_pipeline.metrics.metrics import format_metric, metric_names
 from dlrm_pipeline.options.base import flag, options_of, with_options

@@ -10,8 +10,8 @@ import pyarrow.parquet
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.errors import PipelineError, listing, typed, warn
+from dlrm_pipeline.evaluation.evaluation import Evaluation
 from dlrm_pipeline.evaluation.grouping import measure_groups
-from dlrm_pipeline.evaluation.result import Evaluation
 from dlrm_pipeline.evaluation.slices import break_down, fit_bins
 from dlrm_pipeline.evaluation.spill import ScoredBlock, Spill
 from dlrm_pipeline.metrics.measured import IntervalAccumulator

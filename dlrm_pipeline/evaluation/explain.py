@@ -20,9 +20,8 @@ from dlrm_pipeline.evaluation.shapley import Explainer, input_columns
 from dlrm_pipeline.metrics.outcomes import outcome_index
 from dlrm_pipeline.options.base import with_options
 from dlrm_pipeline.options.understanding import ExplainOptions
-from dlrm_pipeline.reading.inputs import named_files
 from dlrm_pipeline.serving.load import load
-from dlrm_pipeline.serving.score_files import escape_formula, write_csv, write_parquet
+from dlrm_pipeline.serving.score_files import check_output, escape_formula, write_csv, write_parquet
 from dlrm_pipeline.serving.scorer import Scorer
 
 _BLOCK_ROWS, _COLUMNS_SHOWN = 2048, 10
@@ -47,7 +46,8 @@ def explain(
     kept, numbers = _names(options.keep, columns, schema.outcomes[index].is_amount)
     if out is not None:
         out = files.as_path(out, "--out")
-        _check_output(out, [*named_files(inputs), *named_files(background or [])], numbers, options)
+        read = [inputs, background, *(join.table for join in options.join)]
+        check_output(out, read, "explain", lambda: options.overwrite or _holds_shares(Path(out), numbers))
     elif unused := options.changed_flags("allow_formulas", "overwrite"):
         raise PipelineError(f"{listing(unused)} is for a file. Name one with out=.")
     rows, origin = find_background(scorer, background, inputs, options)
@@ -95,18 +95,6 @@ def _names(keep: Sequence[str], columns: list[str], is_amount: bool) -> tuple[li
 
     kept = [unused(f"{name}_value") if name in columns else name for name in keep]
     return kept, [unused("amount" if is_amount else "logit"), unused("base"), *columns]
-
-
-def _check_output(out: Path, inputs: list[Any], numbers: list[str], options: ExplainOptions) -> None:
-    if out.suffix not in (".csv", ".parquet"):
-        raise PipelineError(f"--out must end in .csv or .parquet, and {out} does not.")
-    if out.exists() and any(map(out.samefile, inputs)):
-        raise PipelineError(f"{out} is one of the inputs. Choose another --out.")
-    if out.exists() and not options.overwrite and not _holds_shares(out, numbers):
-        raise PipelineError(
-            f"{out} exists and does not hold these shares as explain writes them. Pass --overwrite, or choose another "
-            "--out."
-        )
 
 
 def _holds_shares(path: Path, numbers: list[str]) -> bool:

@@ -159,13 +159,6 @@ class OutcomeAccumulator:
         return nest({task: part.result() for task, part in self.parts.items()})
 
 
-def measure_outcomes(schema: Schema, predictions: np.ndarray, arrays: Arrays) -> dict[str, Any]:
-    """The metrics of labelled rows that are all in memory."""
-    accumulator = OutcomeAccumulator(schema.outcomes)
-    accumulator.add(Scores.of(schema.outcomes, predictions, arrays))
-    return accumulator.result()
-
-
 def outcome_index(schema: Schema, name: str | None) -> int:
     """None stands for the first."""
     names = [outcome.name for outcome in schema.outcomes]

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,8 @@ from dlrm_pipeline.encoding.drift import DriftWatch, ValueCounts
 from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.options.base import with_options
 from dlrm_pipeline.options.serving import PredictOptions
-from dlrm_pipeline.reading.inputs import named_files
 from dlrm_pipeline.serving.load import load
-from dlrm_pipeline.serving.score_files import mark_as_ours, write_csv, write_parquet, written_by_predict
+from dlrm_pipeline.serving.score_files import check_output, mark_as_ours, write_csv, write_parquet, written_by_predict
 from dlrm_pipeline.serving.scorer import PROBABILITY, Context, Scorer
 
 
@@ -41,7 +39,8 @@ def predict(run: Any, inputs: Any, out: files.PathLike | None = None, context: C
             "A context is for scores that are returned. Leave out out=, or add its columns to the rows."
         )
     out, console = files.as_path(out, "--out"), Console(options.quiet)
-    _check_output(out, inputs, options, scorer.output_names)
+    read, outputs = [inputs, *(join.table for join in options.join)], scorer.output_names
+    check_output(out, read, "predict", lambda: options.overwrite or written_by_predict(out, options.keep, outputs))
     kept = _kept_names(options.keep, scorer.output_names)
     counts = ValueCounts(scorer.encoder)
     with files.locked(out), files.replacing(out) as partial:
@@ -63,17 +62,6 @@ def _kept_names(keep: Sequence[str], outputs: Sequence[str]) -> list[str]:
     if repeated := [name for name, count in Counter([*names, *outputs]).items() if count > 1]:
         raise PipelineError(f"With --keep, the file would have two columns named {listing(repeated)}. Leave one out.")
     return names
-
-
-def _check_output(out: Path, inputs: Any, options: PredictOptions, outputs: Sequence[str]) -> None:
-    if out.suffix not in (".csv", ".parquet"):
-        raise PipelineError(f"--out must end in .csv or .parquet, and {out} does not.")
-    if out.exists() and any(map(out.samefile, named_files(inputs) + named_files([one.table for one in options.join]))):
-        raise PipelineError(f"{out} is one of the inputs. Choose another --out.")
-    if out.exists() and not options.overwrite and not written_by_predict(out, options.keep, outputs):
-        raise PipelineError(
-            f"{out} exists and does not hold scores as predict writes them. Pass --overwrite, or choose another --out."
-        )
 
 
 def _describe_unseen(counts: ValueCounts) -> str:

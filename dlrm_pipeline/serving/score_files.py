@@ -5,7 +5,7 @@ import io
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from dlrm_pipeline.errors import PipelineError, warn
+from dlrm_pipeline.reading.inputs import named_files
 from dlrm_pipeline.reading.values.arrow import TEXT, kept_text
 
 _FORMULA, _NUMBER = r"^(?:[\t\r]|\s*[-+=@])", r"^[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?$"
@@ -27,6 +28,19 @@ _MARK = "user.dlrm-pipeline.scores"
 
 def _parquet_mark(command: str) -> dict[bytes, bytes]:
     return {b"written by": f"dlrm-pipeline {command}".encode()}
+
+
+def check_output(out: Path, inputs: Sequence[Any], command: str, may_replace: Callable[[], bool]) -> None:
+    """Refuse an `--out` that is among the files of `inputs`, or that holds something to keep."""
+    if out.suffix not in (".csv", ".parquet"):
+        raise PipelineError(f"--out must end in .csv or .parquet, and {out} does not.")
+    if out.exists() and any(out.samefile(path) for given in inputs for path in named_files(given)):
+        raise PipelineError(f"{out} is one of the inputs. Choose another --out.")
+    if out.exists() and not may_replace():
+        raise PipelineError(
+            f"{out} exists and does not hold scores as {command} writes them. Pass --overwrite, or choose another "
+            "--out."
+        )
 
 
 def mark_as_ours(path: Path) -> None:

@@ -142,3 +142,11 @@ def test_the_review_covers_each_outcome(prepare):
 def test_outcomes_that_make_no_sense_are_refused(prepare, options, message):
     with pytest.raises(dp.PipelineError, match=message):
         prepare(funnel(20).assign(gap=[None, *range(19)]), **options)
+
+
+def test_na_beside_named_values_of_a_later_label_is_not_read_as_no_in_silence(prepare):
+    text = "click,paid,site\n" + "1,Y,a\n0,N,b\n1,NA,a\n" * 20
+    options = {"label": "click,paid", "positive": "paid=Y", "split": "100/0/0"}
+    with pytest.warns(dp.PipelineWarning, match="20 rows have NA .* --missing paid=NA"):
+        prepare(text, **options)
+    assert np.isnan(prepare(text, missing="paid=NA", **options).arrays["train"]["outcomes"]).sum() == 20

@@ -115,3 +115,10 @@ def test_a_kept_column_with_no_text_form_is_named(own_run, prepare, tmp_path):
     ):
         with pytest.raises(dp.PipelineError, match="Column extra has values of type struct"):
             job()
+
+
+def test_a_list_scores_the_same_whatever_form_the_other_rows_have(own_run):
+    row, other = own_log(2).to_dict("records")
+    for tags in ([None, "a"], ["a", "b"], []):
+        alone = own_run.predict([row | {"tags": tags}])[0]
+        assert own_run.predict([row | {"tags": tags}, other | {"tags": "[b, c]"}])[0] == pytest.approx(alone, abs=1e-6)

@@ -10,7 +10,7 @@ import torch
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.loading.collate import to_device, to_tensors
-from dlrm_pipeline.metrics.outcomes import Scores, measure_outcomes
+from dlrm_pipeline.metrics.outcomes import Scores
 from dlrm_pipeline.model import inference
 from dlrm_pipeline.model.ensemble import Ensemble
 from dlrm_pipeline.model.network import Network
@@ -142,9 +142,7 @@ def test_the_documented_loop_learns_every_outcome(prepare):
     data = prepare(shop_log(60_000)[["site", "ad", "click", "like", "seconds"]], label="click,like", target="seconds")
     names = {"dp": dp, "torch": torch, "F": torch.nn.functional, "data": data}
     exec(page.partition("```python")[2].partition("```")[0], names)
-    metrics = measure_outcomes(
-        data.schema, inference.predictions(names["model"].eval(), data.test[:].arrays), data.test[:].arrays
-    )
+    metrics = dp.evaluate(names["model"], quiet=True)
     assert (
         metrics["auc"] > 0.6
         and metrics["outcomes"]["like"]["auc"] > 0.6

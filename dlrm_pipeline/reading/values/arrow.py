@@ -43,7 +43,7 @@ def from_values(values: Any) -> Any:
 
 def _plain_text(value: Any) -> str | None:
     if isinstance(value, list | tuple | np.ndarray):
-        return f"[{', '.join(map(str, value))}]"
+        return f"[{', '.join(str(item) for item in value if item is not None)}]"
     is_missing = not isinstance(value, str) and str(value) in ("None", "nan", "NaT", "<NA>")
     return None if is_missing else str(value)
 

@@ -187,6 +187,10 @@ class _NamedValues(LabelRule):
             remedy = self._positive_flag(*positive_values(self.label), spelling)
             near = f"rows have the label {spelling!r}, and count as not clicked. If it means a click, pass {remedy}"
             notes[near] += int(np.count_nonzero(cells == np.uint64(key)))
+        if not self.is_first:
+            remedy = typed("--missing", f"{self.label.name}=NA")
+            unknown = f"rows have NA or the like in {self.label.name}, and count as no. If unknown, pass {remedy}"
+            notes[unknown] += int(np.count_nonzero(_is_in(cells, keys_of(_NO_VALUE).tolist()) & ~(clicked | empty)))
         if self.has_two_values:
             third = f"rows have a third label value, and count as not clicked: only {self.label.positive} is a click"
             notes[third] += int(np.count_nonzero(~(clicked | empty | _is_in(cells, self.negatives))))

@@ -58,10 +58,10 @@ class ModelSource:
 
     def load(self, finished_only: bool = False) -> ServedModel:
         load(self.path)  # A path that holds no model is reported before anything is copied.
+        form: Any = EXPORT if EXPORT.holds(self.path) else RUN
+        if finished_only and not Folder(form, self.path).content.get("finished", True):
+            raise PipelineError(f"{self.path} is still being trained.")
         with _private_copy(self.path.resolve()) as copy:
-            form: Any = EXPORT if EXPORT.holds(copy) else RUN
-            if finished_only and not Folder(form, copy).content.get("finished", True):
-                raise PipelineError(f"{self.path} is still being trained.")
             scorer = load(copy, threads=1, join=self.joins or None)
             scorer.warm()
             checksums = [crc32_of(path) for path in self._table_files()]
