@@ -27,4 +27,4 @@ def test_a_model_of_one_day_stays_calibrated_on_the_next_weekday(prepare, fit, t
     data = prepare(monday / "events.csv", label="click", ignore="purchase,watch_time", split_by="random")
     run, rows = fit(data, click_statistics=15), pd.read_csv(tuesday / "events.csv")[::4]
     as_monday = rows.assign(time=rows.time.str.replace("01-07", "01-06"))
-    assert run.predict(rows).mean() == pytest.approx(run.predict(as_monday).mean(), rel=0.1)
+    assert run.predict(rows).mean() == pytest.approx(run.predict(as_monday).mean(), rel=0.02)

@@ -1,0 +1,36 @@
+"""The vector of an hour or weekday that no training row had.
+
+Such a value reads the row of rare values, which no training row reads either. Left at its random start, it would shift
+every score on the day after a log of less than a week. It gets the mean of the hours or weekdays that were seen.
+"""
+
+import numpy as np
+import torch
+
+from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.schema import FIRST_ID, RARE_ID
+from dlrm_pipeline.training.distributed.world import World
+
+
+class UnseenTimes:
+    def __init__(self, model: Network, world: World) -> None:
+        architecture, self.world = model.architecture, world
+        encoder, recipe = architecture.encoder, architecture.recipe
+        names = {name for column in encoder.schema.having("time") for name in column.feature_names}
+        self._tables = []
+        for table, group in () if encoder.hash_size else model.embeddings.local_tables():
+            if table.kind == "ids" and table.name in names - {*recipe.freeze}:
+                counts = encoder.counts(table.name)
+                has_own_rows = FIRST_ID < len(counts) == table.rows and counts[FIRST_ID:].min() >= recipe.min_count
+                if has_own_rows and not counts[RARE_ID]:
+                    shares = group.held(counts / counts.sum()).astype(np.float32)
+                    self._tables.append((table, group, torch.from_numpy(shares).to(group.weight.device)))
+
+    @torch.no_grad()
+    def set_to_mean(self) -> None:
+        for table, group, shares in self._tables:
+            mean = shares @ group.local_part(table, group.weight)
+            if group.place.is_split:
+                mean = self.world.all_reduce(mean.to(self.world.device)).to(mean.device)
+            for row in group.local_rows(table, np.array([RARE_ID]))[1].tolist():
+                group.weight[row] = mean
