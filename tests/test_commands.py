@@ -32,7 +32,7 @@ def test_the_chain_from_a_csv_to_a_comparison(tmp_path, monkeypatch, capsys):
     main(["compare", first, second])
     printed = capsys.readouterr().out
     assert pd.read_csv("scores.csv").shape == (1500, 2) and "\x1b" not in printed
-    assert "AUC per user_id" in printed and re.search(r"--seed +1 +2", printed)
+    assert "within user_id" in printed and re.search(r"--seed +1 +2", printed)
 
 
 def test_a_name_that_the_output_cannot_encode_is_escaped(prepare):
@@ -70,7 +70,7 @@ def test_a_mistake_is_one_line_and_a_failing_status(tmp_path, name, arguments, m
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_flag_is_a_keyword_and_every_command_a_script(name):
-    parameters = set(inspect.signature(getattr(dp, name)).parameters)
+    parameters = set(inspect.signature(getattr(dp, name)).parameters) - {"context"}  # It is for rows in memory.
     assert {action.dest for action in build_parser(name, name)._actions} - {"help"} == parameters
     assert COMMANDS[name].summary in " ".join(script(name, "--help").stdout.split())
 

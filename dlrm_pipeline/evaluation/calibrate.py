@@ -65,13 +65,13 @@ def calibrate(run: Any, inputs: Any, out: files.PathLike, **keywords: Any) -> Ca
             raise PipelineError("The input has no rows. Give recent labelled rows.")
         saved = source.folder.record.calibration
         earlier = list(map(Line, saved.slopes, saved.shifts)) if saved else [Line()] * len(rows.schema.outcomes)
-        lines, notes = _fit(rows, earlier)
+        lines, notes, unpredicted = _fit(rows, earlier)
         before = rows.labelled[1]
         after, combined = _corrected(before, lines), list(map(Line.after, lines, earlier))
         slopes, shifts = zip(*combined, strict=True)
         record = CalibrationRecord(slopes, shifts, rows.count, str(source.folder.folder.path))
         write_calibrated_run(source, record, _updated_profile(source, rows, after), out)
-        return CalibratedRun(out, source, _result(out, rows, _describe(before, after, combined), notes))
+        return CalibratedRun(out, source, _result(out, rows, _describe(before, after, combined), notes, unpredicted))
 
 
 def _finished_run(model: Any) -> Run:
@@ -82,9 +82,12 @@ def _finished_run(model: Any) -> Run:
     return model
 
 
-def _fit(rows: NewRows, earlier: list[Line]) -> tuple[list[Line], list[str]]:
-    """Each line starts from the predictions as the earlier line left them."""
-    lines, notes, reasons = [], [], {}
+def _fit(rows: NewRows, earlier: list[Line]) -> tuple[list[Line], list[str], list[str]]:
+    """The lines, notes on them, and the outcomes that the scores do not predict.
+
+    Each line starts from the predictions as the earlier line left them.
+    """
+    lines, unpredicted, reasons = [], [], {}
     for sampled, before in zip(rows.outcomes(), earlier, strict=True):
         name, min_slope = sampled.outcome.name, MIN_SLOPE / max(before.slope, MIN_SLOPE)
         if reason := why_not_fitted(sampled.labelled):
@@ -93,11 +96,14 @@ def _fit(rows: NewRows, earlier: list[Line]) -> tuple[list[Line], list[str]]:
             fit_line(sampled.outcome, sampled.labelled, min_slope) if sampled.labelled and not reason else Line()
         )
         if not reason and lines[-1].slope == min_slope:
-            notes.append(f"The model's scores hardly predict {name} in these rows. Run check on them, or train again.")
+            unpredicted.append(name)
     if len(reasons) == len(lines):
         why = "; ".join(f"for {name} {reason}" for name, reason in reasons.items())
-        raise PipelineError(f"These rows are too few to calibrate on: {why}. Give more labelled rows.")
-    return lines, notes + [f"{name} is left as it was: {reason}." for name, reason in reasons.items()]
+        raise PipelineError(f"These rows are too few to calibrate on: {why}. Check the labels, or give more rows.")
+    notes = [
+        f"The model's scores hardly predict {name} in these rows. Its values may be wrong." for name in unpredicted
+    ]
+    return lines, notes + [f"{name} is left as it was: {reason}." for name, reason in reasons.items()], unpredicted
 
 
 def _corrected(scores: Scores, lines: list[Line]) -> Scores:
@@ -125,9 +131,9 @@ def _describe(before: Scores, after: Scores, lines: list[Line]) -> Json:
     }
 
 
-def _result(out: Path, rows: NewRows, outcomes: Json, notes: list[str]) -> GateResult:
+def _result(out: Path, rows: NewRows, outcomes: Json, notes: list[str], unpredicted: list[str]) -> GateResult:
     drifts = rows.value_counts.drifts()
-    broken = list(dict.fromkeys(column for drift in drifts for column in drift.columns))
+    broken = list(dict.fromkeys(column for drift in drifts for column in drift.columns)) + unpredicted
     notes = [*notes, *(drift.message for drift in drifts)]
     last = f"Wrote {out}, calibrated on {rows.count:,} rows."
     if broken:

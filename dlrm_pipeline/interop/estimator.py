@@ -116,7 +116,7 @@ class DLRMClassifier(ClassifierMixin, BaseEstimator):
 
     def _own(self, run: Run, folder: Path) -> None:
         # Loaded now, so that a forked child can score after its parent has removed the folder.
-        _ = run.scoring_model
+        _ = run.model
         run.encoder.load()
         self.run_ = run
         weakref.finalize(run, _remove_folder, folder, os.getpid())

@@ -119,6 +119,6 @@ def _find_all(wanted: list[str], names: tuple[str, ...], schema: Schema) -> dict
     if missing := [name for name in wanted if name not in fields]:
         others = [name for name in names if name not in wanted] or names
         what = next((f"{one.role} column" for one in schema.outcome_columns if missing == [one.name]), "column")
-        hint = suggestion(missing[0], others).replace("Choose from", "It has")
+        hint = suggestion(missing[0], others).replace("Choose from:", "Its columns include")
         raise AbsentColumns(f"has no {what} {listing(missing)}. Add or rename it. {hint}", missing)
     return fields

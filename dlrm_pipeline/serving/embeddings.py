@@ -43,10 +43,11 @@ def embeddings(run: Any, column: str, out: files.PathLike | None = None, **keywo
             "--hash-size, and train again."
         )
     name, console = vocabulary_of(source.encoder.schema, column, "--column"), Console(options.quiet or path is None)
+    if path is not None:
+        _check_output(path, options.overwrite)
     schema, batches = source.folder.read_best(lambda snapshots: _open(snapshots, name, options.member, console))
     if path is None:
         return pa.Table.from_batches(batches, schema).to_pandas()
-    _check_output(path, options.overwrite)
     rows = 0
     with (
         files.locked(path),
@@ -74,7 +75,7 @@ def _open(snapshots: list[Snapshot], name: str, member: int, console: Console) -
             f"{len(snapshots)}; --member chooses another."
         )
     if rare := np.count_nonzero(snapshot.encoder.keys(name)) - len(ids):
-        console.say(f"{rare:,} values are left out: by --min-count or --max-ids, they share the vector of rare values.")
+        console.say(f"{rare:,} values are left out: in this run's recipe they are rare, and share one vector.")
     vector_type = pa.list_(pa.float32(), architecture.recipe.embedding_dim)
     columns = {VALUE: pa.string(), "id": pa.int32(), "count": pa.int64(), KEY: pa.uint64(), VECTOR: vector_type}
     schema = pa.schema(columns, metadata={_MARK: name})

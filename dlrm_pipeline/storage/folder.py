@@ -62,6 +62,11 @@ class FolderFormat(Generic[Record]):
     def name(self) -> str:
         return f"dlrm-pipeline {self.kind}"
 
+    @property
+    def one(self) -> str:
+        """The kind with its article."""
+        return f"{'an' if self.kind[0] in 'aeiou' else 'a'} {self.kind}"
+
     def holds(self, path: Path) -> bool:
         """Whether the path has a marker of this kind. It may still be damaged."""
         try:

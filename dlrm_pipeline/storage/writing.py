@@ -23,7 +23,7 @@ def check_target(form: FolderFormat[Any], target: Path, overwrite: bool, hint: s
     ours = _own_files(form, target)
     if ours and not overwrite:
         raise PipelineError(
-            f"{target} already holds a {form.kind}. Pass --overwrite to replace it, {hint}or choose another --out."
+            f"{target} already holds {form.one}. Pass --overwrite to replace it, {hint}or choose another --out."
         )
     if ours and (foreign := sorted({*files_below(target)} - {*ours})):
         raise PipelineError(
@@ -36,7 +36,7 @@ def _own_files(form: FolderFormat[Any], target: Path) -> list[str]:
     if not form.holds(target):
         if target.exists() and (not target.is_dir() or files_below(target)):
             raise PipelineError(
-                f"{target} exists and is not a {form.kind} that dlrm-pipeline wrote, or its {form.marker} is missing "
+                f"{target} exists and is not {form.one} that dlrm-pipeline wrote, or its {form.marker} is missing "
                 "or damaged, so it is never replaced. Choose another --out."
             )
         return []

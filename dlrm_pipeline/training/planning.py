@@ -201,13 +201,14 @@ def _warn_of_repeated_rows(earlier: RunFolder, data: Data) -> None:
     if STATISTICS_FILE not in earlier.folder.files or data.encoder.ids_digest == earlier.encoder.ids_digest:
         return
     with suppress(PipelineError):  # The earlier dataset may be gone.
-        names = set(earlier.training_data().record.inputs) & set(data.record.inputs)
-        # Tables in memory, and the parts of a folder, have the same names every day.
-        if repeated := sorted(name for name in names if not name.startswith(("the ", "part"))):
+        old, new = (
+            set(zip(one.record.inputs, one.record.input_sizes, strict=False)) for one in (earlier.training_data(), data)
+        )
+        if repeated := sorted(name for name, size in old & new if size):
             warn(
-                f"Both {data.path} and the dataset of {earlier.path} were made from a file named {listing(repeated)}. "
-                "If they share rows, those are counted twice and can read their own labels in the click statistics. "
-                "Give each row on one day only, or leave out --init-from."
+                f"Both {data.path} and the dataset of {earlier.path} were made from {listing(repeated)}, of the same "
+                "size. If they share rows, those are counted twice and can read their own labels in the click "
+                "statistics. Give each row on one day only, or leave out --init-from."
             )
 
 

@@ -111,6 +111,8 @@ def test_too_few_rows_write_nothing_and_broken_rows_give_status_3(shop_run, toda
     with pytest.raises(dp.PipelineError, match="--overwrite"):
         dp.calibrate(shop_run, today, tmp_path / "run")
     assert dp.calibrate(tmp_path / "run", today, tmp_path / "run", overwrite=True).exit_status == 0
+    inverted = today.assign(clicked=1 - today.clicked, bought=0)
+    assert dp.calibrate(shop_run, inverted, tmp_path / "inverted").to_json()["broken"] == ["clicked"]
 
 
 def test_a_purchase_stays_no_likelier_than_its_click(shop_run, today, tmp_path):

@@ -16,7 +16,7 @@ from distributed import Client, LocalCluster, WorkerPlugin
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.base import files
-from dlrm_pipeline.preprocessing import shuffle, stages, working_files
+from dlrm_pipeline.preprocessing import shuffle, stages, vocabulary, working_files
 from dlrm_pipeline.preprocessing.working_files import WorkingFiles
 from dlrm_pipeline.reading.tables import MemorySource
 from tests.support import assert_same_arrays, files_of, numbered, own_log, start
@@ -67,7 +67,8 @@ def test_a_second_job_on_one_folder_is_refused(log, data, tmp_path):
 
 
 def killed_in(function, call, log, out, work_memory=0):
-    original, calls = getattr(stages, function), []
+    module = vocabulary if function == "fit_vocabulary" else stages
+    original, calls = getattr(module, function), []
 
     def fatal(*arguments):
         calls.append(None)
@@ -75,12 +76,12 @@ def killed_in(function, call, log, out, work_memory=0):
             os.kill(os.getpid(), signal.SIGKILL)
         return original(*arguments)
 
-    setattr(stages, function, fatal)
+    setattr(module, function, fatal)
     dp.preprocess(log, out, overwrite=True, chunk_size=100_000, threads=1, work_memory=work_memory, quiet=True)
 
 
 @pytest.mark.parametrize(
-    ("function", "call"), [("scan_piece", 6), ("fit_feature", 9), ("partition_rows", 1), ("write_bucket", 2)]
+    ("function", "call"), [("scan_piece", 6), ("fit_vocabulary", 9), ("partition_rows", 1), ("write_bucket", 2)]
 )
 def test_a_kill_harms_nothing_and_finished_work_is_not_redone(log, tmp_path, monkeypatch, function, call):
     out = dp.preprocess(numbered(50), tmp_path / "data", quiet=True).path

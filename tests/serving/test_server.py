@@ -47,7 +47,11 @@ def test_it_describes_itself_as_kserve_expects(server):
     state = server.state()
     assert state["name"] == "ranker" and state["ready"] is True and state["outputs"] == ["probability"]
     assert {column["name"] for column in state["columns"]} == set(ROWS[0])
-    assert [server.send(path).status for path in ("/v1/models/other", "/v2", "/v1/models/ranker:predict")] == [404] * 3
+    assert [server.send(path).status for path in ("/v1/models/other", "/v2", "/v1/models/ranker:predict")] == [
+        404,
+        404,
+        405,
+    ]
 
 
 @pytest.mark.parametrize("header", ["", "Bearer wrong", "Basic s3cret", "Bearer s3crét"])
@@ -66,7 +70,8 @@ BAD_BODIES = {
     "a bare list": (b"[]", 400, "must be an object"),
     "a misspelt key": (b'{"instances": [], "contxt": {}}', 400, "contxt"),
     "a path as the rows": (b'{"instances": "rows.csv"}', 400, "must be a list"),
-    "a path as a row": (b'{"instances": [{}, "rows.csv"]}', 400, "index 1"),
+    "a path as a row": (b'{"instances": [{}, "rows.csv"]}', 400, "Row 2"),
+    "candidates as a list": (b'{"instances": [{"ad_id": [1, 2]}]}', 400, "Row 1, column ad_id: this takes one"),
     "a list as the context": (b'{"instances": [], "context": []}', 400, "context an object"),
     "deep": (b'{"instances": ' + b"[" * 200_000, 400, "deeper than 8"),
     "deep after an escaped backslash": (b'{"id": "\\\\", "instances": ' + b"[" * 9, 400, "deeper than 8"),

@@ -1,5 +1,7 @@
 """--init-from after --extend has reused ids or added columns."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -125,4 +127,7 @@ def test_a_repeated_file_and_new_values_of_a_frozen_table_are_warned_of(prepare,
     with pytest.warns(dp.PipelineWarning) as caught:
         fit(second, init_from=old, freeze="ad_id", max_steps=1)
     said = " ".join(str(one.message) for one in caught)
-    assert "a file named log.csv" in said and "frozen, so its 1 new values" in said
+    assert "log.csv, of the same size" in said and "frozen, so its 1 new values" in said
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*of the same size")
+        fit(prepare(ads(["newer"]).to_csv(index=False), extend=first), init_from=old, max_steps=1)

@@ -80,7 +80,9 @@ class _Routes:
             if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode("latin-1"), self.token.encode()):
                 message = "Send the server's token in the header 'Authorization: Bearer TOKEN'."
                 raise RequestError(401, message, {"WWW-Authenticate": "Bearer"})
-        if (name := request.path_params.get("name", self.name)) != self.name:
+        if (name := request.path_params.get("name", self.name)) == f"{self.name}:predict":
+            raise RequestError(405, "Use POST, with the instances as the body.", {"Allow": "POST"})
+        if name != self.name:
             raise RequestError(404, f"There is no model {name[:100]!r}. This server has {self.name!r}.")
 
     async def _read_body(self, request: Request) -> bytes:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,9 +53,18 @@ def parse_request(body: bytes, max_rows: int) -> PredictRequest:
             413, f"The request has {len(instances):,} instances, over --max-rows {max_rows}. Send it in parts."
         )
     if not {*map(type, instances)} <= {dict}:
-        index = next(index for index, instance in enumerate(instances) if not isinstance(instance, dict))
-        raise RequestError(400, f"The instance at index {index} is not an object. {_EXAMPLE}")
+        row = next(row for row, instance in enumerate(instances, 1) if not isinstance(instance, dict))
+        raise RequestError(400, f"Row {row} is not an object. {_EXAMPLE}")
     return PredictRequest(instances, context)
+
+
+def check_single_values(request: PredictRequest, categories: Sequence[str]) -> None:
+    """A list in a column of categories would be read as one unseen value, where the caller meant several rows."""
+    for row, values in enumerate([request.context or {}, *request.instances]):
+        for name in categories:
+            if type(values.get(name)) is list:
+                place = f"Row {row}" if row else "The context"
+                raise RequestError(400, f"{place}, column {name}: this takes one value. Send an instance for each.")
 
 
 def _nests_too_deeply(body: bytes) -> bool:

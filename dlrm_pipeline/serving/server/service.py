@@ -2,7 +2,13 @@
 
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.serving.server.metrics import Metrics
-from dlrm_pipeline.serving.server.protocol import PredictRequest, RequestError, parse_request, response_body
+from dlrm_pipeline.serving.server.protocol import (
+    PredictRequest,
+    RequestError,
+    check_single_values,
+    parse_request,
+    response_body,
+)
 from dlrm_pipeline.serving.server.served_model import ServedModel
 
 
@@ -18,6 +24,8 @@ class Service:
         """The response's body, and the version that scored it."""
         request = parse_request(body, self.max_rows)
         model = self.model  # Read once, so that a swap cannot divide a request between two models.
+        if body.count(b"[") > 1:
+            check_single_values(request, [column.name for column in model.scorer.encoder.schema.having("categorical")])
         try:
             outputs, missing, unseen = model.scorer.score_request(*request)
         except PipelineError as error:
