@@ -86,6 +86,9 @@ def test_the_docs_name_only_flags_and_pages_that_exist():
         "--master-addr",
         "--standalone",
         "--shutdown-timeout",
+        "--retry",
+        "--retry-delay",
+        "--retry-connrefused",
     }
     for page in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "data/README.md", *(ROOT / "docs").glob("*.md")]:
         text = page.read_text()

@@ -25,6 +25,6 @@ def test_a_shop_replaces_files_only_when_told_to(tmp_path):
 def test_a_model_of_one_day_stays_calibrated_on_the_next_weekday(prepare, fit, tmp_path):
     monday, tuesday = (dp.generate(tmp_path / f"d{n}", shop=True, rows=12_000, day=n, quiet=True) for n in (0, 1))
     data = prepare(monday / "events.csv", label="click", ignore="purchase,watch_time", split_by="random")
-    run, rows = fit(data, click_statistics=15), pd.read_csv(tuesday / "events.csv")[::4]
+    run, rows = fit(data, click_statistics=5), pd.read_csv(tuesday / "events.csv")[::4]
     as_monday = rows.assign(time=rows.time.str.replace("01-07", "01-06"))
     assert run.predict(rows).mean() == pytest.approx(run.predict(as_monday).mean(), rel=0.02)
