@@ -9,7 +9,7 @@ import torch
 
 from dlrm_pipeline.base import files
 from dlrm_pipeline.base.console import Console
-from dlrm_pipeline.errors import PipelineError, import_extra
+from dlrm_pipeline.errors import PipelineError, import_extra, warn
 from dlrm_pipeline.loading.feed import Feeds
 from dlrm_pipeline.metrics.outcomes import Scores
 from dlrm_pipeline.model import devices
@@ -38,6 +38,8 @@ from dlrm_pipeline.training.precision import uses_bf16, uses_tf32
 from dlrm_pipeline.training.state import TrainingState
 from dlrm_pipeline.training.step import Step
 from dlrm_pipeline.training.warm_start import start_from
+
+_NOTICEABLY_WORSE = 1.002
 
 
 class Trainer:
@@ -81,11 +83,16 @@ class Trainer:
         run = self._open_on_all_ranks(self.world.run_on_leader(lambda: prepare_folder(step.model)))
         loop = Loop(step, self.data, run, state, self.options.checkpoint_every, self.console, self.plan.out)
         self._announce(loop)
+        is_continued = record.init_from and not state.step and self.data.rows["val"]
+        starting_loss = loop.objective.loss(loop.score_split("val")[0]) if is_continued else None
         with ExitStack() as held:
             if self._tensorboard and self.world.is_leader:
                 writer = self._tensorboard.SummaryWriter(run.path / TENSORBOARD_FOLDER, purge_step=state.step + 1)
                 loop.tensorboard = held.enter_context(writer)
-            return self._run(loop, self.options.num_workers)
+            self._run(loop, self.options.num_workers)
+        if starting_loss and state.best_loss and self.world.is_leader:
+            _warn_if_worse(starting_loss, state.best_loss, record.recipe)
+        return loop
 
     def train_in(self, path: Path, member: Member, title: str, before_steps: Callable[[Loop], None] | None) -> Loop:
         """Train a further model in a run folder of its own, or resume it there. Only its progress is shown."""
@@ -224,3 +231,12 @@ class Trainer:
             self.console.say(model.statistics.describe())
         if loop.state.step:
             self.console.say(f"Resuming from step {loop.state.step:,}.")
+
+
+def _warn_if_worse(starting_loss: float, best_loss: float, recipe: Recipe) -> None:
+    if best_loss > _NOTICEABLY_WORSE * starting_loss:
+        warn(
+            f"Training made the model worse: its validation loss was {starting_loss:.4f} with the weights of "
+            f"--init-from, and is {best_loss:.4f} at best. Keep the earlier run, or try lower rates: --learning-rate "
+            f"{recipe.learning_rate / 10:.2g} --table-learning-rate {recipe.table_learning_rate / 10:.2g}"
+        )

@@ -1,3 +1,5 @@
+import warnings
+
 """Starting from an earlier run."""
 
 import json
@@ -67,3 +69,11 @@ def test_another_table_optimizer_starts_its_own_count_of_steps(own_data, own_run
     assert json.loads((run.path / checkpoint(run.path) / "state.json").read_text())["table_steps"] == (
         steps or own_run.metrics["train"]["best_step"] + 3
     )
+
+
+def test_a_day_that_makes_the_model_worse_is_warned_of(own_data, own_run, fit):
+    with pytest.warns(dp.PipelineWarning, match="made the model worse.* --learning-rate 0.1 "):
+        fit(own_data, init_from=own_run, learning_rate=1.0, max_steps=2)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*made the model worse")
+        fit(own_data, init_from=own_run, learning_rate=1e-7, table_learning_rate=1e-7, max_steps=2)
