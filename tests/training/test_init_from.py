@@ -1,8 +1,7 @@
-import warnings
-
 """Starting from an earlier run."""
 
 import json
+import warnings
 
 import numpy as np
 import pytest
