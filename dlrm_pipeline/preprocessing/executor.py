@@ -82,7 +82,8 @@ def open_executor(options: PreprocessOptions, files: WorkingFiles, console: Cons
         raise PipelineError(f"No Dask scheduler answers at {options.cluster}: {error}. Check the address.") from error
     with client:
         work = files.folder
-        if cut_off := [worker for worker, sees in client.run(os.path.isdir, str(work)).items() if not sees]:
+        answers = client.run(os.path.isdir, str(work), on_error="ignore")  # A worker that has just died gives none.
+        if cut_off := [worker for worker, sees in answers.items() if not sees]:
             raise PipelineError(f"The worker {cut_off[0]} cannot see {work.parent}. Put --out on shared storage.")
         try:
             yield Executor(client.get_executor(pure=False), files, console)
