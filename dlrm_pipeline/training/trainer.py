@@ -29,7 +29,7 @@ from dlrm_pipeline.storage.run import RunFolder, Snapshot, create_run
 from dlrm_pipeline.storage.run_records import RUN, TENSORBOARD_FOLDER, Member, RunRecord
 from dlrm_pipeline.training import checkpoints
 from dlrm_pipeline.training.acceleration import accelerate
-from dlrm_pipeline.training.cpu.choice import announcing_compilation
+from dlrm_pipeline.training.cpu.choice import announcing_compilation, use_pooled_lookups
 from dlrm_pipeline.training.distributed.world import World
 from dlrm_pipeline.training.gpu.choice import TunedStep
 from dlrm_pipeline.training.loop import Loop
@@ -131,7 +131,9 @@ class Trainer:
     def _run(self, loop: Loop, workers: int) -> Loop:
         step, data, recipe, device = loop.step, loop.data, loop.step.recipe, self.world.device
         if loop.schedule.is_over(loop.state):
+            # Only the final scoring is left. It must round as that of an unbroken run does.
             step.model.use_fast_paths(not recipe.plain and device.type != "mps")
+            use_pooled_lookups(step)
             return loop
         first_step, world = loop.state.step, self.world
         feeds = Feeds(data.train, recipe.batch_size, recipe.stream_seed, first_step, world.rank, world.size)

@@ -10,6 +10,7 @@ import pytest
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.training.cpu.fused import FusedStep
+from dlrm_pipeline.training.loop import Loop
 from tests.support import ROOT, SMALL, Interrupting, assert_same_weights, checkpoint, files_of, flags, start, wait_until
 
 # Long enough that no run ends before its signal comes, even on a busy machine.
@@ -111,3 +112,14 @@ def test_an_empty_snapshot_folder_that_a_kill_left_is_removed(own_data, tmp_path
     (tmp_path / "run/step-000000002").mkdir()
     dp.train(own_data, tmp_path / "run", interaction=Interrupting(), resume=True, quiet=True)
     assert not (tmp_path / "run/step-000000002").exists()
+
+
+def test_a_history_model_that_is_stopped_after_its_last_step_gives_the_same_scores(prepare, fit, tmp_path, monkeypatch):
+    shop = dp.generate(tmp_path / "shop", shop=True, rows=3000, quiet=True)
+    columns = {"label": "click", "ignore": "purchase,watch_time", "history": "seen=item_id:6", "per": "user_id"}
+    data, out = prepare(shop / "events.csv", join=f"{shop}/items.csv:item_id", **columns), tmp_path / "stopped"
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr(Loop, "restore_best", lambda _: 1 / 0)
+        dp.train(data, out, **SMALL)
+    resumed = dp.train(data, out, resume=True, **SMALL)
+    assert (resumed.path / "scores.npy").read_bytes() == (fit(data).path / "scores.npy").read_bytes()

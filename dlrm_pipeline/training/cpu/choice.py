@@ -16,15 +16,22 @@ def fastest_cpu_step(step: Step) -> StepFunction:
     _keep_freed_memory()
     if not can_fuse(step):
         step.use_fast_paths(True)
-        if step.model.histories:
-            from dlrm_pipeline.training.cpu.pooled_lookup import use_pooled_lookups
-
-            use_pooled_lookups(step)
+        use_pooled_lookups(step)
         return step
     from dlrm_pipeline.training.cpu.fused import FusedStep
 
     step.model.use_fast_paths(True)  # Validation still runs in torch.
     return FusedStep(step)
+
+
+def use_pooled_lookups(step: Step) -> None:
+    """For a model with histories, where they suit the step."""
+    if step.model.histories and step.world.size == 1 and step.dtype == torch.float32:
+        from dlrm_pipeline.model.pooling import can_pool
+        from dlrm_pipeline.training.cpu.pooled_lookup import PooledSparseLookup
+
+        if can_pool(step.model):
+            step.lookup, step.scoring_lookup = PooledSparseLookup(step.model), PooledSparseLookup(step.model)
 
 
 def can_fuse(step: Step) -> bool:

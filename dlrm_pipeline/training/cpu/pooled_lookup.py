@@ -9,15 +9,8 @@ from torch import Tensor
 from dlrm_pipeline.base.compiled import kernel
 from dlrm_pipeline.base.simd import at, copy_scaled
 from dlrm_pipeline.model.network import Network
-from dlrm_pipeline.model.pooling import PooledLookup, can_pool
+from dlrm_pipeline.model.pooling import PooledLookup
 from dlrm_pipeline.training.lookup import RowGradients, SparseLookup
-from dlrm_pipeline.training.step import Step
-
-
-def use_pooled_lookups(step: Step) -> None:
-    """Where they suit the step."""
-    if step.world.size == 1 and step.dtype == torch.float32 and can_pool(step.model):
-        step.lookup, step.scoring_lookup = PooledSparseLookup(step.model), PooledSparseLookup(step.model)
 
 
 @kernel
