@@ -15,7 +15,10 @@ from benchmarks.memory_cap import cgroup, run_cold
 from dlrm_pipeline.base.console import format_bytes, format_table
 
 _FILE_ROWS = 10_000_000
-_RECIPE = ("--trials", 1, "--epochs", 1, "--interaction", "concat", "--top-mlp", 64)
+_RECIPE = (
+    *("--trials", 1, "--epochs", 1, "--interaction", "concat", "--embedding-dim", 8, "--bottom-mlp", 16),
+    *("--top-mlp", 32, "--numeric-buckets", 0, "--click-statistics", 0),
+)
 
 
 def generated_files(folder: Path, count: int) -> list[Path]:
