@@ -140,7 +140,7 @@ def test_what_turns_the_default_search_off(own_data, own_run, prepare, tmp_path)
 def test_members_with_no_search_are_replicas_and_continue_on_the_next_day(own_data, own_run, prepare, fit):
     run, rows = fit(own_data, members=3), own_log(50, seed=3)
     scores = [dp.predict(member, rows) for member in run.model.members]
-    np.testing.assert_array_equal(scores[0], own_run.predict(rows))
+    np.testing.assert_allclose(scores[0], own_run.predict(rows), atol=1e-6)  # By torch, and by the compiled model.
     assert not np.allclose(scores[0], scores[1], atol=1e-3) and not np.allclose(scores[1], scores[2], atol=1e-3)
     later = prepare(own_log(900, seed=1).assign(ad_id=lambda frame: frame.ad_id + 10), extend=own_data)
     frozen = {"init_from": run, "max_steps": 1, "learning_rate": 1e-12, "table_learning_rate": 1e-12}
