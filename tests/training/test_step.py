@@ -25,7 +25,8 @@ SHAPE = {"embedding_dim": 8, "bottom_mlp": "16", "top_mlp": "32"}
     ],
 )
 def test_steps_equal_a_plain_loop(prepare, fit, plain, kind, rate, dense, table_kind, tables):
-    data = prepare(own_log(500), weight="w", split="100/0/0")
+    # The trainer also sets the vector of unseen times, which no optimizer does.
+    data = prepare(own_log(500), weight="w", ignore="when", split="100/0/0")
     options = {
         "optimizer": kind,
         "learning_rate": rate,
