@@ -368,6 +368,11 @@ class Schema:
     def slot_count(self) -> int:
         return sum(feature.length for feature in self.features)
 
+    @property
+    def slot_vocabularies(self) -> list[str]:
+        """For each column of sparse.npy, the feature whose ids it holds."""
+        return [feature.vocabulary for feature in self.features for _ in range(feature.length)]
+
     @cached_property
     def arrays(self) -> dict[str, ArraySpec]:
         """The arrays that hold these columns. Storage, loading, training and export all follow this."""

@@ -56,14 +56,21 @@ class Architecture:
         masks = [self.encoder.counts(feature.name) >= self.recipe.min_count for feature in self.schema.features]
         for mask in masks:
             mask[:FIRST_ID] = True
-        return [mask[: min(np.flatnonzero(mask)[-1] + 1, self.recipe.max_ids or len(mask))] for mask in masks]
+        return [mask[: min(np.flatnonzero(mask)[-1] + 1, cap)] for mask, cap in zip(masks, self._caps, strict=True)]
+
+    @property
+    def _caps(self) -> list[int]:
+        """For each feature, the most ids that may have a row. Hashed ids have no rare one, so they share another."""
+        reserved = FIRST_ID + bool(self.encoder.hash_size)
+        return [
+            reserved if feature.vocabulary in self.recipe.leave_out else min(count, self.recipe.max_ids or count)
+            for feature, count in zip(self.schema.features, self.id_counts, strict=True)
+        ]
 
     @property
     def kept_ids(self) -> list[int]:
         """For each feature, how many of its ids have a row."""
-        if self.frequent_ids is not None:
-            return [len(mask) for mask in self.frequent_ids]
-        return [min(count, self.recipe.max_ids or count) for count in self.id_counts]
+        return self._caps if self.frequent_ids is None else [len(mask) for mask in self.frequent_ids]
 
     @property
     def table_ids(self) -> dict[str, int]:

@@ -27,6 +27,7 @@ class NumericInput(nn.Module):
         self.standard = architecture.recipe.numeric == "standard"
         logged = [column.form == "logged" for column in columns]
         self.any_logged = any(logged)
+        self.left_out = [index for index, one in enumerate(columns) if one.name in architecture.recipe.leave_out]
         self.has_vectors = bool(architecture.schema.vectors)
         self.register_buffer("logged", torch.tensor(logged, dtype=torch.bool), persistent=False)
         self.register_buffer("first_bucket", torch.arange(len(columns)) * (buckets + 1), persistent=False)
@@ -44,6 +45,8 @@ class NumericInput(nn.Module):
         if not self.standard and not self.edges.numel():
             return
         sample = even_sample(training_rows, len(self.mean))
+        for index in self.left_out:
+            sample[:, index], self.scale[index] = np.nan, 0
         logs = self._log(torch.from_numpy(sample).to(self.mean.device)).cpu().numpy().astype(np.float64)
         if self.frequent_values:
             self.frequent_values.fill(frequent_value_keys(sample)[: len(self.frequent_values.keys) - 1])

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dlrm_pipeline.errors import PipelineError, listing
+from dlrm_pipeline.model import drift
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.bodies.base import body_class
 from dlrm_pipeline.model.custom import CustomInteraction, recorded_name
@@ -21,7 +22,7 @@ from dlrm_pipeline.storage.dataset import Data
 
 
 def measure_data(data: Data) -> DataProfile:
-    """No validation or test row is read."""
+    """Of the validation rows only the times are read, and of the test rows nothing."""
     schema, encoder, selection = data.schema, data.encoder, select_statistics(data)
     pooled = [feature for feature in schema.features if not feature.history]
     counts = [] if encoder.hash_size else [encoder.counts(name)[FIRST_ID:] for name in encoder.vocabularies]
@@ -36,6 +37,9 @@ def measure_data(data: Data) -> DataProfile:
         pair_gain=selection.pair_gain,
         useful_statistics=selection.useful,
         has_history=bool(schema.histories),
+        columns_with_turnover=drift.columns_with_turnover(data),
+        hours_in_use=drift.hours_in_use(data),
+        running_counts=data.record.cut.running_counts,
     )
 
 
@@ -58,6 +62,7 @@ def choose_recipe(
         raise PipelineError(f"--model {recipe.model} has no use for {listing(unread)}. Leave that out.")
     if recipe.click_statistics > (most := candidate_count(data.schema)):
         raise PipelineError(f"--click-statistics can be at most {most} for these columns. Give a smaller number.")
+    drift.check_drift_options(recipe, data)
     recipe = recipe if inherited else with_mixed_widths(recipe, data.encoder)
     if custom is not None:
         vectors = Architecture.of(recipe, data.encoder).vectors

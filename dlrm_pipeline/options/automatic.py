@@ -25,6 +25,10 @@ class DataProfile:
     """The share of the rest that those of pairs of columns remove."""
     useful_statistics: int = 0
     has_history: bool = False
+    columns_with_turnover: tuple[str, ...] = ()
+    """Those whose ids come and go, with time or with the groups of rows."""
+    hours_in_use: float = 0.0
+    running_counts: tuple[str, ...] = ()
 
 
 # Below so many rows: epochs, the tables' rate, their L2 times the rows, and the top MLP. Few rows need more
@@ -59,6 +63,10 @@ def automatic(data: DataProfile) -> Recipe:
         click_statistics=data.useful_statistics if uses_statistics else 0,
         min_count=USUAL_MIN_COUNT if data.rare_share > _MANY_RARE_IDS else 1,
         init="small",
+        unseen_ids="mean",
+        new_ids=data.columns_with_turnover,
+        new_id_hours=data.hours_in_use,
+        leave_out=data.running_counts,
         epochs=epochs,
         optimizer="adamw",
         learning_rate=4e-3,

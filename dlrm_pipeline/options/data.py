@@ -12,6 +12,7 @@ DEFAULT_DATA = "data/processed"
 USUAL_MIN_COUNT = 5
 SMALL_VOCABULARY = 100_000
 MAX_THREADS = 1024
+NO_GROUPS = "none"
 Names = tuple[str, ...]
 NAMED_DELIMITERS = {"tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " ", "ctrl-a": "\x01"}
 _ESCAPE = re.compile(r"\\(t|x[0-7][0-9a-fA-F]|u00[0-7][0-9a-fA-F]|[01][0-7][0-7])")
@@ -118,8 +119,20 @@ class PreprocessOptions(ReadOptions):
         metavar="SPLIT",
         tags=(RECORDED,),
     )
-    split_by: str = option(
-        "order", "how shares are cut", "splits", choices=("order", "random", "time"), tags=(RECORDED,)
+    split_by: str | None = option(
+        None,
+        "how shares are cut (default: time if the log has one, and else order)",
+        "splits",
+        choices=("order", "random", "time"),
+        tags=(RECORDED,),
+    )
+    group: str | None = option(
+        None,
+        f"rows that share this column stay on one side of every split and fold; `{NO_GROUPS}` for independent rows "
+        "(default: found from the rows)",
+        "splits",
+        metavar="COL",
+        tags=(RECORDED_IF_SET,),
     )
     randomize: str = option(
         "total",
@@ -190,7 +203,7 @@ class PreprocessOptions(ReadOptions):
         tags=(ROLE,),
     )
     vector: Names = option((), "columns that hold a fixed count of numbers", "columns", metavar="COL,..", tags=(ROLE,))
-    time: Names = option((), "timestamp columns; --split-by time takes the first", "columns", metavar="COL[:FORM],..")
+    time: Names = option((), "timestamp columns; the rows are split by the first", "columns", metavar="COL[:FORM],..")
     weight: str | None = option(
         None,
         "the column of row weights, or of impressions where the label is a rate",

@@ -137,7 +137,20 @@ class Recipe:
         tags=(MODEL, INHERITED, BODY),
     )
     batch_norm: bool = option(False, "normalise the body's hidden layers by batch", "model", tags=(*_SHAPE, BODY))
-    init: str = option("reference", "how weights are initialised", "model", choices=("small", "reference"), tags=_SHAPE)
+    init: str = option(
+        "reference",
+        "how weights are initialised; regression fits a linear model, and needs a DLRM with no hidden layers",
+        "model",
+        choices=("small", "reference", "regression"),
+        tags=_SHAPE,
+    )
+    unseen_ids: str = option(
+        "initial",
+        "the embedding of unseen ids, in a column where no training row reads it: its initial one, or the others' mean",
+        "model",
+        choices=("initial", "mean"),
+        tags=(INHERITED,),
+    )
     pretrained: tuple[str, ...] = option(
         (),
         "start a column's table from the vectors in a file: Parquet, CSV, or the text of word2vec or GloVe",
@@ -151,6 +164,30 @@ class Recipe:
         "model",
         metavar="COL,..",
         tags=(INHERITED,),
+    )
+
+    new_ids: tuple[str, ...] = option(
+        (),
+        "columns whose ids count as unseen in training until earlier rows, or other groups, have shown them",
+        "drift",
+        metavar="COL,..",
+    )
+    new_id_hours: float = option(0.0, "how much earlier those rows must be", "drift", least=0, most=500_000)
+    half_life_hours: float = option(
+        0.0, "a row has half the weight of one that is so much later; 0 for equal weights", "drift", least=0
+    )
+    row_order: str = option(
+        "stored",
+        "time takes the training rows from the earliest to the latest, and holds them in memory",
+        "drift",
+        choices=("stored", "time"),
+    )
+    leave_out: tuple[str, ...] = option(
+        (),
+        "columns that get no embeddings, and whose numbers are not read; an id keeps its click statistics",
+        "drift",
+        metavar="COL,..",
+        tags=_SHAPE,
     )
 
     max_ids: int | None = option(
@@ -220,9 +257,9 @@ class Recipe:
     )
     schedule: str = option(
         "constant",
-        "linear: down to 0; plateau: a tenth after each validation with no gain",
+        "linear: down to 0; plateau: a tenth after each validation with no gain; frozen: always 0",
         "optimization",
-        choices=("constant", "linear", "plateau"),
+        choices=("constant", "linear", "plateau", "frozen"),
     )
     warmup_steps: int = option(0, "steps over which the rates rise from 0", "optimization", least=0)
     validations_per_epoch: int = option(4, "how often to validate", "optimization", least=1)

@@ -12,7 +12,7 @@ import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays, as_bytes, npy_header, save_array, write_at
 from dlrm_pipeline.base.files import start_writeback
-from dlrm_pipeline.schema import Schema
+from dlrm_pipeline.schema import ArraySpec
 from dlrm_pipeline.storage.stored_split import CHECKSUMS_FILE
 
 # The largest page size in common use.
@@ -21,7 +21,7 @@ PAGE_BYTES = 1 << 16
 
 @dataclass(frozen=True)
 class ArrayWriter:
-    schema: Schema
+    arrays: dict[str, ArraySpec]
     rows: int
     folder: Path
     """The split's folder."""
@@ -45,17 +45,17 @@ class ArrayWriter:
 
     def finish(self, checksums: list[list[int]]) -> None:
         """Task: complete the files, once all rows are written."""
-        for name in self.schema.arrays:
+        for name in self.arrays:
             write_at(self.folder / f"{name}.npy", 0, [np.frombuffer(self._header(name), np.uint8)])
         for end in self._ends.iterdir():
             name, _, offset = end.name.rpartition("-")
             write_at(self.folder / f"{name}.npy", int(offset), [np.fromfile(end, np.uint8)])
-        save_array(self.folder / CHECKSUMS_FILE, np.array(checksums, np.uint32).reshape(-1, len(self.schema.arrays)))
+        save_array(self.folder / CHECKSUMS_FILE, np.array(checksums, np.uint32).reshape(-1, len(self.arrays)))
 
     @property
     def _ends(self) -> Path:
         return self.work / f"ends-{self.folder.name}"
 
     def _header(self, name: str) -> bytes:
-        spec = self.schema.arrays[name]
+        spec = self.arrays[name]
         return npy_header(spec.dtype, (self.rows, *spec.row_shape))

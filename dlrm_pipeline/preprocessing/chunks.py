@@ -38,7 +38,7 @@ def _stored_arrays(schema: Schema) -> dict[str, ArraySpec]:
 
 @dataclass
 class Chunk:
-    """The file holds the keys, any seconds, codes [S, rows], then the schema's arrays except `sparse`."""
+    """The file holds the keys, any seconds and groups, codes [S, rows], then the schema's arrays except `sparse`."""
 
     files: WorkingFiles
     name: str
@@ -47,6 +47,7 @@ class Chunk:
     """Where each feature's keys begin among all of the chunk's, and then their total."""
     schema: Schema
     timed: bool
+    grouped: bool
     first_row: int
     texts: dict[str, list[int]]
     """For each column that has values over 8 bytes, where `write_texts` put their text."""
@@ -55,7 +56,8 @@ class Chunk:
 
     def __post_init__(self) -> None:
         self._code_type = _code_type(self.key_starts)
-        row_bytes = {"seconds": 8 * self.timed, "codes": self._code_type.itemsize * self.schema.slot_count}
+        row_bytes = {"seconds": 8 * self.timed, "groups": 8 * self.grouped}
+        row_bytes |= {"codes": self._code_type.itemsize * self.schema.slot_count}
         row_bytes |= {
             name: np.dtype(spec.dtype).itemsize * spec.width for name, spec in _stored_arrays(self.schema).items()
         }
@@ -79,15 +81,37 @@ class Chunk:
     def clicked(self) -> np.ndarray:
         return is_clicked({"labels": self.array("labels")})
 
-    def seconds(self) -> np.ndarray | None:
-        return self._read("seconds", np.float64, self.rows) if self.timed else None
+    def seconds(self) -> np.ndarray:
+        """All are NaN in a log with no time."""
+        return self._read("seconds", np.float64, self.rows) if self.timed else np.broadcast_to(np.nan, self.rows)
+
+    def group_keys(self) -> np.ndarray:
+        return self._read("groups", np.uint64, self.rows)
+
+    def raw_rows(self) -> np.ndarray:
+        """Each row's number. Where a raw row is stored as a clicked and an unclicked row, both have the first one's."""
+        rows = np.arange(self.first_row, self.first_row + self.rows)
+        return rows - np.append(0, self.clicked()[:-1]) if self.schema.counts_clicks else rows
+
+    def write_owners(self, rows: np.ndarray, seconds: np.ndarray) -> None:
+        self.files.write(f"{self.name}.owners", 0, [rows, seconds])
+
+    def owners(self, in_groups: bool) -> tuple[np.ndarray, np.ndarray]:
+        """For each row, the first row and the first second of its group, or else its own."""
+        if not in_groups:
+            return self.raw_rows(), self.seconds()
+        rows, seconds = self.files.read(f"{self.name}.owners", 0, np.int64, 2, self.rows)
+        return rows, seconds.view(np.float64)
 
     def slot_starts(self) -> np.ndarray:
         """For each slot, where its feature's keys begin."""
         return np.array(self.schema.per_slot(self.key_starts[:-1]), np.int64)
 
     def splits(self, splitter: Splitter) -> np.ndarray:
-        return splitter.assign(self.first_row, self.clicked(), self.seconds() if splitter.by == "time" else None)
+        return splitter.assign(self.first_row, self.clicked(), *self.owners(splitter.moves_groups))
+
+    def places(self, splitter: Splitter) -> np.ndarray:
+        return splitter.places(*self.owners(bool(splitter.cut.groups)))
 
     def key_count(self, feature: int) -> int:
         return self.key_starts[feature + 1] - self.key_starts[feature]
@@ -95,11 +119,12 @@ class Chunk:
     def keys(self, feature: int) -> np.ndarray:
         return self.files.read(self._rows_file, 8 * self.key_starts[feature], np.uint64, self.key_count(feature))
 
-    def slot_keys(self, name: str) -> np.ndarray:
+    def slot_keys(self, name: str, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         """A feature's keys as they were read: [its slots, rows]."""
         index, feature = next((index, one) for index, one in enumerate(self.schema.features) if one.name == name)
         offset = self._offsets["codes"] + feature.start * self.rows * self._code_type.itemsize
-        return self.keys(index)[self.files.read(self._rows_file, offset, self._code_type, feature.length, self.rows)]
+        codes = self.files.read(self._rows_file, offset, self._code_type, feature.length, self.rows)
+        return self.keys(index)[codes[:, rows]]
 
     def counts(self, feature: int, split: int) -> np.ndarray:
         """How often each key comes in the training rows, or in the validation rows."""
@@ -111,7 +136,7 @@ class Chunk:
 
     def remove(self) -> None:
         self.remove_rows()
-        for suffix in ("counts", "kept", "texts"):
+        for suffix in ("counts", "kept", "texts", "owners"):
             self.files.remove(f"{self.name}.{suffix}")
 
 
@@ -147,7 +172,7 @@ def scan_piece(reader: Reader, piece: Piece, files: WorkingFiles, stem: str, kee
 def rewrite_chunk(chunk: Chunk, keys: np.ndarray) -> dict[str, Any]:
     """Write the chunk's next version, with these keys [S, rows]. Returns the fields of the chunk that change."""
     arrays, version = {name: chunk.array(name) for name in _stored_arrays(chunk.schema)}, chunk.version + 1
-    block = RowBlock(arrays, keys, [], Counter(), chunk.seconds())
+    block = RowBlock(arrays, keys, [], Counter(), chunk.seconds(), chunk.group_keys() if chunk.grouped else None)
     key_starts = _write_rows(block, chunk.schema, Dictionary(), chunk.files, _rows_file(chunk.name, version))
     return {"key_starts": key_starts, "version": version}
 
@@ -155,8 +180,8 @@ def rewrite_chunk(chunk: Chunk, keys: np.ndarray) -> dict[str, Any]:
 def _write_rows(block: RowBlock, schema: Schema, dictionary: Dictionary, files: WorkingFiles, name: str) -> list[int]:
     """Returns the chunk's `key_starts`."""
     codes, keys = _code_keys(block, schema, dictionary)
-    seconds = [] if block.seconds is None else [block.seconds]
-    arrays = [*seconds, codes, *(block.arrays[name] for name in _stored_arrays(schema))]
+    placing = [array for array in (block.seconds, block.group_keys) if array is not None]
+    arrays = [*placing, codes, *(block.arrays[name] for name in _stored_arrays(schema))]
     padded = [part for array in arrays for part in (array, np.zeros(-array.nbytes % 8, np.uint8))]
     files.write(name, 0, [*keys, *padded])
     return list(accumulate(map(len, keys), initial=0))
@@ -185,11 +210,10 @@ def write_kept(chunks: list[Chunk], splitter: Splitter, split: int, names: tuple
     gather_kept(parts, names, path)
 
 
-def count_times(chunk: Chunk) -> list[list[int]]:
-    """Task: the distinct seconds of a chunk, and the rows at each."""
-    seconds = chunk.seconds()
-    assert seconds is not None
-    return [part.tolist() for part in np.unique(seconds.astype(np.int64), return_counts=True)]
+def count_positions(chunk: Chunk, splitter: Splitter, stride: int) -> list[list[int]]:
+    """Task: the distinct positions of every so many rows, and how many of those rows have each."""
+    sampled = (array[-chunk.first_row % stride :: stride] for array in chunk.owners(splitter.moves_groups))
+    return [part.tolist() for part in np.unique(splitter.positions(*sampled), return_counts=True)]
 
 
 @kernel
@@ -218,14 +242,14 @@ def count_chunk(chunk: Chunk, splitter: Splitter) -> dict[str, Any]:
     splits, codes, dense = chunk.splits(splitter), chunk.codes(), chunk.array("dense")
     counts, missing = np.zeros((2, chunk.key_starts[-1]), np.int32), np.zeros(len(schema.dense), np.int64)
     # A raw row with clicks is stored twice. If it counted twice, whether an id is rare would tell its label.
-    counted = np.where(chunk.clicked(), TEST, splits) if splitter.paired else splits
+    counted = np.where(chunk.clicked(), TEST, splits) if schema.counts_clicks else splits
     for split in (TRAIN, VAL):
         _count_codes(codes, chunk.slot_starts(), np.flatnonzero(counted == split), counts[split])
     chunk.files.write(f"{chunk.name}.counts", 0, [counts])
     _count_missing(dense, splits, missing)
     empty = [
         int(counts[TRAIN, start])
-        if feature.length == 1 and not splitter.paired
+        if feature.length == 1 and not schema.counts_clicks
         else int(np.sum((codes[feature.start] == 0) & (splits == TRAIN)))
         for feature, start in zip(schema.features, chunk.key_starts, strict=False)
     ]

@@ -143,7 +143,6 @@ def _spill_events(sort: _EventSort, chunks: list[Chunk], number: int) -> dict[st
     for chunk in chunks:
         users, items = (chunk.slot_keys(name)[0] for name in (sort.history.per, sort.history.candidate.name))
         seconds = chunk.seconds()
-        assert seconds is not None
         is_placed = (users != 0) & ~np.isnan(seconds)
         rows = np.flatnonzero(is_placed & (items != 0) & (chunk.array("labels") > 0))
         parts.append(histories.make_events(users[rows], seconds[rows], items[rows]))
@@ -202,7 +201,6 @@ def _fill_chunk(chunk: Chunk, sorts: list[_EventSort], joins: Joins) -> dict[str
     """Task: write a chunk again, with its histories. Returns the fields of the chunk that change."""
     keys = np.concatenate([chunk.slot_keys(feature.name) for feature in chunk.schema.features])
     seconds = chunk.seconds()
-    assert seconds is not None
     for sort in sorts:
         histories.fill_history(chunk.schema, sort.history, sort.sorted_events(), keys, seconds)
     joins.fill_histories(keys)

@@ -28,7 +28,7 @@ from dlrm_pipeline.storage.stored_split import row_bytes
 RAW_FOLDER = Path("data/raw")
 _GENERATED = Path("data/generated.txt")
 # Increment this when the working files change, so that a job never goes on from those of an earlier layout.
-_WORK_LAYOUT = 4
+_WORK_LAYOUT = 5
 # At their peak the working files hold each row once, beside the keys of each chunk and their ids.
 _WORKING_BYTES_PER_BYTE = 1.35
 
@@ -49,7 +49,7 @@ def preprocess(
     inputs = _default_inputs(console) if inputs is None else inputs
     job = plan_job(inputs, val, test, options)
     with files.locked(out):
-        if not options.overwrite and DATASET.holds(out) and job.made((data := open_data(out)).record):
+        if not options.overwrite and DATASET.holds(out) and job.made(data := open_data(out)):
             shutil.rmtree(writing.build_path(out), ignore_errors=True)
             console.say(f"{out} is up to date.")
             return _with_findings_shown(data, job)
@@ -113,7 +113,7 @@ def _build(job: Job, out: Path, console: Console) -> None:
         (built / SCHEMA_FILE).write_text(job.schema.to_toml(), encoding="utf-8")
         # The results of finished tasks describe files that are about to move, so no later job may reuse them.
         (work / "signature").unlink(missing_ok=True)
-        arrays = [f"{split}/{name}.npy" for split in SPLITS for name in job.schema.arrays]
+        arrays = [f"{split}/{name}.npy" for split in SPLITS for name in manifest.arrays]
         contents = writing.record_files(built, arrays, checksums=False)
         contents |= writing.record_files(built, [name for name in files.files_below(built) if name not in contents])
         writing.write_marker(DATASET, built, manifest, contents)

@@ -14,9 +14,11 @@ from dlrm_pipeline.base.files import as_path
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.encoding.joins.inputs import open_joined
 from dlrm_pipeline.encoding.joins.joins import Joins
-from dlrm_pipeline.errors import PipelineError, listing, warn
+from dlrm_pipeline.errors import PipelineError, listing, suggestion, warn
 from dlrm_pipeline.options.base import options_of
-from dlrm_pipeline.options.data import RECORDED, RECORDED_IF_SET, ROLE, USUAL_MIN_COUNT, PreprocessOptions
+from dlrm_pipeline.options.data import NO_GROUPS, RECORDED, RECORDED_IF_SET, ROLE, USUAL_MIN_COUNT, PreprocessOptions
+from dlrm_pipeline.preprocessing.cut.groups import group_column_by_name
+from dlrm_pipeline.preprocessing.cut.times import likeliest_time
 from dlrm_pipeline.preprocessing.roles.choice import Roles
 from dlrm_pipeline.preprocessing.roles.extension import ADDING_OPTIONS, ExtendedRoles
 from dlrm_pipeline.preprocessing.roles.flags import named_columns, named_times
@@ -25,10 +27,12 @@ from dlrm_pipeline.reading.binding import ColumnRequest, find_column
 from dlrm_pipeline.reading.reader import Reader, share_decimal_marks
 from dlrm_pipeline.reading.source import Source
 from dlrm_pipeline.schema import Column, Schema, read_columns
-from dlrm_pipeline.storage.dataset import DATASET, Finding, Manifest
+from dlrm_pipeline.storage.dataset import DATASET, Data, Finding, Manifest
 from dlrm_pipeline.storage.encoder_files import open_encoder
 from dlrm_pipeline.storage.folder import Folder
-from dlrm_pipeline.storage.run_records import RUN
+from dlrm_pipeline.storage.run_records import RUN, RunRecord
+
+_CUT_OPTIONS = ("split_by", "group")
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,20 @@ class Job:
     @property
     def composes_accents(self) -> bool:
         return self.readers[0].wanted.compose_accents
+
+    @property
+    def time(self) -> str | None:
+        """The column that may tell when each row happened. The rows themselves decide, unless `is_time_stated`."""
+        return self.readers[0].time_column
+
+    @property
+    def is_time_stated(self) -> bool:
+        return bool(self.options.split_by == "time" or self.schema.history_time)
+
+    @property
+    def group(self) -> str | None:
+        """The column of --group, or else one that is named like the id of a group."""
+        return self.readers[0].wanted.group
 
     @property
     def groups(self) -> list[list[Reader]]:
@@ -76,12 +94,13 @@ class Job:
         """Of all that decides the output."""
         return self._digest(self.recorded_options)
 
-    def made(self, manifest: Manifest) -> bool:
-        """Whether a dataset is this job's result. In the first release, the default minimum count was a fixed one."""
-        released = self.recorded_options | {"min_count": self.options.min_count or USUAL_MIN_COUNT}
-        return manifest.job_digest == self.digest or (
-            manifest.checksum_block_rows is None and manifest.job_digest == self._digest(released)
-        )
+    def made(self, data: Data) -> bool:
+        """Whether a dataset is this job's result. Earlier releases had fixed defaults, and recorded them as given."""
+        version = data.folder.content["format_version"]
+        defaults: dict[str, Any] = {"split_by": "order"} if version < 3 else {}
+        defaults |= {"min_count": USUAL_MIN_COUNT} if version < 2 else {}
+        filled = {name: self.recorded_options[name] or default for name, default in defaults.items()}
+        return data.record.job_digest == self._digest(self.recorded_options | filled)
 
     def _digest(self, options: dict[str, Any]) -> str:
         split_times = [reader.split_time for reader in self.readers]
@@ -91,7 +110,8 @@ class Job:
 
 
 def plan_job(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> Job:
-    earlier = _earlier_encoder(options.extend) if options.extend else None
+    extended = _extended_folder(options.extend) if options.extend else None
+    earlier = open_encoder(extended) if extended else None
     options = _complete_options(options, earlier)
     stated = read_columns(Path(options.schema)) if options.schema else ()
     known = earlier.schema.columns if earlier else stated
@@ -113,18 +133,27 @@ def plan_job(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> Jo
 
         settle_tables(groups[0][0], is_first_job=not earlier)
     rule = SplitRule.parse(options, len(groups), val is not None, test is not None)
+    if extended and rule.holds_out_shares:
+        options = _with_earlier_cut(options, extended.record)
     schema, table, doubts = _choose_roles([source for group in groups for source in group], options, earlier)
     _check_thinning(schema, options)
     val_groups, test_groups = open_groups(val, schema.columns), open_groups(test, schema.columns)
-    split_time = _split_time(schema, options)
+    sources = [source for group in (*groups, *val_groups, *test_groups) for source in group]
     wanted = ColumnRequest(
         schema,
         keep=options.keep,
         had_decimal_comma=bool(earlier and earlier.record.decimal_comma),
         compose_accents=not earlier or earlier.record.composed_accents,
+        group=_group_column(sources, options),
     )
     joins = Joins(tables, schema, wanted.compose_accents)
-    share_decimal_marks([source for group in (*groups, *val_groups, *test_groups) for source in group], wanted)
+    share_decimal_marks(sources, wanted)
+
+    def time_reader(name: str) -> Reader:
+        return Reader(sources[0], dataclasses.replace(wanted, time=name), skip_bad_rows=options.skip_bad_rows)
+
+    wanted = dataclasses.replace(wanted, time=likeliest_time(_time_columns(schema, options, sources[0]), time_reader))
+    split_time = wanted.time if options.split_by == "time" else None
 
     def readers(sources: list[Source], split_time: str | None = None) -> list[Reader]:
         return [Reader(source, wanted, split_time, options.skip_bad_rows, joins.fill_histories) for source in sources]
@@ -134,7 +163,7 @@ def plan_job(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> Jo
         [reader for group in val_groups for reader in readers(group)],
         [reader for group in test_groups for reader in readers(group)],
         schema,
-        dataclasses.replace(rule, paired=schema.counts_clicks),
+        rule,
         earlier,
         options,
         table,
@@ -186,11 +215,6 @@ def _warn_about_inputs(job: Job) -> None:
             "These are a peer's prepared arrays: runs on them score arrays prepared alike, and cannot score raw "
             "rows. For the reference's files, --max-ind-range lifts that."
         )
-    if job.schema.history_time and job.options.split_by == "random":
-        warn(
-            "Under --split-by random, the histories of training rows hold held-out clicks, so the metrics will be too "
-            "good. Pass --split-by time."
-        )
     for reader in job.readers:
         reader.report_layout()
         for name, unused in groupby(reader.binding.unused, reader.source.table_of):
@@ -201,10 +225,17 @@ def _warn_about_inputs(job: Job) -> None:
             )
 
 
-def _earlier_encoder(given: str) -> Encoder:
+def _extended_folder(given: str) -> Folder[Any]:
     """A run holds its dataset's encoder, so it can be extended too. An imported run has no dataset."""
     path = as_path(given, "--extend")
-    return open_encoder(Folder(RUN, path) if RUN.holds(path) else Folder(DATASET, path))
+    return Folder(RUN, path) if RUN.holds(path) else Folder(DATASET, path)
+
+
+def _with_earlier_cut(options: PreprocessOptions, record: Manifest | RunRecord) -> PreprocessOptions:
+    """An extension is cut as the dataset before it was, unless its own options say otherwise."""
+    dataset = record.data if isinstance(record, RunRecord) else record
+    recorded = dataset.options if dataset else {}
+    return dataclasses.replace(options, **{name: getattr(options, name) or recorded.get(name) for name in _CUT_OPTIONS})
 
 
 def _complete_options(options: PreprocessOptions, earlier: Encoder | None) -> PreprocessOptions:
@@ -227,18 +258,34 @@ def _complete_options(options: PreprocessOptions, earlier: Encoder | None) -> Pr
     return dataclasses.replace(options, hash_size=earlier.hash_size, min_count=min_count)
 
 
-def _split_time(schema: Schema, options: PreprocessOptions) -> str | None:
-    columns = [column for column in schema.having("time") if column.form != "clock" or options.split_by != "time"]
-    if first := named_times(options)[:1]:
-        columns = [column for column in columns if find_column(first[0], [column.name, column.clock]) is not None]
+def _time_columns(schema: Schema, options: PreprocessOptions, first: Source) -> list[str]:
+    """The columns that may be the time of the log. A side table's dates are not, unless --time says so."""
+    columns = [column for column in schema.having("time") if column.form != "clock"]
+    if named := named_times(options)[:1]:
+        columns = [column for column in columns if find_column(named[0], [column.name, column.clock]) is not None]
     names = [column.name for column in columns]
-    if (options.time or options.split_by == "time") and len(names) != 1:
+    if options.split_by != "time":
+        own = [name for name in names if named or not first.table_of(name)]
+        return [schema.history_time] if schema.history_time else own
+    if len(names) != 1:
         raise PipelineError(
             f"One time column is needed, and the schema has {listing(names) or 'none such'}. Name it with --time COL."
         )
-    if options.split_by == "time" and schema.history_time not in (None, names[0]):
+    if schema.history_time not in (None, names[0]):
         raise PipelineError(
             f"The histories are built by {schema.history_time}, so the rows cannot be split by {names[0]}. Pass "
             f"--time {schema.history_time}."
         )
-    return names[0] if options.split_by == "time" else None
+    return names
+
+
+def _group_column(sources: list[Source], options: PreprocessOptions) -> str | None:
+    columns = sources[0].columns
+    if not options.group:
+        return group_column_by_name([name for name in columns if all(name in one.columns for one in sources)])
+    if (index := find_column(options.group, columns)) is None and options.group != NO_GROUPS:
+        raise PipelineError(
+            f"--group names the column {options.group!r}, and {sources[0].name} has none such. "
+            + suggestion(options.group, columns)
+        )
+    return None if index is None else columns[index]

@@ -20,6 +20,7 @@ from dlrm_pipeline.preprocessing.splits import Destinations, Splitter
 from dlrm_pipeline.preprocessing.vocabulary import ids_file
 from dlrm_pipeline.preprocessing.working_files import WorkingFiles
 from dlrm_pipeline.schema import ArraySpec, Schema
+from dlrm_pipeline.storage.cut import PLACES
 from dlrm_pipeline.storage.dataset import SPLITS
 from dlrm_pipeline.storage.stored_split import block_checksums, checksum_block_rows
 
@@ -51,13 +52,18 @@ class Shuffle:
     out: Path
 
     @property
-    def float_arrays(self) -> dict[str, ArraySpec]:
-        return {name: spec for name, spec in self.schema.arrays.items() if spec.dtype == "float32"}
+    def arrays(self) -> dict[str, ArraySpec]:
+        return self.splitter.cut.arrays(self.schema)
+
+    @property
+    def word_arrays(self) -> dict[str, ArraySpec]:
+        """Those whose values are copied as they are: all but the ids and a label."""
+        return {name: spec for name, spec in self.arrays.items() if spec.dtype == "float32" or name == PLACES}
 
     @property
     def record_words(self) -> int:
-        """A spilled row is 32-bit words: its place in its bucket with its label, then its ids, then its floats."""
-        return 1 + self.schema.slot_count + sum(spec.width for spec in self.float_arrays.values())
+        """A spilled row is 32-bit words: its place in its bucket with its label, then its ids, then the rest."""
+        return 1 + self.schema.slot_count + sum(spec.width for spec in self.word_arrays.values())
 
     @property
     def bucket_rows(self) -> int:
@@ -84,7 +90,7 @@ class Shuffle:
         return buckets, places
 
     def writer(self, split: int) -> ArrayWriter:
-        return ArrayWriter(self.schema, self.destinations.sizes[split], self.out / SPLITS[split], self.files.folder)
+        return ArrayWriter(self.arrays, self.destinations.sizes[split], self.out / SPLITS[split], self.files.folder)
 
 
 @kernel
@@ -106,7 +112,7 @@ def _partition_rows(
     codes: np.ndarray,
     starts: np.ndarray,
     ids: np.ndarray,
-    floats: np.ndarray,
+    words: np.ndarray,
     tags: np.ndarray,
     buckets: np.ndarray,
     cursors: np.ndarray,
@@ -131,7 +137,7 @@ def _partition_rows(
             record[0] = tags[first + row]
             for slot in range(slots):
                 record[np.uint64(1 + slot)] = tile[row, slot]
-            numbers = floats[first + row]
+            numbers = words[first + row]
             for column_index in range(len(numbers)):
                 record[np.uint64(1 + slots + column_index)] = numbers[column_index]
 
@@ -148,10 +154,13 @@ def partition_rows(shuffle: Shuffle, group: list[ChunkPosition], number: int) ->
     tile = np.empty((_TILE, shuffle.schema.slot_count), np.int32)
     for position, (buckets, places) in zip(group, located, strict=True):
         chunk = position.chunk
-        parts = [chunk.array(name) for name in shuffle.float_arrays]
-        floats, tags = np.column_stack(parts) if len(parts) > 1 else parts[0], 2 * places + chunk.clicked()
+        arrays = (
+            chunk.places(shuffle.splitter) if name == PLACES else chunk.array(name) for name in shuffle.word_arrays
+        )
+        parts = [array.view(np.int32) for array in arrays]
+        words, tags = np.column_stack(parts) if len(parts) > 1 else parts[0], 2 * places + chunk.clicked()
         ids, id_starts = _read_ids(position), chunk.slot_starts()
-        _partition_rows(chunk.codes(), id_starts, ids, floats.view(np.int32), tags, buckets, cursors, tile, spill)
+        _partition_rows(chunk.codes(), id_starts, ids, words, tags, buckets, cursors, tile, spill)
     shuffle.files.write(_spill_file(number), 0, [spill])
     return starts.tolist()
 
@@ -171,7 +180,7 @@ def _order_rows(
     factors: np.ndarray,
     sources: np.ndarray,
     sparse: np.ndarray,
-    floats: np.ndarray,
+    words: np.ndarray,
     labels: np.ndarray,
 ) -> np.uint64:
     """Unpack the records in the order of their places, and return a digest of rows and positions."""
@@ -185,8 +194,8 @@ def _order_rows(
         labels[row] = record[0] & 1
         for slot in range(slots):
             sparse[row, slot] = record[np.uint64(1 + slot)]
-        for column in range(floats.shape[1]):
-            floats[row, column] = record[np.uint64(1 + slots + column)]
+        for column in range(words.shape[1]):
+            words[row, column] = record[np.uint64(1 + slots + column)]
         total = np.uint64(2 * (first_position + row) + labels[row])
         for word in range(width - 1):
             total += np.uint64(np.uint32(record[np.uint64(1 + word)])) * factors[word]
@@ -214,15 +223,15 @@ def write_bucket(shuffle: Shuffle, bucket: Bucket, parts: np.ndarray) -> dict[st
             filled += stop - start
     assert filled == bucket.rows, "every place in a bucket gets exactly one row"
     sparse, labels = np.empty((filled, schema.slot_count), np.int32), np.empty(filled, np.uint8)
-    floats = np.empty((filled, shuffle.record_words - 1 - schema.slot_count), np.int32)
+    words = np.empty((filled, shuffle.record_words - 1 - schema.slot_count), np.int32)
     factors = mix_array(np.arange(1, shuffle.record_words)) | np.uint64(1)
     first = bucket.start + sum(shuffle.destinations.sizes[: bucket.split])
-    digest = _order_rows(records, first, factors, np.empty(filled, np.int32), sparse, floats, labels)
+    digest = _order_rows(records, first, factors, np.empty(filled, np.int32), sparse, words, labels)
     arrays: Arrays = {"sparse": sparse, "labels": labels}
-    first_float = 0
-    for name, spec in shuffle.float_arrays.items():
-        columns = np.ascontiguousarray(floats[:, first_float : first_float + spec.width])
-        arrays[name], first_float = columns.view(np.float32).reshape(filled, *spec.row_shape), first_float + spec.width
-    arrays = {name: arrays[name] for name in schema.arrays}
+    first_word = 0
+    for name, spec in shuffle.word_arrays.items():
+        columns = np.ascontiguousarray(words[:, first_word : first_word + spec.width])
+        arrays[name], first_word = columns.view(spec.dtype).reshape(filled, *spec.row_shape), first_word + spec.width
+    arrays = {name: arrays[name] for name in shuffle.arrays}
     shuffle.writer(bucket.split).write_rows(bucket.start, arrays)
     return {"digest": int(digest), "checksums": block_checksums(arrays, checksum_block_rows(schema))}

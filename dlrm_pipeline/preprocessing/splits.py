@@ -1,14 +1,17 @@
 """Which split and day each row belongs to, and where it goes: arithmetic on row numbers."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 
+from dlrm_pipeline.base.compiled import mix_array
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.options.data import PreprocessOptions
+from dlrm_pipeline.options.data import NO_GROUPS, PreprocessOptions
 from dlrm_pipeline.preprocessing.permutation import permute, stream_key, uniform
+from dlrm_pipeline.storage.cut import Cut
 
 TRAIN, VAL, TEST, DOWNSAMPLED = range(4)
 _KAGGLE_DAYS = 7
@@ -19,27 +22,31 @@ class SplitRule:
     """The split that the user asked for, checked before any row is read."""
 
     name: str
-    by: str
     shares: tuple[Fraction, ...] = ()
-    paired: bool = False
-    """Whether each clicked row is followed by the unclicked row of the same raw row, which must share its split."""
+
+    @property
+    def holds_out_shares(self) -> bool:
+        """Whether there are cuts to place. Those of `kaggle` and `last-file` are fixed."""
+        return bool(self.shares) and self.shares[TRAIN] < 1
 
     @classmethod
     def parse(cls, options: PreprocessOptions, inputs: int, has_val: bool, has_test: bool) -> "SplitRule":
         text = options.split or ("100/0/0" if has_val or has_test else "80/10/10")
         if text in ("kaggle", "last-file"):
-            if has_val or has_test or options.split_by != "order":
-                raise PipelineError(f"--split {text} sets all three splits. Leave out --split-by, --val and --test.")
+            if has_val or has_test or options.split_by not in (None, "order") or options.group not in (None, NO_GROUPS):
+                raise PipelineError(
+                    f"--split {text} sets all three splits. Leave out --split-by, --group, --val and --test."
+                )
             if text == "last-file" and inputs < 2:
                 raise PipelineError("--split last-file needs two or more inputs. For one file, use --split kaggle.")
-            return cls(text, "order")
+            return cls(text)
         shares = _shares(text)
         for given, share, name in ((has_val, shares[VAL], "val"), (has_test, shares[TEST], "test")):
             if given and share:
                 raise PipelineError(f"--{name} gives that split its rows, so its share in --split {text} must be 0.")
-        if options.split_by != "order" and shares[TRAIN] == 1:
+        if options.split_by not in (None, "order") and shares[TRAIN] == 1:
             raise PipelineError(f"--split-by has nothing to cut in --split {text}. Give other shares, or leave it out.")
-        return cls("shares", options.split_by, shares)
+        return cls("shares", shares)
 
 
 def _shares(text: str) -> tuple[Fraction, ...]:
@@ -59,65 +66,72 @@ def _shares(text: str) -> tuple[Fraction, ...]:
 class Splitter:
     """Rows are numbered through the inputs, then the given validation files, then the given test files."""
 
-    by: str
-    cuts: tuple[int, int]
-    """Where the first split ends and the last begins, in rows, shuffled rows or seconds."""
+    cuts: tuple[int, ...]
+    """Where the first split ends and the last begins, as `positions`."""
     order: tuple[int, int, int]
     day_ends: tuple[int, ...]
     val_end: int
     seed: int
     keep_negatives: float
-    paired: bool
+    by: str = "order"
+    cut: Cut = dataclasses.field(default_factory=Cut)
+    moves_groups: bool = False
+    """Whether each row goes where the first of its group does."""
 
     @classmethod
-    def plan(
-        cls,
-        rule: SplitRule,
-        options: PreprocessOptions,
-        input_rows: Sequence[int],
-        val_rows: int,
-        times: tuple[np.ndarray, np.ndarray] | None = None,
-    ) -> "Splitter":
-        """`times` holds the distinct seconds, ascending, and the count of rows at each."""
+    def plan(cls, rule: SplitRule, options: PreprocessOptions, input_rows: Sequence[int], val_rows: int) -> "Splitter":
+        """The splitter that cuts the rows in their order."""
         total, days = sum(input_rows), list(input_rows)
         if rule.name == "shares":
-            first, second = int(total * rule.shares[TRAIN]), int(total * (1 - rule.shares[TEST]))
-            cuts, order = (first, second), (TRAIN, VAL, TEST)
-            if times is not None:
-                cuts = _time_cut(*times, first), _time_cut(*times, second)
+            cuts, order = (int(total * rule.shares[TRAIN]), int(total * (1 - rule.shares[TEST]))), (TRAIN, VAL, TEST)
         else:
             if rule.name == "kaggle":
                 days = [total // _KAGGLE_DAYS + (day < total % _KAGGLE_DAYS) for day in range(_KAGGLE_DAYS)]
             cuts, order = (total - days[-1], total - days[-1] // 2), (TRAIN, TEST, VAL)
-        day_ends = tuple(np.cumsum(days).tolist())
-        return cls(rule.by, cuts, order, day_ends, total + val_rows, options.seed, options.keep_negatives, rule.paired)
+        return cls(cuts, order, tuple(np.cumsum(days).tolist()), total + val_rows, options.seed, options.keep_negatives)
 
-    def assign(self, first_row: int, labels: np.ndarray, seconds: np.ndarray | None) -> np.ndarray:
-        """The split of each of some consecutive rows, all from the inputs or all from given files."""
-        total, rows = self.day_ends[-1], np.arange(first_row, first_row + len(labels))
-        if first_row >= total:
-            return np.full(len(rows), VAL if first_row < self.val_end else TEST, np.uint8)
-        owners = rows - np.append(0, labels[:-1]) if self.paired else rows
-        if self.by == "random":
-            measure = permute(owners, total, stream_key(self.seed, "split"))
-        else:
-            measure = owners if seconds is None else seconds
-        splits = np.array(self.order, np.uint8)[(measure >= self.cuts[0]).view(np.uint8) + (measure >= self.cuts[1])]
+    def between(self, positions: np.ndarray, counts: np.ndarray) -> "Splitter":
+        """Move the cuts from counts of rows to the nearest of these ascending positions, which have so many rows."""
+        before, total = np.append(0, np.cumsum(counts)), self.day_ends[-1]
+        first, second = (int(np.abs(before - cut).argmin()) if cut < total else len(counts) for cut in self.cuts)
+        # Where one position holds many rows, the nearest cuts could leave a split with none.
+        second = max(min(second, len(counts) - (self.cuts[1] < total)), 1)
+        first = max(min(first, second - (self.cuts[0] < self.cuts[1])), 1)
+        ends = np.append(positions, np.iinfo(np.int64).max)
+        return dataclasses.replace(self, cuts=(int(ends[first]), int(ends[second])))
+
+    def positions(self, owners: np.ndarray, seconds: np.ndarray) -> np.ndarray:
+        """int64: what rows are cut by. A row with no time counts as earlier than all others."""
+        if self.by == "time":
+            return np.nan_to_num(seconds, nan=-(2.0**52)).astype(np.int64)
+        return permute(owners, self.day_ends[-1], stream_key(self.seed, "split")) if self.by == "random" else owners
+
+    def assign(self, first_row: int, labels: np.ndarray, owners: np.ndarray, seconds: np.ndarray) -> np.ndarray:
+        """The split of each of some consecutive rows, all from the inputs or all from given files.
+
+        `owners` has the row that each must share its split with, and `seconds` has the time of that one.
+        """
+        if first_row >= self.day_ends[-1]:
+            return np.full(len(labels), VAL if first_row < self.val_end else TEST, np.uint8)
+        positions = self.positions(owners, seconds)
+        splits = np.array(self.order, np.uint8)[
+            (positions >= self.cuts[0]).view(np.uint8) + (positions >= self.cuts[1])
+        ]
         if self.keep_negatives < 1:
-            dropped = uniform(rows, stream_key(self.seed, "thin")) >= self.keep_negatives
-            splits[(splits == TRAIN) & (labels == 0) & dropped] = DOWNSAMPLED
+            chances = uniform(np.arange(first_row, first_row + len(labels)), stream_key(self.seed, "thin"))
+            splits[(splits == TRAIN) & (labels == 0) & (chances >= self.keep_negatives)] = DOWNSAMPLED
         return splits
+
+    def places(self, owners: np.ndarray, seconds: np.ndarray) -> np.ndarray:
+        """The stored array that lets training cut these rows in the same way."""
+        if not self.cut.time:
+            return (mix_array(owners) >> np.uint64(33)).astype(np.int32)
+        return np.nan_to_num(seconds - self.cut.origin, nan=-np.inf).clip(-(2**31), 2**31 - 1).astype(np.int32)
 
     def training_rows_by_day(self, first_row: int, splits: np.ndarray) -> dict[int, int]:
         rows = first_row + np.flatnonzero(splits == TRAIN)
         counts = np.diff(np.searchsorted(rows, [0, *self.day_ends]))
         return {int(day): int(counts[day]) for day in np.flatnonzero(counts)}
-
-
-def _time_cut(seconds: np.ndarray, counts: np.ndarray, rows: int) -> int:
-    """The second that has closest to `rows` rows before it. Rows of one second stay together."""
-    before = np.concatenate([[0], np.cumsum(counts)])
-    return int(np.append(seconds, seconds[-1] + 1)[np.abs(before - rows).argmin()])
 
 
 @dataclass(frozen=True)

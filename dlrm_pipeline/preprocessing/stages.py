@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from dlrm_pipeline.errors import PipelineError, listing, warn
-from dlrm_pipeline.preprocessing.chunks import Chunk, count_chunk, count_times, scan_piece, write_kept
+from dlrm_pipeline.preprocessing.chunks import Chunk, count_chunk, scan_piece, write_kept
+from dlrm_pipeline.preprocessing.cut.plan import CutPlan
 from dlrm_pipeline.preprocessing.executor import Executor
 from dlrm_pipeline.preprocessing.planning import Job
 from dlrm_pipeline.preprocessing.shuffle import ChunkPosition, Shuffle, discard_spilled, partition_rows, write_bucket
@@ -35,7 +36,8 @@ class Stages:
         """Write the arrays and the encoder, and describe them."""
         groups = self._scan()
         chunks = [chunk for group in groups for chunk in group]
-        splitter = self._plan_splits(groups)
+        plan = CutPlan(self.job, groups, self.executor)
+        splitter = plan.splitter
         if self.schema.history_time:
             from dlrm_pipeline.preprocessing.histories import build_histories
 
@@ -65,6 +67,8 @@ class Stages:
             input_sizes=[reader.source.size for reader in self.job.readers],
             job_digest=self.job.digest,
             checksum_block_rows=checksum_block_rows(self.schema),
+            findings=tuple(plan.findings),
+            cut=plan.cut,
         )
 
     def _scan(self) -> list[list[Chunk]]:
@@ -83,8 +87,8 @@ class Stages:
         for (group, reader, _), result in zip(pieces, results, strict=True):
             notes.update(result["notes"])
             for found in (found for found in result["chunks"] if found["rows"]):
-                timed = bool(reader.time_column)
-                groups[group].append(Chunk(self.files, **found, schema=self.schema, timed=timed, first_row=first_row))
+                parts = {"timed": bool(reader.time_column), "grouped": bool(reader.wanted.group)}
+                groups[group].append(Chunk(self.files, **found, **parts, schema=self.schema, first_row=first_row))
                 first_row += found["rows"]
         report_notes(notes)
         self._gather_skipped(results)
@@ -104,18 +108,6 @@ class Stages:
             for path in filter(Path.exists, paths):
                 with path.open("rb") as part:
                     shutil.copyfileobj(part, gathered)
-
-    def _plan_splits(self, groups: list[list[Chunk]]) -> Splitter:
-        *input_rows, val_rows, _ = (sum(chunk.rows for chunk in group) for group in groups)
-        times = None
-        if self.job.rule.by == "time":
-            counted = self.executor.run(
-                "times", [partial(count_times, chunk) for group in groups[:-2] for chunk in group]
-            )
-            seconds, counts = np.concatenate(counted, axis=1)
-            distinct, inverse = np.unique(seconds, return_inverse=True)
-            times = distinct, np.bincount(inverse, counts).astype(np.int64)
-        return Splitter.plan(self.job.rule, self.options, input_rows, val_rows, times)
 
     def _check_rows(self, rows: np.ndarray, clicks: np.ndarray) -> None:
         if not rows[TRAIN]:

@@ -27,6 +27,10 @@ class ColumnRequest:
     """Whether text is put in Unicode's form NFC before its key is made."""
     needs_all_outcomes: bool = True
     """If not, an outcome after the first may be absent, and is then empty."""
+    time: str | None = None
+    """The time column whose seconds are wanted too."""
+    group: str | None = None
+    """A column of any role whose keys are wanted too."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,10 @@ class Binding:
     adjusted: tuple[Column, ...]
     """The columns that are read as numbers or keys, which are then changed."""
     request: FieldRequest
-    """Its numbers end with any weight, its keys with the labels that are read so, and its texts with those to keep."""
+    """Its numbers end with any weight, and its keys with the labels that are read so.
+
+    Its texts are the derived columns, any group, and then the columns to keep.
+    """
     number_fields: tuple[int, ...]
     """The fields whose numbers have the source's decimal mark, whether they are read as numbers or as text."""
     unused: tuple[str, ...]
@@ -78,13 +85,14 @@ def bind_columns(wanted: ColumnRequest, columns: tuple[str, ...], named: bool) -
     numbers, keys = ([column.name for column in direct if column.role == role] for role in ("dense", "categorical"))
     numbers += [schema.weight.name] if wanted.labelled and schema.weight else []
     keys += [column.name for column in outcomes if labels.is_read_as_key(column)]
-    texts = [*(column.name for column in derived), *wanted.keep]
+    raw = [*filter(None, [wanted.group]), *wanted.keep]
+    texts = [*(column.name for column in derived), *raw]
     fields = _find_all([*numbers, *keys, *texts], names, schema)
     request = FieldRequest(
         tuple(fields[name] for name in numbers),
         tuple(fields[name] for name in keys),
         tuple(fields[name] for name in texts),
-        len(schema.dense) + bool(wanted.labelled and schema.weight) + schema.slot_count + len(wanted.keep) + 1,
+        len(schema.dense) + bool(wanted.labelled and schema.weight) + schema.slot_count + len(raw) + 1,
         wanted.compose_accents,
     )
     adjusted = tuple(column for column in direct if column.missing or column.form in ("clipped", "hex"))

@@ -70,6 +70,13 @@ class Conversion:
             ]
         )
 
+    def group_keys(self) -> np.ndarray:
+        """uint64 [rows]"""
+        from dlrm_pipeline.reading.values import arrow
+
+        text = arrow.kept_text(self.cells.texts[len(self.binding.derived)], str(self.wanted.group))
+        return np.asarray(arrow.to_keys([text], len(text))[0][0])
+
     def text(self, column: Column) -> Any:
         return markers.with_nulls(self.texts[column.name], column.missing)
 

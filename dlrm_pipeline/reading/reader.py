@@ -29,6 +29,7 @@ class RowBlock:
     notes: Counter[str]
     seconds: np.ndarray | None = None
     """The time column that the rows are split by, or that histories are built by."""
+    group_keys: np.ndarray | None = None
     skipped: list[str] = field(default_factory=list)
     written: dict[str, WrittenValues] = field(default_factory=dict)
     """The text behind the keys of each column. It is valid until the next block is read."""
@@ -40,6 +41,7 @@ class RowBlock:
         """Keep these rows alone, in this order."""
         self.arrays, self.keys = take_rows(self.arrays, rows), self.keys.take(rows, axis=1)
         self.seconds = None if self.seconds is None else self.seconds[rows]
+        self.group_keys = None if self.group_keys is None else self.group_keys[rows]
         self.kept = [array.take(rows) for array in self.kept]
 
 
@@ -98,11 +100,14 @@ class Reader:
         source.check_forms(self.schema.inputs)
         source.choose_decimal_mark(self.binding.number_fields, wanted.had_decimal_comma)
         self.outcomes = OutcomeReader(self.schema, source, self.binding) if wanted.labelled else None
-        self.time_column = split_time or self.schema.history_time
+        self.time_column = wanted.time or self.schema.history_time
 
     def report_layout(self) -> None:
         for note in self.source.notes:
             warn(note)
+
+    def first_block(self) -> RowBlock | None:
+        return next((block for piece in self.source.pieces(1 << 20) for block in self.read(piece) if len(block)), None)
 
     def read(self, piece: Piece) -> Iterator[RowBlock]:
         for cells in self.source.cells(piece, self.binding.request):
@@ -113,6 +118,8 @@ class Reader:
             block.written = conversion.written
             if self.time_column:
                 block.seconds = conversion.seconds[self.time_column]
+            if self.wanted.group:
+                block.group_keys = conversion.group_keys()
             if self.split_time:
                 problem = RowProblem(self.binding.fields[self.split_time], "is not a time to split by", "Correct it")
                 mark_bad_rows(cells, np.isnan(conversion.seconds[self.split_time]), problem)

@@ -14,9 +14,11 @@ from dlrm_pipeline.base.display import DisplayTable, Summary, percent
 from dlrm_pipeline.base.files import PathLike, as_path
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.options.data import DEFAULT_DATA, PreprocessOptions
-from dlrm_pipeline.schema import Schema
+from dlrm_pipeline.schema import ArraySpec, Schema
+from dlrm_pipeline.storage.cut import Cut
 from dlrm_pipeline.storage.encoder_files import ENCODER_FILES, open_encoder
 from dlrm_pipeline.storage.folder import Folder, FolderFormat, FolderReplaced, retry_if_replaced
+from dlrm_pipeline.storage.folds import Folds
 from dlrm_pipeline.storage.stored_split import Split, StoredSplit
 
 if TYPE_CHECKING:
@@ -54,7 +56,7 @@ class Finding:
     """Something that the review of a dataset warns of."""
 
     kind: str
-    """`leak`, `role`, `few values kept`, `constant`, `duplicate`, `unseen`, `click rate`, `total row` or `drift`."""
+    """As docs/own-logs.md lists them: `leak`, `split`, `role` and so on."""
     columns: tuple[str, ...]
     message: str
 
@@ -82,12 +84,17 @@ class Manifest:
     """With a weight column: for each split, the total weight of its unclicked and of its clicked rows."""
     outcomes: dict[str, dict[str, OutcomeStatistics]] = field(default_factory=dict)
     """By outcome and split, unless there is just one label."""
+    cut: Cut = field(default_factory=Cut)
 
     def __post_init__(self) -> None:
         if not self.rows.keys() == self.clicks.keys() == set(SPLITS):
             raise ValueError("it does not describe the three splits")
         if missing := {"keep_negatives", "randomize", "keep"} - self.options.keys():
             raise KeyError(min(missing))
+
+    @property
+    def arrays(self) -> dict[str, ArraySpec]:
+        return self.cut.arrays(self.schema)
 
     def class_totals(self, split: str) -> tuple[float, float]:
         """The stored unclicked and clicked rows of a split, each counted by its weight."""
@@ -105,10 +112,10 @@ class Manifest:
 DATASET = FolderFormat(
     "dataset",
     "manifest.json",
-    version=2,
+    version=3,
     record_type=Manifest,
     file_names=re.compile(
-        rf"{ENCODER_FILES}|(train|val|test)/(dense|sparse|labels|outcomes|weights|checksums)\.npy"
+        rf"{ENCODER_FILES}|(train|val|test)/(dense|sparse|labels|outcomes|weights|places|checksums)\.npy"
         r"|(val|test)/kept\.parquet|schema\.toml|skipped_rows\.txt"
     ),
     remedy="Run preprocess first, or name the folder that it wrote.",
@@ -147,10 +154,7 @@ class Data:
         except PipelineError as error:
             raise self.folder.damaged(DATASET.marker, error) from error
         self.encoder = open_encoder(self.folder)
-        self.splits: dict[str, Split] = {
-            name: StoredSplit(self.folder, name, rows, self.encoder, record.checksum_block_rows)
-            for name, rows in self.rows.items()
-        }
+        self.splits: dict[str, Split] = {name: StoredSplit(self.folder, name, self.encoder) for name in self.rows}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickled mapping would hold all its data.
@@ -178,6 +182,10 @@ class Data:
         half_a_row = 0.5 * (unclicked + clicked) / (self.rows["train"] + self.record.downsampled_rows) or 0.5
         return math.log((clicked + half_a_row) / (unclicked + half_a_row))
 
+    @cached_property
+    def folds(self) -> Folds:
+        return Folds.of(self.record.cut, self.splits["train"])
+
     @property
     def reference(self) -> DataReference:
         return DataReference(str(self.folder.path), self.fingerprint, self.rows, self.record.options, self.findings)
@@ -187,9 +195,9 @@ class Data:
         return self.folder.current().path
 
     def with_splits(self, splits: dict[str, Arrays]) -> "Data":
-        """This dataset with other rows, held in memory, in some of its splits."""
+        """This dataset with other rows, held in memory, in some of its splits. It cannot go to another process."""
         other = object.__new__(Data)
-        other.__dict__ |= {name: value for name, value in vars(self).items() if name not in SPLITS}
+        other.__dict__ |= {name: value for name, value in vars(self).items() if name not in (*SPLITS, "folds")}
         other.splits = self.splits | {name: Split(arrays) for name, arrays in splits.items()}
         other.rows = {name: split.rows for name, split in other.splits.items()}
         clicks = self.record.clicks | {name: int(is_clicked(arrays).sum()) for name, arrays in splits.items()}
@@ -257,7 +265,9 @@ class Data:
             text_columns=2,
         )
         dropped = self.record.downsampled_rows
-        notes = [f"--keep-negatives left out {dropped:,} unclicked training rows."] if dropped else []
+        notes = self.record.cut.describe()
+        if dropped:
+            notes.append(f"--keep-negatives left out {dropped:,} unclicked training rows.")
         if self.schema.counts_clicks:
             notes.append("Each raw row is stored as a clicked and an unclicked row, weighted by their impressions.")
         if self.record.weight_totals:

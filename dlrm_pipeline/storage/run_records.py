@@ -17,6 +17,8 @@ METRICS_FILE, HISTORY_FILE, SCORES_FILE, REPORT_FILE = "metrics.json", "history.
 IMPORTANCE_FILE, BACKGROUND_FILE = "importance.json", "background.npz"
 TENSORBOARD_FOLDER = "tensorboard"
 STATISTICS_FILE, SEARCH_FOLDER = "statistics.safetensors", ".search-"
+REFIT_STATISTICS_FILE = "statistics-refit.safetensors"
+"""Those of --refit. The first model's must stay until the run is finished, so these cannot replace them."""
 SNAPSHOT = r"(step-\d{9,}(-unvalidated)?|member-\d+)"
 SNAPSHOT_FILES = re.compile(rf"{SNAPSHOT}/((dense|optimizer|table-\d+)\.safetensors|state\.json)")
 # fmt: off
@@ -71,6 +73,9 @@ class SearchSettings:
     uses_folds: bool = False
     queued: tuple[Member, ...] = ()
     """With no search, the further members to train."""
+    tries_regression: bool = False
+    """Whether a linear model is among the trials."""
+    refit: bool = False
 
 
 @dataclass(frozen=True)
@@ -130,11 +135,11 @@ def _migrate(content: Json) -> Json:
 RUN = FolderFormat(
     "run",
     "run.json",
-    version=2,
+    version=3,
     record_type=RunRecord,
     file_names=re.compile(
         rf"{ENCODER_FILES}|{SNAPSHOT_FILES.pattern}|(metrics|history|profile|importance)\.json|scores\.npy|report\.html"
-        r"|background\.npz|statistics\.safetensors|tensorboard/events\.out\.tfevents\.[^/]+"
+        r"|background\.npz|statistics(-refit)?\.safetensors|tensorboard/events\.out\.tfevents\.[^/]+"
     ),
     remedy="Name a folder that train wrote.",
     migrate=_migrate,

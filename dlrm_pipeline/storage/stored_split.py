@@ -68,12 +68,13 @@ class Split:
 class StoredSplit(Split):
     """`arrays` are the mapped files. Reading them directly checks nothing."""
 
-    def __init__(self, folder: Folder[Any], name: str, rows: int, encoder: Encoder, block_rows: int | None) -> None:
-        """`block_rows` is None for a dataset of the first release, which has no checksums."""
+    def __init__(self, folder: Folder[Any], name: str, encoder: Encoder) -> None:
+        """A dataset of the first release has no checksums, and no `checksum_block_rows`."""
+        rows, block_rows = folder.record.rows[name], folder.record.checksum_block_rows
         super().__init__(
             {
                 array: folder.map_array(f"{name}/{array}.npy", spec.dtype, (rows, *spec.row_shape))
-                for array, spec in encoder.schema.arrays.items()
+                for array, spec in folder.record.arrays.items()
             }
         )
         self.name, self._folder, self._encoder = name, folder, encoder

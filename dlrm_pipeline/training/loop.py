@@ -26,7 +26,7 @@ from dlrm_pipeline.training.held_out import Scored, held_out_rows
 from dlrm_pipeline.training.objective import Objective
 from dlrm_pipeline.training.state import Schedule, TrainingState
 from dlrm_pipeline.training.step import Step, StepFunction
-from dlrm_pipeline.training.unseen_times import UnseenTimes
+from dlrm_pipeline.training.unseen_ids import UnseenIds
 
 # Reading a loss makes the host wait for the device, so losses are read in groups.
 _MAX_STEPS_BETWEEN_READS = 32
@@ -64,7 +64,7 @@ class Loop:
         self.before_steps: Callable[[Loop], None] | None = None
         """Called between groups of steps, and after each validation. It may raise to end the training."""
         self._held_out = held_out_rows(data, self.world)
-        self._unseen_times = UnseenTimes(step.model, self.world)
+        self._unseen_ids = UnseenIds(step.model, self.world)
         self._best_validation: Scored | None = None
         self._saved_at, self._steps_between_reads = time.monotonic(), 1
         self._signals: list[int] = []
@@ -104,7 +104,6 @@ class Loop:
             pause = len(losses) >= self._steps_between_reads or (self._signals and self.world.size == 1)
             if pause or self.schedule.validates_after(state.step) or self._at_checkpoint():
                 break
-        self._unseen_times.set_to_mean()
         mean = self._record_losses(losses)
         state.seconds += time.perf_counter() - started
         return mean
@@ -147,6 +146,7 @@ class Loop:
             if any(self.world.all_gather_object(bool(self._signals) and time.monotonic() >= deadline)):
                 raise _ValidationAbandoned
 
+        self._unseen_ids.set_to_mean()
         state, (metrics, scores) = self.state, self.score_split("val", abandon_if_stopped)
         epoch, train_loss = self.schedule.rows_after(state.step) / self.schedule.rows, state.loss_sum / state.loss_steps
         loss, (auc, logloss, rmse) = self.objective.loss(metrics), map(metrics.get, ("auc", "logloss", "rmse"))
@@ -182,6 +182,7 @@ class Loop:
         if not self.step.flat.values.isfinite().all():
             raise self._diverged(f"The weights are not finite after step {self.state.step:,}")
         if self.run:
+            self._unseen_ids.set_to_mean()
             checkpoints.save(self.run, self.step, self.state, self.schedule.validation_pending(self.state))
         self._saved_at = time.monotonic()
 

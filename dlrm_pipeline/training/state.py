@@ -48,6 +48,8 @@ class Schedule:
 
     def rate_factor(self, state: TrainingState) -> float:
         warm = min(1.0, (state.step + 1) / (self.recipe.warmup_steps + 1))
+        if self.recipe.schedule == "frozen":
+            return 0.0
         if self.recipe.schedule == "linear":
             return warm * (1 - state.step / self.steps)
         return warm * (_PLATEAU_FACTOR**state.rate_cuts if self.recipe.schedule == "plateau" else 1.0)

@@ -23,7 +23,7 @@ from dlrm_pipeline.serving.run import Run
 from dlrm_pipeline.storage import writing
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.run import RunFolder, create_run, remove_search_folders
-from dlrm_pipeline.storage.run_records import REPORT_FILE, RUN
+from dlrm_pipeline.storage.run_records import REPORT_FILE, RUN, STATISTICS_FILE
 from dlrm_pipeline.training.distributed.world import World, join_world
 from dlrm_pipeline.training.finish import finish_ensemble, finish_single
 from dlrm_pipeline.training.planning import Plan, default_run_path, make_plan, pending_replacement
@@ -105,7 +105,7 @@ def _prepare_folder(plan: Plan, model: Network) -> Path:
     shutil.rmtree(built, ignore_errors=True)
     built.mkdir()
     if model.statistics is not None:
-        save_statistics(model.statistics, built)
+        save_statistics(model.statistics, built / STATISTICS_FILE)
     create_run(built, plan.record, plan.data.encoder)
     if RUN.holds(plan.out):
         return built

@@ -9,7 +9,7 @@ import torch
 
 from dlrm_pipeline.base import files
 from dlrm_pipeline.base.console import Console
-from dlrm_pipeline.errors import PipelineError, import_extra, warn
+from dlrm_pipeline.errors import PipelineError, import_extra, listing, warn
 from dlrm_pipeline.loading.feed import Feeds
 from dlrm_pipeline.metrics.outcomes import Scores
 from dlrm_pipeline.model import devices
@@ -34,7 +34,9 @@ from dlrm_pipeline.training.distributed.world import World
 from dlrm_pipeline.training.gpu.choice import TunedStep
 from dlrm_pipeline.training.loop import Loop
 from dlrm_pipeline.training.planning import Plan
+from dlrm_pipeline.training.point_in_time import PointInTime
 from dlrm_pipeline.training.precision import uses_bf16, uses_tf32
+from dlrm_pipeline.training.rearranged import in_time_order
 from dlrm_pipeline.training.state import TrainingState
 from dlrm_pipeline.training.step import Step
 from dlrm_pipeline.training.warm_start import start_from
@@ -89,7 +91,7 @@ class Trainer:
             if self._tensorboard and self.world.is_leader:
                 writer = self._tensorboard.SummaryWriter(run.path / TENSORBOARD_FOLDER, purge_step=state.step + 1)
                 loop.tensorboard = held.enter_context(writer)
-            self._run(loop, self.options.num_workers)
+            self._run(loop)
         if starting_loss and state.best_loss and self.world.is_leader:
             _warn_if_worse(starting_loss, state.best_loss, record.recipe)
         return loop
@@ -108,13 +110,13 @@ class Trainer:
         step, state = self._set_up(member, self.data, run)
         loop = Loop(step, self.data, run, state, self.options.checkpoint_every, self.console, self.plan.out, title)
         loop.before_steps = before_steps
-        return self._run(loop, self.options.num_workers)
+        return self._run(loop)
 
     def train_on(self, data: Data, member: Member, title: str) -> Scores:
         """Train on rows in memory and save nothing. Returns the best weights' scores of the validation rows."""
         step, state = self._set_up(member, data, None)
         loop = Loop(step, data, None, state, None, self.console, self.plan.out, title)
-        return self._run(loop, workers=0).restore_best()[1]
+        return self._run(loop).restore_best()[1]
 
     def build(self, architecture: Architecture, data: Data, training: bool = True) -> Network:
         """A model whose tables are placed and not yet filled."""
@@ -128,7 +130,7 @@ class Trainer:
         step = Step(model, self.world, data, uses_bf16(member.recipe, self.world.device, dense_weights))
         return step, self.world.run_on_all_ranks(lambda: self._starting_state(step, data, member, run))
 
-    def _run(self, loop: Loop, workers: int) -> Loop:
+    def _run(self, loop: Loop) -> Loop:
         step, data, recipe, device = loop.step, loop.data, loop.step.recipe, self.world.device
         if loop.schedule.is_over(loop.state):
             # Only the final scoring is left. It must round as that of an unbroken run does.
@@ -136,14 +138,18 @@ class Trainer:
             use_pooled_lookups(step)
             return loop
         first_step, world = loop.state.step, self.world
-        feeds = Feeds(data.train, recipe.batch_size, recipe.stream_seed, first_step, world.rank, world.size)
+        rows = in_time_order(data) if recipe.row_order == "time" else data
+        feeds = Feeds(rows.train, recipe.batch_size, recipe.stream_seed, first_step, world.rank, world.size)
+        workers = self.options.num_workers if rows is self.data else 0  # Others are in this process's memory.
+        origin = self._origin_with_other_rows()
+        as_when_scored = PointInTime(step.model.architecture, data, device, origin.encoder if origin else None)
         with announcing_compilation(self.console):
-            take_step = accelerate(step, feeds.example(device))
+            take_step = accelerate(step, as_when_scored(feeds.example(device)))
         if isinstance(take_step, TunedStep) and not loop.title:
             self.console.say(take_step.describe())
         try:
             with closing(feeds.fastest(device, free_device_memory(device), workers)) as batches:
-                loop.train(take_step, batches)
+                loop.train(take_step, map(as_when_scored, batches))
         finally:  # A trial that is dropped ends with an exception.
             self.rows_trained += loop.schedule.rows_after(loop.state.step) - loop.schedule.rows_after(first_step)
         return loop
@@ -176,12 +182,17 @@ class Trainer:
                 origin = self.plan.open_origin()
                 if origin and (saved := load_statistics(origin)):
                     saved = carried_over(saved, origin.encoder, data.encoder)
-                # Going on with the same rows must not count them again.
-                if not (saved and origin and origin.record.data and origin.record.data.fingerprint == data.fingerprint):
+                if not saved or self._origin_with_other_rows():  # The same rows must not be counted again.
                     saved = fit_statistics(data, count, saved)
             assert saved is not None
             self._statistics[data] = saved
         return self._statistics[data]
+
+    def _origin_with_other_rows(self) -> RunFolder | None:
+        """The run of --init-from, unless it was trained on this same dataset."""
+        origin = self.plan.open_origin()
+        is_same = origin and origin.record.data and origin.record.data.fingerprint == self.data.fingerprint
+        return None if is_same else origin
 
     def _starting_state(self, step: Step, data: Data, member: Member, run: RunFolder | None) -> TrainingState:
         state = TrainingState()
@@ -229,6 +240,15 @@ class Trainer:
             self.console.say("With one rank, --split-rows-above splits nothing. Start several with torchrun.")
         for line in self.plan.pretrained.report(model.architecture):
             self.console.say(line)
+        if recipe.new_ids:
+            age = (
+                f"in its first {recipe.new_id_hours:g} hours"
+                if self.data.folds.is_timed
+                else "unless other groups have it"
+            )
+            self.console.say(f"Ids come and go in {listing(recipe.new_ids)}. Each counts as unseen {age}.")
+        if recipe.leave_out:
+            self.console.say(f"Leaving out {listing(recipe.leave_out)}.")
         if model.statistics is not None:
             self.console.say(model.statistics.describe())
         if loop.state.step:

@@ -1,16 +1,17 @@
 """Counting the rows and clicks of each value and pair on the training rows."""
 
+from dataclasses import replace
+
 import numpy as np
-import torch
 
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.encoding.dictionary import Dictionary
-from dlrm_pipeline.loading.collate import to_tensors
 from dlrm_pipeline.model.key_table import CODE_BITS
-from dlrm_pipeline.model.statistics.selection import select_statistics
-from dlrm_pipeline.model.statistics.tables import FOLDS, ClickStatistics, Counts, RowCodes, clicks_of
-from dlrm_pipeline.schema import Schema
+from dlrm_pipeline.model.statistics.selection import codes_and_folds, select_statistics
+from dlrm_pipeline.model.statistics.tables import ClickStatistics, Counts, clicks_of
+from dlrm_pipeline.storage.cut import PLACES
 from dlrm_pipeline.storage.dataset import Data
+from dlrm_pipeline.storage.folds import FOLDS
 
 # These bound the memory. An entry takes 32 bytes in a model that scores, and 160 in one that trains.
 MAX_ENTRIES = 1 << 20
@@ -19,25 +20,36 @@ MAX_ROWS = 1 << 21
 
 def fit_statistics(data: Data, count: int, earlier: ClickStatistics | None = None) -> ClickStatistics:
     """Count an even sample of the training rows, on top of the `earlier` counts if there are any."""
+    rows = data.splits["train"].sample(MAX_ROWS, in_runs=True)
     if earlier is None:
         columns = np.array(select_statistics(data).candidates[:count], np.int64)
-        empty = np.zeros((1, FOLDS, 2), np.float32)
-        counts = Counts(columns, np.zeros(count, np.float32), np.empty(0, np.int64), empty)
+        counts = Counts(columns, np.zeros(count, np.float32), *_no_counts())
     else:
         counts = earlier.counts
-    return ClickStatistics(
-        data.schema, _add_rows(counts, data.schema, data.splits["train"].sample(MAX_ROWS, in_runs=True))
-    )
+    last_second = None
+    if data.folds.is_timed:
+        seconds = data.record.cut.origin + rows[PLACES].astype(np.int64)
+        counts, last_second = _as_first_period(counts, int(seconds.min())), seconds.max(keepdims=True)
+    return ClickStatistics(data.schema, replace(_add_rows(counts, data, rows), last_second=last_second))
 
 
-def _add_rows(old: Counts, schema: Schema, arrays: Arrays) -> Counts:
+def _no_counts() -> tuple[np.ndarray, np.ndarray]:
+    return np.empty(0, np.int64), np.zeros((1, FOLDS, 2), np.float32)
+
+
+def _as_first_period(earlier: Counts, first_second: int) -> Counts:
+    """Earlier counts that reach into the time of the new rows may hold those rows' own labels, and are dropped."""
+    if earlier.last_second is not None and earlier.last_second[0] >= first_second:
+        return Counts(earlier.columns, earlier.count_center, *_no_counts())
+    return replace(earlier, by_fold=np.pad(earlier.by_fold.sum(1, keepdims=True), ((0, 0), (0, FOLDS - 1), (0, 0))))
+
+
+def _add_rows(old: Counts, data: Data, arrays: Arrays) -> Counts:
     """If there are too many keys, the rarest are dropped."""
-    row_codes = RowCodes(schema, old.fold_multipliers)
-    codes = row_codes(to_tensors(arrays))
-    folds, codes = row_codes.folds(codes).numpy(), torch.t(codes).contiguous().numpy()
+    codes, folds = codes_and_folds(data, arrays, old.fold_multipliers)
     weights = arrays["weights"].astype(np.float64) if "weights" in arrays else np.ones(len(folds))
     weights /= weights.mean() or 1
-    amounts = weights, weights * clicks_of(schema, arrays)
+    amounts = weights, weights * clicks_of(data.schema, arrays)
 
     def count(entries: np.ndarray, size: int) -> np.ndarray:
         columns = [np.bincount(entries * np.int64(FOLDS) + folds, amount, size * FOLDS) for amount in amounts]
@@ -64,5 +76,5 @@ def _add_rows(old: Counts, schema: Schema, arrays: Arrays) -> Counts:
             kept = np.argsort(-by_fold[:, :, 0].sum(1), kind="stable")[:MAX_ENTRIES]
             keys, by_fold = keys[kept], by_fold[kept]
     all_rows = old.by_fold[-1:] + count(np.zeros(len(folds), np.int64), 1)
-    count_center = old.count_center if len(old.keys) else np.array(centers, np.float32)
+    count_center = old.count_center if old.count_center.any() else np.array(centers, np.float32)
     return Counts(old.columns, count_center, keys, np.concatenate([by_fold, all_rows]), old.fold_multipliers)

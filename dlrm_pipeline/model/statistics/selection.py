@@ -9,14 +9,17 @@ import weakref
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.encoding.dictionary import Dictionary
 from dlrm_pipeline.loading.collate import to_tensors
 from dlrm_pipeline.model.key_table import CODE_BITS
-from dlrm_pipeline.model.statistics.tables import FOLDS, MAX_STATISTICS, RowCodes, clicks_of, column_names, log_odds
+from dlrm_pipeline.model.statistics.tables import MAX_STATISTICS, RowCodes, clicks_of, column_names, log_odds
 from dlrm_pipeline.schema import Schema
+from dlrm_pipeline.storage.cut import PLACES
 from dlrm_pipeline.storage.dataset import Data
+from dlrm_pipeline.storage.folds import FOLDS, readable_folds
 
 _SAMPLE_ROWS = 200_000
 # The regression needs fewer rows than the counts do.
@@ -42,28 +45,33 @@ def candidate_count(schema: Schema) -> int:
     return min(paired * (paired + 1) // 2, MAX_STATISTICS)
 
 
+def codes_and_folds(data: Data, arrays: Arrays, multipliers: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Some training rows' `RowCodes`, as [columns, rows], and their folds."""
+    row_codes = RowCodes(data.schema, multipliers)
+    codes = row_codes(to_tensors(arrays))
+    folds = data.folds.numbers(arrays[PLACES]) if PLACES in arrays else row_codes.folds(codes).numpy()
+    return torch.t(codes).contiguous().numpy(), folds
+
+
 class _Sample:
-    def __init__(self, schema: Schema, arrays: Arrays) -> None:
-        row_codes = RowCodes(schema)
-        codes = row_codes(to_tensors(arrays))
-        self.codes, self.folds = np.ascontiguousarray(codes.numpy().T), row_codes.folds(codes).numpy()
-        self.labels = clicks_of(schema, arrays).astype(np.float64)
+    def __init__(self, data: Data, arrays: Arrays) -> None:
+        self.codes, self.folds = codes_and_folds(data, arrays)
+        self.labels = clicks_of(data.schema, arrays).astype(np.float64)
         weights = arrays["weights"].astype(np.float64) if "weights" in arrays else np.ones(len(self.labels))
         self.weights = weights / (weights.mean() or 1)
         self._amounts = self.weights if "weights" in arrays else None, self.weights * self.labels
         self.prior = (self._amounts[1].sum() + 0.5) / (len(self.labels) + 1)
         self.used = slice(None, None, -(-len(self.labels) // _REGRESSION_ROWS))
+        self._reads = readable_folds(data.folds.is_timed)[self.folds[self.used]].astype(np.float64)
         self._dictionary = Dictionary()
 
     def features(self, pair: tuple[int, int]) -> np.ndarray:
         """[2, regression rows]: the out-of-fold log odds and log count, centred."""
         self._dictionary.clear()
         entries = self._dictionary.add(((self.codes[pair[0]] << CODE_BITS) + self.codes[pair[1]]).view(np.uint64))
-        cells = entries * FOLDS + self.folds
-        rows, clicks = (
-            np.bincount(entries, values)[entries[self.used]] - np.bincount(cells, values)[cells[self.used]]
-            for values in self._amounts
-        )
+        cells, size = entries * FOLDS + self.folds, self._dictionary.size * FOLDS
+        by_fold = (np.bincount(cells, values, size).reshape(-1, FOLDS) for values in self._amounts)
+        rows, clicks = (np.einsum("rf,rf->r", counts[entries[self.used]], self._reads) for counts in by_fold)
         features = np.stack([log_odds(rows, clicks, self.prior), np.log1p(rows)], dtype=np.float32)
         weights = None if self._amounts[0] is None else (self.weights[self.used] + 1e-9).astype(np.float32)
         return features - np.average(features, 1, weights, keepdims=True)
@@ -75,7 +83,7 @@ _selections: weakref.WeakKeyDictionary[Data, Selection] = weakref.WeakKeyDiction
 def select_statistics(data: Data) -> Selection:
     """Computed once for an open dataset, since both the choice of a recipe and the counting need it."""
     if data not in _selections:
-        _selections[data] = _select(_Sample(data.schema, data.splits["train"].sample(_SAMPLE_ROWS, in_runs=True)))
+        _selections[data] = _select(_Sample(data, data.splits["train"].sample(_SAMPLE_ROWS, in_runs=True)))
     return _selections[data]
 
 

@@ -1,7 +1,7 @@
 """The tables of counts and clicks, and the inputs that a model reads from them.
 
-A training row must never see its own label. Each row therefore belongs to one of `FOLDS` folds, by a hash of its
-values, and in training mode it reads the counts of the other folds only. This needs no row numbers, so
+A training row reads the counts of some folds only, by the rule of `storage/folds.py`, and so never its own label. A
+batch may bring its rows' folds. Independent rows get theirs from a hash of their values: that needs no row numbers, so
 it holds in a user's own loop too, and equal rows cannot reveal their labels to each other.
 """
 
@@ -16,8 +16,8 @@ from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.model.key_table import CODE_BITS, KeyTable, id_codes, value_codes
 from dlrm_pipeline.schema import Schema
+from dlrm_pipeline.storage.folds import FOLDS, readable_folds
 
-FOLDS = 8
 MAX_STATISTICS = 127
 """The number of a statistic and the two codes of a pair share 63 bits."""
 # A rate is pulled towards the overall one as if by so many more rows at that rate.
@@ -73,6 +73,8 @@ class Counts:
     """float32 [entries + 1, FOLDS, 2]: rows and clicks. The last entry is for all rows together."""
     fold_multipliers: np.ndarray | None = None
     """Set once columns were added. Those get 0, so that a row which was counted before stays in its fold."""
+    last_second: np.ndarray | None = None
+    """int64 [1]: where the folds are periods, the time of the latest row that was counted."""
 
     def least_rows(self) -> np.ndarray:
         """float32 [P]: the lowest count that a training row reads.
@@ -81,6 +83,8 @@ class Counts:
         far outside what the model has learned from, and would shift every score.
         """
         rows, statistic, count = self.by_fold[:-1, :, 0], self.keys >> 2 * CODE_BITS, len(self.columns)
+        if self.last_second is not None:  # The first period reads nothing.
+            return np.zeros(count, np.float32)
         totals, least = rows.sum(1), np.full(count, np.inf, np.float32)
         np.minimum.at(least, statistic, totals - rows.max(1))
         # Training rows whose keys were dropped as too rare read 0.
@@ -122,18 +126,20 @@ class ClickStatistics(nn.Module):
         lines = textwrap.wrap(", ".join(pairs), 100, initial_indent="  ", subsequent_indent="  ", max_lines=4)
         return "\n".join([f"Counts and click rates of {len(self.counts.keys):,} values and pairs:", *lines])
 
-    def _totals_for(self, codes: Tensor, entries: Tensor) -> Tensor:
+    def _totals_for(self, inputs: Tensors, codes: Tensor, entries: Tensor) -> Tensor:
         if not self.training:
             return nn.functional.embedding(entries, self.totals)
-        cells = entries * FOLDS + self.codes.folds(codes).unsqueeze(1)
+        folds = inputs["folds"] if "folds" in inputs else self.codes.folds(codes)
+        cells = entries * FOLDS + folds.unsqueeze(1)
         return nn.functional.embedding(cells, self.out_of_fold_totals())
 
     def out_of_fold_totals(self) -> Tensor:
-        """[entries * FOLDS, 2]: for each entry and fold, the rows and clicks of the other folds."""
+        """[entries * FOLDS, 2]: for each entry and fold, the rows and clicks of the folds that it may read."""
         if self.other_folds is None:  # Built on first use: a model that only scores never needs it.
             # The other folds are added up, since subtracting a row's own would leave a rounded trace of its label.
+            readable = torch.from_numpy(readable_folds(self.counts.last_second is not None))
             with torch.autocast("cpu", enabled=False):
-                others = torch.einsum("efc,fg->egc", self._by_fold(), 1 - torch.eye(FOLDS))
+                others = torch.einsum("efc,gf->egc", self._by_fold(), readable)
             self.other_folds = others.reshape(-1, 2).to(self.totals.device)
         return self.other_folds
 
@@ -142,7 +148,7 @@ class ClickStatistics(nn.Module):
         codes = self.codes(inputs)
         first, second = codes.index_select(1, self.columns[0]), codes.index_select(1, self.columns[1])
         entries = self.table(self.key_prefixes + first * (1 << CODE_BITS) + second)
-        totals = self._totals_for(codes, nn.functional.pad(entries, (0, 1), value=len(self.totals) - 1))
+        totals = self._totals_for(inputs, codes, nn.functional.pad(entries, (0, 1), value=len(self.totals) - 1))
         rows, clicks = totals.unbind(2)
         prior = (clicks[:, -1:] + 0.5) / (rows[:, -1:] + 1)
         rows, clicks = rows[:, :-1], clicks[:, :-1]

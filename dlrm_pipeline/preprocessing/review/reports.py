@@ -19,7 +19,7 @@ _MIN_ROWS, _MAX_ROWS = 30, 20_000
 
 def find_restated_clicks(reader: Reader) -> Iterator[Finding]:
     """Columns such as CTR and cost. The first rows are read again, since the shuffle separates each pair."""
-    block = next((block for piece in reader.source.pieces(1 << 20) for block in reader.read(piece) if len(block)), None)
+    block = reader.first_block()
     if block is None or len(last := np.flatnonzero(block.arrays["labels"] == 0)[:_MAX_ROWS]) < _MIN_ROWS:
         return
     labels, weights = block.arrays["labels"], block.arrays["weights"].astype(np.float64)

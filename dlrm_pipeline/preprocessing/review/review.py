@@ -19,8 +19,10 @@ from dlrm_pipeline.preprocessing.review.reports import find_restated_clicks, fin
 from dlrm_pipeline.preprocessing.review.sample import SampledInput, both_classes, inputs_of, rows_per_class
 from dlrm_pipeline.preprocessing.review.splits import find_shifts
 from dlrm_pipeline.schema import FIRST_ID, RARE_ID
+from dlrm_pipeline.storage.cut import PLACES
 from dlrm_pipeline.storage.dataset import Finding, Manifest, weight_totals
 from dlrm_pipeline.storage.encoder_files import complete_encoder, unfinished_encoder
+from dlrm_pipeline.storage.folds import Folds
 from dlrm_pipeline.storage.stored_split import Split
 
 _MIN_ROWS, _RANGE_ROWS = 30, 5_000
@@ -32,7 +34,7 @@ def review(job: Job, manifest: Manifest, folder: Path) -> Manifest:
         split: Split(
             {
                 name: map_array(folder / split / f"{name}.npy", spec.dtype, (rows, *spec.row_shape))
-                for name, spec in job.schema.arrays.items()
+                for name, spec in manifest.arrays.items()
             }
         )
         for split, rows in manifest.rows.items()
@@ -44,7 +46,7 @@ def review(job: Job, manifest: Manifest, folder: Path) -> Manifest:
     encoder = _complete_encoder(job, manifest, folder, splits["train"])
     found = _findings(job, manifest, encoder, splits) if splits["train"].rows >= _MIN_ROWS else []
     return dataclasses.replace(
-        manifest, findings=tuple(sorted([*job.doubts, *found], key=lambda one: one.kind != "leak"))
+        manifest, findings=tuple(sorted([*manifest.findings, *job.doubts, *found], key=lambda one: one.kind != "leak"))
     )
 
 
@@ -61,7 +63,7 @@ def _findings(job: Job, manifest: Manifest, encoder: Encoder, splits: dict[str, 
             one for one in find_restated_clicks(job.readers[0]) if all(one.columns != old.columns for old in findings)
         ]
         findings += [*restated, *find_total_row(manifest, splits)]
-    findings += find_few_values_kept(schema, record.unseen_shares, filled_rows)
+    findings += find_few_values_kept(schema, _shares_of_rare_values(encoder), filled_rows)
     findings += find_redundant(schema, train, samples[0], {name for finding in findings for name in finding.columns})
     for name, given in (("val", job.val), ("test", job.test)):
         findings += find_shifts(name, splits[name], manifest, encoder, job.options, bool(given))
@@ -96,14 +98,22 @@ def _complete_encoder(job: Job, manifest: Manifest, folder: Path, train: Split) 
     schema, encoder = job.schema, unfinished_encoder(folder)
     first_parts = {name: name for name in (*schema.scalars, *(feature.name for feature in schema.features))}
     first_parts |= {vector.name: schema.dense[vector.start] for vector in schema.vectors}
+    unseen_shares = _shares_of_rare_values(encoder)
+    if unseen_shares and PLACES in train.arrays:
+        new_shares = Folds.of(manifest.cut, train).new_id_shares(schema, train)
+        unseen_shares |= {name: max(new, unseen_shares[name]) for name, (new, _) in new_shares.items()}
     record = dataclasses.replace(
         encoder.record,
         composed_accents=job.composes_accents,
         filled_shares={name: 1 - manifest.columns[part].missing for name, part in first_parts.items()},
-        unseen_shares={one.name: _unseen_share(encoder, one.name) for one in schema.features if not encoder.hash_size},
+        unseen_shares=unseen_shares,
         number_ranges=number_ranges(schema, train.sample(_RANGE_ROWS, in_runs=True)["dense"]),
     )
     return complete_encoder(folder, record)
+
+
+def _shares_of_rare_values(encoder: Encoder) -> dict[str, float]:
+    return {one.name: _unseen_share(encoder, one.name) for one in encoder.schema.features if not encoder.hash_size}
 
 
 def _unseen_share(encoder: Encoder, feature: str) -> float:

@@ -24,8 +24,10 @@ def find_shifts(
         remedy = f"Check that --{name} names rows of the same kind, written in the same way."
     elif options.split_by == "random":
         return
+    elif manifest.cut.time:
+        remedy = "Check whether the logging changed at that time. If not, a model will need training often."
     else:
-        remedy = "If the rows are sorted by something other than time, pass --split-by random."
+        remedy = "If the log has no order in time, and its rows are merely sorted, pass --split-by random."
     counts = ValueCounts(encoder)
     counts.add(split.sample(_SAMPLE_ROWS, in_runs=True))
     if unseen := counts.mostly_unseen():

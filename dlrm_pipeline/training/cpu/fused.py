@@ -160,6 +160,7 @@ class FusedStep:
         target, rows = self.shared.batch, len(batch["labels"])
         for name in ("dense", "sparse"):
             getattr(target, name)[:rows] = batch[name].numpy()
+        target.folds[:rows] = batch["folds"].numpy() if "folds" in batch else inputs.HASHED_FOLD
         if "weights" in batch:
             row_weights = batch["weights"].numpy()
             np.divide(row_weights, row_weights.sum(dtype=np.float64) or 1, out=target.weights[:rows, 0])
@@ -181,6 +182,7 @@ def _shared(step: Step, layout: Layout, threads: int) -> _Shared:
     batch = tiles.Batch(
         np.zeros((rows, len(schema.dense)), np.float32),
         np.zeros((rows, schema.slot_count), np.int32),
+        np.zeros(rows, np.int64),
         np.zeros((rows, len(schema.outcomes)), np.float32),
         np.zeros((rows, len(schema.outcomes)), np.float32),
         np.zeros(slots * rows, np.int64),

@@ -14,8 +14,12 @@ from dlrm_pipeline.base.simd import Pointer, at
 from dlrm_pipeline.model.key_table import CODE_BITS, CODE_PRIME, KeyTable
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.numeric import CLIP_DEVIATIONS
-from dlrm_pipeline.model.statistics.tables import FOLD_PRIME, FOLD_SHIFT, FOLDS, PRIOR_ROWS, ClickStatistics
+from dlrm_pipeline.model.statistics.tables import FOLD_PRIME, FOLD_SHIFT, PRIOR_ROWS, ClickStatistics
 from dlrm_pipeline.schema import FIRST_ID, RARE_ID
+from dlrm_pipeline.storage.folds import FOLDS
+
+HASHED_FOLD = -1
+"""In place of the fold of a row whose values decide it."""
 
 
 class Keys(NamedTuple):
@@ -170,7 +174,9 @@ def transformed(numbers: Numbers, column: int, value: Any) -> Any:
 
 
 @inline
-def write_statistics(statistics: Statistics, dense: Pointer, sparse: Pointer, codes: np.ndarray, out: Pointer) -> None:
+def write_statistics(
+    statistics: Statistics, dense: Pointer, sparse: Pointer, fold: int, codes: np.ndarray, out: Pointer
+) -> None:
     """The row's out-of-fold log odds, then its log counts. `codes` is scratch space, and its last entry stays 0."""
     numbers, count, mixed = len(codes) - 1 - len(statistics.code_slots), statistics.columns.shape[1], 0
     for column in range(len(codes) - 1):
@@ -179,8 +185,9 @@ def write_statistics(statistics: Statistics, dense: Pointer, sparse: Pointer, co
         else:
             codes[column] = sparse[statistics.code_slots[column - numbers]] % CODE_PRIME
         mixed += codes[column] * statistics.multipliers[column]
-    mixed %= FOLD_PRIME
-    fold = mixed * (mixed + FOLD_SHIFT) % FOLD_PRIME % FOLDS
+    if fold == HASHED_FOLD:
+        mixed %= FOLD_PRIME
+        fold = mixed * (mixed + FOLD_SHIFT) % FOLD_PRIME % FOLDS
     for number in range(count):  # A loop of lookups alone, so that their cache misses overlap.
         first, second = codes[statistics.columns[0, number]], codes[statistics.columns[1, number]]
         entry = _find(statistics.table, (number << 2 * CODE_BITS) + (first << CODE_BITS) + second)

@@ -34,6 +34,7 @@ class Batch(NamedTuple):
 
     dense: np.ndarray
     sparse: np.ndarray
+    folds: np.ndarray
     outcomes: np.ndarray
     weights: np.ndarray
     """Both are [B, K]: each outcome's value, and its share of the loss."""
@@ -71,7 +72,8 @@ def read_inputs(
         for column in range(numbers):
             values[column] = inputs.transformed(encoding.numbers, column, dense[column])
         if len(encoding.statistics.columns):
-            inputs.write_statistics(encoding.statistics, dense, sparse, codes, at(values, numbers))
+            fold = batch.folds[span.first + row]
+            inputs.write_statistics(encoding.statistics, dense, sparse, fold, codes, at(values, numbers))
 
 
 @inline

@@ -1,7 +1,7 @@
-"""The vector of an hour or weekday that no training row had.
+"""The embedding of an unseen id, in a column whose every training value has its own.
 
-Such a value reads the row of rare values, which no training row reads either. Left at its random start, it would shift
-every score on the day after a log of less than a week. It gets the mean of the hours or weekdays that were seen.
+Such an id reads the rare id's row, which no training row reads. Left at its random start, that row would shift the
+score of every new item, or of every row on the day after a log of less than a week. It gets the mean of the others.
 """
 
 import numpy as np
@@ -12,14 +12,15 @@ from dlrm_pipeline.schema import FIRST_ID, RARE_ID
 from dlrm_pipeline.training.distributed.world import World
 
 
-class UnseenTimes:
+class UnseenIds:
     def __init__(self, model: Network, world: World) -> None:
         architecture, self.world = model.architecture, world
         encoder, recipe = architecture.encoder, architecture.recipe
         names = {name for column in encoder.schema.having("time") for name in column.feature_names}
+        names = set(encoder.vocabularies) if recipe.unseen_ids == "mean" else names
         self._tables = []
         for table, group in () if encoder.hash_size else model.embeddings.local_tables():
-            if table.kind == "ids" and table.name in names - {*recipe.freeze}:
+            if table.kind == "ids" and table.name in names - {*recipe.freeze, *recipe.new_ids}:
                 counts = encoder.counts(table.name)
                 has_own_rows = FIRST_ID < len(counts) == table.rows and counts[FIRST_ID:].min() >= recipe.min_count
                 if has_own_rows and not counts[RARE_ID]:

@@ -1,0 +1,107 @@
+"""Finding the rows that belong together: the items of one request, the clicks of one visit, or copies of one row."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dlrm_pipeline.preprocessing.cut.sample import GROUP, SECOND, RowSample, combined, value_counts
+
+# A visit holds several requests, so its id goes first.
+_GROUP_NAMES = (
+    re.compile(r"(.*[ _.-])?(session([ _-]?(id|key|uuid))?|visit[ _-]?(id|key|uuid))", re.IGNORECASE),
+    re.compile(r"(.*[ _.-])?(request|impression|slate|auction|page_?view|search)[ _-]?(id|key|uuid)", re.IGNORECASE),
+)
+_MIN_GROUPS, _MIN_REPEATED_SHARE, _MAX_SHARE_OF_ONE_GROUP = 20, 0.01, 0.05
+# Of the rows, the share that must have the value of the row before, and how many times more than chance that must be.
+_MIN_STICKINESS, _TIMES_CHANCE = 0.2, 4
+_MAX_ROWS_WITH_ONE_LABEL = 20
+_HARDLY_ANY = 0.05
+
+
+@dataclass(frozen=True)
+class Grouping:
+    columns: tuple[str, ...]
+    """The rows of a group agree in these, which are names of `column_keys`."""
+    description: str
+    """What the rows of a group have in common, for people."""
+    is_consecutive: bool = False
+    """Whether a group ends at the first row with other values, even if its own come again later."""
+    is_sort_order: bool = False
+    """Whether no value does come again. The groups may then be no more than the order of a sorted file."""
+
+
+def group_column_by_name(names: Sequence[str]) -> str | None:
+    return next((name for pattern in _GROUP_NAMES for name in names if pattern.fullmatch(name)), None)
+
+
+def find_grouping(sample: RowSample, named: str | None) -> Grouping | None:
+    """The first kind of group that the rows show. `named` is the column that was read as `GROUP`."""
+    if named and _forms_groups(value_counts(sample.keys[GROUP]), len(sample.rows)):
+        return Grouping((GROUP,), f"share their {named}")
+    counts = {name: value_counts(keys) for name, keys in sample.keys.items() if name != GROUP}
+    by_variety = sorted(
+        (name for name in counts if len(counts[name]) >= _MIN_GROUPS), key=lambda one: -len(counts[one])
+    )
+    if by_variety and _has_copies(sample, counts):
+        return Grouping(tuple(counts), "are copies of one row")
+    for name in (name for name in by_variety if name != SECOND):
+        if _forms_groups(counts[name], len(sample.rows)) and _shares_labels(sample.keys[name], sample.clicked):
+            return Grouping((name,), f"share their {name} and their label")
+        if grouping := _consecutive_rows(sample, name, counts[name]):
+            return grouping
+    return None
+
+
+def stickiness(keys: np.ndarray) -> float:
+    """The share of the rows that have the value of the row before."""
+    return np.count_nonzero((keys[1:] == keys[:-1]) & (keys[1:] != 0)) / len(keys)
+
+
+def _forms_groups(sizes: np.ndarray, rows: int) -> bool:
+    is_repeated = sizes.sum() - len(sizes) >= _MIN_REPEATED_SHARE * rows
+    return bool(len(sizes) >= _MIN_GROUPS and is_repeated and sizes.max() <= _MAX_SHARE_OF_ONE_GROUP * rows)
+
+
+def _has_copies(sample: RowSample, counts: dict[str, np.ndarray]) -> bool:
+    """Rows that are equal by chance come with many more that differ in one column, or in their label. Copies do not."""
+
+    def equal_pairs(*columns: np.ndarray) -> int:
+        sizes = value_counts(combined(list(columns)))
+        return int(sizes @ (sizes - 1))
+
+    rows = len(sample.rows)
+    most_varied = min(counts, key=lambda name: counts[name] @ counts[name] + (rows - counts[name].sum()) ** 2)
+    others = combined([np.ones(rows), *(sample.keys[name] for name in counts if name != most_varied)])
+    whole = combined([others, sample.keys[most_varied]])
+    if not _forms_groups(value_counts(whole), rows):
+        return False
+    copies = equal_pairs(whole, sample.clicked)
+    return copies >= (1 - _HARDLY_ANY) * equal_pairs(whole) and copies >= equal_pairs(others) / 2
+
+
+def _consecutive_rows(sample: RowSample, name: str, counts: np.ndarray) -> Grouping | None:
+    """In a log with a time, the rows must also have the same: a file that is sorted by user holds many visits."""
+    if stickiness(sample.keys[name]) < max(_MIN_STICKINESS, _TIMES_CHANCE * (counts @ counts) / len(sample.rows) ** 2):
+        return None
+    columns = (name, SECOND) if SECOND in sample.keys else (name,)
+    keys = combined([sample.keys[column] for column in columns])
+    starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]) | (keys == 0))
+    if stickiness(keys) < _MIN_STICKINESS or not _forms_groups(np.diff(starts, append=len(keys)), len(keys)):
+        return None
+    if SECOND in columns:
+        return Grouping(columns, f"follow each other and share their {name} and their time", is_consecutive=True)
+    runs = value_counts(sample.keys[name][starts])
+    is_sort_order = bool(len(runs) >= (1 - _HARDLY_ANY) * runs.sum())
+    return Grouping(columns, f"follow each other and share their {name}", True, is_sort_order)
+
+
+def _shares_labels(keys: np.ndarray, clicked: np.ndarray) -> bool:
+    """Whether the few rows of each value have one label, where chance would give many values both."""
+    sizes, rate = value_counts(keys), clicked.mean()
+    by_chance = (1 - rate**sizes - (1 - rate) ** sizes).sum()
+    if by_chance < _MIN_GROUPS or sizes.mean() > _MAX_ROWS_WITH_ONE_LABEL or sizes.sum() < len(keys) / 2:
+        return False
+    with_both = sum(len(value_counts(keys[clicked == label])) for label in (0, 1)) - len(sizes)
+    return bool(with_both <= _HARDLY_ANY * by_chance)

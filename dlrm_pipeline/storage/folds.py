@@ -1,0 +1,81 @@
+"""The rule that a row reads only what would have been known when it was scored.
+
+Held-out rows are scored by a model of earlier rows, or else of other groups. Whatever is computed from the training
+rows for a training row must be as blind, or the model learns to trust what it will not have. Click statistics, the
+first guess, the search and the learning of new ids all take their folds from here.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dlrm_pipeline.base.arrays import Arrays
+from dlrm_pipeline.schema import MISSING_ID, RARE_ID, Schema
+from dlrm_pipeline.storage.cut import PLACES, Cut
+from dlrm_pipeline.storage.stored_split import Split
+
+FOLDS = 8
+_SAMPLE_ROWS, _MAX_CELLS = 1 << 20, 1 << 24
+
+
+@dataclass(frozen=True)
+class Folds:
+    """In a log with a time they are periods with equal counts of rows, and in any other, sets of whole groups."""
+
+    starts: tuple[int, ...] = ()
+    """The place at which each period but the first begins."""
+
+    @classmethod
+    def of(cls, cut: Cut, training_rows: Split) -> "Folds":
+        if not cut.time:
+            return cls()
+        places = Split({PLACES: training_rows.arrays[PLACES]}).sample(_SAMPLE_ROWS, in_runs=True)[PLACES]
+        return cls(tuple(np.quantile(places, np.arange(1, FOLDS) / FOLDS, method="lower").tolist()))
+
+    @property
+    def is_timed(self) -> bool:
+        return bool(self.starts)
+
+    def numbers(self, places: Any) -> Any:
+        """Each row's fold, from an ndarray or a tensor of its places."""
+        return sum(places >= start for start in self.starts) if self.is_timed else places % FOLDS
+
+    def trial_cuts(self, places: np.ndarray, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """So many ways to cut the training rows again, each as masks of the rows to train on and to hold out."""
+        if not self.is_timed:
+            return [(places % count != part, places % count == part) for part in range(count)]
+        # The earliest two parts are always for training, so that no model is judged that has seen next to nothing.
+        starts = np.quantile(places, np.arange(2, count + 2) / (count + 2), method="lower")
+        parts = np.searchsorted(starts, places, "right")
+        return [(parts < part, parts == part) for part in range(1, count + 1)]
+
+    def new_id_shares(self, schema: Schema, training_rows: Split) -> dict[str, tuple[float, float]]:
+        """For each column of ids, the share of the last fold's values that are in none of the folds that it may read.
+
+        Beside each is that share for a fold of independent rows, which is what mere rarity explains.
+        """
+        rows = training_rows.sample(min(_SAMPLE_ROWS, _MAX_CELLS // max(schema.slot_count, 1)), in_runs=True)
+        numbers, names = self.numbers(rows[PLACES]), [one.name for one in schema.having("categorical", "list", "text")]
+        held_out = numbers == numbers.max(), np.random.default_rng(0).permutation(numbers) == numbers.max()
+        return {
+            feature.name: (_new_share(rows, feature.slots, held_out[0]), _new_share(rows, feature.slots, held_out[1]))
+            for feature in schema.features
+            if feature.name in names
+        }
+
+
+def readable_folds(is_timed: bool) -> np.ndarray:
+    """float32 [FOLDS, FOLDS]: 1 where the rows of the first fold may read those of the second."""
+    return np.tri(FOLDS, k=-1, dtype=np.float32) if is_timed else 1 - np.eye(FOLDS, dtype=np.float32)
+
+
+def unseen_as_rare(ids: np.ndarray, known_ids: np.ndarray) -> np.ndarray:
+    """The ids as a vocabulary of the known ones alone would have encoded them."""
+    return np.where(np.isin(ids, known_ids) | (ids == MISSING_ID), ids, RARE_ID).astype(ids.dtype)
+
+
+def _new_share(rows: Arrays, slots: slice, is_held_out: np.ndarray) -> float:
+    ids = rows["sparse"][:, slots]
+    held_out = unseen_as_rare(ids[is_held_out], ids[~is_held_out])
+    return np.count_nonzero(held_out == RARE_ID) / max(np.count_nonzero(held_out != MISSING_ID), 1)
