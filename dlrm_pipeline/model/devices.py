@@ -59,21 +59,29 @@ def tensor_float(allowed: bool) -> Iterator[None]:
     """Turn TF32 on or off. It speeds up training on a GPU, and is too coarse for scores that must match a CPU's.
 
     torch has an old and a new interface to this setting, and reading the old one raises when they disagree. Setting
-    the old one updates both.
+    the old one overwrites the new, so it comes first.
     """
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
-    new, old = [backend.fp32_precision for backend in backends], "highest"
+    backends: Any = torch.backends
+    operations = [backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    new, old_matmul, old_cudnn = [operation.fp32_precision for operation in operations], "highest", True
     with suppress(RuntimeError):
-        old = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high" if allowed else "highest")
+        old_matmul = torch.get_float32_matmul_precision()
+    with suppress(RuntimeError):
+        old_cudnn = backends.cudnn.allow_tf32
+
+    def apply(matmul: str, cudnn: bool, precisions: list[str]) -> None:
+        torch.set_float32_matmul_precision(matmul)
+        backends.cudnn.allow_tf32 = cudnn
+        for operation, precision in zip(operations, precisions, strict=True):
+            operation.fp32_precision = "none"  # It then follows torch.backends.fp32_precision, as it may have before.
+            if operation.fp32_precision != precision:
+                operation.fp32_precision = precision
+
+    apply("high" if allowed else "highest", allowed, ["tf32" if allowed else "ieee"] * len(operations))
     try:
-        cudnn = torch.backends.cudnn
-        with cudnn.flags(cudnn.enabled, cudnn.benchmark, deterministic=cudnn.deterministic, allow_tf32=allowed):
-            yield
+        yield
     finally:
-        torch.set_float32_matmul_precision(old)
-        for backend, precision in zip(backends, new, strict=True):
-            backend.fp32_precision = precision
+        apply(old_matmul, old_cudnn, new)
 
 
 _threads_in_use = _forked_from_threads = False
