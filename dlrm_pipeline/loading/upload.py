@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
+from functools import partial
 
 import numpy as np
 import torch
@@ -28,7 +29,7 @@ def upload(
 ) -> Generator[Tensors, None, None]:
     """Each chunk's parts, end to end on the device, in their stored types. A chunk has up to `most_rows` of `split`.
 
-    The thread advances `chunks`, so it also pays for their page faults and checksums. Its own work makes no CUDA call.
+    The thread advances `chunks`, so it pays for their page faults and checksums. Filling a buffer makes no CUDA call.
     """
     # A DataLoader forks its workers when it is first read, which is safe only before the thread starts.
     if (first := next(chunks, None)) is None:
@@ -38,7 +39,9 @@ def upload(
     previous, *others = (
         _PinnedBuffer(split.arrays, min(most_rows, split.rows), device, stream) for _ in range(_BUFFERS)
     )
-    with ThreadPoolExecutor(1, "prefetch") as thread:
+    # A new thread is on the first GPU. If `chunks` entered a stream there, every rank would open a context on it.
+    set_device = None if stream is None else partial(torch.cuda.set_device, stream.device)
+    with ThreadPoolExecutor(1, "prefetch", set_device) as thread:
         filling = deque((buffer, thread.submit(buffer.fill, chunks)) for buffer in others)
         while rows := filling[0][1].result():
             buffer = filling.popleft()[0]
