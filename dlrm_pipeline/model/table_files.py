@@ -20,10 +20,10 @@ _LENGTH_BYTES, _CACHE_LINE = 8, 64
 _SPLIT = {"trained": "split by rows"}
 
 
-def write_header(path: Path, tensors: Mapping[str, tuple[np.dtype, tuple[int, ...]]]) -> dict[str, int]:
-    """Begin the file of a split table, for tensors of these types and shapes. Returns where each is to be written."""
+def write_header(path: Path, tensors: Mapping[str, tuple[np.dtype, tuple[int, ...]]], is_split: bool) -> dict[str, int]:
+    """Begin the file of a table, for tensors of these types and shapes. Returns where each is to be written."""
     codes, starts, end = {dtype: code for code, dtype in _TYPES.items()}, {}, 0
-    entries: dict[str, object] = {"__metadata__": _SPLIT}
+    entries: dict[str, object] = {"__metadata__": _SPLIT} if is_split else {}
     for name, (dtype, shape) in tensors.items():
         starts[name], end = end, end + dtype.itemsize * math.prod(shape)
         entries[name] = {"dtype": codes[dtype], "shape": shape, "data_offsets": [starts[name], end]}

@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from dlrm_pipeline.base.arrays import Arrays
+from dlrm_pipeline.base.arrays import Arrays, write_at
 from dlrm_pipeline.base.memory import free_host_memory
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.model import table_files
@@ -64,8 +64,16 @@ def save_tables(folder: Path, model: Network, state: TableState = _no_state, rep
     for table, group in model.embeddings.local_tables():
         if group.place.owner is not None or (replicated_too and group.place.is_replicated):
             names.append(table_file(model.architecture, table))
-            save_tensors(folder / names[-1], table_tensors(table, group, state(group)))
+            _save_in_chunks(folder / names[-1], table_tensors(table, group, state(group)))
     return names
+
+
+def _save_in_chunks(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """A table on a GPU may be larger than the host's free memory."""
+    layout = {name: (tensor[:0].cpu().numpy().dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
+    for name, start in table_files.write_header(path, layout, is_split=False).items():
+        chunks = tensors[name].flatten().split(_CHUNK_BYTES // tensors[name].itemsize)
+        write_at(path, start, (chunk.cpu().numpy() for chunk in chunks))
 
 
 def read_tensors(snapshot: Snapshot, name: str) -> dict[str, Tensor]:

@@ -25,7 +25,7 @@ _CHUNK_BYTES = 8 << 20
 def save_interleaved(path: Path, local: Mapping[str, Tensor], rows: int, world: World) -> None:
     """Every rank calls this, with its part of tensors that have `rows` rows in all. An error is raised on all."""
     layout = {name: (part[:0].cpu().numpy().dtype, (rows, *part.shape[1:])) for name, part in local.items()}
-    starts = world.run_on_leader(partial(write_header, path, layout))
+    starts = world.run_on_leader(partial(write_header, path, layout, is_split=True))
     for name, part in local.items():
         start, end = starts[name], starts[name] + rows * part[0].nbytes
         for first in range(start - start % _CHUNK_BYTES, end, world.size * _CHUNK_BYTES):
