@@ -2,6 +2,7 @@
 
 import gc
 import warnings
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -24,11 +25,14 @@ def can_capture(step: Step) -> bool:
 
 
 class GraphedStep:
-    """A batch of another size, as the last may be, runs outside the graph."""
+    """A batch of another size, as an epoch's last may be, runs outside the graph.
+
+    A graph keeps its memory to itself. It is therefore freed before such a batch, and captured again after it.
+    """
 
     def __init__(self, step: Step, batch: Tensors) -> None:
         self.step, self.inputs = step, {name: tensor.clone() for name, tensor in batch.items()}
-        self.graph, side, main = torch.cuda.CUDAGraph(), torch.cuda.Stream(), torch.cuda.current_stream()
+        side, main = _warm_up_stream(torch.cuda.current_device()), torch.cuda.current_stream()
         with rolled_back(step, batch):
             side.wait_stream(main)
             try:
@@ -37,9 +41,13 @@ class GraphedStep:
             finally:
                 main.wait_stream(side)
         gc.collect()  # Freeing an earlier graph during this capture would break it.
+        self._captured: tuple[torch.cuda.CUDAGraph, Tensor] | None = self._capture()
+
+    def _capture(self) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+        """The graph, and the tensor in which each replay leaves the loss."""
         # The outer context restores the stream even where a failed capture does not.
-        with torch.cuda.stream(main), torch.cuda.graph(self.graph):
-            self.loss = step(self.inputs)
+        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            return graph, self.step(self.inputs)
 
     def _warm_up(self) -> None:
         """Kernels compile and libraries allocate on first use, which capture forbids.
@@ -59,8 +67,16 @@ class GraphedStep:
 
     def __call__(self, batch: Tensors) -> Tensor:
         if len(batch["labels"]) != len(self.inputs["labels"]):
+            self._captured = None
             return self.step(batch)
+        graph, loss = self._captured = self._captured or self._capture()
         for name, tensor in self.inputs.items():
             tensor.copy_(batch[name])
-        self.graph.replay()
-        return self.loss.clone()
+        graph.replay()
+        return loss.clone()
+
+
+@cache
+def _warm_up_stream(device: int) -> torch.cuda.Stream:
+    """All graphs share it, because cuBLAS keeps a workspace for every stream that it has run on."""
+    return torch.cuda.Stream(device)
