@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dlrm_pipeline.loading.collate import Tensors
+from dlrm_pipeline.options.recipe import CUSTOM
 from dlrm_pipeline.training.step import Step, StepFunction
 
 _Watched = list[tuple[Tensor, Tensor | None]]
@@ -43,12 +44,17 @@ def rolled_back(step: Step, batch: Tensors) -> Iterator[_Watched]:
         whole += [optimizer.steps, *(tensors if step.recipe.table_optimizer == "adam" else ())]
     watched = changed + [(tensor, None) for tensor in whole]
     before = _read(watched)
+    # A user's interaction may count its steps in a plain attribute.
+    custom = step.model.interaction.modules() if step.recipe.interaction.startswith(CUSTOM) else ()
+    attributes = [(module, vars(module).copy()) for module in custom]
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield changed
     finally:
         for (tensor, rows), values in zip(watched, before, strict=True):
             tensor.copy_(values) if rows is None else tensor.index_copy_(0, rows, values)
+        for module, saved in attributes:
+            module.__dict__ = saved
 
 
 def _read(tensors: _Watched) -> list[Tensor]:
