@@ -23,7 +23,7 @@ from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.tables import Place, Placement
 from dlrm_pipeline.training.distributed import world
 from dlrm_pipeline.training.distributed.world import World
-from dlrm_pipeline.training.gpu import kernels
+from dlrm_pipeline.training.gpu import choice, kernels
 from dlrm_pipeline.training.gpu.choice import Tuner
 from dlrm_pipeline.training.gpu.kernels import DOT, GATHER, RELU, ROW_UPDATE
 from dlrm_pipeline.training.optim.rows_triton import TritonRowOptimizer
@@ -146,7 +146,8 @@ class StandIns:
     def __init__(self, monkeypatch, seconds, broken=None, wrong=None):
         self.in_use, self.broken, self.wrong, self.clock, self.seconds = [], broken, wrong, 0.0, seconds
         monkeypatch.setattr(kernels, "use_kernels", self.use)
-        monkeypatch.setattr("dlrm_pipeline.training.gpu.choice.time", mock.Mock(perf_counter=lambda: self.clock))
+        monkeypatch.setattr(choice, "start_triton", lambda _: None)
+        monkeypatch.setattr(choice, "time", mock.Mock(perf_counter=lambda: self.clock))
 
     def use(self, step, names):
         self.in_use = list(names)
@@ -209,11 +210,50 @@ def test_kernels_are_timed_in_a_graph_and_the_last_graph_has_the_chosen_ones(dat
     assert tuned.is_graphed and tuned.kernels == tuned.function.kernels == [GATHER]
 
 
-def test_without_triton_there_is_one_warning(data, monkeypatch):
-    monkeypatch.setitem(sys.modules, "triton", None)
-    with pytest.warns(dp.PipelineWarning, match="Triton cannot be used here") as warnings:
-        assert not StandIns(monkeypatch, {RELU: -1}).tune(make_step(data, CPU), data).kernels
+def test_a_job_times_each_shape_of_step_once_and_still_checks_the_kernels(data, monkeypatch):
+    stand_ins, job = StandIns(monkeypatch, {ROW_UPDATE: -1, RELU: -1}), World(CPU)
+
+    def tune(**options):
+        stand_ins.in_use = []
+        return stand_ins.tune(Step(make_step(data, CPU, **options).model, job, data), data)
+
+    assert tune().timings and tune(top_mlp=(20,)).timings and tune(batch_size=7).timings
+    again = tune(learning_rate=0.3)
+    assert not again.timings and again.kernels == stand_ins.in_use == [ROW_UPDATE, RELU]
+    assert again.describe() == "Using row update, fused ReLU, with no CUDA graph."
+    stand_ins.wrong = RELU
+    with pytest.warns(dp.PipelineWarning, match="its update differs"):
+        assert tune().kernels == stand_ins.in_use == [ROW_UPDATE]
+
+
+@pytest.mark.parametrize(
+    ("missing", "reason"),
+    [
+        ("Triton", "ModuleNotFoundError"),
+        ("a recent GPU", "it needs a GPU of compute capability 7.0"),
+        ("a compiler", "it needs a C compiler"),
+        ("a build that works", "the C compiler cannot build .* Python's headers"),
+    ],
+)
+def test_a_job_says_once_what_triton_lacks(data, monkeypatch, tmp_path, missing, reason):
+    """Where nothing else is missing, Triton itself runs `false` as its compiler."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (6, 1) if missing == "a recent GPU" else (7, 0))
+    monkeypatch.setenv("CC", str(tmp_path / "cc") if missing == "a compiler" else "false")
+    monkeypatch.setenv("TRITON_LIBCUDA_PATH", str(tmp_path))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    if missing == "Triton":
+        monkeypatch.setitem(sys.modules, "triton", None)
+    step, batch = make_step(data, CPU), to_tensors(data.train[:16].arrays)
+    with pytest.warns(dp.PipelineWarning, match=rf"^Triton cannot be used here \({reason}") as warnings:
+        assert not any(Tuner(step, batch, None).fastest().kernels for _ in range(2))
     assert len(warnings) == 1
+
+
+def test_the_pinned_triton_is_the_one_that_the_pinned_torch_brings():
+    """The CPU build of torch requires none, so the pair is noted here."""
+    pins = dict(re.findall(r"^(torch|triton)==(.*)$", (ROOT / "constraints.txt").read_text(), re.MULTILINE))
+    assert pins == {"torch": "2.13.0", "triton": "3.7.1"}
 
 
 def test_ranks_follow_the_slowest_and_none_exchanges_with_a_kernel_that_failed_on_another(data, monkeypatch):

@@ -2,9 +2,10 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
@@ -16,6 +17,9 @@ from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.model.devices import choose_device
 
 Result = TypeVar("Result")
+# The others wait in the control group while one rank copies a dataset or writes a checkpoint, which may take hours.
+# A rank that dies closes its connections, so they do not need the timeout to notice.
+_CONTROL_TIMEOUT = timedelta(days=7)
 
 
 @dataclass
@@ -25,6 +29,10 @@ class World:
     size: int = 1
     control: Any = None
     """A gloo group for small messages between hosts, which then never wait for a GPU."""
+    fastest_kernels: dict[Hashable, list[str]] = field(default_factory=dict, init=False)
+    """For each shape of step that this job has timed on these devices."""
+    warnings: set[str] = field(default_factory=set, init=False)
+    """What this job has already said that these devices cannot do."""
     _exchanges: bool = field(default=True, init=False)
 
     @property
@@ -123,7 +131,7 @@ def join_world(gpu: bool) -> Iterator[World]:
     if is_ours:
         distributed.init_process_group("nccl" if gpu else "gloo")
     try:
-        control = distributed.new_group(backend="gloo") if gpu else None
+        control = distributed.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
         yield World(device, distributed.get_rank(), distributed.get_world_size(), control)
     except BaseException as error:
         # Destroying an NCCL group waits for the other ranks. After an error of this rank alone they never come, so the

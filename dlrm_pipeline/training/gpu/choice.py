@@ -3,10 +3,13 @@
 Every decision rests on results that all ranks have shared, so all take the same path and make the same exchanges.
 """
 
+import os
+import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
+from subprocess import CalledProcessError
 
 import torch
 from torch import Tensor
@@ -35,8 +38,8 @@ class TunedStep:
 
     def describe(self) -> str:
         graph = "in a CUDA graph" if self.is_graphed else "with no CUDA graph"
-        if not self.kernels:
-            return f"Using no Triton kernel, {graph}."
+        if not (self.kernels and self.timings):
+            return f"Using {', '.join(self.kernels) or 'no Triton kernel'}, {graph}."
         ours, plain = (1000 * self.timings[names] for names in (tuple(self.kernels), ()))
         return f"Using {', '.join(self.kernels)}, {graph}: {ours:.2f} ms a step, and {plain:.2f} without those kernels."
 
@@ -60,19 +63,30 @@ class Tuner:
         return TunedStep(graphed or self.step, kernels, graphed is not None, self.timings)
 
     def _choose_kernels(self) -> list[str]:
-        """Each is added in turn to those that were kept, and stays if the step is then faster."""
-        if not self._succeeds("Triton", lambda: import_module("triton")):
+        """Each is added in turn to those that were kept, and stays if the step is then faster.
+
+        A step of the same shape as an earlier one, as in another fold, takes that one's kernels if they are right.
+        """
+        step = self.step
+        if not self._succeeds("Triton", lambda: start_triton(step.world.device)):
             return []
         from dlrm_pipeline.training.gpu.kernels import candidates, use_kernels, with_kernel
 
-        kept: list[str] = []
-        self.timings[()] = self._seconds(self._graphed() or self.step)
-        for name in candidates(self.step):
-            use_kernels(self.step, tried := with_kernel(self.step, kept, name))
+        layers = tuple(parameter.shape for parameter in step.flat.parameters.values())
+        shape = layers, step.recipe.embedding_dim, step.recipe.batch_size, step.dtype, *candidates(step)
+        if (kept := step.world.fastest_kernels.get(shape)) is not None:
+            use_kernels(step, kept)
+            if self._is_right("An earlier model's choice of kernels", step):
+                return kept
+        use_kernels(step, kept := [])
+        self.timings[()] = self._seconds(self._graphed() or step)
+        for name in candidates(step):
+            use_kernels(step, tried := with_kernel(step, kept, name))
             if (seconds := self._seconds_if_right(f"The {name} kernel")) is not None:
                 self.timings[tuple(tried)] = seconds
                 kept = tried if seconds < self.timings[tuple(kept)] else kept
-        use_kernels(self.step, kept)
+        use_kernels(step, kept)
+        step.world.fastest_kernels[shape] = kept
         return kept
 
     def _seconds_if_right(self, name: str) -> float | None:
@@ -101,22 +115,24 @@ class Tuner:
 
         def compare() -> None:
             if not agree(loss_and_updates(self.step, function, self.batch), self._expected):
-                raise _Differs
+                raise _Unusable("its update differs from the plain step's")
 
         # A rank that failed in the middle of a step would leave the others waiting, so each first steps alone.
         return (self.step.world.size == 1 or self._succeeds(name, rehearse)) and self._succeeds(name, compare)
 
     def _succeeds(self, name: str, action: Callable[[], object]) -> bool:
-        """Whether the action succeeds on every rank. A failure is a warning."""
+        """Whether the action succeeds on every rank. A failure is a warning, which a job gives once."""
         reason = None
         try:
             action()
-        except _Differs:
-            reason = "its update differs from the plain step's"
+        except _Unusable as error:
+            reason = str(error)
         except Exception as error:  # Drivers and compilers fail in many ways, and plain torch works in all of them.
             reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        if reasons := list(filter(None, self.step.world.all_gather_object(reason))):
-            warn(f"{name} cannot be used here ({reasons[0]}). Training goes on without it, and may be slower.")
+        reasons = list(filter(None, self.step.world.all_gather_object(reason)))
+        if reasons and (failure := f"{name} cannot be used here ({reasons[0]})") not in self.step.world.warnings:
+            self.step.world.warnings.add(failure)
+            warn(f"{failure}. Training goes on without it, and may be slower.")
         return not reasons
 
     def _seconds(self, function: StepFunction) -> float:
@@ -139,5 +155,18 @@ class Tuner:
         return seconds
 
 
-class _Differs(Exception):
+def start_triton(device: torch.device) -> None:
+    """Otherwise each kernel would fail in turn for the same reason, and in the words of a compiler."""
+    driver = import_module("triton").runtime.driver
+    if torch.cuda.get_device_capability(device) < (7, 0):
+        raise _Unusable("it needs a GPU of compute capability 7.0 or later")
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        raise _Unusable("it needs a C compiler: install gcc, or name one in CC")
+    try:
+        driver.active  # noqa: B018 - The first use compiles Triton's extension module.
+    except CalledProcessError as error:
+        raise _Unusable("the C compiler cannot build its module, which needs Python's headers (python3-dev)") from error
+
+
+class _Unusable(Exception):
     pass
