@@ -15,6 +15,16 @@ from dlrm_pipeline.training import held_out
 from dlrm_pipeline.training.distributed.world import World
 
 
+class Annealed(torch.nn.Module):
+    """Its result depends on Python state, which a graph would freeze."""
+
+    steps = 0
+
+    def forward(self, vectors):
+        self.steps += self.training
+        return vectors.flatten(1) * min(self.steps / 20, 1)
+
+
 def check_feeds(data, monkeypatch, device, batch_size, first_step):
     """Against the public loader, over many windows, chunks and blocks, and into the next epoch."""
     monkeypatch.setattr(order, "BLOCK_ROWS", 64)

@@ -14,7 +14,7 @@ from dlrm_pipeline.model.uniform import fill_uniform
 from dlrm_pipeline.storage.stored_split import Split
 from dlrm_pipeline.training.acceleration import accelerate
 from dlrm_pipeline.training.gpu.choice import Tuner
-from tests.gpu.checks import check_feeds, check_held_out_rows
+from tests.gpu.checks import Annealed, check_feeds, check_held_out_rows
 from tests.released.write_folders import InterruptAfterOneEpoch
 from tests.support import SMALL, Interrupting, assert_same_weights, finished, torchrun
 from tests.training import rank_checks
@@ -178,16 +178,6 @@ def test_a_run_that_was_captured_in_a_graph_resumes(own_data, fit, tmp_path):
     with redirect_stdout(InterruptAfterOneEpoch()), pytest.raises(KeyboardInterrupt):
         dp.train(own_data, tmp_path / "run", **options | {"quiet": False})
     assert_same_weights(dp.train(own_data, tmp_path / "run", resume=True, **options), fit(own_data, **options), 1e-4)
-
-
-class Annealed(torch.nn.Module):
-    """Its result depends on Python state, which a graph would freeze."""
-
-    steps = 0
-
-    def forward(self, vectors):
-        self.steps += self.training
-        return vectors.flatten(1) * min(self.steps / 20, 1)
 
 
 def test_a_custom_interaction_runs_its_python_on_every_step(own_data, fit):

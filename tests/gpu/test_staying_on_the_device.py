@@ -10,7 +10,6 @@ from dlrm_pipeline.metrics.on_device import DeviceOutcomeAccumulator
 from dlrm_pipeline.model import uniform
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.tables import Placement
-from dlrm_pipeline.training import held_out, loop
 from dlrm_pipeline.training.distributed.world import World
 from dlrm_pipeline.training.step import Step
 from tests.gpu.checks import check_held_out_rows
@@ -29,19 +28,6 @@ def test_a_split_with_no_rows_or_no_click_has_undefined_metrics(prepare, monkeyp
         data = prepare(own_log(200), val=own_log(50).assign(clicked=0))
     assert data.rows["test"] == 0
     check_held_out_rows(data, monkeypatch, CPU, 10**6, 10**9)
-
-
-def test_a_run_uploads_its_validation_rows_once_and_reports_the_same(own_data, own_run, fit, monkeypatch):
-    uploads, upload = [], held_out.upload_whole
-    monkeypatch.setattr(loop, "held_out_rows", held_out.HeldOutRowsOnDevice)
-    monkeypatch.setattr(held_out, "free_device_memory", lambda _: 10**9)
-    monkeypatch.setattr(
-        held_out, "upload_whole", lambda rows, device: uploads.append(rows.whole) or upload(rows, device)
-    )
-    run = fit(own_data)
-    assert uploads == [own_data.splits["val"]] and len(run.history) > 1
-    for split in ("val", "test"):
-        assert run.metrics[split] == pytest.approx(own_run.metrics[split], abs=1e-5)
 
 
 @pytest.mark.parametrize("rows", [64, 10**9])

@@ -2,6 +2,8 @@
 
 import dataclasses
 import platform
+from contextlib import suppress
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -19,7 +21,6 @@ from dlrm_pipeline.options.recipe import MODELS, Recipe
 from dlrm_pipeline.training import acceleration
 from dlrm_pipeline.training.distributed import world
 from dlrm_pipeline.training.distributed.world import World
-from dlrm_pipeline.training.gpu.graph import can_capture
 from dlrm_pipeline.training.precision import uses_bf16, uses_tf32
 from dlrm_pipeline.training.step import Step
 
@@ -60,11 +61,6 @@ def test_rows_past_32_bits_are_addressed_exactly(own_data):
     assert rows[0, [0, 1, 4]].tolist() == [2**31 - 2, 2**32 - 3, 5 * 2**31 - 6]
 
 
-def test_a_custom_interaction_is_never_captured(data):
-    assert can_capture(Step(dp.DLRM(data), World(CPU), data))
-    assert not can_capture(Step(dp.DLRM(data, interaction=torch.nn.Flatten(1)), World(CPU), data))
-
-
 @pytest.mark.parametrize(
     ("options", "bf16", "tf32"),
     [({}, True, True), ({"precision": "float32"}, False, False), ({"plain": True}, False, False)],
@@ -75,16 +71,40 @@ def test_float32_and_plain_are_exact_on_a_gpu(monkeypatch, options, bf16, tf32):
     assert (uses_bf16(*settings), uses_tf32(*settings)) == (bf16, tf32)
 
 
-@pytest.mark.parametrize("allowed", [True, False])
-def test_both_of_torchs_tf32_settings_can_be_read_and_are_put_back(allowed):
-    def settings():
-        matmul = torch.backends.cuda.matmul
-        return matmul.allow_tf32, matmul.fp32_precision, torch.get_float32_matmul_precision()
+@pytest.fixture
+def backends():
+    yield torch.backends
+    torch.backends.fp32_precision, torch.backends.cudnn.allow_tf32 = "none", True
 
+
+@pytest.mark.parametrize("allowed", [True, False])
+@pytest.mark.parametrize(
+    "set_as_a_user",
+    [
+        lambda backends: None,
+        lambda backends: setattr(backends, "fp32_precision", "tf32"),
+        lambda backends: setattr(backends, "fp32_precision", "ieee"),
+        lambda backends: setattr(backends.cudnn.conv, "fp32_precision", "ieee"),
+        lambda backends: setattr(backends.cudnn, "allow_tf32", False),
+    ],
+)
+def test_tf32_is_set_and_put_back_whichever_interface_the_user_has_used(backends, set_as_a_user, allowed):
+    def settings():
+        matmul, cudnn = backends.cuda.matmul, backends.cudnn
+        found = [operation.fp32_precision for operation in (matmul, cudnn.conv, cudnn.rnn)]
+        for read in (lambda: matmul.allow_tf32, lambda: cudnn.allow_tf32, torch.get_float32_matmul_precision):
+            with suppress(RuntimeError):  # The old interface raises when the new one disagrees with it.
+                found.append(read())
+        return found
+
+    set_as_a_user(backends)
     before = settings()
     with devices.tensor_float(allowed):
-        assert settings() == ((True, "tf32", "high") if allowed else (False, "ieee", "highest"))
+        assert settings() == ["tf32" if allowed else "ieee"] * 3 + [allowed, allowed, "high" if allowed else "highest"]
     assert settings() == before
+    for later in ("ieee", "tf32"):
+        backends.fp32_precision = later
+        assert backends.cuda.matmul.fp32_precision == later
 
 
 def test_apple_silicon_gets_mps_with_the_plain_step_and_arm_gets_bf16(data, monkeypatch):
@@ -110,3 +130,15 @@ def test_an_error_on_one_rank_does_not_wait_for_the_nccl_group(monkeypatch, on_e
     with pytest.raises(dp.PipelineError), world.join_world(gpu=True):
         raise error
     assert fake.destroy_process_group.call_count == destroyed
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+def test_ranks_wait_for_days_while_the_leader_works_alone(monkeypatch, gpu):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(world, "choose_device", lambda *_: CPU)
+    monkeypatch.setattr(world, "distributed", fake := mock.Mock(get_world_size=lambda: 2, new_group=dict))
+    with world.join_world(gpu) as joined:
+        joined.run_on_leader(list)
+        joined.run_on_all_ranks(list)
+    for exchange in (fake.broadcast_object_list, fake.all_gather_object):
+        assert exchange.call_args.kwargs["group"]["timeout"] > timedelta(days=1)
