@@ -240,6 +240,7 @@ def test_a_job_says_once_what_triton_lacks(data, monkeypatch, tmp_path, missing,
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (6, 1) if missing == "a recent GPU" else (7, 0))
     monkeypatch.setenv("CC", str(tmp_path / "cc") if missing == "a compiler" else "false")
+    monkeypatch.setattr(triton.runtime, "driver", type(triton.runtime.driver)())  # It keeps a driver that has started.
     monkeypatch.setenv("TRITON_LIBCUDA_PATH", str(tmp_path))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     if missing == "Triton":
