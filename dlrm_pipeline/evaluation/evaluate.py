@@ -15,6 +15,7 @@ from dlrm_pipeline.evaluation.grouping import measure_groups
 from dlrm_pipeline.evaluation.slices import break_down, fit_bins
 from dlrm_pipeline.evaluation.spill import ScoredBlock, Spill
 from dlrm_pipeline.metrics.measured import IntervalAccumulator
+from dlrm_pipeline.metrics.new_ids import NewIdAccumulator
 from dlrm_pipeline.metrics.outcomes import Scores, tasks_of
 from dlrm_pipeline.options.base import with_options
 from dlrm_pipeline.options.understanding import DEFAULT_CUTOFF, EvaluateOptions
@@ -52,17 +53,18 @@ def evaluate(run: Any, inputs: Any = None, *, data: Any = None, **keywords: Any)
     else:
         source, blocks = "input", _raw_rows(scorer, inputs, options, columns)
     numeric = [name for name in (*by, *by_each) if options.bins or (options.bins is None and name in schema.scalars)]
-    whole = IntervalAccumulator(schema.outcomes)
+    whole, by_new_ids = IntervalAccumulator(schema.outcomes), NewIdAccumulator(schema)
     with Spill() as scored, Console(options.quiet).progress("evaluate", None, "rows") as progress:
         for arrays, predictions, raw in blocks:
             scores = Scores.of(schema.outcomes, predictions, arrays)
             whole.add(scores)
+            by_new_ids.add(scores, arrays)
             if columns:
                 texts = {name: kept_text(raw[name], name) for name in columns}
                 numbers = {name: _numbers(name, schema, arrays, texts[name]) for name in numeric}
                 scored.write(ScoredBlock(scores, texts, numbers))
             progress.advance(scores.rows)
-        evaluation = Evaluation(tasks_of(schema.outcomes), source, whole.result())
+        evaluation = Evaluation(tasks_of(schema.outcomes), source, whole.result(), by_new_ids.result())
         if whole.rows:
             _add_slices(evaluation, scored, schema, [by, *([name] for name in by_each)], options.bins)
         if whole.rows and group:

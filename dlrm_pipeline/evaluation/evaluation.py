@@ -10,6 +10,7 @@ from dlrm_pipeline.evaluation.slices import Breakdown
 from dlrm_pipeline.metrics.intervals import format_estimate
 from dlrm_pipeline.metrics.measured import Measured
 from dlrm_pipeline.metrics.metrics import format_metric, metric_names
+from dlrm_pipeline.metrics.new_ids import describe_parts
 from dlrm_pipeline.metrics.outcomes import Task
 
 
@@ -35,6 +36,8 @@ class Evaluation:
     tasks: list[Task]
     source: str
     whole: Measured
+    by_new_ids: dict[str, dict[str, Any]]
+    """The metrics of the rows with `new_ids`, and of those with only `known_ids`. Empty if either are very few."""
     by: dict[str, Breakdown] = field(default_factory=dict)
     """For `by` and then for each column of `by_each`, under the columns' names."""
     grouped: Grouped | None = None
@@ -103,6 +106,7 @@ class Evaluation:
 
     def _notes(self) -> Iterator[str]:
         yield "± is a 95% interval."
+        yield from (f"{line}." for line in describe_parts(self.by_new_ids))
         for found in (self.whole, *(found for one in self.by.values() for found in one.slices.values())):
             for task in self.tasks:
                 if reason := task.within(found.metrics).get("undefined"):

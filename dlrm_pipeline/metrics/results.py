@@ -7,6 +7,7 @@ from typing import Any
 from dlrm_pipeline.base.display import DisplayTable
 from dlrm_pipeline.metrics.intervals import format_estimate, task_margins
 from dlrm_pipeline.metrics.metrics import metric_names
+from dlrm_pipeline.metrics.new_ids import PARTS
 from dlrm_pipeline.metrics.outcomes import Scores, Task
 from dlrm_pipeline.storage.run import RunFolder
 from dlrm_pipeline.storage.run_records import Validation
@@ -42,10 +43,11 @@ class Results:
         return task_margins(self.scores, self.metrics[self.split]) if self.split else {}
 
     def metrics_table(self, task: Task) -> DisplayTable:
+        headings = {"val": "val", "test": "test"} | {name: f"{self.split}, {words}" for name, words in PARTS.items()}
         splits = {
-            split: task.within(self.metrics[split])
-            for split in ("val", "test")
-            if self.metrics.get(split, {}).get("rows")
+            heading: task.within(self.metrics[name])
+            for name, heading in headings.items()
+            if self.metrics.get(name, {}).get("rows")
         }
 
         def cell(split: str, name: str) -> str:

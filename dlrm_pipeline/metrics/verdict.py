@@ -37,6 +37,7 @@ def find_problems(results: Results, inspection: Inspection) -> list[Problem]:
     """The gravest come first."""
     return [
         *(problem for task in results.tasks for problem in _unmeasured(results, task)),
+        *worse_than_constant(results),
         *(
             problem
             for check in (_constant, _miscalibrated)
@@ -71,17 +72,42 @@ def _unmeasured(results: Results, task: Task) -> Iterator[Problem]:
         )
 
 
-def _constant(results: Results, task: Task) -> Iterator[Problem]:
-    if (found := gain_over_constant(results, task)) is None or found[0] > found[1]:
-        return
-    (gain, margin), metrics = found, results.held_out_metrics(task)
+def worse_than_constant(results: Results) -> list[Problem]:
+    """A problem for each outcome whose loss is above a constant's, by more than chance."""
+    remedy = (
+        "Do not use this model. It has learned what does not hold in the held-out rows. Train with no options, which "
+        "falls back to a simpler model, and check that the held-out rows are logged as the training rows are."
+    )
+    return [
+        Problem(_titled("Worse than a constant", results, task), _against_constant(results, task), remedy)
+        for task in results.tasks
+        if _is_worse_than_constant(results, task)
+    ]
+
+
+def _is_worse_than_constant(results: Results, task: Task) -> bool:
+    metrics = results.held_out_metrics(task)
+    if (metrics.get("r2") or 0) >= 0 and (metrics.get("normalized_entropy") or 0) <= 1:  # The intervals take time.
+        return False
+    gain, margin = gain_over_constant(results, task) or (0, 0)
+    return gain < -max(margin, _MIN_CHANGE_OF_LOSS)
+
+
+def _against_constant(results: Results, task: Task) -> str:
+    gain, margin = gain_over_constant(results, task) or (0, 0)
     loss, mean = ("squared error", "mean") if task.is_amount else ("log loss", "rate")
-    evidence = (
+    return (
         f"Its {loss} is {abs(gain):.2%} {'below' if gain > 0 else 'above'} that of always predicting the {mean} of the "
         f"{results.split} rows, give or take {margin:.2%}."
     )
-    if not task.is_amount and metrics["auc"] - results.margins[task].get("auc", 0) > 0.5:
-        if gain > 0:
+
+
+def _constant(results: Results, task: Task) -> Iterator[Problem]:
+    found = gain_over_constant(results, task)
+    if found is None or found[0] > found[1] or _is_worse_than_constant(results, task):
+        return
+    if not task.is_amount and results.held_out_metrics(task)["auc"] - results.margins[task].get("auc", 0) > 0.5:
+        if found[0] > 0:
             return  # The AUC is the more sensitive test of a small gain.
         remedy = f"It does order the rows better than chance, so its probabilities are at fault. {_CALIBRATE}"
     else:
@@ -89,15 +115,17 @@ def _constant(results: Results, task: Task) -> Iterator[Problem]:
             "Check that the outcome is the right column, and that the columns which should predict it have the right "
             "roles in schema.toml. Then add rows or columns."
         )
-    yield Problem(_titled("No better than a constant", results, task), evidence, remedy)
+    yield Problem(_titled("No better than a constant", results, task), _against_constant(results, task), remedy)
 
 
 def _miscalibrated(results: Results, task: Task) -> Iterator[Problem]:
+    """Calibration is no remedy for a model that is worse than a constant."""
     predictions = results.scores.predictions(task)
     clicks = 0 if task.is_amount else np.count_nonzero(predictions.labels)
     if len(predictions.labels) - clicks < _MIN_OF_EACH_CLASS or gain_over_constant(results, task) is None:
         return
-    if evidence := _wrong_mean(results, task) or _wrong_spread(predictions):
+    evidence = _wrong_mean(results, task) or _wrong_spread(predictions)
+    if evidence and not _is_worse_than_constant(results, task):
         yield Problem(_titled("Miscalibrated", results, task), evidence, _CALIBRATE)
 
 

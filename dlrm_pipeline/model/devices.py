@@ -45,6 +45,11 @@ def describe_device(device: torch.device) -> str:
     return "Apple GPU (MPS)" if device.type == "mps" else f"CPU, threads: {torch.get_num_threads()}"
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """On a CPU, torch raises a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
 def supports_bf16(device: torch.device) -> bool:
     """Whether the hardware has bf16 arithmetic. Emulating it would be slower than float32."""
     if device.type != "cpu":

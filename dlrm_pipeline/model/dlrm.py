@@ -2,15 +2,17 @@
 
 from typing import Any
 
-from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.errors import PipelineError, warn
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.custom import pop_custom_interaction
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.profile import choose_recipe
+from dlrm_pipeline.model.regression import initialize
 from dlrm_pipeline.model.statistics.fitting import fit_statistics
 from dlrm_pipeline.model.tables import Placement
 from dlrm_pipeline.options.base import with_options
 from dlrm_pipeline.options.training import ModelOptions
+from dlrm_pipeline.storage.cut import PLACES
 from dlrm_pipeline.storage.dataset import Data
 
 
@@ -23,8 +25,16 @@ class DLRM(Network):
         if not isinstance(data, Data):
             raise PipelineError(f"DLRM takes the dataset that open_data gives, not a {type(data).__name__}.")
         custom = pop_custom_interaction(keywords)
-        recipe = choose_recipe(data, ModelOptions.parse(keywords).choices, custom)
-        statistics = fit_statistics(data, recipe.click_statistics) if recipe.click_statistics else None
+        choices = ModelOptions.parse(keywords).choices
+        # A `Batch` does not say where its rows stand in time or in their groups, which click statistics must know.
+        has_places = PLACES in data.record.arrays
+        recipe = choose_recipe(data, {"click_statistics": 0} | choices if has_places else choices, custom)
+        if has_places and recipe.click_statistics:
+            warn(
+                "In your own loop, click statistics let a row read the labels of later rows and of its own group. "
+                "Leave out click_statistics, or use train."
+            )
+        statistics = fit_statistics(data, recipe.click_statistics, by_hash=True) if recipe.click_statistics else None
         super().__init__(Architecture.of(recipe, data.encoder), Placement(), custom, statistics)
         self.data_reference = data.reference
-        self.initialize(data)
+        initialize(self, data)

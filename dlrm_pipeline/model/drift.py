@@ -10,8 +10,9 @@ from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.folds import FOLDS
 from dlrm_pipeline.storage.stored_split import Split
 
-# Of a column's values, the share that must be new beyond what their rarity explains.
-_MIN_TURNOVER = 0.03
+# Of a column's values, the share that must be new: in all, or beyond what their rarity explains. Hiding new ids costs
+# each id its first rows, which does not pay where few are new.
+_MANY_NEW, _MIN_TURNOVER = 0.1, 0.03
 _SAMPLE_ROWS = 100_000
 
 
@@ -20,8 +21,14 @@ def columns_with_turnover(data: Data) -> tuple[str, ...]:
     if PLACES not in data.record.arrays or data.encoder.hash_size:
         return ()
     shares = data.folds.new_id_shares(data.schema, data.splits["train"])
-    names = [name for name, (new, by_rarity) in shares.items() if new - by_rarity > _MIN_TURNOVER]
+    names = [name for name, (new, by_rarity) in shares.items() if new > _MANY_NEW or new - by_rarity > _MIN_TURNOVER]
     return tuple(sorted(names, key=lambda name: -shares[name][0]))
+
+
+def id_columns(data: Data) -> dict[str, int]:
+    """The columns of ids, lists and words, each with its count of ids."""
+    sizes, indices = data.encoder.table_sizes, data.encoder.vocabularies
+    return {one.name: sizes[indices[one.name]] for one in data.schema.having("categorical", "list", "text")}
 
 
 def training_hours(data: Data) -> float:
@@ -41,8 +48,7 @@ def hours_in_use(data: Data) -> float:
 
 
 def check_drift_options(recipe: Recipe, data: Data) -> None:
-    schema = data.schema
-    ids = [column.name for column in schema.having("categorical", "list", "text")]
+    schema, ids = data.schema, list(id_columns(data))
     for flag, names, known in (
         ("--new-ids", recipe.new_ids, ids),
         ("--leave-out", recipe.leave_out, [*ids, *schema.scalars]),

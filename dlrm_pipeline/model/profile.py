@@ -20,6 +20,9 @@ from dlrm_pipeline.options.recipe import BODY, CUSTOM, Recipe
 from dlrm_pipeline.schema import FIRST_ID
 from dlrm_pipeline.storage.dataset import Data
 
+# A run ends with a checkpoint, and so with a step. This one changes nothing.
+_NO_TRAINING: dict[str, Any] = {"max_steps": 1, "schedule": "frozen", "new_ids": ()}
+
 
 def measure_data(data: Data) -> DataProfile:
     """Of the validation rows only the times are read, and of the test rows nothing."""
@@ -37,6 +40,7 @@ def measure_data(data: Data) -> DataProfile:
         pair_gain=selection.pair_gain,
         useful_statistics=selection.useful,
         has_history=bool(schema.histories),
+        is_timed=data.folds.is_timed,
         columns_with_turnover=drift.columns_with_turnover(data),
         hours_in_use=drift.hours_in_use(data),
         running_counts=data.record.cut.running_counts,
@@ -50,6 +54,11 @@ def choose_recipe(
     given = {**choices, "interaction": CUSTOM} if custom is not None else dict(choices)
     if data.encoder.hash_size and given.get("min_count", 1) > 1:
         raise PipelineError("--min-count needs a vocabulary's counts, and these columns are hashed. Leave it out.")
+    if given.get("init") == "regression" and not inherited:
+        shape = presets.regression_options(len(data.schema.outcomes))
+        if others := [flag(name) for name, value in shape.items() if given.get(name, value) != value]:
+            raise PipelineError(f"--init regression sets the model's shape. Leave out {listing(others)}.")
+        given = _NO_TRAINING | shape | given
     name = {**(inherited or {}), **given}.get("preset", "auto")
     if name == "auto":
         preset = automatic(measure_data(data))
@@ -60,7 +69,7 @@ def choose_recipe(
     recipe = presets.resolve(preset, given, data.rows["train"], inherited)
     if unread := [flag(name) for name in given if not reads_option(recipe, name)]:
         raise PipelineError(f"--model {recipe.model} has no use for {listing(unread)}. Leave that out.")
-    if recipe.click_statistics > (most := candidate_count(data.schema)):
+    if recipe.click_statistics > (most := candidate_count(data)):
         raise PipelineError(f"--click-statistics can be at most {most} for these columns. Give a smaller number.")
     drift.check_drift_options(recipe, data)
     recipe = recipe if inherited else with_mixed_widths(recipe, data.encoder)

@@ -31,10 +31,13 @@ class Projection(nn.Module):
         self.mean.copy_(torch.from_numpy(values.mean(axis=0).filled(0)))
         self.scale.copy_(torch.from_numpy(1 / np.where(deviation > 1e-30, deviation, 1)))
 
-    def forward(self, dense: Tensor) -> Tensor:
+    def standardized(self, dense: Tensor) -> Tensor:
         values = dense[:, self.slots]
         standard = ((values - self.mean) * self.scale).clamp(-CLIP_DEVIATIONS, CLIP_DEVIATIONS)
-        return self.linear(standard.masked_fill(values.isnan(), 0))
+        return standard.masked_fill(values.isnan(), 0)
+
+    def forward(self, dense: Tensor) -> Tensor:
+        return self.linear(self.standardized(dense))
 
 
 class Projections(nn.ModuleList):

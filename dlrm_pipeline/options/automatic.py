@@ -25,6 +25,7 @@ class DataProfile:
     """The share of the rest that those of pairs of columns remove."""
     useful_statistics: int = 0
     has_history: bool = False
+    is_timed: bool = False
     columns_with_turnover: tuple[str, ...] = ()
     """Those whose ids come and go, with time or with the groups of rows."""
     hours_in_use: float = 0.0
@@ -42,15 +43,18 @@ _BY_SIZE = (
 _MAX_VECTORS_FOR_DOT = 128
 _FEW_VECTORS = 16
 _MAX_FREQUENT_VALUES = 4096
-_STRONG_SIGNAL, _USEFUL_PAIR_GAIN, _MANY_RARE_IDS = 0.2, 0.02, 0.01
+_STRONG_SIGNAL, _USEFUL_GAIN, _MANY_RARE_IDS = 0.2, 0.02, 0.01
 _MAX_ROWS_FOR_STATISTICS = 5_000_000
+_ROWS_FOR_ONE_EPOCH = 300_000
 
 
 def automatic(data: DataProfile) -> Recipe:
     rows = data.rows
     _, epochs, table_rate, table_penalty, top_mlp = next(stage for stage in _BY_SIZE if rows < stage[0])
     batch_size = 2 ** min(max(round(math.log2(1.3 * math.sqrt(rows))), 5), 16)
-    uses_statistics = data.pair_gain > _USEFUL_PAIR_GAIN and rows <= _MAX_ROWS_FOR_STATISTICS
+    # Statistics of earlier rows also tell how an id's rate holds up over time, which an embedding cannot.
+    gain = data.single_gain if data.is_timed else 0.0
+    uses_statistics = max(gain, data.pair_gain) > _USEFUL_GAIN and rows <= _MAX_ROWS_FOR_STATISTICS
     recipe = Recipe(
         preset="auto",
         bottom_mlp=(64,),
@@ -81,6 +85,9 @@ def automatic(data: DataProfile) -> Recipe:
     )
     if data.single_gain > _STRONG_SIGNAL:
         recipe = _for_strong_signal(recipe, data)
+    if data.is_timed and data.columns_with_turnover and rows >= _ROWS_FOR_ONE_EPOCH:
+        # A second pass mostly memorises ids that will be gone when the model is used.
+        recipe = dataclasses.replace(recipe, epochs=1)
     return _for_history(recipe, data) if data.has_history and data.vectors <= _FEW_VECTORS else recipe
 
 

@@ -84,6 +84,13 @@ def resolve(preset: Recipe, given: Mapping[str, Any], rows: int, inherited: Mapp
     return recipe
 
 
+def regression_options(outcomes: int) -> dict[str, Any]:
+    """The shape in which a DLRM is a linear model. `model/regression.py` explains it."""
+    layers = {"model": "dlrm", "interaction": "concat", "embedding_dim": 2 * outcomes, "bottom_mlp": (), "top_mlp": ()}
+    inputs = {"numeric": "standard", "numeric_buckets": 0, "click_statistics": 0, "min_count": 1}
+    return layers | inputs | {"qr_above": None, "mixed_widths": False, "narrow": (), "batch_norm": False}
+
+
 def warmup_steps(recipe: Recipe, rows: int) -> int:
     """Unless the user sets it, `auto` warms up for an eighth of the run at most, and other presets not at all."""
     return min(_WARMUP_STEPS, recipe.total_steps(rows) // 8) if recipe.preset == "auto" else 0

@@ -139,10 +139,17 @@ class Recipe:
     batch_norm: bool = option(False, "normalise the body's hidden layers by batch", "model", tags=(*_SHAPE, BODY))
     init: str = option(
         "reference",
-        "how weights are initialised; regression fits a linear model, and needs a DLRM with no hidden layers",
+        "how weights are initialised; regression fits a linear model exactly, in place of training a network",
         "model",
         choices=("small", "reference", "regression"),
         tags=_SHAPE,
+    )
+    regression_l2: float = option(
+        1.0,
+        "the regression's penalty on the weights of ids, which scikit-learn calls 1/C (default: 1)",
+        "model",
+        above=0,
+        needs=("--init regression", lambda recipe: recipe.init == "regression"),
     )
     unseen_ids: str = option(
         "initial",

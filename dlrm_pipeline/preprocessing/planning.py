@@ -32,8 +32,6 @@ from dlrm_pipeline.storage.encoder_files import open_encoder
 from dlrm_pipeline.storage.folder import Folder
 from dlrm_pipeline.storage.run_records import RUN, RunRecord
 
-_CUT_OPTIONS = ("split_by", "group")
-
 
 @dataclass(frozen=True)
 class Job:
@@ -235,7 +233,8 @@ def _with_earlier_cut(options: PreprocessOptions, record: Manifest | RunRecord) 
     """An extension is cut as the dataset before it was, unless its own options say otherwise."""
     dataset = record.data if isinstance(record, RunRecord) else record
     recorded = dataset.options if dataset else {}
-    return dataclasses.replace(options, **{name: getattr(options, name) or recorded.get(name) for name in _CUT_OPTIONS})
+    split_by, group = options.split_by or recorded.get("split_by"), options.group or recorded.get("group")
+    return dataclasses.replace(options, split_by=split_by, group=group)
 
 
 def _complete_options(options: PreprocessOptions, earlier: Encoder | None) -> PreprocessOptions:

@@ -87,8 +87,8 @@ class Stages:
         for (group, reader, _), result in zip(pieces, results, strict=True):
             notes.update(result["notes"])
             for found in (found for found in result["chunks"] if found["rows"]):
-                parts = {"timed": bool(reader.time_column), "grouped": bool(reader.wanted.group)}
-                groups[group].append(Chunk(self.files, **found, **parts, schema=self.schema, first_row=first_row))
+                described = found | {"timed": bool(reader.time_column), "grouped": bool(reader.wanted.group)}
+                groups[group].append(Chunk(self.files, **described, schema=self.schema, first_row=first_row))
                 first_row += found["rows"]
         report_notes(notes)
         self._gather_skipped(results)

@@ -114,7 +114,9 @@ class Run(TorchScorer):
         return self.folder.training_data()
 
     def __repr__(self) -> str:
-        splits = [(split, metrics) for split, metrics in self.metrics.items() if split != "train" and metrics["rows"]]
+        splits = [
+            (split, metrics) for split, metrics in self.metrics.items() if split in ("val", "test") and metrics["rows"]
+        ]
         described = "; ".join(f"{split} {describe_metrics(metrics)}" for split, metrics in splits)
         return f"Run({str(self.path)!r}: {described or 'no held-out metrics'})"
 

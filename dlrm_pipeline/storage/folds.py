@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.schema import MISSING_ID, RARE_ID, Schema
 from dlrm_pipeline.storage.cut import PLACES, Cut
 from dlrm_pipeline.storage.stored_split import Split
@@ -57,12 +56,10 @@ class Folds:
         """
         rows = training_rows.sample(min(_SAMPLE_ROWS, _MAX_CELLS // max(schema.slot_count, 1)), in_runs=True)
         numbers, names = self.numbers(rows[PLACES]), [one.name for one in schema.having("categorical", "list", "text")]
-        held_out = numbers == numbers.max(), np.random.default_rng(0).permutation(numbers) == numbers.max()
-        return {
-            feature.name: (_new_share(rows, feature.slots, held_out[0]), _new_share(rows, feature.slots, held_out[1]))
-            for feature in schema.features
-            if feature.name in names
-        }
+        is_last = numbers == numbers.max()
+        by_chance = np.random.default_rng(0).permutation(is_last)
+        ids = {one.name: rows["sparse"][:, one.slots].copy() for one in schema.features if one.name in names}
+        return {name: (_new_share(own, is_last), _new_share(own, by_chance)) for name, own in ids.items()}
 
 
 def readable_folds(is_timed: bool) -> np.ndarray:
@@ -75,7 +72,6 @@ def unseen_as_rare(ids: np.ndarray, known_ids: np.ndarray) -> np.ndarray:
     return np.where(np.isin(ids, known_ids) | (ids == MISSING_ID), ids, RARE_ID).astype(ids.dtype)
 
 
-def _new_share(rows: Arrays, slots: slice, is_held_out: np.ndarray) -> float:
-    ids = rows["sparse"][:, slots]
-    held_out = unseen_as_rare(ids[is_held_out], ids[~is_held_out])
-    return np.count_nonzero(held_out == RARE_ID) / max(np.count_nonzero(held_out != MISSING_ID), 1)
+def _new_share(ids: np.ndarray, is_held_out: np.ndarray) -> float:
+    held_out = unseen_as_rare(ids.compress(is_held_out, axis=0), ids.compress(~is_held_out, axis=0))
+    return int(np.count_nonzero(held_out == RARE_ID)) / max(int(np.count_nonzero(held_out != MISSING_ID)), 1)

@@ -14,6 +14,7 @@ from dlrm_pipeline.metrics.held_out import ScoreFunction, describe_held_out
 from dlrm_pipeline.metrics.importance import column_importance
 from dlrm_pipeline.metrics.inspection import inspect_held_out
 from dlrm_pipeline.metrics.leaks import leak_warning
+from dlrm_pipeline.metrics.new_ids import NewIdAccumulator
 from dlrm_pipeline.metrics.report import Report, render
 from dlrm_pipeline.metrics.results import Results
 from dlrm_pipeline.model.architecture import Architecture
@@ -25,8 +26,9 @@ from dlrm_pipeline.model.weights import load_weights
 from dlrm_pipeline.monitoring.profile import build_profile
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.storage import run_records
+from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.profile import PROFILE_FILE, Profile, save_profile
-from dlrm_pipeline.storage.run import RunFolder, Snapshot, as_member
+from dlrm_pipeline.storage.run import RunFolder, Snapshot, as_member, scores_stride
 from dlrm_pipeline.storage.run_records import RUN
 from dlrm_pipeline.storage.writing import record_files
 from dlrm_pipeline.training import checkpoints
@@ -36,6 +38,8 @@ from dlrm_pipeline.training.state import Schedule, TrainingState
 from dlrm_pipeline.training.step import make_lookup
 from dlrm_pipeline.training.trainer import Trainer
 
+_BLOCK_ROWS = 1 << 16
+
 
 class _Evaluation(NamedTuple):
     results: Results
@@ -44,18 +48,15 @@ class _Evaluation(NamedTuple):
     """Only the first rank has one."""
 
 
-def finish_single(trainer: Trainer, loop: Loop) -> dict[str, Any]:
-    """Returns the content of metrics.json."""
+def finish_single(trainer: Trainer, loop: Loop) -> Results:
     assert loop.run is not None
     scored = {"val": loop.restore_best(), "test": loop.score_split("test")}
     evaluation = _evaluate(trainer, loop.step.score_arrays, scored, loop.step.recipe, loop.state)
     trainer.world.run_on_leader(partial(_commit, trainer, loop.run, evaluation))
-    return evaluation.results.metrics
+    return evaluation.results
 
 
-def finish_ensemble(
-    trainer: Trainer, run: RunFolder, members: list[Snapshot], summary: dict[str, Any]
-) -> dict[str, Any]:
+def finish_ensemble(trainer: Trainer, run: RunFolder, members: list[Snapshot], summary: dict[str, Any]) -> Results:
     """The run's options, history and speed become those of its first member."""
     data, world, recipe = trainer.data, trainer.world, members[0].recipe
     networks = [trainer.build(Architecture.of(one.recipe, data.encoder, one.factored), data, False) for one in members]
@@ -71,15 +72,17 @@ def finish_ensemble(
         run.remove_stale_snapshots()  # A killed attempt may have left members.
         names = [name for number, member in enumerate(members) for name in run.copy_member(member, number)]
         statistics = next((network.statistics for network in networks if network.statistics is not None), None)
-        if statistics is not None and run_records.STATISTICS_FILE not in run.folder.files:
-            save_statistics(statistics, run.path)
-            names.append(run_records.STATISTICS_FILE)
+        is_refit = run.record.search and run.record.search.refit
+        name = run_records.REFIT_STATISTICS_FILE if is_refit else run_records.STATISTICS_FILE
+        if statistics is not None and name not in run.folder.files:
+            save_statistics(statistics, run.path / name)
+            names.append(name)
         return names
 
     listed = tuple(as_member(member, number) for number, member in enumerate(members))
     changes = {"members": listed, "recipe": recipe, "factored": members[0].factored, "best": None, "checkpoint": None}
     world.run_on_leader(lambda: _commit(trainer, run, evaluation, write_members(), **changes))
-    return evaluation.results.metrics
+    return evaluation.results
 
 
 def _evaluate(
@@ -92,6 +95,7 @@ def _evaluate(
     metrics["train"] = _training_metrics(trainer, recipe, state) | more
     split = next((split for split in ("test", "val") if data.rows[split]), None)
     results = Results(metrics, state.history, split, scored[split or "test"][1])
+    metrics |= _by_new_ids(data, results)
     profile = build_profile(data, score, results.scores)
     if trainer.world.is_leader and (leak := leak_warning(metrics, trainer.plan.data.reference, importance)):
         warn(leak)
@@ -100,6 +104,14 @@ def _evaluate(
     name, inspection = trainer.plan.out.resolve().name, inspect_held_out(data, results, importance)
     page = render(name, recipe, trainer.plan.data.reference, results, importance, inspection)
     return _Evaluation(results, profile, Report(page, importance))
+
+
+def _by_new_ids(data: Data, results: Results) -> dict[str, Any]:
+    accumulator, split = NewIdAccumulator(data.schema), results.split or "test"
+    for start in range(0, results.scores.rows, _BLOCK_ROWS):
+        chosen = np.arange(start, min(start + _BLOCK_ROWS, results.scores.rows))
+        accumulator.add(results.scores.take(chosen), data.splits[split].take(chosen * scores_stride(data.rows[split])))
+    return accumulator.result()
 
 
 def _commit(

@@ -154,6 +154,8 @@ def _plan_resumed(run: RunFolder, given_data: Any, out: Path, options: TrainOpti
         saved = getattr(record.search, name) if record.search else 1
         if getattr(options, name) not in (None, saved):
             changes.append(f"{flag(name)} was {saved or 'left out'}")
+    if options.refit and not (record.search and record.search.refit):
+        changes.append("--refit was left out")
     started_from = record.init_from.path if record.init_from else None
     if options.init_from and str(files.as_path(options.init_from, "--init-from").resolve()) != started_from:
         changes.append(f"--init-from was {started_from}")

@@ -50,7 +50,9 @@ class NewIds:
     """
 
     def __init__(self, architecture: Architecture, data: Data, device: torch.device, earlier: Encoder | None) -> None:
-        recipe, self.folds, tables, ranges = architecture.recipe, data.folds, [], {}
+        recipe, self.folds = architecture.recipe, data.folds
+        tables: list[np.ndarray] = []
+        ranges: dict[int, tuple[int, int]] = {}  # For each slot, where its ids begin in `known`, and its last id.
         for name in recipe.new_ids:
             slots = [slot for slot, owner in enumerate(data.schema.slot_vocabularies) if owner == name]
             needed = np.full(architecture.table_ids[name], recipe.min_count)

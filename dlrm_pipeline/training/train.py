@@ -7,14 +7,15 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from dlrm_pipeline.base import files
 from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.errors import PipelineError, warn
 from dlrm_pipeline.loading import staging
 from dlrm_pipeline.metrics.metrics import describe_metrics
+from dlrm_pipeline.metrics.new_ids import describe_parts
+from dlrm_pipeline.metrics.verdict import worse_than_constant
 from dlrm_pipeline.model.custom import pop_custom_interaction
+from dlrm_pipeline.model.devices import is_out_of_memory
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.statistics.saving import save_statistics
 from dlrm_pipeline.options.base import with_options
@@ -68,10 +69,10 @@ def _train_and_finish(trainer: Trainer) -> None:
             first = search.first_trial(loop)
             del loop  # Its tables may take most of the memory.
             result = search.complete(first)
-            metrics = finish_ensemble(trainer, run, result.members, result.summary)
+            results = finish_ensemble(trainer, run, result.members, result.summary)
         else:
-            metrics = finish_single(trainer, loop)
-    speed = metrics["train"]
+            results = finish_single(trainer, loop)
+    metrics, speed = results.metrics, results.metrics["train"]
     if "search" not in speed:
         console.say(
             f"Trained in {speed['seconds']:.1f} s at {speed['rows_per_second']:,.0f} rows/s. "
@@ -84,8 +85,12 @@ def _train_and_finish(trainer: Trainer) -> None:
     for split, name in (("val", "Validation"), ("test", "Test")):
         if metrics[split]["rows"]:
             console.say(f"{name}, {metrics[split]['rows']:,} rows: {describe_metrics(metrics[split])}")
+    for line in describe_parts(metrics):
+        console.say(f"  {line}")
     report = "." if trainer.options.no_report else f". Open {plan.out / REPORT_FILE} to judge it."
     console.say(f"Wrote {plan.out}{report}")
+    for problem in worse_than_constant(results) if trainer.world.is_leader else ():
+        warn(f"{problem.title}. {problem.evidence} {problem.remedy}")
 
 
 def _local_data(data: Data, options: TrainOptions, world: World, console: Console) -> Data:
@@ -137,7 +142,7 @@ def _explaining_memory_errors() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         raise PipelineError(
             f"Training ran out of memory ({str(error).partition(chr(10))[0][:160]}). Pass a smaller --batch-size or "

@@ -17,6 +17,7 @@ from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.custom import CustomInteraction
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.placement import PlacementPlanner, free_device_memory
+from dlrm_pipeline.model.regression import initialize
 from dlrm_pipeline.model.statistics.carrying import carried_over
 from dlrm_pipeline.model.statistics.fitting import fit_statistics
 from dlrm_pipeline.model.statistics.saving import load_statistics
@@ -36,7 +37,7 @@ from dlrm_pipeline.training.loop import Loop
 from dlrm_pipeline.training.planning import Plan
 from dlrm_pipeline.training.point_in_time import PointInTime
 from dlrm_pipeline.training.precision import uses_bf16, uses_tf32
-from dlrm_pipeline.training.rearranged import in_time_order
+from dlrm_pipeline.training.rearranged import in_time_order, with_validation_rows
 from dlrm_pipeline.training.state import TrainingState
 from dlrm_pipeline.training.step import Step
 from dlrm_pipeline.training.warm_start import start_from
@@ -60,6 +61,8 @@ class Trainer:
         """`data` is the plan's dataset, or its copy on a local disk. `started` is the job's `time.monotonic()`."""
         self.plan, self.data, self.options, self.world = plan, data, options, world
         self.custom, self.console, self.started = custom, console, started
+        self._stored_data = data
+        """`data` may come to hold other rows, in this process's memory."""
         self.rows_trained = 0
         """By all models of this job. A job that resumes counts from 0 again."""
         self._tensorboard = import_extra("torch.utils.tensorboard", "tensorboard") if options.tensorboard else None
@@ -112,6 +115,10 @@ class Trainer:
         loop.before_steps = before_steps
         return self._run(loop)
 
+    def add_validation_rows(self) -> None:
+        """From now on, models are trained on the validation rows too."""
+        self.data = with_validation_rows(self.data)
+
     def train_on(self, data: Data, member: Member, title: str) -> Scores:
         """Train on rows in memory and save nothing. Returns the best weights' scores of the validation rows."""
         step, state = self._set_up(member, data, None)
@@ -140,7 +147,7 @@ class Trainer:
         first_step, world = loop.state.step, self.world
         rows = in_time_order(data) if recipe.row_order == "time" else data
         feeds = Feeds(rows.train, recipe.batch_size, recipe.stream_seed, first_step, world.rank, world.size)
-        workers = self.options.num_workers if rows is self.data else 0  # Others are in this process's memory.
+        workers = self.options.num_workers if rows is self._stored_data else 0
         origin = self._origin_with_other_rows()
         as_when_scored = PointInTime(step.model.architecture, data, device, origin.encoder if origin else None)
         with announcing_compilation(self.console):
@@ -177,7 +184,7 @@ class Trainer:
     def _statistics_of(self, data: Data, count: int) -> ClickStatistics:
         """All models of a run share them."""
         if data not in self._statistics:
-            saved = load_statistics(self.plan.resumed) if self.plan.resumed and data is self.data else None
+            saved = load_statistics(self.plan.resumed) if self.plan.resumed and data is self._stored_data else None
             if saved is None:
                 origin = self.plan.open_origin()
                 if origin and (saved := load_statistics(origin)):
@@ -208,7 +215,7 @@ class Trainer:
             state.table_steps = origin.read_best(restore).table_steps
             self._seed_generators(step.recipe)
         else:
-            step.model.initialize(data)
+            initialize(step.model, data)
         self.plan.pretrained.fill(step.model)
         return state
 

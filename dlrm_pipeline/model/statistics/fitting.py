@@ -18,16 +18,23 @@ MAX_ENTRIES = 1 << 20
 MAX_ROWS = 1 << 21
 
 
-def fit_statistics(data: Data, count: int, earlier: ClickStatistics | None = None) -> ClickStatistics:
-    """Count an even sample of the training rows, on top of the `earlier` counts if there are any."""
+def fit_statistics(
+    data: Data, count: int, earlier: ClickStatistics | None = None, by_hash: bool = False
+) -> ClickStatistics:
+    """Count an even sample of the training rows, on top of the `earlier` counts if there are any.
+
+    `by_hash` treats the rows as independent, for batches that will not bring their folds.
+    """
     rows = data.splits["train"].sample(MAX_ROWS, in_runs=True)
+    if by_hash:
+        rows.pop(PLACES, None)
     if earlier is None:
         columns = np.array(select_statistics(data).candidates[:count], np.int64)
         counts = Counts(columns, np.zeros(count, np.float32), *_no_counts())
     else:
         counts = earlier.counts
     last_second = None
-    if data.folds.is_timed:
+    if data.folds.is_timed and not by_hash:
         seconds = data.record.cut.origin + rows[PLACES].astype(np.int64)
         counts, last_second = _as_first_period(counts, int(seconds.min())), seconds.max(keepdims=True)
     return ClickStatistics(data.schema, replace(_add_rows(counts, data, rows), last_second=last_second))

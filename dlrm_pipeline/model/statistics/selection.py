@@ -16,7 +16,6 @@ from dlrm_pipeline.encoding.dictionary import Dictionary
 from dlrm_pipeline.loading.collate import to_tensors
 from dlrm_pipeline.model.key_table import CODE_BITS
 from dlrm_pipeline.model.statistics.tables import MAX_STATISTICS, RowCodes, clicks_of, column_names, log_odds
-from dlrm_pipeline.schema import Schema
 from dlrm_pipeline.storage.cut import PLACES
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.folds import FOLDS, readable_folds
@@ -40,8 +39,14 @@ class Selection:
     """The shares of the log loss that single columns remove, and that the useful pairs then remove."""
 
 
-def candidate_count(schema: Schema) -> int:
-    paired = min(len(column_names(schema)), _MAX_PAIRED_COLUMNS)
+def _usable_columns(data: Data) -> list[int]:
+    """Rows with one value of a running count are neighbours, and the count's next step tells their labels."""
+    names = column_names(data.schema)
+    return [position for position, name in enumerate(names) if name not in data.record.cut.running_counts]
+
+
+def candidate_count(data: Data) -> int:
+    paired = min(len(_usable_columns(data)), _MAX_PAIRED_COLUMNS)
     return min(paired * (paired + 1) // 2, MAX_STATISTICS)
 
 
@@ -83,13 +88,14 @@ _selections: weakref.WeakKeyDictionary[Data, Selection] = weakref.WeakKeyDiction
 def select_statistics(data: Data) -> Selection:
     """Computed once for an open dataset, since both the choice of a recipe and the counting need it."""
     if data not in _selections:
-        _selections[data] = _select(_Sample(data, data.splits["train"].sample(_SAMPLE_ROWS, in_runs=True)))
+        sample = _Sample(data, data.splits["train"].sample(_SAMPLE_ROWS, in_runs=True))
+        _selections[data] = _select(sample, _usable_columns(data))
     return _selections[data]
 
 
-def _select(sample: _Sample) -> Selection:
+def _select(sample: _Sample, columns: list[int]) -> Selection:
     labels, weights, none = sample.labels[sample.used], sample.weights[sample.used], len(sample.codes) - 1
-    singles = {column: sample.features((column, none)) for column in range(none)}
+    singles = {column: sample.features((column, none)) for column in columns}
     # Only a rate that goes with the label counts. A column with no signal has a slightly negative correlation.
     strength = {
         column: float(features[0] @ (weights * labels) / (np.linalg.norm(features[0]) + 1e-9))

@@ -14,12 +14,19 @@ MIN_TRIALS, MAX_TRIALS = 3, 10
 # With fewer rows or clicks, the differences between recipes are lost in the noise. With more rows, each trial is
 # expensive and the first guess is rarely far off.
 _MIN_ROWS, _MIN_OF_EACH_CLASS, _MAX_ROWS = 1_000, 50, 5_000_000
+_MIN_ROWS_TO_COMPARE = 30
 # In a model with a history, what an id and a pooled vector cost, as shares of another model's slot.
 _POOLED_ID_COST, _POOLED_VECTOR_COST = 0.25, 0.75
 _SAMPLE_ROWS = 4096
 
 
+def is_affordable(data: Data) -> bool:
+    """Whether more than one model is trained by default."""
+    return _MIN_ROWS_TO_COMPARE <= data.rows["train"] <= _MAX_ROWS
+
+
 def is_worth_searching(data: Data) -> bool:
+    """Whether the first guess is varied by default."""
     return _MIN_ROWS <= data.rows["train"] <= _MAX_ROWS and rows_of_rarer_class(data, "train") >= _MIN_OF_EACH_CLASS
 
 

@@ -6,16 +6,20 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from dlrm_pipeline.errors import import_extra
+from dlrm_pipeline.model.drift import id_columns, training_hours
 from dlrm_pipeline.model.profile import reads_option
 from dlrm_pipeline.options import presets
 from dlrm_pipeline.options.automatic import two_digits
 from dlrm_pipeline.options.base import options_of
 from dlrm_pipeline.options.recipe import CUSTOM, Recipe
+from dlrm_pipeline.storage.cut import PLACES
+from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.run_records import SearchSettings
 from dlrm_pipeline.training.search.trials import Trial, best_trial
 
 TRIALS_WITHOUT_OPTUNA = 16
 _CLEAR_GAIN = 0.002
+_MANY_IDS = 1000
 Changes = dict[str, Any]
 Move = Callable[[Recipe], Changes]
 
@@ -35,7 +39,22 @@ def _times(value: Any, factor: float) -> Any:
     return value and two_digits(value * factor)
 
 
-def _moves(settings: SearchSettings, has_history: bool) -> list[tuple[Move, ...]]:
+def _drift_moves(data: Data) -> list[tuple[Move, ...]]:
+    """Ways to trust the past less, for rows that are cut by time or by groups, and to trust a running count."""
+    moves: list[Move] = []
+    if data.folds.is_timed:
+        moves.append(lambda recipe: {"half_life_hours": two_digits(training_hours(data) / 3)})
+        moves.append(lambda recipe: {"epochs": 1})
+        moves.append(lambda recipe: {"epochs": 1, "row_order": "time"})
+    sizes = {name: size for name, size in id_columns(data).items() if size >= _MANY_IDS}
+    if sizes and PLACES in data.record.arrays:
+        moves.append(lambda recipe: {"leave_out": (*recipe.leave_out, max(sizes, key=sizes.__getitem__))})
+    if counts := data.record.cut.running_counts:
+        moves.insert(0, lambda recipe: {"leave_out": tuple(name for name in recipe.leave_out if name not in counts)})
+    return [(move,) for move in moves]
+
+
+def _moves(settings: SearchSettings, data: Data) -> list[tuple[Move, ...]]:
     """The changes that tend to matter most come first. Each has its opposite beside it, if it has one."""
     costly: list[tuple[Move, ...]] = [
         (_scaled(epochs=2, table_l2=2), _scaled(epochs=0.67)),
@@ -53,19 +72,19 @@ def _moves(settings: SearchSettings, has_history: bool) -> list[tuple[Move, ...]
         (lambda recipe: {"interaction": "cross" if recipe.interaction != "cross" else "dot+concat"},),
     ]
     # A model with a history gains more from further members of the ensemble than from longer or larger trials.
-    return others + costly if has_history else costly + others
+    return _drift_moves(data) + (others + costly if data.schema.histories else costly + others)
 
 
 class Proposer:
     """Proposals depend only on the settings and on earlier results, so a search that resumes makes the same ones."""
 
-    def __init__(self, first: Recipe, settings: SearchSettings, rows: int, has_history: bool = False) -> None:
-        self.first, self.settings, self.rows, self.has_history = first, settings, rows, has_history
+    def __init__(self, first: Recipe, settings: SearchSettings, data: Data) -> None:
+        self.first, self.settings, self.data = first, settings, data
 
     def proposals(self, trials: list[Trial]) -> Generator[Recipe, None, None]:
         """The caller adds each result to `trials` before it asks for the next recipe. It may also skip one."""
         opposites: list[Move] = []
-        for move, *opposite in _moves(self.settings, self.has_history):
+        for move, *opposite in _moves(self.settings, self.data):
             if not (yield from self._follow(move, trials)):
                 opposites += opposite
         for move in opposites:
@@ -87,7 +106,9 @@ class Proposer:
         """Each trial is another replica, so that the trials err differently and make a good ensemble."""
         changes = {name: value for name, value in changes.items() if self._can_change(name)}
         if "warmup_steps" not in self.settings.fixed:
-            changes["warmup_steps"] = presets.warmup_steps(dataclasses.replace(recipe, **changes), self.rows)
+            changes["warmup_steps"] = presets.warmup_steps(
+                dataclasses.replace(recipe, **changes), self.data.rows["train"]
+            )
         if "replica" not in self.settings.fixed:
             changes["replica"] = number
         if "validations_per_epoch" not in self.settings.fixed and not recipe.patience and recipe.schedule == "linear":

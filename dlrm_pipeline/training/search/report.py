@@ -30,6 +30,8 @@ def as_flags(recipe: Recipe, names: list[str]) -> str:
 
 
 def changed_options(recipe: Recipe, base: Recipe) -> list[str]:
+    if recipe.init == "regression" != base.init:  # All other changes follow from this one.
+        return ["init", "regression_l2"]
     return [name for name in options_of(Recipe) if getattr(recipe, name) != getattr(base, name)]
 
 

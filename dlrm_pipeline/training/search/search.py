@@ -5,6 +5,7 @@ therefore starts from the top, finds the trials that are done, and ends as an un
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +14,14 @@ from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.errors import NotEnoughRoom
 from dlrm_pipeline.metrics.outcomes import Scores
 from dlrm_pipeline.model.architecture import Architecture
+from dlrm_pipeline.model.devices import is_out_of_memory
 from dlrm_pipeline.options.recipe import Recipe
+from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.run import RunFolder, Snapshot
 from dlrm_pipeline.storage.run_records import Member, SearchSettings
 from dlrm_pipeline.training.loop import Diverged, Loop
 from dlrm_pipeline.training.objective import Objective, measure_scores
-from dlrm_pipeline.training.search import budget, folds, racing, report
+from dlrm_pipeline.training.search import budget, floor, folds, racing, report
 from dlrm_pipeline.training.search.proposals import Proposer
 from dlrm_pipeline.training.search.trials import Trial, TrialStore, best_trial
 from dlrm_pipeline.training.trainer import Trainer
@@ -55,31 +58,41 @@ class Search:
                 members.append(self._train_member(f"member-{number}", member))
         else:
             self._race(first)
+            if self.settings.tries_regression and floor.is_needed(self.data, best_trial(self.trials)):
+                judges = [fold.data for fold in self.folds] or [self.data]
+                self._try(self.world.run_on_leader(lambda: floor.regression_recipe(self.data, self.first, judges)))
             members = self._choose_members(first)
         flags = report.repeating_flags(members[0].recipe, self.run.record)
         if self.settings.trials != 1:
             self.console.say(f"To train the best recipe alone: {flags}")
-        runs = [self.run if member is first else RunFolder(self.store.run_path(member.name)) for member in members]
+        final = self._refit(members) if self.settings.refit else members
+        runs = [self.run if member is first else RunFolder(self.store.run_path(member.name)) for member in final]
         snapshots = [run.read_best(lambda best: best[0]) for run in runs]
         return SearchResult(snapshots, report.summarize(self.trials, members, flags, len(self.folds)))
 
     def _race(self, first: Trial) -> None:
         judges = f"{len(self.folds)} folds of the training rows" if self.folds else "the validation rows"
-        most = self.settings.trials or f"up to {budget.MAX_TRIALS}"
-        self.console.say(f"Trying {most} recipes, judged on {judges}. --trials sets how many.")
+        most = self.settings.trials or (budget.MAX_TRIALS if budget.is_worth_searching(self.data) else 1)
+        tried = (
+            f"{most} recipes" if self.settings.trials else f"up to {most} recipes" if most > 1 else "a linear model too"
+        )
+        self.console.say(f"Trying {tried}, judged on {judges}. --trials sets how many.")
         self._add(self._cross_validate("folds-1", self.first) if self.folds else first)
         spent = self._cost(self.first)
         allowed = budget.allowed_seconds(spent)
-        proposer = Proposer(self.first, self.settings, self.data.rows["train"], bool(self.data.schema.histories))
-        for recipe in proposer.proposals(self.trials):
-            if len(self.trials) >= (self.settings.trials or budget.MAX_TRIALS):
+        for recipe in Proposer(self.first, self.settings, self.data).proposals(self.trials):
+            if len(self.trials) >= most:
                 return
             is_optional = self.settings.trials is None and len(self.trials) >= budget.MIN_TRIALS
             if is_optional and spent + self._cost(recipe) > allowed:
                 continue
-            name = f"{'folds' if self.folds else 'trial'}-{len(self.trials) + 1}"
-            self._add(trial := self._cross_validate(name, recipe) if self.folds else self._train_trial(name, recipe))
+            trial = self._try(recipe)
             spent += self._cost(recipe) * (trial.curve[-1][0] if trial.curve else 1)
+
+    def _try(self, recipe: Recipe) -> Trial:
+        name = f"{'folds' if self.folds else 'trial'}-{len(self.trials) + 1}"
+        self._add(trial := self._cross_validate(name, recipe) if self.folds else self._train_trial(name, recipe))
+        return trial
 
     def _add(self, trial: Trial) -> None:
         self.trials.append(trial)
@@ -112,8 +125,22 @@ class Search:
             else:
                 members.append(self._train_member(f"member-{number}", self._as_member(recipe)))
         names = ", ".join(trial.name.partition("-")[2] for trial in chosen)
-        self.console.say(f"Keeping the mean of trials {names}." if len(chosen) > 1 else f"Keeping trial {names}.")
+        reason = ": no network is clearly better than it" if racing.is_floor(chosen[0]) and len(chosen) == 1 else ""
+        kept = "the mean of trials" if len(chosen) > 1 else "trial"
+        self.console.say(f"Keeping {kept} {names}{reason}.")
         return members
+
+    def _refit(self, members: list[Trial]) -> list[Trial]:
+        self.console.say(f"Training again, with the {self.data.rows['val']:,} validation rows too.")
+        self.trainer.add_validation_rows()
+        starts = [self._as_member(member.recipe) for member in members]
+        starts[1 : 1 + len(self.settings.queued)] = self.settings.queued
+        return [
+            self._train_member(
+                f"refit-{number}", dataclasses.replace(start, recipe=_unvalidated(member, self.trainer.data))
+            )
+            for number, (start, member) in enumerate(zip(starts, members, strict=True), 1)
+        ]
 
     def _as_member(self, recipe: Recipe) -> Member:
         """A run that starts from another keeps the form of that one's tables."""
@@ -134,7 +161,7 @@ class Search:
         def train() -> Result:
             return _result(name, self._train(name, self._as_member(recipe), drop_if_losing))
 
-        return self._once(name, lambda: _attempt(name, recipe, train))
+        return self._once(name, lambda: _attempt(name, recipe, train, self.world.size))
 
     def _train(self, name: str, member: Member, before_steps: Callable[[Loop], None] | None = None) -> Loop:
         return self.trainer.train_in(self.store.run_path(name), member, name.replace("-", " "), before_steps)
@@ -152,7 +179,9 @@ class Search:
                     raise _Dropped(curve)
             return Trial(name, recipe, "finished", curve[-1][1], metrics.get("auc"), curve, metrics), pooled
 
-        return self._once(name, (lambda: _attempt(name, recipe, run_folds)) if self.trials else run_folds)
+        return self._once(
+            name, (lambda: _attempt(name, recipe, run_folds, self.world.size)) if self.trials else run_folds
+        )
 
     def _once(self, name: str, compute: Callable[[], Result]) -> Trial:
         if (trial := self.world.run_on_leader(lambda: self.store.load(name))) is None:
@@ -162,7 +191,7 @@ class Search:
         return trial
 
 
-def _attempt(name: str, recipe: Recipe, compute: Callable[[], Result]) -> Result:
+def _attempt(name: str, recipe: Recipe, compute: Callable[[], Result], ranks: int) -> Result:
     try:
         return compute()
     except _Dropped as dropped:
@@ -171,6 +200,22 @@ def _attempt(name: str, recipe: Recipe, compute: Callable[[], Result]) -> Result
         return Trial(name, recipe, "diverged"), None
     except NotEnoughRoom:
         return Trial(name, recipe, "too large"), None
+    except (RuntimeError, MemoryError) as error:
+        # Other ranks would be left waiting in the middle of a step.
+        if ranks > 1 or not is_out_of_memory(error):
+            raise
+        return Trial(name, recipe, "too large"), None
+
+
+def _unvalidated(trial: Trial, data: Data) -> Recipe:
+    """With no rows left to choose the best weights, train for as long as it took to reach them, or for one epoch."""
+    recipe, rows = trial.recipe, data.rows["train"]
+    share = min(trial.curve or [[1.0, 0.0]], key=lambda point: point[1])[0]
+    steps = max(math.ceil(share * recipe.total_steps(rows)), math.ceil(rows / recipe.batch_size))
+    if steps < recipe.total_steps(rows):
+        recipe = dataclasses.replace(recipe, epochs=None, max_steps=steps)
+    schedule = "linear" if recipe.schedule == "plateau" else recipe.schedule
+    return dataclasses.replace(recipe, patience=0, schedule=schedule)
 
 
 def _curve(loop: Loop) -> list[list[float]]:
