@@ -23,6 +23,7 @@ _GROUPS = (
     "columns",
     "model",
     "optimization",
+    "drift",
     "large tables",
     "earlier work",
     "text files",

@@ -45,7 +45,7 @@ _FEW_VECTORS = 16
 _MAX_FREQUENT_VALUES = 4096
 _STRONG_SIGNAL, _USEFUL_GAIN, _MANY_RARE_IDS = 0.2, 0.02, 0.01
 _MAX_ROWS_FOR_STATISTICS = 5_000_000
-_ROWS_FOR_ONE_EPOCH = 300_000
+_MIN_ROWS_FOR_DRIFT, _ROWS_FOR_ONE_EPOCH = 30_000, 300_000
 
 
 def automatic(data: DataProfile) -> Recipe:
@@ -85,9 +85,8 @@ def automatic(data: DataProfile) -> Recipe:
     )
     if data.single_gain > _STRONG_SIGNAL:
         recipe = _for_strong_signal(recipe, data)
-    if data.is_timed and data.columns_with_turnover and rows >= _ROWS_FOR_ONE_EPOCH:
-        # A second pass mostly memorises ids that will be gone when the model is used.
-        recipe = dataclasses.replace(recipe, epochs=1)
+    if data.is_timed and data.rows >= _MIN_ROWS_FOR_DRIFT:
+        recipe = _for_drift(recipe, data)
     return _for_history(recipe, data) if data.has_history and data.vectors <= _FEW_VECTORS else recipe
 
 
@@ -103,6 +102,17 @@ def _for_strong_signal(recipe: Recipe, data: DataProfile) -> Recipe:
         table_learning_rate=0.2 if data.rows >= 300_000 else 0.1,
         weight_decay=two_digits(recipe.weight_decay / 20),
     )
+
+
+def _for_drift(recipe: Recipe, data: DataProfile) -> Recipe:
+    """Further passes mostly memorise what will have changed when the model is used, above all where ids come and go."""
+    most_epochs = 1 if data.columns_with_turnover and data.rows >= _ROWS_FOR_ONE_EPOCH else 2
+    recipe = dataclasses.replace(recipe, epochs=min(recipe.epochs or 1, most_epochs))
+    if not recipe.click_statistics:
+        return recipe
+    # The statistics hold each id's own rate. Its embedding need only follow what many of its rows show beyond that.
+    rate = min(2 * recipe.table_learning_rate, 0.2)
+    return dataclasses.replace(recipe, table_learning_rate=rate, table_l2=two_digits(3 * recipe.table_l2))
 
 
 def _for_history(recipe: Recipe, data: DataProfile) -> Recipe:

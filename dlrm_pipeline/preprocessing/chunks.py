@@ -97,7 +97,7 @@ class Chunk:
         self.files.write(f"{self.name}.owners", 0, [rows, seconds])
 
     def owners(self, in_groups: bool) -> tuple[np.ndarray, np.ndarray]:
-        """For each row, the first row and the first second of its group, or else its own."""
+        """For each row, the row that stands for its group and the group's first second, or else its own."""
         if not in_groups:
             return self.raw_rows(), self.seconds()
         rows, seconds = self.files.read(f"{self.name}.owners", 0, np.int64, 2, self.rows)

@@ -76,7 +76,7 @@ class Splitter:
     by: str = "order"
     cut: Cut = dataclasses.field(default_factory=Cut)
     moves_groups: bool = False
-    """Whether each row goes where the first of its group does."""
+    """Whether each row goes where the one that stands for its group does."""
 
     @classmethod
     def plan(cls, rule: SplitRule, options: PreprocessOptions, input_rows: Sequence[int], val_rows: int) -> "Splitter":

@@ -83,10 +83,11 @@ class Counts:
         far outside what the model has learned from, and would shift every score.
         """
         rows, statistic, count = self.by_fold[:-1, :, 0], self.keys >> 2 * CODE_BITS, len(self.columns)
-        if self.last_second is not None:  # The first period reads nothing.
-            return np.zeros(count, np.float32)
         totals, least = rows.sum(1), np.full(count, np.inf, np.float32)
-        np.minimum.at(least, statistic, totals - rows.max(1))
+        if self.last_second is None:
+            np.minimum.at(least, statistic, totals - rows.max(1))
+        else:  # The rows of the last period are those that a row to score is like.
+            np.minimum.at(least, statistic, totals - rows[:, -1])
         # Training rows whose keys were dropped as too rare read 0.
         is_whole = np.bincount(statistic, totals, count) > (1 - 1e-5) * self.by_fold[-1, :, 0].sum()
         return np.where(is_whole, least, 0).astype(np.float32)
@@ -153,7 +154,8 @@ class ClickStatistics(nn.Module):
         prior = (clicks[:, -1:] + 0.5) / (rows[:, -1:] + 1)
         rows, clicks = rows[:, :-1], clicks[:, :-1]
         odds = (clicks / prior + PRIOR_ROWS) / ((rows - clicks) / (1 - prior) + PRIOR_ROWS)
-        return torch.cat([odds.log(), ((rows.maximum(self.least_rows) + 1).log() - self.count_center) / 2], 1)
+        rows = rows if self.training else rows.maximum(self.least_rows)
+        return torch.cat([odds.log(), ((rows + 1).log() - self.count_center) / 2], 1)
 
 
 def log_odds(rows: np.ndarray, clicks: np.ndarray, prior: float) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Giving each row the first row and second of its group. The splits are cut by those, so groups stay whole."""
+"""Giving all rows of a group one row's number and the group's first second. The splits are cut by those."""
 
 from collections.abc import Iterator
 
@@ -10,16 +10,23 @@ from dlrm_pipeline.preprocessing.chunks import Chunk
 from dlrm_pipeline.preprocessing.cut.groups import Grouping
 from dlrm_pipeline.preprocessing.cut.sample import column_keys, combined
 
+Owners = Iterator[tuple[np.ndarray, np.ndarray]]
+# A random draw and a row's number share one int64.
+_DRAWS, _MAX_ROWS = 1 << 20, 1 << 42
+
 
 def write_owners(chunks: list[Chunk], grouping: Grouping, input_rows: int) -> dict[str, int]:
     """Task: write `Chunk.owners` for all chunks. Counts the inputs' groups, and the given rows that are in those."""
     counts = {"groups": 0, "shared rows": 0}
-    find = _consecutive_owners if grouping.is_consecutive else _scattered_owners
-    for chunk, (rows, seconds) in zip(chunks, find(chunks, grouping), strict=True):
+    is_consecutive = grouping.is_consecutive
+    owners = (
+        _consecutive_owners(chunks, grouping) if is_consecutive else _scattered_owners(chunks, grouping, input_rows)
+    )
+    for chunk, (rows, seconds) in zip(chunks, owners, strict=True):
         chunk.write_owners(rows, seconds)
         if chunk.first_row < input_rows:
             counts["groups"] += int(np.count_nonzero(rows == chunk.first_row + np.arange(chunk.rows)))
-        elif not grouping.is_consecutive:
+        elif not is_consecutive:
             counts["shared rows"] += int(np.count_nonzero(rows < input_rows))
     return counts
 
@@ -30,7 +37,8 @@ def _keys(chunk: Chunk, grouping: Grouping) -> np.ndarray:
     return np.where(keys == 0, mix_array(~chunk.raw_rows()), keys)
 
 
-def _consecutive_owners(chunks: list[Chunk], grouping: Grouping) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _consecutive_owners(chunks: list[Chunk], grouping: Grouping) -> Owners:
+    """The owner is the first row."""
     last_key, last_owner = np.uint64(0), 0
     for chunk in chunks:
         keys = _keys(chunk, grouping)
@@ -40,16 +48,21 @@ def _consecutive_owners(chunks: list[Chunk], grouping: Grouping) -> Iterator[tup
         yield owners, chunk.seconds()
 
 
-def _scattered_owners(chunks: list[Chunk], grouping: Grouping) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """This holds about 40 bytes for each group in memory."""
+def _scattered_owners(chunks: list[Chunk], grouping: Grouping, input_rows: int) -> Owners:
+    """This holds about 40 bytes for each group in memory.
+
+    The owner is a row drawn at random, from the inputs if the group has one there. A large group's first row tends to
+    come early, so first rows would leave only the small groups to hold out.
+    """
     groups = Dictionary()
     for chunk in chunks:
         groups.add(_keys(chunk, grouping))
-    first_rows, first_seconds = np.full(groups.size, np.iinfo(np.int64).max), np.full(groups.size, np.nan)
+    least_draws, first_seconds = np.full(groups.size, np.iinfo(np.int64).max), np.full(groups.size, np.nan)
     for chunk in chunks:
-        numbers = groups.find(_keys(chunk, grouping))
-        np.minimum.at(first_rows, numbers, chunk.first_row + np.arange(chunk.rows))
+        numbers, rows = groups.find(_keys(chunk, grouping)), chunk.first_row + np.arange(chunk.rows)
+        draws = (mix_array(rows) % _DRAWS).astype(np.int64) + _DRAWS * (chunk.first_row >= input_rows)
+        np.minimum.at(least_draws, numbers, draws * _MAX_ROWS + rows)
         np.fmin.at(first_seconds, numbers, chunk.seconds())
     for chunk in chunks:
         numbers = groups.find(_keys(chunk, grouping))
-        yield first_rows[numbers], first_seconds[numbers]
+        yield least_draws[numbers] % _MAX_ROWS, first_seconds[numbers]
