@@ -28,6 +28,7 @@ SMALL = {
     "no_report": True,
 }
 AS_READ = {"split": "100/0/0", "randomize": "none", "min_count": 1}
+START = 1_735_689_600
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 CRITEO = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
 
@@ -37,11 +38,10 @@ def own_log(rows, seed=0):
     ad, price = random.integers(0, 20, rows), random.lognormal(0, 1, rows).round(2)
     tags = [random.choice(list("abcdefg"), count, replace=False) for count in random.integers(0, 4, rows)]
     logits = (ad % 2) * 1.5 + np.log(price + 0.1) * 0.7 + np.array([2.0 * ("a" in own) for own in tags]) - 2
+    seconds = np.sort(random.integers(0, 14 * 86400, rows))
     return pd.DataFrame(
         {
-            "when": (pd.Timestamp("2024-03-04") + pd.to_timedelta(random.integers(0, 14 * 86400, rows), "s")).astype(
-                str
-            ),
+            "when": (pd.Timestamp("2024-03-04") + pd.to_timedelta(seconds, "s")).astype(str),
             "user_id": random.integers(0, 50, rows),
             "ad_id": ad,
             "site": random.choice(["news", "café", "shop, large", "NA"], rows),
@@ -59,6 +59,30 @@ def paired_log(rows, seed=0):
     frame = pd.DataFrame({f"{name}_id": random.integers(0, 30, rows) for name in ("site", "user", "ad")})
     clicks = random.random(rows) < np.where(likes[frame.user_id, frame.ad_id], 0.9, 0.1)
     return frame.assign(price=random.lognormal(0, 1, rows).round(3), label=clicks.astype(int))
+
+
+def visits(count, size=3, days=10, seed=0):
+    """Visits of `size` rows, in time order. The rows of one share their user, their time and their label."""
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame(
+        {
+            "time": START + np.sort(random.integers(0, days * 86400, count)),
+            "session_id": [f"s{seed}-{number}" for number in range(count)],
+            "user_id": random.integers(0, count // 3, count),
+            "label": (random.random(count) < 0.3).astype(int),
+        }
+    )
+    rows = frame.loc[frame.index.repeat(size)].reset_index(drop=True)
+    return rows.assign(item_id=random.integers(0, 40, len(rows)), price=random.lognormal(0, 1, len(rows)).round(4))
+
+
+def news(rows, seed=0):
+    """Ten days of rows. An item lives for two days, and is clicked far more on its first."""
+    random = np.random.default_rng(seed)
+    days, ages = np.sort(random.uniform(0, 10, rows)), random.uniform(0, 2, rows)
+    columns = {"time": START + (days * 86400).astype(int), "user_id": random.integers(0, 30, rows)}
+    clicks = random.random(rows) < np.where(ages < 1, 0.5, 0.05)
+    return pd.DataFrame(columns | {"item_id": (10 * (days - ages + 2)).astype(int), "label": clicks.astype(int)})
 
 
 def numbered(rows):

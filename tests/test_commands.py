@@ -89,6 +89,8 @@ def test_the_docs_name_only_flags_and_pages_that_exist():
         "--retry",
         "--retry-delay",
         "--retry-connrefused",
+        "--no-triton",
+        "--largest-allocation",
     }
     for page in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "data/README.md", *(ROOT / "docs").glob("*.md")]:
         text = page.read_text()

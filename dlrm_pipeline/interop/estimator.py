@@ -5,6 +5,7 @@ import os
 import shutil
 import tarfile
 import tempfile
+import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -19,7 +20,9 @@ from sklearn.utils.validation import assert_all_finite, check_array, check_is_fi
 
 from dlrm_pipeline.base.files import files_below
 from dlrm_pipeline.errors import PipelineError, listing, warn
+from dlrm_pipeline.options.data import PreprocessOptions
 from dlrm_pipeline.preprocessing.pipeline import preprocess
+from dlrm_pipeline.preprocessing.planning import plan_job
 from dlrm_pipeline.serving.run import Run
 from dlrm_pipeline.storage.run_records import RUN
 from dlrm_pipeline.training.train import train
@@ -48,8 +51,9 @@ class InvalidInput(PipelineError, ValueError):
 class DLRMClassifier(ClassifierMixin, BaseEstimator):
     """A DLRM for two classes. Parameters are the options of `preprocess` and `train`; None is their default.
 
-    `validation_fraction` of the rows, drawn at random, choose the best weights. `preprocess_options` and
-    `train_options` are dicts of any other options. After `fit`, `run_` is the run, in a temporary folder.
+    `validation_fraction` of the rows choose the best weights: the latest ones if there is a time column, and else
+    random ones. `preprocess_options` and `train_options` are dicts of any other options. After `fit`, `run_` is the
+    run, in a temporary folder.
     """
 
     def __init__(
@@ -91,17 +95,18 @@ class DLRMClassifier(ClassifierMixin, BaseEstimator):
         if not 0 <= self.validation_fraction < 1:
             raise InvalidInput(f"validation_fraction must be at least 0 and below 1, not {self.validation_fraction}.")
         added = {_LABEL: labels} | ({} if sample_weight is None else {_WEIGHT: _weights(sample_weight, len(frame))})
-        held_out = round(self.validation_fraction * 10_000)
+        held_out, rows = round(self.validation_fraction * 10_000), frame.assign(**added)
         settings = {
             "label": _LABEL,
             "weight": _WEIGHT if _WEIGHT in added else None,
             "split": f"{(10_000 - held_out) / 100}/{held_out / 100}/0",
-            "split_by": "random" if held_out else "order",
         }
         folder = _temporary_folder()
         try:
             options = settings | self._options(_PREPROCESSING, self.preprocess_options)
-            data = preprocess(frame.assign(**added), folder / "data", **options)
+            if held_out and not options.get("split_by") and not _has_time(rows, options):
+                options["split_by"] = "random"
+            data = preprocess(rows, folder / "data", **options)
             run = train(data, folder / "run", **{"no_report": True} | self._options(_TRAINING, self.train_options))
         except BaseException:
             shutil.rmtree(folder)
@@ -201,6 +206,11 @@ def _as_invalid_input() -> Iterator[None]:
         yield
     except ValueError as error:
         raise InvalidInput(str(error)) from error
+
+
+def _has_time(rows: Any, options: dict[str, Any]) -> bool:
+    with warnings.catch_warnings(action="ignore"):  # `preprocess` gives them.
+        return bool(plan_job(rows, None, None, PreprocessOptions.parse(options)).time)
 
 
 def _two_classes(y: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:

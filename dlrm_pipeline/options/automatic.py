@@ -53,7 +53,8 @@ def automatic(data: DataProfile) -> Recipe:
     _, epochs, table_rate, table_penalty, top_mlp = next(stage for stage in _BY_SIZE if rows < stage[0])
     batch_size = 2 ** min(max(round(math.log2(1.3 * math.sqrt(rows))), 5), 16)
     # Statistics of earlier rows also tell how an id's rate holds up over time, which an embedding cannot.
-    gain = data.single_gain if data.is_timed else 0.0
+    can_learn_drift = data.is_timed and rows >= _MIN_ROWS_FOR_DRIFT
+    gain = data.single_gain if can_learn_drift else 0.0
     uses_statistics = max(gain, data.pair_gain) > _USEFUL_GAIN and rows <= _MAX_ROWS_FOR_STATISTICS
     recipe = Recipe(
         preset="auto",
@@ -85,7 +86,7 @@ def automatic(data: DataProfile) -> Recipe:
     )
     if data.single_gain > _STRONG_SIGNAL:
         recipe = _for_strong_signal(recipe, data)
-    if data.is_timed and data.rows >= _MIN_ROWS_FOR_DRIFT:
+    if can_learn_drift:
         recipe = _for_drift(recipe, data)
     return _for_history(recipe, data) if data.has_history and data.vectors <= _FEW_VECTORS else recipe
 
@@ -105,9 +106,10 @@ def _for_strong_signal(recipe: Recipe, data: DataProfile) -> Recipe:
 
 
 def _for_drift(recipe: Recipe, data: DataProfile) -> Recipe:
-    """Further passes mostly memorise what will have changed when the model is used, above all where ids come and go."""
-    most_epochs = 1 if data.columns_with_turnover and data.rows >= _ROWS_FOR_ONE_EPOCH else 2
-    recipe = dataclasses.replace(recipe, epochs=min(recipe.epochs or 1, most_epochs))
+    """For rows that are cut by time."""
+    if data.columns_with_turnover and data.rows >= _ROWS_FOR_ONE_EPOCH:
+        # A second pass would mostly memorise ids that are gone when the model is used.
+        recipe = dataclasses.replace(recipe, epochs=1)
     if not recipe.click_statistics:
         return recipe
     # The statistics hold each id's own rate. Its embedding need only follow what many of its rows show beyond that.

@@ -64,7 +64,7 @@ class Loop:
         self.before_steps: Callable[[Loop], None] | None = None
         """Called between groups of steps, and after each validation. It may raise to end the training."""
         self._held_out = held_out_rows(data, self.world)
-        self._unseen_ids = UnseenIds(step.model, self.world)
+        self._unseen_ids = UnseenIds(step.model, data, self.world)
         self._best_validation: Scored | None = None
         self._saved_at, self._steps_between_reads = time.monotonic(), 1
         self._signals: list[int] = []

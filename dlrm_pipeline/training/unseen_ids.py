@@ -9,21 +9,26 @@ import torch
 
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.schema import FIRST_ID, RARE_ID
+from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.training.distributed.world import World
+
+_SAMPLE_ROWS = 20_000
 
 
 class UnseenIds:
-    def __init__(self, model: Network, world: World) -> None:
+    def __init__(self, model: Network, data: Data, world: World) -> None:
         architecture, self.world = model.architecture, world
         encoder, recipe = architecture.encoder, architecture.recipe
         names = {name for column in encoder.schema.having("time") for name in column.feature_names}
         names = set(encoder.vocabularies) if recipe.unseen_ids == "mean" else names
+        # The counts are those of the vocabulary's rows, and --refit trains on more.
+        is_read = (data.splits["train"].sample(_SAMPLE_ROWS, in_runs=True)["sparse"] == RARE_ID).any(axis=0)
         self._tables = []
         for table, group in () if encoder.hash_size else model.embeddings.local_tables():
             if table.kind == "ids" and table.name in names - {*recipe.freeze, *recipe.new_ids}:
                 counts = encoder.counts(table.name)
                 has_own_rows = FIRST_ID < len(counts) == table.rows and counts[FIRST_ID:].min() >= recipe.min_count
-                if has_own_rows and not counts[RARE_ID]:
+                if has_own_rows and not counts[RARE_ID] and not is_read[table.slots[0]]:
                     shares = group.held(counts / counts.sum()).astype(np.float32)
                     self._tables.append((table, group, torch.from_numpy(shares).to(group.weight.device)))
 

@@ -40,6 +40,7 @@ def check_feeds(data, monkeypatch, device, batch_size, first_step):
     for batches in (feeds.on_host(), feeds.gathered_on_host(device), feeds.resident(device), feeds.by_window(device)):
         found = list(itertools.islice(batches, 20))
         batches.close()
+        assert [len(batch.pop("places")) for batch in found] == [len(batch["labels"]) for batch in expected]
         torch.testing.assert_close(found, expected, check_device=False, equal_nan=True, rtol=0, atol=0)
 
 

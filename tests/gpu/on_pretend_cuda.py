@@ -18,12 +18,13 @@ from dlrm_pipeline.loading import feed, order
 from dlrm_pipeline.model import weights
 from dlrm_pipeline.training import held_out
 from dlrm_pipeline.training.gpu import choice, fused_lookup
+from dlrm_pipeline.training.search import proposals
 from dlrm_pipeline.training.step import Step
 from tests.gpu.checks import Annealed
 from tests.gpu.pretend_cuda.device import device
 from tests.gpu.pretend_cuda.tensors import CPU, CUDA
 from tests.released.write_folders import InterruptAfterOneEpoch
-from tests.support import SMALL, assert_same_weights, own_log, paired_log
+from tests.support import SMALL, assert_same_weights, news, own_log, paired_log
 
 pytestmark = pytest.mark.filterwarnings("error:.*cannot be used here")  # A fallback would hide the path under test.
 # Adam turns rounding into whole steps, so runs whose weights are compared use SGD.
@@ -124,6 +125,32 @@ def test_running_out_of_device_memory_is_explained(lists, fit, monkeypatch):
     monkeypatch.setattr(device, "largest_allocation", 10_000)
     with pytest.raises(dp.PipelineError, match=r"ran out of memory \(CUDA out of memory"):
         fit(lists, gpu=True)
+
+
+def test_a_trial_that_runs_out_of_device_memory_is_too_large(lists, fit, monkeypatch):
+    monkeypatch.setattr(
+        proposals, "_moves", lambda *_: [(lambda _: {"top_mlp": (512,)},), (lambda _: {"dropout": 0.1},)]
+    )
+    monkeypatch.setattr(device, "largest_allocation", 200_000)
+    trials = fit(lists, gpu=True, trials=3, top_mlp=None, epochs=1).metrics["train"]["search"]["trials"]
+    assert [trial["status"] for trial in trials] == ["finished", "too large", "finished"]
+
+
+def test_new_ids_folds_and_recent_rows_in_a_graph_give_the_cpus_weights(prepare, fit):
+    data = prepare(news(600))
+    options = EXACT | {"click_statistics": 3, "new_ids": "item_id", "half_life_hours": 50, "row_order": "time"}
+    run = fit(data, gpu=True, **options)
+    assert device.counts["replays"] >= 6
+    assert_same_weights(dp.load(run.path), fit(data, **options), 1e-5)
+
+
+def test_the_default_job_with_no_options_keeps_the_cpus_regression(prepare, tmp_path):
+    data = prepare(own_log(150), list="tags:3")
+    found, expected = (
+        dp.train(data, tmp_path / str(gpu), gpu=gpu, quiet=True, no_report=True) for gpu in (True, False)
+    )
+    assert found.options["init"] == "regression" and device.counts["replays"]
+    assert_same_weights(dp.load(found.path), expected, 1e-3)
 
 
 def test_the_default_job_searches_and_its_model_scores_as_on_the_cpu(prepare, tmp_path):

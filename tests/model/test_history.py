@@ -180,7 +180,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(shop, tmp_path):
 def test_a_run_on_extended_data_starts_as_the_earlier_one(shop, shop_run, prepare, tmp_path):
     later, rows = prepare(purchases(500, seed=3, items=2 * ITEMS), extend=shop), purchases(80, seed=4, items=2 * ITEMS)
     still = {"max_steps": 1, "learning_rate": 1e-12, "table_learning_rate": 1e-12, "no_report": True, "quiet": True}
-    run = dp.train(later, tmp_path / "run", init_from=shop_run, **still)
+    run = dp.train(later, tmp_path / "run", init_from=shop_run, unseen_ids="initial", **still)  # The mean would move.
     assert later.encoder.table_sizes != shop.encoder.table_sizes
     np.testing.assert_allclose(run.predict(rows), shop_run.predict(rows), atol=1e-5)
 

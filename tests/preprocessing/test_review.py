@@ -76,10 +76,11 @@ def test_useless_columns_are_named_with_their_flag(prepare, frame):
 
 
 def test_held_out_rows_that_differ_from_the_training_rows(prepare, frame):
-    assert found(prepare(frame.sort_values("user_id"))) == {("unseen", "user_id")}
-    eager = own_log(800, seed=1).drop(columns="tags").query("clicked == 1 or user_id < 10")
+    assert found(prepare(frame.drop(columns="when").sort_values("user_id"), group="none")) == {("unseen", "user_id")}
+    frame, others = frame.drop(columns="when"), own_log(800, seed=1).drop(columns=["tags", "when"])
+    eager = others.query("clicked == 1 or user_id < 10")
     assert found(prepare(frame, val=eager)) == {("click rate", "clicked")}
-    assert not found(prepare(frame, val=own_log(800, seed=1).drop(columns="tags"), keep_negatives=0.3))
+    assert not found(prepare(frame, val=others, keep_negatives=0.3))
 
 
 def test_training_the_report_and_scoring_repeat_the_warning(prepare, fit, frame):

@@ -102,7 +102,7 @@ def test_given_validation_and_test_files_are_not_fitted_on(prepare):
 
 
 def test_a_time_split_puts_later_rows_later(prepare):
-    frame = own_log(1000).assign(price=np.arange(1000))
+    frame = own_log(1000).sample(frac=1, random_state=0, ignore_index=True).assign(price=np.arange(1000))
     found = numbers(prepare(frame, split_by="time", chunk_size=5000))
     train, val, test = (pd.to_datetime(frame.when[rows]) for rows in found.values())
     assert train.max() < val.min() and val.max() < test.min()
@@ -120,7 +120,7 @@ def test_row_numbers_are_right_beyond_32_bits(data, tmp_path):
     options, total = PreprocessOptions(), 6 * 2**30 + 7
     splitter = Splitter.plan(SplitRule.parse(options, 1, False, False), options, [total], 0)
     cut = total * 8 // 10
-    assert splitter.assign(cut - 2, np.zeros(4, np.uint8), None).tolist() == [0, 0, 1, 1]
+    assert splitter.assign(cut - 2, np.zeros(4, np.uint8), np.arange(cut - 2, cut + 2), None).tolist() == [0, 0, 1, 1]
     destinations = Destinations.plan([cut, total - cut, 0], [cut], options)
     places = destinations.of(np.zeros(5000, np.uint8), [cut - 5000, 0, 0])
     assert len(set(places)) == 5000 and 2**32 < places.max() < cut and places.min() >= 0

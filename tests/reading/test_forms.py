@@ -111,7 +111,7 @@ def test_forms_of_criteo_rows(criteo, prepare, form):
 
 @pytest.mark.parametrize("form", OWN_FORMS)
 def test_forms_of_a_users_own_log(prepare, form):
-    frame = own_log(300)
+    frame = own_log(300).assign(when=lambda rows: rows.when.str[:-2] + "00")  # Some forms have no seconds.
     assert_same_arrays(prepare(OWN_FORMS[form](frame), chunk_size=3000), prepare(frame.to_csv(index=False)))
 
 

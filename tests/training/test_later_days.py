@@ -34,7 +34,7 @@ def test_a_reused_row_starts_fresh_and_an_older_run_refuses_it(prepare, fit):
     run = fit(reused, init_from=old_run, batch_size=32, **STILL)
     (before, after) = (load_file(one.path / checkpoint(one.path) / "table-0.safetensors") for one in (old_run, run))
     assert len(after["ad_id/weight"]) == 5 and before["ad_id/squares"][4] > 1
-    np.testing.assert_array_equal(after["ad_id/weight"][4], after["ad_id/weight"][1])
+    np.testing.assert_array_equal(after["ad_id/weight"][4], before["ad_id/weight"][1])
     assert (after["ad_id/squares"][4], after["ad_id/last_used"][4]) == (1, 0)
     assert (after["ad_id/squares"][2:4] > 1).all()
 

@@ -40,7 +40,7 @@ def test_a_preset_that_stops_on_validation_trains_one_epoch_without_it(prepare, 
 
 def test_validation_rows_of_one_class_are_pointed_out_and_choose_nothing(prepare, fit):
     with pytest.warns(dp.PipelineWarning, match="(val|test) rows hold one class only.*--split-by random"):
-        data = prepare(own_log(1000).sort_values("clicked"))
+        data = prepare(own_log(1000).drop(columns="when").sort_values("clicked"))
     with pytest.warns(dp.PipelineWarning, match="validation rows.*one class only"):
         train = fit(data).metrics["train"]
     assert train["best_step"] == train["steps"]

@@ -25,7 +25,7 @@ SHAPE = {"embedding_dim": 8, "bottom_mlp": "16", "top_mlp": "32"}
     ],
 )
 def test_steps_equal_a_plain_loop(prepare, fit, plain, kind, rate, dense, table_kind, tables):
-    # The trainer also sets the vector of unseen times, which no optimizer does.
+    # The trainer also sets the vectors of unseen ids and times, which no optimizer does.
     data = prepare(own_log(500), weight="w", ignore="when", split="100/0/0")
     options = {
         "optimizer": kind,
@@ -38,6 +38,7 @@ def test_steps_equal_a_plain_loop(prepare, fit, plain, kind, rate, dense, table_
         data,
         schedule="constant",
         warmup_steps=0,
+        unseen_ids="initial",
         plain=plain,
         table_l2=0.01 if table_kind == "adam" else None,
         **options,

@@ -47,7 +47,7 @@ def _no_counts() -> tuple[np.ndarray, np.ndarray]:
 def _as_first_period(earlier: Counts, first_second: int) -> Counts:
     """Earlier counts that reach into the time of the new rows may hold those rows' own labels, and are dropped."""
     if earlier.last_second is not None and earlier.last_second[0] >= first_second:
-        return Counts(earlier.columns, earlier.count_center, *_no_counts())
+        return Counts(earlier.columns, earlier.count_center, *_no_counts(), earlier.fold_multipliers)
     return replace(earlier, by_fold=np.pad(earlier.by_fold.sum(1, keepdims=True), ((0, 0), (0, FOLDS - 1), (0, 0))))
 
 

@@ -17,7 +17,7 @@ _MIN_GROUPS, _MIN_REPEATED_SHARE, _MAX_SHARE_OF_ONE_GROUP = 20, 0.01, 0.05
 # Of the rows, the share that must have the value of the row before, and how many times more than chance that must be.
 _MIN_STICKINESS, _TIMES_CHANCE = 0.2, 4
 _MAX_ROWS_WITH_ONE_LABEL = 20
-_HARDLY_ANY = 0.05
+HARDLY_ANY = 0.05
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,20 @@ def find_grouping(sample: RowSample, named: str | None) -> Grouping | None:
     return None
 
 
-def stickiness(keys: np.ndarray) -> float:
+def cuts_through(grouping: Grouping, training: RowSample, held_out: RowSample) -> bool:
+    """Whether given files divide groups of consecutive rows. Those of any other kind are counted exactly, later.
+
+    Rows that were drawn one by one no longer follow each other, or have values that no other group would.
+    """
+    if not grouping.is_consecutive:
+        return False
+    known, keys = training.keys[grouping.columns[0]], held_out.keys[grouping.columns[0]]
+    if _stickiness(keys) < _stickiness(known) / 2:
+        return True
+    return grouping.is_sort_order and bool(np.isin(keys[keys != 0], known).mean() > HARDLY_ANY)
+
+
+def _stickiness(keys: np.ndarray) -> float:
     """The share of the rows that have the value of the row before."""
     return np.count_nonzero((keys[1:] == keys[:-1]) & (keys[1:] != 0)) / len(keys)
 
@@ -78,22 +91,22 @@ def _has_copies(sample: RowSample, counts: dict[str, np.ndarray]) -> bool:
     if not _forms_groups(value_counts(whole), rows):
         return False
     copies = equal_pairs(whole, sample.clicked)
-    return copies >= (1 - _HARDLY_ANY) * equal_pairs(whole) and copies >= equal_pairs(others) / 2
+    return copies >= (1 - HARDLY_ANY) * equal_pairs(whole) and copies >= equal_pairs(others) / 2
 
 
 def _consecutive_rows(sample: RowSample, name: str, counts: np.ndarray) -> Grouping | None:
     """In a log with a time, the rows must also have the same: a file that is sorted by user holds many visits."""
-    if stickiness(sample.keys[name]) < max(_MIN_STICKINESS, _TIMES_CHANCE * (counts @ counts) / len(sample.rows) ** 2):
+    if _stickiness(sample.keys[name]) < max(_MIN_STICKINESS, _TIMES_CHANCE * (counts @ counts) / len(sample.rows) ** 2):
         return None
     columns = (name, SECOND) if SECOND in sample.keys else (name,)
     keys = combined([sample.keys[column] for column in columns])
     starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]) | (keys == 0))
-    if stickiness(keys) < _MIN_STICKINESS or not _forms_groups(np.diff(starts, append=len(keys)), len(keys)):
+    if _stickiness(keys) < _MIN_STICKINESS or not _forms_groups(np.diff(starts, append=len(keys)), len(keys)):
         return None
     if SECOND in columns:
         return Grouping(columns, f"follow each other and share their {name} and their time", is_consecutive=True)
     runs = value_counts(sample.keys[name][starts])
-    is_sort_order = bool(len(runs) >= (1 - _HARDLY_ANY) * runs.sum())
+    is_sort_order = bool(len(runs) >= (1 - HARDLY_ANY) * runs.sum())
     return Grouping(columns, f"follow each other and share their {name}", True, is_sort_order)
 
 
@@ -104,4 +117,4 @@ def _shares_labels(keys: np.ndarray, clicked: np.ndarray) -> bool:
     if by_chance < _MIN_GROUPS or sizes.mean() > _MAX_ROWS_WITH_ONE_LABEL or sizes.sum() < len(keys) / 2:
         return False
     with_both = sum(len(value_counts(keys[clicked == label])) for label in (0, 1)) - len(sizes)
-    return bool(with_both <= _HARDLY_ANY * by_chance)
+    return bool(with_both <= HARDLY_ANY * by_chance)

@@ -44,6 +44,13 @@ def is_event_time(sample: RowSample, schema: Schema, grouping: Grouping | None) 
     return True
 
 
+def mostly_follow(earlier: np.ndarray, later: np.ndarray) -> bool:
+    """Whether the later seconds come after the earlier ones, but for a few stray ones."""
+    if np.isnan(earlier).all() or np.isnan(later).all():
+        return True
+    return bool(np.nanquantile(later, 0.1) >= np.nanquantile(earlier, 0.9))
+
+
 def running_counts(sample: RowSample, schema: Schema, is_timed: bool) -> tuple[str, ...]:
     """The numbers that never fall for one id, and that outgrow their earlier range, as an ad's views so far do."""
     order = np.argsort(sample.seconds, kind="stable") if is_timed else np.arange(len(sample.rows))

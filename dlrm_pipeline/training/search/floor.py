@@ -4,6 +4,7 @@ Its strongest penalty leaves next to nothing but the intercept, so it is also th
 """
 
 import dataclasses
+import math
 
 import numpy as np
 
@@ -17,14 +18,15 @@ from dlrm_pipeline.model.tables import Placement
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.training.objective import Objective
-from dlrm_pipeline.training.search.folds import rows_of_rarer_class
+from dlrm_pipeline.training.search.folds import Fold, pool, rows_of_rarer_class
 from dlrm_pipeline.training.search.trials import Trial
 
 _PENALTIES = (1e5, 1000.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.3, 0.1)
-# With more rows of each class, a network that beats a constant has beaten the regression on every log tried.
+_USUAL_PENALTY = 3.0
+# With more rows of each class, a network has enough to learn from, and the regression is tried only if none does.
 _MAX_OF_RARER_CLASS = 10_000
 _MAX_JUDGING_ROWS = 100_000
-_STANDARD_ERRORS = 2
+_SLIGHT_LEAD, _CLEAR_LEAD = 0.75, 2
 
 
 def is_needed(data: Data, best: Trial) -> bool:
@@ -33,32 +35,45 @@ def is_needed(data: Data, best: Trial) -> bool:
     return rows_of_rarer_class(data, "train") <= _MAX_OF_RARER_CLASS or not beats_constant
 
 
-def regression_recipe(data: Data, first: Recipe, judges: list[Data]) -> Recipe:
-    """The one whose penalty does best on the validation rows of `judges`, which are the folds or else the dataset."""
+def regression_recipe(data: Data, first: Recipe, folds: list[Fold]) -> Recipe:
+    """With the penalty nearest to the usual one, of those that do about as well as the best.
+
+    They are judged on the folds, or if there are none, on the validation rows.
+    """
     kept = {name: getattr(first, name) for name in ("seed", "plain")}
     recipe = choose_recipe(data, {"init": "regression", **kept}, None)
     regressions = []
-    for judge in judges:
+    for judge in [fold.data for fold in folds] or [data]:
         model = Network(Architecture.of(recipe, data.encoder), Placement()).eval()
         model.initialize(judge)
-        regressions.append((Regression(model, judge), judge.splits["val"].sample(_MAX_JUDGING_ROWS)))
-    losses: list[float] = []
+        regressions.append(
+            (Regression(model, judge), judge.splits["val"].sample(judge.rows["val"] if folds else _MAX_JUDGING_ROWS))
+        )
+    objective = Objective(())
+    tried: dict[float, Scores] = {}
     for penalty in _PENALTIES:
         scores = []
         for regression, rows in regressions:
             regression.fit(penalty)
             scores.append(Scores.of(data.schema.outcomes, inference.predictions(regression.model, rows), rows))
-        losses.append(Objective(()).loss_of_scores(Scores.join(data.schema.outcomes, scores)))
-        if len(losses) - np.argmin(losses) > 2:
+        tried[penalty] = pool(folds, scores) if folds else scores[0]
+        best = min(tried, key=lambda one: objective.loss_of_scores(tried[one]))
+        if _lead(tried[best], tried[penalty]) > _CLEAR_LEAD and penalty < best:
             break
-    return dataclasses.replace(recipe, regression_l2=_PENALTIES[np.argmin(losses)])
+    # With a few dozen clicks, the lowest loss is often luck.
+    as_good = [penalty for penalty, scores in tried.items() if _lead(tried[best], scores) < _SLIGHT_LEAD]
+    return dataclasses.replace(recipe, regression_l2=min(as_good, key=lambda one: abs(math.log(one / _USUAL_PENALTY))))
 
 
 def is_clearly_better(scores: Scores, floor: Scores) -> bool:
-    """Whether some outcome's loss is lower than the floor's on the same rows, by more than luck would give."""
+    return _lead(scores, floor) > _CLEAR_LEAD
+
+
+def _lead(scores: Scores, other: Scores) -> float:
+    """By how many standard errors the loss is lower than the other's on the same rows, in the outcome where most."""
+    leads = [0.0]
     for task in scores.tasks:
-        ours, theirs = scores.predictions(task), floor.predictions(task)
+        ours, theirs = scores.predictions(task), other.predictions(task)
         gains = ours.weights.astype(np.float64) * (theirs.losses() - ours.losses())
-        if len(gains) and gains.mean() > _STANDARD_ERRORS * gains.std() / len(gains) ** 0.5:
-            return True
-    return False
+        leads.append(gains.mean() / gains.std() * len(gains) ** 0.5 if len(gains) and gains.std() else 0.0)
+    return max(leads)

@@ -59,8 +59,7 @@ class Search:
         else:
             self._race(first)
             if self.settings.tries_regression and floor.is_needed(self.data, best_trial(self.trials)):
-                judges = [fold.data for fold in self.folds] or [self.data]
-                self._try(self.world.run_on_leader(lambda: floor.regression_recipe(self.data, self.first, judges)))
+                self._try(self.world.run_on_leader(lambda: floor.regression_recipe(self.data, self.first, self.folds)))
             members = self._choose_members(first)
         flags = report.repeating_flags(members[0].recipe, self.run.record)
         if self.settings.trials != 1:
