@@ -73,8 +73,7 @@ class Regression:
 
     def _fit_outcome(self, number: int, features: Any, penalty: float) -> tuple[np.ndarray, float]:
         """The slopes and the intercept of one head, on the rows that have a value and have what it is given."""
-        from sklearn.exceptions import ConvergenceWarning  # scikit-learn takes a second to import.
-        from sklearn.linear_model import LogisticRegression, Ridge
+        from sklearn.linear_model import LogisticRegression, Ridge  # scikit-learn takes a second to import.
 
         outputs, values = self.model.outputs, self.outcomes[number]
         counted = ~np.isnan(values) & (self.weights > 0)
@@ -87,10 +86,10 @@ class Regression:
             values, learner = 2 * (values - float(amount.center)) / float(amount.spread), Ridge(4 * penalty)
         else:
             # The gradient of the mean loss is small where clicks are rare.
-            learner = LogisticRegression(C=1 / penalty, tol=min(rate, 1 - rate) / 1000, max_iter=300)
+            learner = LogisticRegression(C=1 / penalty, solver="newton-cg", tol=min(rate, 1 - rate) / 1000)
         if len(np.unique(values)) < 2:
             return np.zeros(features.shape[1]), 0.0 if is_amount else float(np.log(rate / (1 - rate)))
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        with warnings.catch_warnings(action="ignore"):  # The line search warns once it has reached the rounding.
             learner.fit(features[counted], values, weights)
         return np.ravel(learner.coef_), float(np.ravel(learner.intercept_)[0])
 

@@ -43,7 +43,7 @@ _BY_SIZE = (
 _MAX_VECTORS_FOR_DOT = 128
 _FEW_VECTORS = 16
 _MAX_FREQUENT_VALUES = 4096
-_STRONG_SIGNAL, _USEFUL_GAIN, _MANY_RARE_IDS = 0.2, 0.02, 0.01
+_STRONG_SIGNAL, USEFUL_GAIN, _MANY_RARE_IDS = 0.2, 0.02, 0.01
 _MAX_ROWS_FOR_STATISTICS = 5_000_000
 _MIN_ROWS_FOR_DRIFT, _ROWS_FOR_ONE_EPOCH = 30_000, 300_000
 
@@ -55,7 +55,7 @@ def automatic(data: DataProfile) -> Recipe:
     # Statistics of earlier rows also tell how an id's rate holds up over time, which an embedding cannot.
     can_learn_drift = data.is_timed and rows >= _MIN_ROWS_FOR_DRIFT
     gain = data.single_gain if can_learn_drift else 0.0
-    uses_statistics = max(gain, data.pair_gain) > _USEFUL_GAIN and rows <= _MAX_ROWS_FOR_STATISTICS
+    uses_statistics = max(gain, data.pair_gain) > USEFUL_GAIN and rows <= _MAX_ROWS_FOR_STATISTICS
     recipe = Recipe(
         preset="auto",
         bottom_mlp=(64,),

@@ -129,11 +129,13 @@ def test_the_fused_step_and_a_resumed_run_agree_with_the_plain_step(timed, fit, 
 
 
 def test_the_first_guess_learns_what_new_items_are_like(timed, tmp_path):
-    """In this log an item is clicked most while it is new, and nearly all held-out items are."""
-    run = dp.train(timed, tmp_path / "run", **FIRST_GUESS)
-    unaware = dp.train(timed, tmp_path / "unaware", new_ids=(), click_statistics=0, **FIRST_GUESS)
+    """In this log an item is clicked most on its first day, and the validation rows are the day after training."""
+    run, unaware = (
+        dp.train(timed, tmp_path / name, new_ids=own, **FIRST_GUESS) for name, own in (("run", None), ("unaware", ()))
+    )
     assert run.options["new_ids"] == ["item_id"] and run.options["new_id_hours"] == pytest.approx(24, abs=3)
     assert run.metrics["test"]["logloss"] < unaware.metrics["test"]["logloss"] - 0.02
+    assert dp.evaluate(run, split="val", quiet=True).by_new_ids["new_ids"]["calibration"] == pytest.approx(1, abs=0.15)
 
 
 def test_rows_with_a_new_id_are_measured_apart(timed, fit, capsys):

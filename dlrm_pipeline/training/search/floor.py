@@ -14,32 +14,35 @@ from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.profile import choose_recipe
 from dlrm_pipeline.model.regression import Regression
+from dlrm_pipeline.model.statistics.selection import select_statistics
 from dlrm_pipeline.model.tables import Placement
+from dlrm_pipeline.options.automatic import USEFUL_GAIN, two_digits
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.training.objective import Objective
+from dlrm_pipeline.training.search.budget import is_worth_searching
 from dlrm_pipeline.training.search.folds import Fold, pool, rows_of_rarer_class
 from dlrm_pipeline.training.search.trials import Trial
 
 _PENALTIES = (1e5, 1000.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.3, 0.1)
 _USUAL_PENALTY = 3.0
-# With more rows of each class, a network has enough to learn from, and the regression is tried only if none does.
-_MAX_OF_RARER_CLASS = 10_000
+# Rows of the rarer class: with the first many a network can learn pairs of columns, and with the second all else.
+_ENOUGH_FOR_PAIRS, _ENOUGH_FOR_A_NETWORK = 1_000, 10_000
 _MAX_JUDGING_ROWS = 100_000
-_SLIGHT_LEAD, _CLEAR_LEAD = 0.75, 2
+# In standard errors. A network's best weights are chosen on the rows that judge it, which flatters it if they are few.
+_SLIGHT_LEAD, _CLEAR_LEAD, _CLEAR_LEAD_ON_FEW_ROWS = 1, 2, 4
 
 
 def is_needed(data: Data, best: Trial) -> bool:
-    metrics = best.metrics or {}
+    """Whether the regression has a chance against the best network."""
+    metrics, rarer = best.metrics or {}, rows_of_rarer_class(data, "train")
     beats_constant = (metrics.get("r2") or 0) > 0 or (metrics.get("normalized_entropy") or 1) < 1
-    return rows_of_rarer_class(data, "train") <= _MAX_OF_RARER_CLASS or not beats_constant
+    has_useful_pairs = rarer >= _ENOUGH_FOR_PAIRS and select_statistics(data).pair_gain > USEFUL_GAIN
+    return not (beats_constant and (has_useful_pairs or rarer >= _ENOUGH_FOR_A_NETWORK))
 
 
 def regression_recipe(data: Data, first: Recipe, folds: list[Fold]) -> Recipe:
-    """With the penalty nearest to the usual one, of those that do about as well as the best.
-
-    They are judged on the folds, or if there are none, on the validation rows.
-    """
+    """Its penalty is chosen on the folds, or if there are none, on the validation rows."""
     kept = {name: getattr(first, name) for name in ("seed", "plain")}
     recipe = choose_recipe(data, {"init": "regression", **kept}, None)
     regressions = []
@@ -60,13 +63,14 @@ def regression_recipe(data: Data, first: Recipe, folds: list[Fold]) -> Recipe:
         best = min(tried, key=lambda one: objective.loss_of_scores(tried[one]))
         if _lead(tried[best], tried[penalty]) > _CLEAR_LEAD and penalty < best:
             break
-    # With a few dozen clicks, the lowest loss is often luck.
+    # With a few dozen clicks, the lowest loss is often luck. So go halfway to the usual penalty, as far as is as good.
     as_good = [penalty for penalty, scores in tried.items() if _lead(tried[best], scores) < _SLIGHT_LEAD]
-    return dataclasses.replace(recipe, regression_l2=min(as_good, key=lambda one: abs(math.log(one / _USUAL_PENALTY))))
+    nearest = min(as_good, key=lambda one: abs(math.log(one / _USUAL_PENALTY)))
+    return dataclasses.replace(recipe, regression_l2=two_digits(math.sqrt(nearest * min(best, 100 * nearest))))
 
 
-def is_clearly_better(scores: Scores, floor: Scores) -> bool:
-    return _lead(scores, floor) > _CLEAR_LEAD
+def is_clearly_better(scores: Scores, floor: Scores, data: Data) -> bool:
+    return _lead(scores, floor) > (_CLEAR_LEAD if is_worth_searching(data) else _CLEAR_LEAD_ON_FEW_ROWS)
 
 
 def _lead(scores: Scores, other: Scores) -> float:

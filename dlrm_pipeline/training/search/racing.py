@@ -5,6 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from dlrm_pipeline.metrics.outcomes import Scores
+from dlrm_pipeline.options.recipe import Recipe
+from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.training.objective import Objective
 from dlrm_pipeline.training.search.floor import is_clearly_better
 from dlrm_pipeline.training.search.trials import Trial, best_trial, ranked
@@ -37,7 +39,7 @@ def loses_on_folds(curve: list[list[float]], trials: list[Trial]) -> bool:
     return curve[-1][1] > best[len(curve) - 1][1] * (1 + 2 * _LOSING_MARGIN)
 
 
-def choose_members(trials: list[Trial], load: Callable[[Trial], Scores], count: int | None) -> list[Trial]:
+def choose_members(trials: list[Trial], load: Callable[[Trial], Scores], count: int | None, data: Data) -> list[Trial]:
     """The best trial, then each time the one that lowers the loss of the mean the most.
 
     With no `count`, members are added only while they help. A linear model is kept alone, unless they clearly beat it.
@@ -56,17 +58,17 @@ def choose_members(trials: list[Trial], load: Callable[[Trial], Scores], count: 
             break
         members.append(best)
         waiting.remove(best)
-    for linear in filter(is_floor, ranked(trials)):
-        if not is_clearly_better(Scores.mean([scores[trial.name] for trial in members]), load(linear)):
+    for linear in (trial for trial in ranked(trials) if is_floor(trial.recipe)):
+        if not is_clearly_better(Scores.mean([scores[trial.name] for trial in members]), load(linear), data):
             return [linear]
     return members
 
 
-def is_floor(trial: Trial) -> bool:
-    return trial.recipe.init == "regression"
+def is_floor(recipe: Recipe) -> bool:
+    return recipe.init == "regression"
 
 
 def candidates(trials: list[Trial], members: int | None) -> list[Trial]:
     """The trials that may become members, and so keep their weights."""
     best = ranked(trials)[: max(_CANDIDATES, members or 0)]
-    return best + [trial for trial in ranked(trials)[len(best) :] if is_floor(trial)]
+    return best + [trial for trial in ranked(trials)[len(best) :] if is_floor(trial.recipe)]

@@ -109,7 +109,9 @@ class Search:
 
     def _choose_members(self, first: Trial) -> list[Trial]:
         wanted = self.settings.members
-        chosen = self.world.run_on_leader(lambda: racing.choose_members(self.trials, self.store.scores, wanted))
+        chosen = self.world.run_on_leader(
+            lambda: racing.choose_members(self.trials, self.store.scores, wanted, self.data)
+        )
         recipes = [trial.recipe for trial in chosen]
         recipes += [
             dataclasses.replace(recipes[0], replica=len(self.trials) + extra)
@@ -124,7 +126,9 @@ class Search:
             else:
                 members.append(self._train_member(f"member-{number}", self._as_member(recipe)))
         names = ", ".join(trial.name.partition("-")[2] for trial in chosen)
-        reason = ": no network is clearly better than it" if racing.is_floor(chosen[0]) and len(chosen) == 1 else ""
+        reason = (
+            ": no network is clearly better than it" if racing.is_floor(chosen[0].recipe) and len(chosen) == 1 else ""
+        )
         kept = "the mean of trials" if len(chosen) > 1 else "trial"
         self.console.say(f"Keeping {kept} {names}{reason}.")
         return members
@@ -174,7 +178,8 @@ class Search:
                 scores.append(self.trainer.train_on(fold.data, self._as_member(recipe), f"fold {number}"))
                 metrics = measure_scores(pooled := folds.pool(self.folds, scores))
                 curve.append([number / len(self.folds), objective.loss(metrics) or 0.0])
-                if self.trials and number < len(self.folds) and racing.loses_on_folds(curve, self.trials):
+                may_drop = self.trials and number < len(self.folds) and not racing.is_floor(recipe)
+                if may_drop and racing.loses_on_folds(curve, self.trials):
                     raise _Dropped(curve)
             return Trial(name, recipe, "finished", curve[-1][1], metrics.get("auc"), curve, metrics), pooled
 
