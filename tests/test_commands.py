@@ -92,7 +92,7 @@ def test_the_docs_name_only_flags_and_pages_that_exist():
         "--no-triton",
         "--largest-allocation",
     }
-    for page in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "data/README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [*ROOT.glob("*.md"), ROOT / "data/README.md", *(ROOT / "docs").glob("*.md")]:
         text = page.read_text()
         assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text)), page
         for target, anchor in re.findall(r"\]\(([^)#]*)#([^)]+)\)", text):

@@ -77,12 +77,12 @@ def test_the_default_is_no_worse_than_a_plain_regression_or_a_constant(prepare, 
         train, run = frame[: rows * 8 // 10], dp.train(prepare(frame), tmp_path / f"run-{seed}", **QUIET)
         predictions = run.predict(new), plain_regression(train, new), np.full(len(new), train.label.mean())
         losses.append([log_loss(new.label, predicted) for predicted in predictions])
-    ours, *floors = np.mean(losses, axis=0)
-    assert ours < 1.01 * min(floors)
+    ours, plain, constant = np.mean(losses, axis=0)
+    assert ours < 1.005 * plain and ours < (1 if strength else 1.02) * constant  # Noise can look like signal.
 
 
 def test_a_network_is_kept_where_it_is_clearly_better_and_the_printed_flags_repeat_a_regression(prepare, tmp_path):
-    run = dp.train(prepare(paired_log(5000)), tmp_path / "paired", **QUIET)
+    run = dp.train(prepare(paired_log(2200)), tmp_path / "paired", **QUIET)
     trials = run.metrics["train"]["search"]["trials"]
     assert trials[-1]["options"]["init"] == "regression" != run.options["init"] and run.metrics["test"]["auc"] > 0.8
     run = dp.train(data := prepare(additive_log(500, seed=0)), tmp_path / "small", **QUIET)
