@@ -13,7 +13,7 @@ from dlrm_pipeline.schema import MISSING_ID, RARE_ID, Schema
 
 MIN_ROWS = 20
 """Fewer rows than this can be unusual by chance."""
-_MOSTLY, _ABOVE_EXPECTED = 0.5, 0.3
+_MOSTLY, _NEARLY_ALL, _ABOVE_EXPECTED, _TURNOVER = 0.5, 0.995, 0.3, 0.2
 _MIN_VALUES_FOR_RANGE, _RANGE_FACTOR, _RANGE_ROWS_PER_BLOCK = 100, 2, 1_024
 _POOLED_ROWS, _CALLS_PER_POOLED_ROW = 64, 16
 
@@ -72,11 +72,14 @@ class ValueCounts:
     def mostly_unseen(self) -> dict[str, float]:
         """The columns with far more unseen values than training led to expect. A new hour or weekday is no surprise."""
         shares, expected = self.unseen_shares(MIN_ROWS), self.record.unseen_shares
-        return {
-            column.name: share
-            for column in self.schema.having("categorical", "list", "history", "text")
-            if (share := shares[column.name] or 0) > max(_MOSTLY, expected.get(column.name, 1) + _ABOVE_EXPECTED)
-        }
+
+        def limit(name: str) -> float:
+            # Where ids come and go, the later that rows are, the more of theirs are new.
+            usual = expected.get(name, 1)
+            return max(_NEARLY_ALL if usual > _TURNOVER else _MOSTLY, usual + _ABOVE_EXPECTED)
+
+        columns = self.schema.having("categorical", "list", "history", "text")
+        return {one.name: share for one in columns if (share := shares[one.name] or 0) > limit(one.name)}
 
     def emptied(self) -> list[str]:
         """The columns that have no value at all, where training led to expect many."""

@@ -107,6 +107,8 @@ def _dataset(scorer: Scorer, given: Any, options: EvaluateOptions) -> Data:
     if unused := options.changed_flags("delimiter", "columns", "header", "quoting", "decimal", "chunk_size", "join"):
         raise PipelineError(f"{listing(unused)} is for input files, and none are given. Leave it out.")
     if given is None:
+        if scorer.is_refit and options.split == "val":
+            warn("--refit trained this run on the validation rows, so their metrics are too good. Use the test rows.")
         return scorer.training_data()
     data = as_data(given)
     if difference := data.encoder.difference_from(scorer.encoder):

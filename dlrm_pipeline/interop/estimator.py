@@ -104,9 +104,9 @@ class DLRMClassifier(ClassifierMixin, BaseEstimator):
         folder = _temporary_folder()
         try:
             options = settings | self._options(_PREPROCESSING, self.preprocess_options)
-            if held_out and not options.get("split_by") and not _has_time(rows, options):
+            if held_out and not options.get("split_by") and not _runs_in_time(rows, folder / "data", options):
                 options["split_by"] = "random"
-            data = preprocess(rows, folder / "data", **options)
+            data = preprocess(rows, folder / "data", **options | {"overwrite": True})
             run = train(data, folder / "run", **{"no_report": True} | self._options(_TRAINING, self.train_options))
         except BaseException:
             shutil.rmtree(folder)
@@ -208,9 +208,11 @@ def _as_invalid_input() -> Iterator[None]:
         raise InvalidInput(str(error)) from error
 
 
-def _has_time(rows: Any, options: dict[str, Any]) -> bool:
-    with warnings.catch_warnings(action="ignore"):  # `preprocess` gives them.
-        return bool(plan_job(rows, None, None, PreprocessOptions.parse(options)).time)
+def _runs_in_time(rows: Any, out: Path, options: dict[str, Any]) -> bool:
+    """Only the rows can tell whether a time column is when they happened, so these are preprocessed twice."""
+    with warnings.catch_warnings(action="ignore"):
+        has_time_column = plan_job(rows, None, None, PreprocessOptions.parse(options)).time
+        return bool(has_time_column and preprocess(rows, out, **options).record.cut.time)
 
 
 def _two_classes(y: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:

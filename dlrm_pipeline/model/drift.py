@@ -38,13 +38,17 @@ def training_hours(data: Data) -> float:
 
 
 def hours_in_use(data: Data) -> float:
-    """How long after its last training row a model is used: as long as the validation rows go on, if there are any."""
+    """How long after its last training row a model is used: twice as long as the validation rows go on.
+
+    Their last tenth may hold stray times. With no such rows, it is what the default split would give.
+    """
     if not data.folds.is_timed:
         return 0.0
     if not data.rows["val"]:
-        return two_digits(training_hours(data) / FOLDS)
+        return two_digits(training_hours(data) / 4)
     train, val = (Split({PLACES: data.arrays[name][PLACES]}).sample(_SAMPLE_ROWS)[PLACES] for name in ("train", "val"))
-    return two_digits(max(float(np.quantile(val, 0.99) - np.quantile(train, 0.999)), 0) / HOUR)
+    hours = float(np.quantile(val, 0.9) - np.quantile(train, 0.999)) / HOUR
+    return two_digits(min(max(2 * hours, 0), training_hours(data) / 2))
 
 
 def check_drift_options(recipe: Recipe, data: Data) -> None:

@@ -43,7 +43,6 @@ def measure_data(data: Data) -> DataProfile:
         is_timed=data.folds.is_timed,
         columns_with_turnover=drift.columns_with_turnover(data),
         hours_in_use=drift.hours_in_use(data),
-        running_counts=data.record.cut.running_counts,
     )
 
 

@@ -29,7 +29,6 @@ class DataProfile:
     columns_with_turnover: tuple[str, ...] = ()
     """Those whose ids come and go, with time or with the groups of rows."""
     hours_in_use: float = 0.0
-    running_counts: tuple[str, ...] = ()
 
 
 # Below so many rows: epochs, the tables' rate, their L2 times the rows, and the top MLP. Few rows need more
@@ -54,7 +53,7 @@ def automatic(data: DataProfile) -> Recipe:
     batch_size = 2 ** min(max(round(math.log2(1.3 * math.sqrt(rows))), 5), 16)
     # Statistics of earlier rows also tell how an id's rate holds up over time, which an embedding cannot.
     can_learn_drift = data.is_timed and rows >= _MIN_ROWS_FOR_DRIFT
-    gain = data.single_gain if can_learn_drift else 0.0
+    gain = data.single_gain if can_learn_drift or (data.is_timed and data.columns_with_turnover) else 0.0
     uses_statistics = max(gain, data.pair_gain) > USEFUL_GAIN and rows <= _MAX_ROWS_FOR_STATISTICS
     recipe = Recipe(
         preset="auto",
@@ -71,7 +70,6 @@ def automatic(data: DataProfile) -> Recipe:
         unseen_ids="mean",
         new_ids=data.columns_with_turnover,
         new_id_hours=data.hours_in_use,
-        leave_out=data.running_counts,
         epochs=epochs,
         optimizer="adamw",
         learning_rate=4e-3,

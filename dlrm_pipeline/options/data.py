@@ -203,7 +203,9 @@ class PreprocessOptions(ReadOptions):
         tags=(ROLE,),
     )
     vector: Names = option((), "columns that hold a fixed count of numbers", "columns", metavar="COL,..", tags=(ROLE,))
-    time: Names = option((), "timestamp columns; the rows are split by the first", "columns", metavar="COL[:FORM],..")
+    time: Names = option(
+        (), "timestamp columns; only the first can be the log's time", "columns", metavar="COL[:FORM],.."
+    )
     weight: str | None = option(
         None,
         "the column of row weights, or of impressions where the label is a rate",

@@ -73,8 +73,6 @@ def resolve(preset: Recipe, given: Mapping[str, Any], rows: int, inherited: Mapp
         choices = {"epochs": None} | choices
     if choices.get("numeric_buckets") == 0:
         choices = {"numeric_values": 0} | choices
-    if choices.get("numeric") == "log":  # The first guess leaves out only numbers, which that form cannot.
-        choices = {"leave_out": ()} | choices
     recipe = dataclasses.replace(preset, **choices)
     if "warmup_steps" not in choices:
         recipe = dataclasses.replace(recipe, warmup_steps=warmup_steps(recipe, rows))

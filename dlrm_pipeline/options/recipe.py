@@ -179,7 +179,9 @@ class Recipe:
         "drift",
         metavar="COL,..",
     )
-    new_id_hours: float = option(0.0, "how much earlier those rows must be", "drift", least=0, most=500_000)
+    new_id_hours: float = option(
+        0.0, "the most by which those rows must be earlier: how long a model is used", "drift", least=0
+    )
     half_life_hours: float = option(
         0.0, "a row has half the weight of one that is so much later; 0 for equal weights", "drift", least=0
     )

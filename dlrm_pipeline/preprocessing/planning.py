@@ -18,7 +18,7 @@ from dlrm_pipeline.errors import PipelineError, listing, suggestion, warn
 from dlrm_pipeline.options.base import options_of
 from dlrm_pipeline.options.data import NO_GROUPS, RECORDED, RECORDED_IF_SET, ROLE, USUAL_MIN_COUNT, PreprocessOptions
 from dlrm_pipeline.preprocessing.cut.groups import group_column_by_name
-from dlrm_pipeline.preprocessing.cut.times import likeliest_time
+from dlrm_pipeline.preprocessing.cut.times import is_named_as_attribute, likeliest_time
 from dlrm_pipeline.preprocessing.roles.choice import Roles
 from dlrm_pipeline.preprocessing.roles.extension import ADDING_OPTIONS, ExtendedRoles
 from dlrm_pipeline.preprocessing.roles.flags import named_columns, named_times
@@ -264,7 +264,7 @@ def _time_columns(schema: Schema, options: PreprocessOptions, first: Source) -> 
         columns = [column for column in columns if find_column(named[0], [column.name, column.clock]) is not None]
     names = [column.name for column in columns]
     if options.split_by != "time":
-        own = [name for name in names if named or not first.table_of(name)]
+        own = [name for name in names if (named or not first.table_of(name)) and not is_named_as_attribute(name)]
         return [schema.history_time] if schema.history_time else own
     if len(names) != 1:
         raise PipelineError(

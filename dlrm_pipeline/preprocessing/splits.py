@@ -77,6 +77,8 @@ class Splitter:
     cut: Cut = dataclasses.field(default_factory=Cut)
     moves_groups: bool = False
     """Whether each row goes where the one that stands for its group does."""
+    divides_ties: bool = False
+    """Whether rows of the same time are cut by their order."""
 
     @classmethod
     def plan(cls, rule: SplitRule, options: PreprocessOptions, input_rows: Sequence[int], val_rows: int) -> "Splitter":
@@ -102,6 +104,9 @@ class Splitter:
 
     def positions(self, owners: np.ndarray, seconds: np.ndarray) -> np.ndarray:
         """int64: what rows are cut by. A row with no time counts as earlier than all others."""
+        if self.divides_ties:
+            order = (owners * (2**31 / self.day_ends[-1])).astype(np.int64)
+            return (self.places(owners, seconds).astype(np.int64) << 31) + order
         if self.by == "time":
             return np.nan_to_num(seconds, nan=-(2.0**52)).astype(np.int64)
         return permute(owners, self.day_ends[-1], stream_key(self.seed, "split")) if self.by == "random" else owners

@@ -46,7 +46,7 @@ class Stages:
         rows, clicks, missing = (
             np.sum([counted[name] for counted in counts], axis=0) for name in ("rows", "clicks", "missing")
         )
-        self._check_rows(rows, clicks)
+        self._check_rows(rows, clicks, plan.cut.one_class_remedy)
         self._check_weights(rows, np.max([counted["largest_weights"] for counted in counts], axis=0))
         training, lacking = _holding(TRAIN, chunks, counts), missing[len(self.schema.dense) :].tolist()
         self.job.joins.save(partial(encoder_file, self.out), self.options.keep)
@@ -109,7 +109,7 @@ class Stages:
                 with path.open("rb") as part:
                     shutil.copyfileobj(part, gathered)
 
-    def _check_rows(self, rows: np.ndarray, clicks: np.ndarray) -> None:
+    def _check_rows(self, rows: np.ndarray, clicks: np.ndarray, usual_remedy: str) -> None:
         if not rows[TRAIN]:
             raise PipelineError(
                 f"None of the {rows.sum():,} rows is left for training. Give more rows, or pass --split 100/0/0."
@@ -118,22 +118,19 @@ class Stages:
         if has_label and clicks[TRAIN] in (0, rows[TRAIN]):
             warn(
                 f"The training rows hold one class only: {'all' if clicks[TRAIN] else 'none'} of them are clicks, so "
-                "a model can learn nothing. Check --label and --positive, or pass --split-by random if rows are sorted."
+                f"a model can learn nothing. Check --label and --positive. {usual_remedy}."
             )
         for split, given in ((VAL, self.job.val), (TEST, self.job.test)):
             if has_label and rows[split] and clicks[split] in (0, rows[split]):
-                remedy = (
-                    f"Check the labels in --{SPLITS[split]}, and --positive"
-                    if given
-                    else "If the rows are sorted by label, pass --split-by random"
-                )
+                remedy = f"Check the labels in --{SPLITS[split]}, and --positive" if given else usual_remedy
                 warn(
                     f"The {rows[split]:,} {SPLITS[split]} rows hold one class only, so they cannot judge a model. "
                     f"{remedy}."
                 )
         for split, share in enumerate(self.job.rule.shares):
             if share and not rows[split]:
-                warn(f"No row fell to the {SPLITS[split]} split: there are too few rows, or too few distinct times.")
+                few = f"groups of {self.job.group}" if self.options.group and self.job.group else "distinct times"
+                warn(f"No row fell to the {SPLITS[split]} split: there are too few rows, or too few {few}.")
 
     def _check_weights(self, rows: np.ndarray, largest: np.ndarray) -> None:
         if not self.schema.weight:

@@ -66,6 +66,10 @@ def _open(snapshots: list[Snapshot], name: str, member: int, console: Console) -
     if member > len(snapshots):
         raise PipelineError(f"--member can be at most {len(snapshots)} for this run. Give a smaller number.")
     snapshot = snapshots[member - 1]
+    if name in snapshot.recipe.leave_out:
+        raise PipelineError(
+            f"This model has no vectors for {name}. Choose another --member, or train with --leave-out ''."
+        )
     architecture = Architecture.of(snapshot.recipe, snapshot.encoder, snapshot.factored)
     vectors_of = _vector_reader(snapshot, architecture, name)
     ids = np.flatnonzero(has_own_row(architecture, name))

@@ -35,6 +35,7 @@ class Run(TorchScorer):
         self.path, self.folder, self.interaction = path, open_run_folder(path), interaction
         super().__init__(self.folder.encoder, threads)
         self.device, record = choose_device(gpu), self.folder.record
+        self.is_refit = bool(record.search and record.search.refit)
         if interaction is not None:
             with torch.random.fork_rng(devices=[]):  # A wrong module is reported now, and not on first use.
                 build_custom_interaction(

@@ -36,7 +36,8 @@ def sample_arrays(model: Network) -> Arrays:
     """Numbers of the usual size and ids from all over each table; the first rows are missing, rare and last."""
     random, numeric, encoder = np.random.default_rng(0), model.numeric, model.architecture.encoder
     spread = random.normal(size=(_ROWS, len(numeric.mean)))
-    logs = numeric.mean.cpu().numpy() + spread / numeric.scale.cpu().numpy() if numeric.standard else 2 * np.abs(spread)
+    scale = numeric.scale.where(numeric.scale > 0, 1).cpu().numpy()  # That of a number which is left out is 0.
+    logs = numeric.mean.cpu().numpy() + spread / scale if numeric.standard else 2 * np.abs(spread)
     dense = np.where(numeric.logged.cpu().numpy(), logs, np.sinh(logs.clip(-80, 80))).astype(np.float32)
     dense[random.random(dense.shape) < 0.1] = np.nan
     sizes = np.array(encoder.schema.per_slot(encoder.table_sizes), np.int64)

@@ -51,6 +51,9 @@ class ScoredRequest(NamedTuple):
 
 
 class Scorer(ABC):
+    is_refit = False
+    """Whether it was trained on its dataset's validation rows too."""
+
     def __init__(self, encoder: Encoder, threads: int | None = None) -> None:
         """`threads` is the most that torch or ONNX Runtime may use for one call."""
         self.encoder, self.threads, self.drift = encoder, threads, DriftWatch(encoder)

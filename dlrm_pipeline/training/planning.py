@@ -24,6 +24,7 @@ from dlrm_pipeline.storage.folder import DamagedFile, Folder
 from dlrm_pipeline.storage.run import RunFolder, Snapshot, open_run_folder
 from dlrm_pipeline.storage.run_records import RUN, STATISTICS_FILE, Member, Origin, RunRecord
 from dlrm_pipeline.training.pretrained import PretrainedVectors, check_pretrained, with_resolved_names
+from dlrm_pipeline.training.search.budget import is_worth_searching
 from dlrm_pipeline.training.search.settings import plan_search
 
 
@@ -95,6 +96,8 @@ def _plan_new(data: Data, out: Path, options: TrainOptions, custom: CustomIntera
         _check_origin(earlier, data, out)
         _warn_of_repeated_rows(earlier, data)
         starts = earlier.read_best(lambda snapshots: [_continued(one, data, options.choices) for one in snapshots])
+        if starts[0].recipe.init == "regression" and is_worth_searching(data):
+            warn(f"{earlier.path} is a linear model, and so will this run be. On so many rows, also try training anew.")
         origin = Origin(str(earlier.folder.path), starts[0].snapshot, earlier.record.id)
     starts = [
         dataclasses.replace(one, recipe=_adapt_to_validation_rows(one.recipe, data, options.choices)) for one in starts
@@ -122,7 +125,7 @@ def _adapt_to_validation_rows(recipe: Recipe, data: Data, choices: dict[str, Any
     if data.rows["val"]:
         warn(
             f"The validation rows of {data.path} hold one class only, so they cannot stop training or choose its best "
-            "weights, and the last ones are kept. If the rows are sorted by label, preprocess with --split-by random."
+            f"weights, and the last ones are kept. {data.record.cut.one_class_remedy}."
         )
     elif choices.get("patience") or choices.get("schedule") == "plateau":
         raise PipelineError(f"{data.path} has no validation rows, which --patience and --schedule plateau need.")

@@ -17,6 +17,7 @@ from dlrm_pipeline.storage.folds import FOLDS, readable_folds
 
 _ALWAYS, _NEVER = -(2**31), 2**31 - 1
 _BLOCK_ROWS = 1 << 16
+_DRAWS, _GOLDEN_RATIO = 1 << 16, 40_503
 
 
 class PointInTime:
@@ -51,6 +52,7 @@ class NewIds:
 
     def __init__(self, architecture: Architecture, data: Data, device: torch.device, earlier: Encoder | None) -> None:
         recipe, self.folds = architecture.recipe, data.folds
+        self.greatest_age = HOUR * recipe.new_id_hours
         tables: list[np.ndarray] = []
         ranges: dict[int, tuple[int, int]] = {}  # For each slot, where its ids begin in `known`, and its last id.
         for name in recipe.new_ids:
@@ -62,7 +64,7 @@ class NewIds:
             ranges |= dict.fromkeys(slots, (sum(map(len, tables)), len(needed) - 1))
             rows = _occurrences(data, slots, len(needed))
             if self.folds.is_timed:
-                tables.append(_known_from(rows, needed, round(HOUR * recipe.new_id_hours)))
+                tables.append(_earned_at(rows, needed))
             else:
                 tables.append(_known_to_folds(((ids, self.folds.numbers(places)) for ids, places in rows), needed))
         self.known = torch.from_numpy(np.concatenate(tables).astype(np.int32)).to(device)
@@ -72,7 +74,13 @@ class NewIds:
     def hide(self, sparse: Tensor, places: Tensor) -> Tensor:
         ids, places = sparse.index_select(1, self.slots), places.unsqueeze(1)
         known = self.known.index_select(0, (ids.minimum(self.last_ids) + self.offsets).flatten()).view(ids.shape)
-        is_known = known <= places if self.folds.is_timed else ((known >> self.folds.numbers(places)) & 1) > 0
+        if self.folds.is_timed:
+            # A model in use has any age up to the greatest. Each row draws one, by a hash of its place and its id.
+            shares = ((places.long() + ids) * _GOLDEN_RATIO % _DRAWS).float() / _DRAWS
+            is_known = (places.long() - known) > shares * self.greatest_age
+            is_known |= known == _ALWAYS
+        else:
+            is_known = ((known >> self.folds.numbers(places)) & 1) > 0
         return sparse.index_copy(1, self.slots, torch.where(is_known & (ids <= self.last_ids), ids, RARE_ID))
 
 
@@ -87,13 +95,12 @@ def _occurrences(data: Data, slots: list[int], id_count: int) -> Occurrences:
         yield ids[rows, columns], block[PLACES][rows]
 
 
-def _known_from(occurrences: Occurrences, needed: np.ndarray, delay: int) -> np.ndarray:
-    """For each id, the place that comes `delay` after the last of the rows that it needs."""
+def _earned_at(occurrences: Occurrences, needed: np.ndarray) -> np.ndarray:
+    """For each id, the place of the last of the rows that it needs."""
     earliest = np.full((len(needed), max(int(needed.max()), 1)), _NEVER, np.int32)
     for ids, places in occurrences:
         _keep_earliest(earliest, ids, places)
-    last_needed = earliest[np.arange(len(needed)), needed.clip(min=1) - 1].astype(np.int64)
-    return np.where(needed > 0, np.minimum(last_needed + delay, _NEVER), _ALWAYS)
+    return np.where(needed > 0, earliest[np.arange(len(needed)), needed.clip(min=1) - 1], _ALWAYS)
 
 
 @kernel

@@ -249,7 +249,7 @@ class Trainer:
             self.console.say(line)
         if recipe.new_ids:
             age = (
-                f"in its first {recipe.new_id_hours:g} hours"
+                f"for up to {recipe.new_id_hours:g} hours"
                 if self.data.folds.is_timed
                 else "unless other groups have it"
             )

@@ -10,7 +10,7 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import dlrm_pipeline as dp
-from tests.support import own_log
+from tests.support import news, own_log
 
 # docs/python.md lists these too.
 EXPECTED_FAILURES = {
@@ -84,3 +84,16 @@ def test_an_array_is_matched_by_position_whatever_the_fitted_names_and_needs_no_
     shutil.rmtree(estimator.run_.path)
     np.testing.assert_array_equal(estimator.predict_proba(rows.to_numpy()), estimator.predict_proba(rows))
     assert dp.DLRMClassifier(epochs=1).fit(rows.to_records(index=False), frame.clicked).n_features_in_ == 2
+
+
+def test_validation_rows_are_the_latest_if_the_rows_have_a_time_and_else_random():
+    frame = news(600).sort_values("label")
+    rows, settings = frame.drop(columns="label"), {"trials": 1, "epochs": 1}
+    for times, rate in (
+        (rows.time, frame.sort_values("time").label[-60:].mean()),
+        (rows.time.where(rows.user_id < 9), None),
+    ):
+        found = (
+            dp.DLRMClassifier(**settings).fit(rows.assign(time=times), frame.label).run_.metrics["val"]["click_rate"]
+        )
+        assert found == (pytest.approx(rate) if rate else pytest.approx(frame.label.mean(), abs=0.15))

@@ -130,11 +130,39 @@ def test_a_visit_that_takes_time_goes_where_it_began_and_a_row_with_no_time_is_t
 
 def test_a_date_that_belongs_to_a_user_or_to_the_clicks_is_not_the_time_of_the_log(prepare):
     frame = visits(2000, size=1).drop(columns="session_id")
-    signed_up = START - frame.user_id * 7919 % 1000 * 86400
-    assert prepare(frame.assign(time=signed_up)).manifest["cut"]["time"] is None
-    assert prepare(frame.assign(time=frame.time.where(frame.label == 1))).manifest["cut"]["time"] is None
-    for rows in (frame.assign(created_at=signed_up), shuffled(frame.assign(created_at=signed_up))):
+    signed_up, timeless = START - frame.user_id * 7919 % 1000 * 86400, frame.drop(columns="time")
+    for rows, reason in (
+        (timeless.assign(created_at=signed_up), "as each user_id has just one"),
+        (frame.assign(time=frame.time.where(frame.label == 1)), "as many rows have none"),
+        (frame.assign(time=frame.time.where(frame.index < 100, START)), "as most rows have the same"),
+    ):
+        assert (data := prepare(rows)).manifest["cut"]["time"] is None and reason in str(data.summary())
+    assert prepare(timeless.assign(birth_date=frame.time)).manifest["cut"]["time"] is None
+    both = frame.assign(created_at=signed_up, time=frame.time // 86400 * 86400)
+    for rows in (both.sort_values("created_at"), shuffled(both)):
         assert prepare(rows[rows.columns[::-1]]).manifest["cut"]["time"] == "time"
+
+
+@pytest.mark.parametrize(("days", "empty_share"), [(3, 0), (14, 0), (14, 0.03)])
+def test_a_few_dates_or_some_empty_ones_still_tell_the_latest_rows(split, days, empty_share):
+    rows = visits(6000, size=1, days=days).drop(columns="session_id").rename(columns={"time": "shown_at"})
+    rows = shuffled(rows.assign(device_id=rows.index % 2, shown_at=rows.shown_at // 86400 * 86400))
+    rows = rows.reset_index(drop=True).assign(shown_at=lambda own: own.shown_at.where(own.index >= 6000 * empty_share))
+    splits = split(rows)[1]
+    assert rows.shown_at[splits == "train"].max() <= rows.shown_at[splits != "train"].min()
+    assert splits.value_counts(normalize=True).tolist() == pytest.approx([0.8, 0.1, 0.1], abs=0.05)
+
+
+@pytest.mark.parametrize("name", ["pages_per_session", "session_id"])
+def test_a_number_that_comes_back_all_through_the_log_is_no_visit(prepare, name):
+    rows = visits(3000, size=1).drop(columns="session_id")
+    data = prepare(rows.assign(**{name: np.random.default_rng(0).integers(0, 200, 3000)}))
+    assert (data.manifest["cut"]["time"], data.manifest["cut"]["groups"]) == ("time", "")
+
+
+def test_groups_that_go_on_all_through_the_log_cannot_be_cut_by_time_too(prepare):
+    data = prepare(visits(1500), group="user_id")
+    assert data.manifest["cut"]["time"] is None and "With each user_id kept whole, many" in str(data.findings)
 
 
 @pytest.mark.parametrize("split_by", ["random", "order"])
@@ -159,6 +187,13 @@ def test_given_files_are_followed_as_they_were_cut(prepare):
     assert "places" not in leaking.arrays["train"] and "in a group with training rows" in str(leaking.findings)
 
 
+def test_a_log_with_a_time_is_never_advised_to_split_at_random(prepare):
+    frame = visits(1000, size=1)
+    with pytest.warns(dp.PipelineWarning, match="one class only") as warnings:
+        prepare(frame.assign(label=frame.label * (frame.index < 800)))
+    assert not any("random" in str(warning.message) for warning in warnings)
+
+
 def test_ids_that_come_and_go_are_no_cause_for_a_warning(prepare):
     assert not prepare(news(3000)).findings
 
@@ -174,7 +209,7 @@ def test_an_extension_is_cut_as_its_dataset_was(prepare):
     first = prepare(visits(500), group="user_id", split_by="random")
     cut = prepare(visits(500, seed=1), extend=first).manifest["cut"]
     assert "user_id" in cut["groups"] and cut["time"] is None
-    assert prepare(visits(500, seed=1), extend=first, split_by="time").manifest["cut"]["time"] == "time"
+    assert prepare(visits(500, seed=1), extend=first, split_by="time", group="none").manifest["cut"]["time"] == "time"
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,8 @@ def test_a_network_is_kept_where_it_is_clearly_better_and_the_printed_flags_repe
 def test_a_regression_goes_on_learning_the_next_day(prepare, tmp_path):
     first = dp.train(prepare(additive_log(200, seed=0)), tmp_path / "first", init="regression", **QUIET)
     later, rows = prepare(additive_log(6000, seed=1), extend=first), additive_log(5000, seed=2)
-    second = dp.train(later, tmp_path / "second", init_from=first, **QUIET)
+    with pytest.warns(dp.PipelineWarning, match="is a linear model, and so will this run be"):
+        second = dp.train(later, tmp_path / "second", init_from=first, **QUIET)
     assert log_loss(rows.label, second.predict(rows)) < log_loss(rows.label, first.predict(rows)) - 0.01
 
 

@@ -72,10 +72,15 @@ def test_click_statistics_are_those_of_the_rows_that_a_row_may_read(request, kin
 @pytest.mark.parametrize("min_count", [1, 4])
 def test_an_id_is_new_until_enough_of_its_rows_are_old_enough(timed, min_count):
     ids, places = column(timed, "item_id"), timed.arrays["train"]["places"]
-    earlier_rows = ((ids[:, None] == ids) & (places[:, None] >= places + 5 * 3600)).sum(1)
-    found = as_trained(timed, new_ids=("item_id",), new_id_hours=5.0, min_count=min_count)["sparse"]
-    assert column(timed, "item_id", found).tolist() == np.where(earlier_rows >= min_count, ids, 1).tolist()
-    assert 0.1 < np.mean(earlier_rows >= min_count) < 0.9
+    surely, maybe = (
+        ((ids[:, None] == ids) & (places[:, None] > places + age)).sum(1) >= min_count for age in (36000, 0)
+    )
+    found = as_trained(timed, new_ids=("item_id",), new_id_hours=10.0, min_count=min_count)["sparse"]
+    is_known = column(timed, "item_id", found) == ids
+    assert (
+        is_known[surely].all() and set(column(timed, "item_id", found)[~is_known]) == {1} and not is_known[~maybe].any()
+    )
+    assert is_known[maybe & ~surely].mean() == pytest.approx(0.5, abs=0.06)
     assert column(timed, "user_id", found).tolist() == column(timed, "user_id").tolist()
 
 
@@ -129,13 +134,12 @@ def test_the_fused_step_and_a_resumed_run_agree_with_the_plain_step(timed, fit, 
 
 
 def test_the_first_guess_learns_what_new_items_are_like(timed, tmp_path):
-    """In this log an item is clicked most on its first day, and the validation rows are the day after training."""
+    """In this log an item is clicked most on its first day."""
     run, unaware = (
         dp.train(timed, tmp_path / name, new_ids=own, **FIRST_GUESS) for name, own in (("run", None), ("unaware", ()))
     )
-    assert run.options["new_ids"] == ["item_id"] and run.options["new_id_hours"] == pytest.approx(24, abs=3)
+    assert run.options["new_ids"] == ["item_id"] and run.options["new_id_hours"] == pytest.approx(44, abs=5)
     assert run.metrics["test"]["logloss"] < unaware.metrics["test"]["logloss"] - 0.02
-    assert dp.evaluate(run, split="val", quiet=True).by_new_ids["new_ids"]["calibration"] == pytest.approx(1, abs=0.15)
 
 
 def test_rows_with_a_new_id_are_measured_apart(timed, fit, capsys):
@@ -188,15 +192,23 @@ def test_a_column_that_is_left_out_changes_no_score(prepare, fit, hash_size):
         scores = dp.predict(model, rows)
         np.testing.assert_allclose(dp.predict(model, rows.assign(user_id=7, price=99.0)), scores, atol=1e-6)
         assert not np.allclose(dp.predict(model, rows.assign(ad_id=3)), scores, atol=1e-4)
+    with pytest.raises(dp.PipelineError, match="hashed" if hash_size else "no vectors for user_id"):
+        dp.embeddings(run, "user_id")
 
 
-def test_a_running_count_changes_no_later_score(prepare, tmp_path):
+def test_a_running_count_is_read_as_a_number_and_gets_no_click_statistics(prepare, fit):
     frame = visits(4000, size=1).drop(columns=["time", "session_id"])
     frame["clicks_so_far"] = frame.groupby("item_id").label.cumsum() - frame.label
-    run, rows = dp.train(prepare(frame), tmp_path / "run", click_statistics=6, **FIRST_GUESS), frame[-50:]
-    assert run.options["leave_out"] == ["clicks_so_far"]
-    np.testing.assert_allclose(run.predict(rows.assign(clicks_so_far=500)), run.predict(rows), atol=1e-6)
+    data = prepare(frame)
+    assert "clicks_so_far" not in fit_statistics(data, 6).describe()
+    trials = fit(data, trials=2, members=1).metrics["train"]["search"]["trials"]
+    assert [trial["options"]["leave_out"] for trial in trials] == [[], ["clicks_so_far"]]
     assert not prepare(frame.sort_values("price").drop(columns="clicks_so_far")).manifest["cut"]["running_counts"]
+
+
+def test_stray_times_do_not_stretch_how_long_an_id_is_new(prepare):
+    frame = news(3000).assign(time=lambda rows: rows.time.where(rows.index % 300 > 0, START + 10**9))
+    assert choose_recipe(prepare(frame, split="90/10/0"), {}, None).new_id_hours == pytest.approx(45, abs=6)
 
 
 def test_slates_with_a_random_click_teach_nothing(prepare, tmp_path):

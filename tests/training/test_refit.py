@@ -23,6 +23,8 @@ def test_the_model_learns_from_the_validation_rows_and_is_not_judged_on_them(pre
         assert refit.predict(rows.assign(ad_id=ad)).mean() > chosen.predict(rows.assign(ad_id=ad)).mean() + 0.03
     assert refit.metrics["val"]["rows"] == 0 and len(refit.model.networks) == len(chosen.model.networks)
     assert dp.evaluate(refit.path, quiet=True).metrics == pytest.approx(refit.metrics["test"], abs=1e-6)
+    with pytest.warns(dp.PipelineWarning, match="trained this run on the validation rows"):
+        dp.evaluate(refit, split="val", quiet=True)
 
 
 def test_down_sampled_rows_stay_calibrated(prepare, fit):

@@ -10,7 +10,7 @@ from dlrm_pipeline.preprocessing.cut.sample import GROUP, SECOND, RowSample, com
 
 # A visit holds several requests, so its id goes first.
 _GROUP_NAMES = (
-    re.compile(r"(.*[ _.-])?(session([ _-]?(id|key|uuid))?|visit[ _-]?(id|key|uuid))", re.IGNORECASE),
+    re.compile(r"session|(.*[ _.-])?(session|visit)[ _-]?(id|key|uuid)", re.IGNORECASE),
     re.compile(r"(.*[ _.-])?(request|impression|slate|auction|page_?view|search)[ _-]?(id|key|uuid)", re.IGNORECASE),
 )
 _MIN_GROUPS, _MIN_REPEATED_SHARE, _MAX_SHARE_OF_ONE_GROUP = 20, 0.01, 0.05
@@ -38,8 +38,11 @@ def group_column_by_name(names: Sequence[str]) -> str | None:
 
 def find_grouping(sample: RowSample, named: str | None) -> Grouping | None:
     """The first kind of group that the rows show. `named` is the column that was read as `GROUP`."""
-    if named and _forms_groups(value_counts(sample.keys[GROUP]), len(sample.rows)):
-        return Grouping((GROUP,), f"share their {named}")
+    if named:
+        sizes, rows = value_counts(sample.keys[GROUP]), len(sample.rows)
+        # Fewer and larger groups than this are those of a number that each user's visits count up.
+        if _forms_groups(sizes, rows) and len(sizes) ** 2 >= sizes.sum():
+            return Grouping((GROUP,), f"share their {named}")
     counts = {name: value_counts(keys) for name, keys in sample.keys.items() if name != GROUP}
     by_variety = sorted(
         (name for name in counts if len(counts[name]) >= _MIN_GROUPS), key=lambda one: -len(counts[one])

@@ -18,6 +18,7 @@ from dlrm_pipeline.storage.cut import Cut
 from dlrm_pipeline.storage.dataset import Finding
 
 _MAX_POSITIONS = 1 << 20
+_FAR_OFF = 0.15
 
 
 class CutPlan:
@@ -31,26 +32,43 @@ class CutPlan:
         *input_rows, val_rows, _ = (sum(chunk.rows for chunk in chunks) for chunks in files)
         in_order, self.input_rows = Splitter.plan(job.rule, job.options, input_rows, val_rows), sum(input_rows)
 
-        hints = Hints(job.group, bool(job.options.group), job.is_time_stated, in_order.cuts[0])
+        hints = Hints(job.group, bool(job.options.group), job.time, job.is_time_stated, in_order.cuts[0])
         survey = from_json(Survey, *executor.run("survey", [partial(survey_rows, self.inputs, self.given, hints)]))
         is_timed = survey.middle_second is not None
-        by = job.options.split_by or ("time" if is_timed and job.rule.holds_out_shares else "order")
-        is_cut_by_time = is_timed and (by == "time" or (by == "order" and survey.order_follows_time))
+        # Groups that go on all through the log can only be kept whole by mixing its times.
+        can_follow_time = is_timed and (survey.groups_are_brief or not job.rule.holds_out_shares)
+        by = job.options.split_by or ("time" if can_follow_time and job.rule.holds_out_shares else "order")
+        is_cut_by_time = can_follow_time and (by == "time" or (by == "order" and survey.order_follows_time))
         if is_timed and not is_cut_by_time:
-            self._report_mixed_times()
+            self._report_mixed_times(can_follow_time)
         grouping = None if survey.given_files_cut_groups and not is_cut_by_time else survey.grouping
         groups = self._keep_whole(grouping) if grouping else ""
 
-        self.cut = Cut(job.time if is_cut_by_time else None, survey.middle_second or 0, groups, survey.running_counts)
+        time, doubt = job.time if is_cut_by_time else None, self._doubt(survey.reason_against_time)
+        self.cut = Cut(time, survey.middle_second or 0, groups, survey.running_counts, doubt)
         moves_groups = bool(groups) and job.rule.holds_out_shares
         splitter = dataclasses.replace(in_order, by=by, cut=self.cut, moves_groups=moves_groups)
         self.splitter = self._with_moved_cuts(splitter) if by == "time" or moves_groups else splitter
 
-    def _report_mixed_times(self) -> None:
+    def _doubt(self, reason: str | None) -> str:
+        flags = f"{typed('--time', str(self.job.time))} --split-by time"
+        return (
+            f"Column {self.job.time} is not taken for the log's time, as {reason}. If it is, pass {flags}."
+            if reason
+            else ""
+        )
+
+    def _report_mixed_times(self, can_follow_time: bool) -> None:
         by, time = self.job.options.split_by, str(self.job.time)
-        remedy = "give the latest rows as --val and --test" if self.given else "pass --split-by time"
+        if not can_follow_time:
+            cause, remedy = f"With each {self.job.group} kept whole", "leave out --group"
+        elif self.job.rule.holds_out_shares:
+            cause, remedy = f"Under --split-by {by}", "pass --split-by time"
+        else:
+            cause = "In these splits"
+            remedy = "give the latest rows as --val and --test" if self.given else "leave out --split"
         message = (
-            f"{f'Under --split-by {by}' if by else 'In these splits'}, many training rows are later by {time} than the "
+            f"{cause}, many training rows are later by {time} than the "
             "held-out ones. The model then learns from their future, and its metrics are better than it will be in "
             f"use. For true ones, {remedy}."
         )
@@ -79,9 +97,19 @@ class CutPlan:
         return f"{counts['groups']:,} groups, whose rows {grouping.description}"
 
     def _with_moved_cuts(self, splitter: Splitter) -> Splitter:
-        """Cut between two seconds or two groups, as near to the shares as they allow."""
-        stride = 1 if splitter.by == "time" else self.input_rows // _MAX_POSITIONS + 1
+        """Cut between two seconds or two groups, as near to the shares as they allow.
+
+        Where a few dates hold all rows, that would be far from the shares. The order of the rows then divides a date.
+        """
+        stride = 1 if splitter.by == "time" and not splitter.divides_ties else self.input_rows // _MAX_POSITIONS + 1
         tasks = [partial(count_positions, chunk, splitter, stride) for chunk in self.inputs]
-        positions, counts = np.hstack([np.array(found, np.int64) for found in self.executor.run("cut", tasks)])
+        stage = "cut-ties" if splitter.divides_ties else "cut"
+        positions, counts = np.hstack([np.array(found, np.int64) for found in self.executor.run(stage, tasks)])
         distinct, inverse = np.unique(positions, return_inverse=True)
-        return splitter.between(distinct, stride * np.bincount(inverse, counts))
+        rows = stride * np.bincount(inverse, counts)
+        moved = splitter.between(distinct, rows)
+        is_far_off = abs(rows[distinct < moved.cuts[0]].sum() - splitter.cuts[0]) > _FAR_OFF * self.input_rows
+        is_far_off = is_far_off or (moved.cuts[0] == moved.cuts[1] and splitter.cuts[0] < splitter.cuts[1])
+        if is_far_off and splitter.by == "time" and not (splitter.divides_ties or self.job.options.split_by):
+            return self._with_moved_cuts(dataclasses.replace(splitter, divides_ties=True))
+        return moved

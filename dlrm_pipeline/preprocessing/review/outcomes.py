@@ -51,7 +51,7 @@ def find_constant_outcomes(schema: Schema, statistics: dict[str, dict[str, Outco
             continue
         problem = "is empty" if train.least is None else f"is {train.least:g} or empty"
         problem += " in every training row" + (f" with {outcome.given}" if outcome.given else "")
-        remedy = "Check the column, or pass --split-by random if the rows are sorted"
+        remedy = "Check the column, or pass --split-by random if the rows are sorted by it"
         if not outcome.is_amount and train.least == 1:
             remedy = (
                 f"If an empty cell means no, name the value that means yes, as in {typed('--positive', name + '=1')}"

@@ -12,7 +12,7 @@ from dlrm_pipeline.options.data import PreprocessOptions
 from dlrm_pipeline.storage.dataset import Finding, Manifest
 from dlrm_pipeline.storage.stored_split import Split
 
-_SAMPLE_ROWS, _TURNOVER = 2_000, 0.2
+_SAMPLE_ROWS = 2_000
 _FAR_OFF_ODDS, _STANDARD_ERRORS = 1.5, 4
 
 
@@ -30,12 +30,7 @@ def find_shifts(
         remedy = "If the log has no order in time, and its rows are merely sorted, pass --split-by random."
     counts = ValueCounts(encoder)
     counts.add(split.sample(_SAMPLE_ROWS, in_runs=True))
-    # Where ids come and go, the later that rows are, the more of theirs are new.
-    limit = _TURNOVER if manifest.cut.time else 1
-    expected = encoder.record.unseen_shares
-    if unseen := {
-        column: share for column, share in counts.mostly_unseen().items() if expected[column] < limit or share == 1
-    }:
+    if unseen := counts.mostly_unseen():
         shares = listing(f"{column} ({share:.0%})" for column, share in unseen.items())
         yield Finding(
             "unseen", tuple(unseen), f"Most ids of the {name} rows are unseen in training in {shares}. {remedy}"
