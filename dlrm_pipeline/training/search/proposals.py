@@ -40,7 +40,10 @@ def _times(value: Any, factor: float) -> Any:
 
 
 def _drift_moves(data: Data) -> list[tuple[Move, ...]]:
-    """Ways to trust the past less, for rows that are cut by time or by groups, and to do without running counts."""
+    """Ways to trust the past less, for rows that are cut by time or by groups, and to do without running counts.
+
+    How long an id is new stays as it is: the validation rows are fresher than most that a model will score.
+    """
     moves: list[Move] = []
     if data.folds.is_timed:
         moves.append(lambda recipe: {"half_life_hours": two_digits(training_hours(data) / 3)})
@@ -49,7 +52,6 @@ def _drift_moves(data: Data) -> list[tuple[Move, ...]]:
     sizes = {name: size for name, size in id_columns(data).items() if size >= _MANY_IDS}
     if sizes and PLACES in data.record.arrays:
         moves.append(lambda recipe: {"leave_out": (*recipe.leave_out, max(sizes, key=sizes.__getitem__))})
-    moves.append(lambda recipe: {"new_ids": ()})
     if counts := data.record.cut.running_counts:
         moves.insert(0, lambda recipe: {"leave_out": counts} if recipe.numeric == "standard" else {})
     return [(move,) for move in moves]
