@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import dlrm_pipeline as dp
+from dlrm_pipeline.model.key_table import CODE_BITS
+from dlrm_pipeline.model.statistics.tables import column_names
 from dlrm_pipeline.training import finish
-from tests.support import SMALL, assert_same_weights, own_log
+from tests.support import SMALL, assert_same_weights, news, own_log
 
 
 def changing_log():
@@ -25,6 +27,16 @@ def test_the_model_learns_from_the_validation_rows_and_is_not_judged_on_them(pre
     assert dp.evaluate(refit.path, quiet=True).metrics == pytest.approx(refit.metrics["test"], abs=1e-6)
     with pytest.warns(dp.PipelineWarning, match="trained this run on the validation rows"):
         dp.evaluate(refit, split="val", quiet=True)
+
+
+def test_a_new_id_has_the_click_statistics_that_it_had_in_training(prepare, fit):
+    """Many validation rows have an item that the vocabulary lacks, and they all share one id."""
+    data = prepare(news(3000))
+    counts = fit(data, refit=True, click_statistics=4).model.statistics.counts
+    number = counts.columns.tolist().index([column_names(data.schema).index("item_id"), len(column_names(data.schema))])
+    rows = dict(zip(counts.keys.tolist(), counts.by_fold[:, :, 0].sum(1), strict=False))
+    unseen, known = ((number << 2 * CODE_BITS) + (item << CODE_BITS) for item in (1, 2))
+    assert rows.get(unseen, 0) == 0 < rows[known]
 
 
 def test_down_sampled_rows_stay_calibrated(prepare, fit):

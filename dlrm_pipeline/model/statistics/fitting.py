@@ -8,7 +8,8 @@ from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.encoding.dictionary import Dictionary
 from dlrm_pipeline.model.key_table import CODE_BITS
 from dlrm_pipeline.model.statistics.selection import codes_and_folds, select_statistics
-from dlrm_pipeline.model.statistics.tables import ClickStatistics, Counts, clicks_of
+from dlrm_pipeline.model.statistics.tables import ClickStatistics, Counts, clicks_of, column_names
+from dlrm_pipeline.schema import RARE_ID
 from dlrm_pipeline.storage.cut import PLACES
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.folds import FOLDS
@@ -51,12 +52,27 @@ def _as_first_period(earlier: Counts, first_second: int) -> Counts:
     return replace(earlier, by_fold=np.pad(earlier.by_fold.sum(1, keepdims=True), ((0, 0), (0, FOLDS - 1), (0, 0))))
 
 
+def _ids_beyond_the_vocabulary(data: Data, codes: np.ndarray) -> np.ndarray:
+    """Which codes are the rare id of a column whose training values all have their own.
+
+    Only the validation rows of --refit have those. No earlier period has a count for them, so training would never read
+    the one that every new id then gets.
+    """
+    encoder, beyond = data.encoder, np.zeros(codes.shape, bool)
+    for position, name in enumerate(column_names(data.schema)):
+        if not encoder.hash_size and name in encoder.vocabularies and not encoder.counts(name)[RARE_ID]:
+            beyond[position] = codes[position] == RARE_ID
+    return beyond
+
+
 def _add_rows(old: Counts, data: Data, arrays: Arrays) -> Counts:
     """If there are too many keys, the rarest are dropped."""
     codes, folds = codes_and_folds(data, arrays, old.fold_multipliers)
     weights = arrays["weights"].astype(np.float64) if "weights" in arrays else np.ones(len(folds))
     weights /= weights.mean() or 1
     amounts = weights, weights * clicks_of(data.schema, arrays)
+
+    uncounted = _ids_beyond_the_vocabulary(data, codes)
 
     def count(entries: np.ndarray, size: int) -> np.ndarray:
         columns = [np.bincount(entries * np.int64(FOLDS) + folds, amount, size * FOLDS) for amount in amounts]
@@ -71,6 +87,7 @@ def _add_rows(old: Counts, data: Data, arrays: Arrays) -> Counts:
             dictionary.add((part + 1).view(np.uint64)) for part in (old.keys[earlier], row_keys)
         )
         counted = count(entries, dictionary.size)
+        counted[entries[uncounted[first] | uncounted[second]]] = 0
         counted[earlier_entries] += old.by_fold[earlier]
         if np.count_nonzero(counted[:, :, 0], axis=1).max() < 2:
             # No value spans two folds, as when the columns make up the whole row. Training would see only zeros, so
