@@ -59,8 +59,9 @@ def measure_set(folder: Path, scratch: Path, contender: str, seeds: int) -> list
     run_process(preprocess)
     schema, listed = dp.open_data(scratch / "data").schema, folder / "numeric.txt"
     numeric = listed.read_text().split() if listed.exists() else schema.scalars
+    time_column = next((column.name for column in schema.having("time") if column.form == "iso"), "")
     peer = sys.executable, "-m", "benchmarks.peer_learners"
-    return [measure_job([[*peer, contender, folder, schema.label.name, *numeric]])]
+    return [measure_job([[*peer, contender, folder, schema.label.name, time_column, *numeric]])]
 
 
 def seconds_to(target: float | None, results: list[Result]) -> str:

@@ -1,7 +1,7 @@
 """LightGBM, CatBoost and Vowpal Wabbit with their default settings, on a folder of train.csv, val.csv and test.csv.
 
-As a script it takes a learner, the folder, the label and the numeric columns. It prints its progress and its result in
-the words that train.py uses.
+As a script it takes a learner, the folder, the label, the time column or "", and the numeric columns. It prints its
+progress and its result in the words that train.py uses.
 """
 
 import os
@@ -20,14 +20,17 @@ _PATIENCE = 50
 Split = tuple[pd.DataFrame, pd.Series]
 
 
-def read_splits(folder: Path, label: str, numeric: Sequence[str]) -> list[Split]:
-    """Every column that is not numeric is a category, a list as a whole."""
+def read_splits(folder: Path, label: str, time: str, numeric: Sequence[str]) -> list[Split]:
+    """Every column that is not numeric is a category, a list as a whole. A time gives its hour and weekday, as ours."""
     names = [name for name in pd.read_csv(folder / "train.csv", nrows=0) if name != label]
     text, blanks = {name: str for name in names if name not in numeric}, {name: [""] for name in numeric}
     tables = [
         pd.read_csv(folder / f"{split}.csv", dtype=text, keep_default_na=False, na_values=blanks) for split in SPLITS
     ]
-    return [(table[names], table[label]) for table in tables]
+    for table in tables if time else ():
+        moments = pd.to_datetime(table.pop(time)).dt
+        table[f"{time}.hour"], table[f"{time}.weekday"] = moments.hour.astype(str), moments.weekday.astype(str)
+    return [(table.drop(columns=label), table[label]) for table in tables]
 
 
 def _say_validation(auc: float) -> None:
@@ -94,8 +97,8 @@ def vowpal_wabbit(splits: list[Split], numeric: Sequence[str]) -> Any:
 LEARNERS = {"lightgbm": lightgbm, "catboost": catboost, "vowpal-wabbit": vowpal_wabbit}
 
 if __name__ == "__main__":
-    learner, folder, label, *numeric = sys.argv[1:]
-    splits = read_splits(Path(folder), label, numeric)
+    learner, folder, label, time, *numeric = sys.argv[1:]
+    splits = read_splits(Path(folder), label, time, numeric)
     labels, scores = splits[2][1], LEARNERS[learner](splits, numeric)
     print(
         f"Test, {len(labels):,} rows: AUC {roc_auc_score(labels, scores):.4f}, log loss {log_loss(labels, scores):.4f}"

@@ -197,9 +197,10 @@ def _unseen_ids(inspection: Inspection, split: str | None) -> Iterator[Problem]:
     if rare := [name for name, (share, _) in shares.items() if share > _NEARLY_ALL_UNSEEN and name not in new]:
         yield Problem(
             "Many unseen ids",
-            f"Nearly all values of {listing(f'{name} ({shares[name][0]:.0%})' for name in rare)} are too rare in "
-            "training to have an id, so the model learns little from them.",
-            f"Train on more rows, or preprocess with a lower --min-count or with {typed('--ignore', *rare)}.",
+            f"Nearly all values of {listing(f'{name} ({shares[name][0]:.0%})' for name in rare)} are new or too rare "
+            "to have an id, so the model knows little of them.",
+            "Describe them by their attributes with --join. If they are rare, train on more rows, or preprocess with a "
+            f"lower --min-count or with {typed('--ignore', *rare)}.",
         )
 
 
