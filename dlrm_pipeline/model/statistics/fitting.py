@@ -71,7 +71,6 @@ def _add_rows(old: Counts, data: Data, arrays: Arrays) -> Counts:
     weights = arrays["weights"].astype(np.float64) if "weights" in arrays else np.ones(len(folds))
     weights /= weights.mean() or 1
     amounts = weights, weights * clicks_of(data.schema, arrays)
-
     uncounted = _ids_beyond_the_vocabulary(data, codes)
 
     def count(entries: np.ndarray, size: int) -> np.ndarray:

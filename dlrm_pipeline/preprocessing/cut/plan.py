@@ -51,12 +51,10 @@ class CutPlan:
         self.splitter = self._with_moved_cuts(splitter) if by == "time" or moves_groups else splitter
 
     def _doubt(self, reason: str | None) -> str:
+        if not reason:
+            return ""
         flags = f"{typed('--time', str(self.job.time))} --split-by time"
-        return (
-            f"Column {self.job.time} is not taken for the log's time, as {reason}. If it is, pass {flags}."
-            if reason
-            else ""
-        )
+        return f"Column {self.job.time} is not taken for the log's time, as {reason}. If it is, pass {flags}."
 
     def _report_mixed_times(self, can_follow_time: bool) -> None:
         by, time = self.job.options.split_by, str(self.job.time)
@@ -68,9 +66,8 @@ class CutPlan:
             cause = "In these splits"
             remedy = "give the latest rows as --val and --test" if self.given else "leave out --split"
         message = (
-            f"{cause}, many training rows are later by {time} than the "
-            "held-out ones. The model then learns from their future, and its metrics are better than it will be in "
-            f"use. For true ones, {remedy}."
+            f"{cause}, many training rows are later by {time} than the held-out ones. The model then learns from their "
+            f"future, and its metrics are better than it will be in use. For true ones, {remedy}."
         )
         self.findings.append(Finding("split", (time,), message))
 

@@ -72,9 +72,8 @@ class Search:
     def _race(self, first: Trial) -> None:
         judges = f"{len(self.folds)} folds of the training rows" if self.folds else "the validation rows"
         most = self.settings.trials or (budget.MAX_TRIALS if budget.is_worth_searching(self.data) else 1)
-        tried = (
-            f"{most} recipes" if self.settings.trials else f"up to {most} recipes" if most > 1 else "a linear model too"
-        )
+        tried = f"up to {most} recipes" if most > 1 else "a linear model too"
+        tried = f"{most} recipes" if self.settings.trials else tried
         self.console.say(f"Trying {tried}, judged on {judges}. --trials sets how many.")
         self._add(self._cross_validate("folds-1", self.first) if self.folds else first)
         spent = self._cost(self.first)
@@ -126,11 +125,11 @@ class Search:
             else:
                 members.append(self._train_member(f"member-{number}", self._as_member(recipe)))
         names = ", ".join(trial.name.partition("-")[2] for trial in chosen)
-        reason = (
-            ": no network is clearly better than it" if racing.is_floor(chosen[0].recipe) and len(chosen) == 1 else ""
-        )
-        kept = "the mean of trials" if len(chosen) > 1 else "trial"
-        self.console.say(f"Keeping {kept} {names}{reason}.")
+        if len(chosen) > 1:
+            self.console.say(f"Keeping the mean of trials {names}.")
+        else:
+            reason = ", the linear model: no network is clearly better" if racing.is_floor(recipes[0]) else ""
+            self.console.say(f"Keeping trial {names}{reason}.")
         return members
 
     def _refit(self, members: list[Trial]) -> list[Trial]:
@@ -138,12 +137,11 @@ class Search:
         self.trainer.add_validation_rows()
         starts = [self._as_member(member.recipe) for member in members]
         starts[1 : 1 + len(self.settings.queued)] = self.settings.queued
-        return [
-            self._train_member(
-                f"refit-{number}", dataclasses.replace(start, recipe=_unvalidated(member, self.trainer.data))
-            )
-            for number, (start, member) in enumerate(zip(starts, members, strict=True), 1)
-        ]
+        refits = []
+        for number, (start, member) in enumerate(zip(starts, members, strict=True), 1):
+            recipe = _unvalidated(member, self.trainer.data)
+            refits.append(self._train_member(f"refit-{number}", dataclasses.replace(start, recipe=recipe)))
+        return refits
 
     def _as_member(self, recipe: Recipe) -> Member:
         """A run that starts from another keeps the form of that one's tables."""

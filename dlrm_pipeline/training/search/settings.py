@@ -24,14 +24,10 @@ def plan_search(options: TrainOptions, data: Data, starts: list[Member]) -> Sear
     # An earlier run may have been trained on the rows that a fold holds out.
     uses_folds = folds.needs_folds(data) and data.has_both_classes("train") and not options.init_from
     may_search = recipe.preset == "auto" and not (recipe.max_steps or options.init_from or options.trials)
-    tries_regression = (
-        may_search
-        and not (
-            options.members or options.choices.keys() - _KEEPING_THE_FLOOR or recipe.interaction.startswith(CUSTOM)
-        )
-        and budget.is_affordable(data)
-        and (data.has_both_classes("val") or (uses_folds and data.rows["val"] > 0))
-    )
+    describes_network = options.choices.keys() - _KEEPING_THE_FLOOR or recipe.interaction.startswith(CUSTOM)
+    can_judge = data.has_both_classes("val") or (uses_folds and data.rows["val"] > 0)
+    is_free = may_search and not (describes_network or options.members)
+    tries_regression = is_free and can_judge and budget.is_affordable(data)
     searches = tries_regression or (may_search and data.has_both_classes("val") and budget.is_worth_searching(data))
     trials = options.trials or (None if searches else 1)
     if trials == 1:
