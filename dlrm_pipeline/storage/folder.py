@@ -154,8 +154,7 @@ class Folder(Generic[Record]):
             self._check(name)
             yield self.path / name
         except signs_of_damage as error:
-            self.current()
-            raise self.damaged(name, error) from error
+            raise self._failure(name, error) from error
         self.current()
 
     def check(self, name: str, largest: float = np.inf) -> None:
@@ -163,8 +162,13 @@ class Folder(Generic[Record]):
         try:
             self._check(name, largest)
         except (OSError, ValueError) as error:
-            self.current()
-            raise self.damaged(name, error) from error
+            raise self._failure(name, error) from error
+
+    def _failure(self, name: str, error: Exception) -> PipelineError:
+        """A folder that is replaced by an equal one keeps its generation, but its files are gone for a moment."""
+        if self.current() is not self and isinstance(error, FileNotFoundError) and (self.path / name).exists():
+            return FolderReplaced(f"{self.path} was replaced while {name} was read. Open it again.")
+        return self.damaged(name, error)
 
     def _check(self, name: str, largest: float = np.inf) -> None:
         size = (self.path / name).stat().st_size

@@ -185,6 +185,18 @@ def test_opening_a_dataset_while_it_is_replaced_gives_one_or_the_other(tmp_path)
         process.join()
 
 
+def test_opening_a_dataset_while_an_equal_one_replaces_it_is_no_damage(tmp_path, monkeypatch):
+    out = dp.preprocess(numbered(50), tmp_path / "data", quiet=True).path
+
+    def miss_the_file_during_a_swap(path, *_):
+        monkeypatch.undo()
+        dp.preprocess(numbered(50), out, overwrite=True, quiet=True)
+        raise FileNotFoundError(path)
+
+    monkeypatch.setattr("dlrm_pipeline.storage.folder.map_array", miss_the_file_during_a_swap)
+    assert dp.open_data(out).rows["train"] == 40
+
+
 def test_a_snapshot_that_is_removed_while_it_is_loaded_gives_way_to_the_next(own_data, tmp_path, monkeypatch):
     out, copy_rows = tmp_path / "run", weights._copy_rows
     with pytest.raises(KeyboardInterrupt):
