@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from dlrm_pipeline.errors import PipelineError, listing, suggestion
+
+Value = TypeVar("Value")
 
 MISSING_ID, RARE_ID, FIRST_ID = 0, 1, 2
 MAX_COLUMNS = 10_000
@@ -371,7 +373,7 @@ class Schema:
     @property
     def slot_vocabularies(self) -> list[str]:
         """For each column of sparse.npy, the feature whose ids it holds."""
-        return [feature.vocabulary for feature in self.features for _ in range(feature.length)]
+        return self.per_slot([feature.vocabulary for feature in self.features])
 
     @cached_property
     def arrays(self) -> dict[str, ArraySpec]:
@@ -394,7 +396,7 @@ class Schema:
         """The names of the arrays that the model reads."""
         return tuple(name for name, spec in self.arrays.items() if spec.columns is not None)
 
-    def per_slot(self, values: Sequence[int]) -> list[int]:
+    def per_slot(self, values: Sequence[Value]) -> list[Value]:
         """A value for each feature, repeated for each of its columns of sparse.npy."""
         return [value for feature, value in zip(self.features, values, strict=True) for _ in range(feature.length)]
 

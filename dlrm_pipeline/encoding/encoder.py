@@ -127,7 +127,7 @@ class Encoder:
         if self.hash_size:
             return SlotLookups([], self.hash_size)
         own = {name: Vocabulary(self.keys(name)) for name in self.vocabularies}
-        return SlotLookups([own[one.vocabulary] for one in self.schema.features for _ in range(one.length)], None)
+        return SlotLookups([own[name] for name in self.schema.slot_vocabularies], None)
 
     @cached_property
     def histories(self) -> "SavedHistories":

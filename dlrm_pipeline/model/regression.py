@@ -29,7 +29,7 @@ class Regression:
     @torch.no_grad()
     def __init__(self, model: Network, data: Data) -> None:
         """The model's scales must have been fitted to the data."""
-        self.model, self.schema = model, data.schema
+        self.model = model
         rows, self.weights = _weighted_sample(data)
         tensors = to_tensors(rows)
         self.outcomes, inputs = outcome_columns(tensors).numpy().T, to_device(tensors, model.device)

@@ -59,7 +59,8 @@ class NewIds:
             slots = [slot for slot, owner in enumerate(data.schema.slot_vocabularies) if owner == name]
             needed = np.full(architecture.table_ids[name], recipe.min_count)
             if earlier and name in earlier.vocabularies:
-                needed[: len(earlier.counts(name))] -= earlier.counts(name)[: len(needed)]
+                seen = earlier.counts(name)[: len(needed)]
+                needed[: len(seen)] -= seen
             needed[:FIRST_ID] = 0
             ranges |= dict.fromkeys(slots, (sum(map(len, tables)), len(needed) - 1))
             rows = _occurrences(data, slots, len(needed))

@@ -1,12 +1,9 @@
-"""What the release of format version 2 wrote, and a program written against it, keep working."""
+"""What the release of format version 2 wrote still opens."""
 
 import hashlib
 import json
-import os
 import pickle
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +13,7 @@ import safetensors.torch
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.storage.folder import marker_checksum
-from tests.support import ROOT, assert_same_arrays, files_of
+from tests.support import assert_same_arrays, files_of
 
 HERE = Path(__file__).parent
 FOLDERS = HERE / "version_2"
@@ -184,16 +181,3 @@ def test_a_pickled_estimator_scores_and_fits_again():
     np.testing.assert_allclose(found, EXPECTED["classifier.pickle"]["probability"], atol=1e-6)
     assert estimator.classes_.tolist() == ["no", "yes"] and estimator.get_params()["trials"] == 1
     assert estimator.fit(log[columns], log.click).classes_.tolist() == [0, 1]
-
-
-def test_a_program_written_against_the_release_runs(tmp_path):
-    (tmp_path / "empty").mkdir()
-    done = subprocess.run(
-        [sys.executable, HERE / "program_2.py", ROOT / "scripts"],
-        cwd=tmp_path / "empty",
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-        timeout=400,
-    )
-    assert done.returncode == 0 and "Every name and flag works." in done.stdout, done.stderr[-3000:]

@@ -31,6 +31,10 @@ class Grouping:
     is_sort_order: bool = False
     """Whether no value does come again. The groups may then be no more than the order of a sorted file."""
 
+    def keys(self, sample: RowSample) -> np.ndarray:
+        """One key for each row's values in the group's columns."""
+        return combined([sample.keys[name] for name in self.columns])
+
 
 def group_column_by_name(names: Sequence[str]) -> str | None:
     return next((name for pattern in _GROUP_NAMES for name in names if pattern.fullmatch(name)), None)

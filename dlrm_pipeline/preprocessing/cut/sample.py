@@ -49,8 +49,12 @@ def sample_rows(chunks: list[Chunk]) -> RowSample:
 
 def column_keys(chunk: Chunk, rows: np.ndarray | slice, only: Collection[str] | None = None) -> Arrays:
     """For each column, a uint64 for each of these rows. Equal values have equal keys, and no value has the key 0."""
-    schema, dense = chunk.schema, np.nan_to_num(chunk.array("dense")[rows]).view(np.uint32)
-    words = {name: dense[:, slots].T for name, slots in (schema.arrays["dense"].columns or {}).items()}
+    schema, dense = chunk.schema, chunk.array("dense")[rows]
+    words = {
+        name: np.nan_to_num(dense[:, slots]).view(np.uint32).T
+        for name, slots in (schema.arrays["dense"].columns or {}).items()
+        if only is None or name in only
+    }
     for column in schema.having("categorical", "list", "text", "history"):
         if only is None or column.name in only:
             words[column.name] = chunk.slot_keys(column.name, rows)

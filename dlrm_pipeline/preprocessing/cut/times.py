@@ -51,7 +51,7 @@ def reason_against_time(name: str, sample: RowSample, schema: Schema, grouping: 
     if _EVENT_NAME.fullmatch(name) or _is_sorted(seconds) or _is_sorted(-seconds):
         return None
     # All rows of one visit may have the time at which it began.
-    visits = len(value_counts(combined([sample.keys[name] for name in grouping.columns]))) if grouping else 0
+    visits = len(value_counts(grouping.keys(sample))) if grouping else 0
     for column in schema.having("categorical"):
         keys = sample.keys[column.name]
         rows = value_counts(keys)
@@ -64,7 +64,7 @@ def reason_against_time(name: str, sample: RowSample, schema: Schema, grouping: 
 
 def are_brief(sample: RowSample, grouping: Grouping) -> bool:
     """Whether the rows of a group are close in time, as those of a visit are and those of a user are not."""
-    keys = combined([sample.keys[name] for name in grouping.columns])
+    keys = grouping.keys(sample)
     is_placed = (keys != 0) & ~np.isnan(sample.seconds)
     if not is_placed.any():
         return True
