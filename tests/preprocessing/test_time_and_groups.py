@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import dlrm_pipeline as dp
-from tests.support import START, assert_same_arrays, news, visits
+from tests.support import START, assert_same_arrays, news, own_log, visits
 
 pytestmark = pytest.mark.filterwarnings("ignore::dlrm_pipeline.PipelineWarning")
 
@@ -219,3 +219,12 @@ def test_an_extension_is_cut_as_its_dataset_was(prepare):
 def test_a_group_that_cannot_be_honoured_is_refused(prepare, options, message):
     with pytest.raises(dp.PipelineError, match=message):
         prepare(visits(100), **options)
+
+
+@pytest.mark.parametrize(
+    ("dropped", "remedy"), [([], "labels of the whole period have arrived"), (["when"], "--split-by random")]
+)
+def test_only_a_log_with_no_time_is_advised_a_random_split_for_a_constant_outcome(prepare, dropped, remedy):
+    frame = own_log(1000).drop(columns=dropped).assign(paid=lambda rows: (rows.index >= 900).astype(int))
+    (message,) = [one.message for one in prepare(frame, label="clicked,paid").findings if one.columns == ("paid",)]
+    assert remedy in message and ("--split-by random" in message) == bool(dropped)

@@ -7,7 +7,7 @@ import numpy as np
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.errors import typed
 from dlrm_pipeline.schema import Schema
-from dlrm_pipeline.storage.dataset import Finding, OutcomeStatistics
+from dlrm_pipeline.storage.dataset import Finding, Manifest, OutcomeStatistics
 from dlrm_pipeline.storage.stored_split import Split
 
 
@@ -41,17 +41,17 @@ def _describe(schema: Schema, index: int, split: Split) -> OutcomeStatistics:
     return OutcomeStatistics(rows, mean, min(ends, default=None), max(ends, default=None))
 
 
-def find_constant_outcomes(schema: Schema, statistics: dict[str, dict[str, OutcomeStatistics]]) -> Iterator[Finding]:
+def find_constant_outcomes(schema: Schema, manifest: Manifest) -> Iterator[Finding]:
     """A first label of one class has a warning of its own."""
     for index, outcome in enumerate(schema.outcomes):
         if not index and not outcome.is_amount:
             continue
-        train, name = statistics[outcome.name]["train"], outcome.name
+        train, name = manifest.outcomes[outcome.name]["train"], outcome.name
         if train.least != train.most:
             continue
         problem = "is empty" if train.least is None else f"is {train.least:g} or empty"
         problem += " in every training row" + (f" with {outcome.given}" if outcome.given else "")
-        remedy = "Check the column, or pass --split-by random if the rows are sorted by it"
+        remedy = f"Check the column. {manifest.cut.one_class_remedy}"
         if not outcome.is_amount and train.least == 1:
             remedy = (
                 f"If an empty cell means no, name the value that means yes, as in {typed('--positive', name + '=1')}"

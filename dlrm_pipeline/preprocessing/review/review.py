@@ -57,7 +57,7 @@ def _findings(job: Job, manifest: Manifest, encoder: Encoder, splits: dict[str, 
     first_leaks: dict[tuple[str, ...], Finding] = {}
     for finding in chain(*leaks):
         first_leaks.setdefault(finding.columns, finding)
-    findings = [*first_leaks.values(), *find_constant_outcomes(schema, manifest.outcomes)]
+    findings = [*first_leaks.values(), *find_constant_outcomes(schema, manifest)]
     if schema.counts_clicks:
         restated = [
             one for one in find_restated_clicks(job.readers[0]) if all(one.columns != old.columns for old in findings)
