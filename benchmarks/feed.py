@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import dlrm_pipeline as dp
 from benchmarks.measure import generated, in_turn, parser, print_rates, workspace
+from dlrm_pipeline.backends.cuda.feeds import DeviceFeeds
 from dlrm_pipeline.base.console import format_table
 from dlrm_pipeline.loading.feed import Feed, Feeds
 from dlrm_pipeline.model.devices import choose_device, using_threads
@@ -62,7 +63,7 @@ def rates_of(batches: Iterator[Any], count: int, rows: int) -> list[float]:
     return [rows / whole, rows / (whole - stepping) if whole > 1.05 * stepping else math.nan, rows / wall]
 
 
-def two_epochs(path: Path, feed: Callable[[Feeds], Feed]) -> list[list[float]]:
+def two_epochs(path: Path, feed: Callable[[DeviceFeeds], Feed]) -> list[list[float]]:
     """The first also maps the files' pages and checks their checksums.
 
     The middle of each is timed. That leaves out allocating the buffers, and what is prefetched for another epoch.
@@ -70,7 +71,7 @@ def two_epochs(path: Path, feed: Callable[[Feeds], Feed]) -> list[list[float]]:
     dataset, rates = dp.open_data(path).train, []
     count = -(-len(dataset) // _LARGE)
     margin, timed = count // 4, count - count // 4 * 2
-    with closing(feed(Feeds(dataset, _LARGE, 0))) as batches:
+    with closing(feed(DeviceFeeds(dataset, _LARGE, 0))) as batches:
         for _ in range(2):
             skip(batches, margin)
             rates.append(rates_of(batches, timed, min(timed * _LARGE, len(dataset))))
@@ -79,8 +80,8 @@ def two_epochs(path: Path, feed: Callable[[Feeds], Feed]) -> list[list[float]]:
 
 
 def measure_gpu_feeds(path: Path, device: torch.device, repeats: int) -> None:
-    feeds = {"by window": Feeds.by_window, "gathered on the host": Feeds.gathered_on_host}
-    feeds |= {"resident": Feeds.resident} if device.type == "cuda" else {}
+    feeds = {"by window": DeviceFeeds.by_window, "gathered on the host": DeviceFeeds.gathered_on_host}
+    feeds |= {"resident": DeviceFeeds.resident} if device.type == "cuda" else {}
     contenders = {name: partial(two_epochs, path, partial(feed, device=device)) for name, feed in feeds.items()}
     # Idle OpenMP threads spin, which would count as work.
     with using_threads(1), RememberedShapes() if device.type == "meta" else nullcontext():

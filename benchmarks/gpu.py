@@ -19,18 +19,21 @@ from torch import Tensor, nn
 import dlrm_pipeline as dp
 from benchmarks.feed import measure_gpu_feeds
 from benchmarks.measure import generated, in_turn, parser, print_rates, seconds_of, workspace
+from dlrm_pipeline.backends.cuda.device_metrics import HeldOutRowsOnDevice
+from dlrm_pipeline.backends.cuda.feeds import DeviceFeeds
+from dlrm_pipeline.backends.cuda.tuner import TunedStep
+from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.loading.collate import Tensors
-from dlrm_pipeline.loading.feed import Feed, Feeds
+from dlrm_pipeline.loading.feed import Feed
 from dlrm_pipeline.model.devices import choose_device, describe_device, tensor_float
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.placement import free_device_memory
 from dlrm_pipeline.model.tables import Placement
 from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.training.acceleration import accelerate
-from dlrm_pipeline.training.distributed.world import World
-from dlrm_pipeline.training.gpu.choice import TunedStep
-from dlrm_pipeline.training.held_out import HeldOutRows, HeldOutRowsOnDevice
+from dlrm_pipeline.training.backend import choose_backend
 from dlrm_pipeline.training.step import Step
+from dlrm_pipeline.training.validation import HeldOutRows
+from dlrm_pipeline.training.world import World
 
 NVIDIA_TABLE_SIZES = (
     7912889, 33823, 17139, 7339, 20046, 4, 7105, 1382, 63, 5554114, 582469, 245828, 11, 2209, 10667, 104, 4, 968,
@@ -117,7 +120,10 @@ def measure_ours(
     """Prints the cost of each part. Returns the rates of the step that training would take."""
     step, size = mlperf_step(data, sizes, options.batch_size, device), options.batch_size
     print(f"Filling the tables: {on_device(device, step.model.embeddings.initialize):.2f} s")
-    started, runner = time.perf_counter(), accelerate(step, next(batches))
+    started, runner = (
+        time.perf_counter(),
+        choose_backend(step.world).accelerate(step, next(batches), Console(quiet=True)),
+    )
     print(f"Compiling, checking and timing the fast paths: {time.perf_counter() - started:.1f} s")
     if isinstance(runner, TunedStep):
         print(runner.describe(), end="\n\n")
@@ -139,7 +145,7 @@ def measure_steps(data: Data, device: torch.device, options: Namespace) -> None:
         "sparse": skewed_ids(rows, sizes, device).int().cpu().numpy()
     }
     data = data.with_splits({"train": arrays, "val": arrays})
-    with closing(Feeds(data.train, options.batch_size, 0).resident(device)) as batches, tensor_float(True):
+    with closing(DeviceFeeds(data.train, options.batch_size, 0).resident(device)) as batches, tensor_float(True):
         # Each holds 17 GB of tables, so they run one after the other and not in turn.
         rates = {"ours": measure_ours(data, sizes, batches, device, options)}
         free_device_memory(device)

@@ -13,7 +13,7 @@ import pandas as pd
 import dlrm_pipeline as dp
 from benchmarks.measure import generated, in_turn, parser, workspace
 from dlrm_pipeline.base.console import format_bytes, format_table
-from dlrm_pipeline.schema import CRITEO_CATEGORICAL, CRITEO_DENSE
+from dlrm_pipeline.columns.schema import CRITEO_CATEGORICAL, CRITEO_DENSE
 
 
 def with_long_ids(log: Path, columns: tuple[str, ...], out: Path) -> Path:

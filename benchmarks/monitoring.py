@@ -18,14 +18,14 @@ import pandas as pd
 import dlrm_pipeline as dp
 from benchmarks.measure import parser, workspace
 from dlrm_pipeline.base.console import format_table
-from dlrm_pipeline.encoding.drift import ValueCounts
-from dlrm_pipeline.encoding.rows import RowEncoder
-from dlrm_pipeline.evaluation import verdicts
-from dlrm_pipeline.evaluation.contenders import Measured
-from dlrm_pipeline.metrics.metrics import Predictions, measure
-from dlrm_pipeline.metrics.outcomes import tasks_of
-from dlrm_pipeline.options.data import ReadOptions
-from dlrm_pipeline.options.monitoring import CompareOptions
+from dlrm_pipeline.checks.drift import ValueCounts
+from dlrm_pipeline.encoding.row_encoder import RowEncoder
+from dlrm_pipeline.evaluation import comparison_rule as verdicts
+from dlrm_pipeline.evaluation.slices import Measured
+from dlrm_pipeline.metrics.definitions import Predictions, measure
+from dlrm_pipeline.metrics.scores import tasks_of
+from dlrm_pipeline.options.preprocessing import ReadOptions
+from dlrm_pipeline.options.scoring import CompareOptions
 
 DAY_ROWS = (20, 100, 1_000, 5_000)
 HEALTHY_DAYS, COMPARED_DAYS, COLUMNS_PER_FAULT, TRAINING_ROWS = 10, 100, 4, 120_000

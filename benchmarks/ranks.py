@@ -22,18 +22,18 @@ from torch import Tensor
 import dlrm_pipeline as dp
 from benchmarks.measure import generated, parser, run_process, workspace
 from benchmarks.torchrun import torchrun
+from dlrm_pipeline.backends.distributed.exchanges import Ranks
+from dlrm_pipeline.backends.distributed.local_batches import RankFeeds, epoch_local_rows
+from dlrm_pipeline.backends.distributed.ranks import RankStep
 from dlrm_pipeline.base.console import format_table
-from dlrm_pipeline.loading.feed import Feeds
 from dlrm_pipeline.loading.order import EpochOrder
-from dlrm_pipeline.loading.shares import epoch_shares
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.placement import PlacementPlanner
-from dlrm_pipeline.model.profile import choose_recipe
 from dlrm_pipeline.options.training import TrainOptions
-from dlrm_pipeline.storage.stored_split import row_bytes
-from dlrm_pipeline.training.distributed.world import World, join_world
-from dlrm_pipeline.training.step import Step
+from dlrm_pipeline.storage.split import row_bytes
+from dlrm_pipeline.training.recipes import choose_recipe
+from dlrm_pipeline.training.world import join_world
 
 CPU, _STEPS = torch.device("cpu"), 2
 
@@ -47,10 +47,10 @@ def read_one_epoch(path: Path, batch_size: int, rank: int, ranks: int) -> tuple[
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     data, before = dp.open_data(path), psutil.Process().io_counters().read_bytes
     steps = -(-data.rows["train"] // batch_size)
-    with closing(Feeds(data.train, batch_size, 0, 0, rank, ranks).fastest(CPU, None)) as batches:
+    with closing(RankFeeds(data.train, batch_size, 0, 0, rank, ranks).fastest(CPU)) as batches:
         rows = sum(len(batch["labels"]) for batch in itertools.islice(batches, steps))
     from_disk, epoch = psutil.Process().io_counters().read_bytes - before, EpochOrder(data.rows["train"], 0, 0, True)
-    shares, started = list(epoch_shares(data.train, epoch, batch_size, 0, rank, ranks)), time.process_time()
+    shares, started = list(epoch_local_rows(data.train, epoch, batch_size, 0, rank, ranks)), time.process_time()
     for own, _ in shares:
         data.train.stored.take(own)
     return rows * row_bytes(data.schema), from_disk, time.process_time() - started
@@ -67,7 +67,7 @@ def print_reading(path: Path, batch_size: int, counts: list[int]) -> None:
     print(f"The most that a rank reads of {rows:,} rows, at batch {batch_size:,}:\n{format_table(header, lines)}\n")
 
 
-class CountingWorld(World):
+class CountingWorld(Ranks):
     sent: Counter[str]
 
     def all_to_all(self, sent: Tensor, sent_sizes: list[int], received_sizes: list[int]) -> Tensor:
@@ -89,8 +89,8 @@ def count_bytes_as_rank(path: Path, batch_size: int) -> None:
             world = CountingWorld(CPU, joined.rank, joined.size)
             world.sent, planner = Counter(), PlacementPlanner(architecture, CPU, training=True)
             model = Network(architecture, planner.plan(world.rank, world.size, large, split_above=split_above))
-            step, feeds = Step(model, world, data), Feeds(data.train, batch_size, 0, 0, world.rank, world.size)
-            for batch in itertools.islice(feeds.fastest(CPU, None), _STEPS):
+            step, feeds = RankStep(model, world, data), RankFeeds(data.train, batch_size, 0, 0, world.rank, world.size)
+            for batch in itertools.islice(feeds.fastest(CPU), _STEPS):
                 step(batch)
             results[name] = world.all_gather_object(world.sent)
         if joined.is_leader:

@@ -18,7 +18,7 @@ import pandas as pd
 import dlrm_pipeline as dp
 from benchmarks.measure import generated, in_turn, parser, workspace
 from dlrm_pipeline.base.console import format_table
-from dlrm_pipeline.schema import CRITEO_CATEGORICAL, CRITEO_DENSE
+from dlrm_pipeline.columns.schema import CRITEO_CATEGORICAL, CRITEO_DENSE
 
 CANDIDATES, REQUESTS = 500, 8
 # Three numbers and seven categories, among them the three with the most values.

@@ -23,7 +23,7 @@ import psutil
 import dlrm_pipeline as dp
 from benchmarks.measure import generated, parser, script, workspace
 from dlrm_pipeline.base.console import format_bytes, format_table
-from dlrm_pipeline.schema import CRITEO_CATEGORICAL, CRITEO_DENSE
+from dlrm_pipeline.columns.schema import CRITEO_CATEGORICAL, CRITEO_DENSE
 
 _CLIENTS, _VARYING_COLUMNS = 4, 10
 

@@ -15,7 +15,7 @@ import dlrm_pipeline as dp
 from benchmarks.measure import parser, workspace
 from dlrm_pipeline.base.console import format_bytes, format_table
 from dlrm_pipeline.model.architecture import Architecture
-from dlrm_pipeline.options.base import flag
+from dlrm_pipeline.options.declaration import flag
 from dlrm_pipeline.storage.dataset import Data
 
 _COMMON: dict[str, Any] = {"trials": 1, "click_statistics": 0, "quiet": True, "no_report": True, "overwrite": True}

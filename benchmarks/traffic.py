@@ -23,11 +23,11 @@ from torch.utils._pytree import tree_leaves
 
 import dlrm_pipeline as dp
 from benchmarks.gpu import NVIDIA_TABLE_SIZES, mlperf_step
+from dlrm_pipeline.backends.cuda.kernel_choice import candidates, use_kernels, with_kernel
 from dlrm_pipeline.base.console import format_table
 from dlrm_pipeline.loading.collate import Tensors, to_tensors
 from dlrm_pipeline.loading.feed import FEED_IDS
 from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.training.gpu.kernels import candidates, use_kernels, with_kernel
 from dlrm_pipeline.training.step import Step
 
 META, PRODUCTS = torch.device("meta"), "matrix products"

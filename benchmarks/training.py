@@ -15,9 +15,9 @@ import torch
 import dlrm_pipeline as dp
 from benchmarks import floor, peer_models
 from benchmarks.measure import generated, in_turn, parser, print_rates, seconds_of, workspace
+from dlrm_pipeline.backends.cpu import backend as choice
 from dlrm_pipeline.model.devices import CPU, supports_bf16
 from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.training.cpu import choice
 
 # Each model's options, and the rows to time it on.
 _MODELS: dict[str, tuple[dict[str, Any], int]] = {

@@ -1,10 +1,11 @@
-"""The error and warning classes, and helpers for their messages."""
+"""Errors, warnings and findings, and helpers for their messages."""
 
 import difflib
 import importlib
 import shlex
 import warnings
 from collections.abc import Iterable
+from dataclasses import dataclass
 from types import ModuleType
 
 
@@ -37,6 +38,17 @@ class BadValue(PipelineError):
 
 class PipelineWarning(UserWarning):
     """Something that the user should know of, and that does not stop the work."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that a check has found in data or in a model."""
+
+    kind: str
+    """A word or two, such as `leak` or `unseen`. The docs list them."""
+    columns: tuple[str, ...]
+    message: str
+    """What was found, and what to do about it."""
 
 
 def warn(message: str) -> None:

@@ -57,14 +57,6 @@ def own_run(shared, own_data):
     return dp.train(own_data, shared / "own-run", **SMALL)
 
 
-@pytest.fixture(autouse=True)
-def _shared_runs_as_loaded(request):
-    """A run whose `model` was taken scores with torch, which differs in the last digit. No test may inherit that."""
-    for name in {"run", "own_run"} & {*request.fixturenames}:
-        if hasattr(found := request.getfixturevalue(name), "scoring_model"):
-            vars(found).pop("model", None)
-
-
 @pytest.fixture
 def prepare(tmp_path):
     """Preprocess into a fresh folder. Text or bytes are first saved as a file."""

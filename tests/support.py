@@ -14,7 +14,10 @@ import numpy as np
 import pandas as pd
 import torch
 
-from dlrm_pipeline.model.bodies.base import body_class
+from dlrm_pipeline.base.console import Console
+from dlrm_pipeline.model.bodies.body import body_class
+from dlrm_pipeline.model.mlp import HasFastPath
+from dlrm_pipeline.training.backend import choose_backend
 
 ROOT = Path(__file__).resolve().parents[1]
 SMALL = {
@@ -134,7 +137,7 @@ def start(function, *arguments, **keywords):
     """Call a function in a process of its own, which starts with the library already imported."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["dlrm_pipeline.training.train", "dlrm_pipeline.training.cpu.fused", "dlrm_pipeline.preprocessing.pipeline"]
+        ["dlrm_pipeline.jobs.train", "dlrm_pipeline.backends.cpu.fused_step", "dlrm_pipeline.jobs.preprocess"]
     )
     process = context.Process(target=_as_a_script_would, args=(function, arguments, keywords))
     process.start()
@@ -202,3 +205,12 @@ class Interrupting(torch.nn.Module):
 def small_options(model):
     """SMALL, less what this model has no use for."""
     return SMALL | {"model": model} | ({} if "top_mlp" in body_class(model).options else {"top_mlp": None})
+
+
+def accelerated(step, batch=None):
+    """The step as training takes it on its device."""
+    return choose_backend(step.world).accelerate(step, batch or {}, Console(quiet=True))
+
+
+def uses_fast_paths(model):
+    return all(module.fast for module in model.modules() if isinstance(module, HasFastPath))

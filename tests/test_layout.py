@@ -2,14 +2,20 @@
 
 import ast
 import graphlib
+import subprocess
+import sys
 
+from dlrm_pipeline import registry
 from tests.support import ROOT
 
-LAYERS = [
+CORE = [
     "errors",
-    "schema",
+    "registry",
     "base",
+    "jit",
     "options",
+    "cells",
+    "columns",
     "reading",
     "encoding",
     "storage",
@@ -17,16 +23,24 @@ LAYERS = [
     "loading",
     "model",
     "metrics",
-    "monitoring",
-    "serving",
-    "evaluation",
     "training",
+]
+AROUND_THE_CORE = [
+    "features",
+    "backends",
+    "search",
+    "checks",
+    "reporting",
+    "scoring",
+    "evaluation",
+    "generating",
+    "jobs",
+    "server",
     "interop",
     "cli",
     "__main__",
 ]
-# `data.train` is a torch dataset, and opening a dataset must not import torch.
-THE_ONE_EXCEPTION = ("storage.dataset", "loading.dataset")
+LAYERS = CORE + AROUND_THE_CORE
 PACKAGE = ROOT / "dlrm_pipeline"
 PATHS = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path
@@ -43,8 +57,7 @@ def imports_of(module):
             names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
         elif isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}
-    own = {name.removeprefix("dlrm_pipeline.") for name in names if name.startswith("dlrm_pipeline.")}
-    return {name for name in own & PATHS.keys() if (module, name) != THE_ONE_EXCEPTION}
+    return {name.removeprefix("dlrm_pipeline.") for name in names if name.startswith("dlrm_pipeline.")} & PATHS.keys()
 
 
 def test_each_layer_imports_only_from_those_before_it():
@@ -60,7 +73,41 @@ def test_no_imports_form_a_circle():
     assert set(order) == set(PATHS)
 
 
+def test_no_features_or_back_ends_import_each_other_in_a_circle():
+    def folder(module):
+        return ".".join(module.split(".")[:2])
+
+    imports = {folder(module): set() for module in PATHS if module.startswith(("features.", "backends."))}
+    for module in (module for module in PATHS if folder(module) in imports):
+        imports[folder(module)] |= (set(map(folder, imports_of(module))) & imports.keys()) - {folder(module)}
+    assert set(graphlib.TopologicalSorter(imports).static_order()) == set(imports)
+
+
 def test_no_package_imports_anything_by_itself():
     for module, path in PATHS.items():
         if module.endswith("__init__"):
             assert len(ast.parse(path.read_text()).body) == 1, f"{path} must hold its docstring alone"
+
+
+def test_every_entry_of_the_registry_exists():
+    tables = [value for name, value in vars(registry).items() if name.isupper()]
+    paths = [path for table in tables for path in (table.values() if isinstance(table, dict) else [table])]
+    assert len(paths) > 40 and all(callable(registry.find(path)) for path in paths)
+
+
+MAIN_JOB = """
+import sys
+import dlrm_pipeline as dp
+from dlrm_pipeline import registry
+registry.BACKENDS.clear()
+data = dp.preprocess(sys.argv[1], "data", quiet=True)
+dp.train(data, "run", preset="dlrm-kaggle", max_steps=3,  no_report=True, quiet=True)
+print(*sys.modules)
+"""
+
+
+def test_criteo_rows_reach_a_checkpoint_with_no_feature_or_back_end_loaded(log, tmp_path):
+    printed = subprocess.check_output([sys.executable, "-c", MAIN_JOB, log], cwd=tmp_path, text=True)
+    loaded = [name.removeprefix("dlrm_pipeline.") for name in printed.split() if name.startswith("dlrm_pipeline.")]
+    assert "training.loop" in loaded
+    assert not [name for name in loaded if name.startswith(("features", "backends", "search", "server", "interop"))]

@@ -1,1 +1,1 @@
-"""What every other package builds on: files, arrays, compiled loops and the console."""
+"""What every other package builds on: files, arrays, typed records and the console."""

@@ -1,5 +1,6 @@
-"""Arrays in files, read and written by position."""
+"""NumPy arrays: groups of rows, files that are read and written by position, and a hash of positions."""
 
+import hashlib
 import io
 import math
 import os
@@ -89,3 +90,20 @@ def map_array(path: Path, dtype: Any, shape: tuple[int, ...]) -> np.ndarray:
         if size != expected:
             raise ValueError(f"it has {size:,} of {expected:,} bytes")
         return np.asarray(np.memmap(file, dtype, "r", len(header), shape))
+
+
+_MULTIPLIERS = (-0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15)
+
+
+def hashed(numbers: Any, seed: str) -> Any:
+    """A new int64 array or tensor, with a hash of each of the int64 `numbers`."""
+    keys = numbers ^ int.from_bytes(hashlib.sha256(seed.encode()).digest()[:8], "little", signed=True)
+    for multiplier in _MULTIPLIERS[:-1]:
+        keys *= multiplier
+        keys ^= (keys >> 32) & 0xFFFFFFFF
+    keys *= _MULTIPLIERS[-1]
+    return keys
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple

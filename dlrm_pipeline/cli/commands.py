@@ -3,14 +3,21 @@
 from dataclasses import dataclass
 from typing import Any
 
-from dlrm_pipeline.options.base import Options
-from dlrm_pipeline.options.data import DEFAULT_DATA, GenerateOptions, PreprocessOptions
-from dlrm_pipeline.options.embeddings import EmbeddingsOptions
-from dlrm_pipeline.options.monitoring import CalibrateOptions, CheckOptions, CompareOptions
-from dlrm_pipeline.options.server import ServeOptions
-from dlrm_pipeline.options.serving import ExportOptions, ImportOptions, PredictOptions
+from dlrm_pipeline.options.declaration import Options
+from dlrm_pipeline.options.preprocessing import DEFAULT_DATA, GenerateOptions, PreprocessOptions
+from dlrm_pipeline.options.scoring import (
+    CalibrateOptions,
+    CheckOptions,
+    CompareOptions,
+    EmbeddingsOptions,
+    EvaluateOptions,
+    ExplainOptions,
+    ExportOptions,
+    ImportOptions,
+    PredictOptions,
+    ServeOptions,
+)
 from dlrm_pipeline.options.training import TrainOptions
-from dlrm_pipeline.options.understanding import EvaluateOptions, ExplainOptions
 
 
 @dataclass(frozen=True)

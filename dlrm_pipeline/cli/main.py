@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import ctypes
 import gc
 import json
 import os
@@ -9,13 +10,14 @@ import sys
 import typing
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import dlrm_pipeline
 from dlrm_pipeline.base.console import printable
 from dlrm_pipeline.cli.commands import COMMANDS, Command
 from dlrm_pipeline.errors import PipelineError, PipelineWarning, suggestion, warn
-from dlrm_pipeline.options.base import Option, flag
+from dlrm_pipeline.options.declaration import Option, flag
 
 _GROUPS = (
     "everyday",
@@ -37,10 +39,11 @@ class _Parser(argparse.ArgumentParser):
         unknown = message.partition("unrecognized arguments: ")[2].split()
         flags = [name for action in self._actions for name in action.option_strings]
         hint = suggestion(unknown[0], flags) if unknown and unknown[0].startswith("-") else ""
-        self.exit(2, f"error: {printable(message)}. {hint if hint.startswith('Did') else 'See --help.'}\n")
+        self.exit(2, f"error: {printable(message)}. {hint if hint.startswith('Did') else 'See --help-all.'}\n")
 
 
-def build_parser(name: str, program: str | None) -> argparse.ArgumentParser:
+def build_parser(name: str, program: str | None, shows_all: bool = False) -> argparse.ArgumentParser:
+    """It takes every option. Its help has the everyday ones, or with `shows_all`, all."""
     command = COMMANDS[name]
     positional = [
         {"*": "[{} ...]", "+": "{} ..."}.get(settings.get("nargs", ""), "{}").format(settings["metavar"])
@@ -49,12 +52,14 @@ def build_parser(name: str, program: str | None) -> argparse.ArgumentParser:
     ]
     usage = " ".join(["%(prog)s", *positional, "[options]"])
     parser = _Parser(program, usage, command.summary, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    groups = {title: parser.add_argument_group(title) for title in _GROUPS}
+    parser.add_argument("--help-all", action="help", help="show every option and exit")
+    groups = {title: parser.add_argument_group(title) for title in _GROUPS if shows_all or title == "everyday"}
     for argument, settings in command.arguments.items():
         action: dict[str, Any] = {"action": _StoreOnce} if argument.startswith("-") else {}
         groups["everyday"].add_argument(argument, **action | settings)
     for option in command.options.declared().values():
-        groups[option.group].add_argument(flag(option.name), **_argparse_settings(option))
+        hidden: dict[str, Any] = {} if shows_all or option.group == "everyday" else {"help": argparse.SUPPRESS}
+        groups.get(option.group, parser).add_argument(flag(option.name), **_argparse_settings(option) | hidden)
     return parser
 
 
@@ -98,12 +103,15 @@ def run_command(name: str, arguments: Sequence[str] | None = None, program: str 
     # again at exit, costs about a second.
     gc.set_threshold(100_000)
     atexit.register(_skip_final_collection)
+    if name == "train":
+        _keep_freed_memory()
     is_first_rank = os.environ.get("LOCAL_RANK", "0") == "0"
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always" if is_first_rank else "ignore", PipelineWarning)
             warnings.showwarning = _show_warning
-            _call(name, COMMANDS[name], vars(build_parser(name, program).parse_intermixed_args(arguments)))
+            parser = build_parser(name, program, "--help-all" in (sys.argv if arguments is None else arguments))
+            _call(name, COMMANDS[name], vars(parser.parse_intermixed_args(arguments)))
     except PipelineError as error:
         sys.exit(f"error: {printable(str(error))}" if is_first_rank or not error.on_every_rank else 1)
     except KeyboardInterrupt:
@@ -159,3 +167,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("command", choices=names, metavar="COMMAND", help="COMMAND --help lists its options")
     word = parser.parse_args(arguments[:1] or ["--help"]).command
     run_command(names[word], arguments[1:], f"dlrm-pipeline {word}")
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns large freed blocks to the system, and each step would then fault their pages in again."""
+    if sys.platform == "linux":
+        with suppress(AttributeError):
+            trim_threshold, mmap_threshold, library = -1, -3, ctypes.CDLL(None)
+            library.mallopt(mmap_threshold, 32 << 20)
+            library.mallopt(trim_threshold, 256 << 20)

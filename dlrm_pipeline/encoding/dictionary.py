@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from dlrm_pipeline.base.addresses import address_of, pointer_to
-from dlrm_pipeline.base.compiled import inline, kernel, prefetch
+from dlrm_pipeline.jit.compiling import inline, kernel
+from dlrm_pipeline.jit.intrinsics import address_of, pointer_to, prefetch
 
 _LOOKAHEAD = 16
 # The slots of fewer keys than this stay in the cache, and prefetching them only costs time.

@@ -3,23 +3,21 @@
 import copy
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
+from dlrm_pipeline import registry
 from dlrm_pipeline.base.arrays import map_array
-from dlrm_pipeline.encoding.joins.joins import Joins
+from dlrm_pipeline.columns.schema import FIRST_ID, Schema
+from dlrm_pipeline.encoding.lookups import SlotLookups, Vocabulary
 from dlrm_pipeline.errors import PipelineError, suggestion
-from dlrm_pipeline.options.data import ReadOptions
-from dlrm_pipeline.schema import FIRST_ID, Schema
-
-if TYPE_CHECKING:
-    from dlrm_pipeline.encoding.histories import SavedHistories
+from dlrm_pipeline.options.preprocessing import ReadOptions
 
 _VOCABULARY_FILE = re.compile(r"(keys|counts)-\d+\.npy")
 _ARCHIVED_FILE = re.compile(r"(candidates|seen|text)-.*")
@@ -45,7 +43,7 @@ class EncoderRecord:
     table_sizes: list[int]
     """The count of ids of each feature, the missing and the rare one included."""
     composed_accents: bool = False
-    """Whether text is put in Unicode's form NFC before its key is made. The first release did not."""
+    """Whether text is put in Unicode's form NFC before its key is made."""
     filled_shares: dict[str, float] = field(default_factory=dict)
     """For each input of the model, the share of training rows that have a value."""
     unseen_shares: dict[str, float] = field(default_factory=dict)
@@ -55,7 +53,7 @@ class EncoderRecord:
     ancestors: tuple[str, ...] = ()
     """The `ids_digest` of each encoder that this one extends, oldest first. Their count numbers the day."""
     keeps_text: bool = False
-    """Whether every value over 8 bytes has its text saved. Not so in the first release, or in what extends it."""
+    """Whether every value over 8 bytes has its text saved. An extension takes this from its ancestor."""
 
     def __post_init__(self) -> None:
         if len(self.table_sizes) != len(self.schema.features):
@@ -69,11 +67,10 @@ class Encoder:
         self.record, self.files = record, files
         self.schema, self.table_sizes = record.schema, record.table_sizes
         self.hash_size, self.min_count = record.hash_size, record.min_count
-        self._replaced_joins: Joins | None = None
+        self._given: dict[str, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        joins = self._replaced_joins
-        return Encoder, (self.record, self.files), joins and {"joins": joins, "_replaced_joins": joins}
+        return Encoder, (self.record, self.files), self._given and self._given | {"_given": self._given}
 
     def __repr__(self) -> str:
         return (
@@ -84,11 +81,11 @@ class Encoder:
     @cached_property
     def vocabularies(self) -> dict[str, int]:
         """The name and index of each feature that has ids of its own. The others share those of one of them."""
-        return {one.name: index for index, one in enumerate(self.schema.features) if one.vocabulary == one.name}
+        return {one.name: index for index, one in enumerate(self.schema.features) if not one.is_borrowing}
 
     @property
     def attachments(self) -> list[str]:
-        """The names of the further files that scoring needs, such as joined tables."""
+        """The names of the further files that scoring needs, which its enrichers read."""
         names = self.files.names
         return [name for name in names if not (_VOCABULARY_FILE.fullmatch(name) or _ARCHIVED_FILE.fullmatch(name))]
 
@@ -108,7 +105,7 @@ class Encoder:
         return self.array(f"keys-{index}.npy", np.uint64, (self.table_sizes[index] - FIRST_ID,))
 
     def counts(self, name: str) -> np.ndarray:
-        """How often each id occurs in the training rows. Histories count only for values that occur nowhere else."""
+        """How often each id occurs in the training rows. A borrowing feature counts only values that are new."""
         index = self._vocabulary_index(name)
         return self.array(f"counts-{index}.npy", np.int64, (self.table_sizes[index],))
 
@@ -122,7 +119,6 @@ class Encoder:
 
     @cached_property
     def _lookups(self) -> Callable[[np.ndarray], np.ndarray]:
-        from dlrm_pipeline.encoding.lookups import SlotLookups, Vocabulary  # Opening a dataset need not import numba.
 
         if self.hash_size:
             return SlotLookups([], self.hash_size)
@@ -130,26 +126,32 @@ class Encoder:
         return SlotLookups([own[name] for name in self.schema.slot_vocabularies], None)
 
     @cached_property
-    def histories(self) -> "SavedHistories":
-        """Each user's latest items, for the histories that are built with --per."""
-        from dlrm_pipeline.encoding.histories import SavedHistories
+    def enrichers(self) -> dict[str, Any]:
+        """Each `Enricher` that raw rows need, by its name, in the order that they are applied."""
+        found: dict[str, Any] = {}
+        for kind in registry.find_wanted(registry.ENRICHERS, None, self.feature_keys):
+            found[kind.name] = kind.saved(self, found)
+        return found
 
-        return SavedHistories(self.schema, self.array)
+    @property
+    def feature_keys(self) -> set[str]:
+        """What it holds that the registry may have an entry for: its roles, and the first words of its files' names."""
+        return {column.role for column in self.schema.columns} | {name.partition("-")[0] for name in self.attachments}
 
-    @cached_property
-    def joins(self) -> Joins:
-        """The side tables that raw rows are joined to."""
-        return Joins.saved(self.files.names, self.files.reading, self.schema, self.record.composed_accents)
-
-    def with_joins(self, join: Any) -> "Encoder":
-        """This encoder with the tables of the option `join` in place of its own. Its files stay as they are."""
-        encoder = copy.copy(self)
-        encoder.joins = encoder._replaced_joins = self.joins.replaced(ReadOptions.parse({"join": join}))
+    def with_options(self, options: ReadOptions, keep: Collection[str] = ()) -> "Encoder":
+        """This encoder with its enrichers as the options of a call change them. Its files stay as they are."""
+        if not registry.find_wanted(registry.ENRICHERS, options):
+            return self
+        encoder, found = copy.copy(self), dict[str, Any]()
+        for kind in registry.find_wanted(registry.ENRICHERS, options, self.feature_keys):
+            own = self.enrichers.get(kind.name) or kind.saved(self, found)
+            found[kind.name] = own.with_options(options, keep, found)
+        encoder.enrichers, encoder._given = found, {"enrichers": found}
         return encoder
 
     def load(self) -> None:
         """Read the vocabularies now, so that the folder is no longer needed."""
-        _ = self._lookups, self.histories, self.joins
+        _ = self._lookups, self.enrichers
 
     def ids(self, keys: np.ndarray) -> np.ndarray:
         """uint64 keys [S, rows] to int32 ids [rows, S]."""
@@ -196,12 +198,25 @@ class Encoder:
 
 
 def _input_columns(schema: Schema) -> list[Any]:
-    """The settings that later releases added count only where they are set, so earlier digests stay as they were."""
-    first = ("form", "max_length", "modulo")
-    return [
-        (
-            *(getattr(column, name) for name in ("name", "role", *first)),
-            *(pair for pair in column.settings().items() if pair[0] not in first),
-        )
-        for column in schema.inputs
-    ]
+    """The inputs as `ids_digest` takes them. Extended datasets store that digest, so this must never change."""
+    described = []
+    for column in schema.inputs:
+        settings = column.settings()
+        settings.pop("form", None)
+        sizes = settings.pop("max_length", 1), settings.pop("modulo", 0)
+        described.append((column.name, column.role, column.form, *sizes, *settings.items()))
+    return described
+
+
+def added_inputs(encoder: Encoder, earlier: Encoder) -> list[str]:
+    known = {column.name for column in earlier.schema.inputs}
+    return [column.name for column in encoder.schema.inputs if column.name not in known]
+
+
+def reassigned_ids(encoder: Encoder, earlier: Encoder, name: str) -> np.ndarray:
+    """The ids of `earlier` that have since been freed, or given to another value. They ascend."""
+    if not encoder.record.ancestors or encoder.hash_size:
+        return np.empty(0, np.int64)
+    old, new = earlier.keys(name), encoder.keys(name)
+    shared = min(len(old), len(new))
+    return FIRST_ID + np.concatenate([np.flatnonzero(old[:shared] != new[:shared]), np.arange(shared, len(old))])

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dlrm_pipeline.base.compiled import kernel, mix, mix_array
+from dlrm_pipeline.columns.schema import FIRST_ID, MISSING_ID, RARE_ID
 from dlrm_pipeline.encoding.dictionary import Dictionary, find_at
-from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID
+from dlrm_pipeline.jit.compiling import kernel
+from dlrm_pipeline.jit.intrinsics import mix, mix_array
 
 _BLOCK_ROWS, _LOOKAHEAD = 512, 16
 

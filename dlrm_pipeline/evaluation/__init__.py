@@ -1,1 +1,1 @@
-"""The commands that judge trained models: `evaluate` and `compare`."""
+"""Judging a trained model: `evaluate`, `compare`, `check`, `calibrate` and `explain`."""

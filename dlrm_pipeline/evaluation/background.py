@@ -9,13 +9,13 @@ import numpy as np
 
 from dlrm_pipeline.base import files
 from dlrm_pipeline.base.arrays import Arrays, count_rows
-from dlrm_pipeline.encoding.rows import RowEncoder
+from dlrm_pipeline.encoding.row_encoder import RowEncoder
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.metrics.sampling import RandomSample
-from dlrm_pipeline.options.data import ReadOptions
-from dlrm_pipeline.serving.scorer import Scorer
+from dlrm_pipeline.metrics.collector import RandomSample
+from dlrm_pipeline.options.preprocessing import ReadOptions
+from dlrm_pipeline.scoring.scorer import Scorer
 from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.storage.run import RunFolder
+from dlrm_pipeline.storage.run_folder import RunFolder
 from dlrm_pipeline.storage.run_records import BACKGROUND_FILE
 
 _ROWS, _MIN_ROWS_OF_INPUT = 256, 32
@@ -58,9 +58,7 @@ def find_background(scorer: Scorer, given: Any, inputs: Any, options: ReadOption
 
 def _sample_of_raw_rows(scorer: Scorer, inputs: Any, options: ReadOptions) -> Arrays:
     encoder, sample = RowEncoder(scorer.encoder, labelled=False), RandomSample(_ROWS)
-    blocks: Iterable[Any] = (
-        () if isinstance(inputs, list) and not inputs else encoder.encode(encoder.open(inputs, options))
-    )
+    blocks: Iterable[Any] = () if isinstance(inputs, list) and not inputs else encoder.read(inputs, options)
     for block in blocks:
         sample.add(block.arrays)
     return sample.rows()

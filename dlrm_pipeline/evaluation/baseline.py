@@ -11,8 +11,8 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 from dlrm_pipeline.base.arrays import Arrays, count_rows
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.metrics.metrics import Predictions
-from dlrm_pipeline.metrics.outcomes import Scores, Task, tasks_of
+from dlrm_pipeline.metrics.definitions import Predictions
+from dlrm_pipeline.metrics.scores import Scores, Task, tasks_of
 from dlrm_pipeline.storage.dataset import Data
 
 MAX_ROWS = 2_000_000
@@ -24,15 +24,15 @@ _STRENGTH_WITHOUT_VALIDATION = 0.05
 class _Fit(NamedTuple):
     coefficients: np.ndarray
     intercept: float
-    is_amount: bool
+    is_regression: bool
 
     def __call__(self, features: Any) -> np.ndarray:
         linear = features @ self.coefficients + self.intercept
-        return np.asarray(linear if self.is_amount else scipy.special.expit(linear))
+        return np.asarray(linear if self.is_regression else scipy.special.expit(linear))
 
 
 class LinearBaseline:
-    """Logistic regression for a label, and ridge regression for an amount.
+    """Logistic regression for a label, and ridge regression for a target.
 
     Each is fitted on up to `MAX_ROWS` training rows, with the penalty that does best on the validation rows.
     """
@@ -68,17 +68,17 @@ class LinearBaseline:
             train = train | {"weights": train.get("weights", 1) * np.where(train["labels"] == 0, 1 / rate, 1)}
         features, (_, values, weights) = self._counted(task, train)
         if len(np.unique(values[weights > 0])) < 2:
-            kind = "value" if task.is_amount else "class"
+            kind = "value" if task.is_regression else "class"
             raise PipelineError(
                 f"The training rows of {self.data.path} hold one {kind} only of {task.name}. Leave out --baseline."
             )
         weights = weights / weights.mean(dtype=np.float64)
         model = LogisticRegression(max_iter=500, warm_start=True)
         for strength in strengths:
-            model = Ridge(1 / strength) if task.is_amount else model.set_params(C=strength)
+            model = Ridge(1 / strength) if task.is_regression else model.set_params(C=strength)
             model.fit(features, values, weights)
             intercept = np.ravel(model.intercept_)[0] + (0 if task.index else np.log(rate))
-            yield _Fit(np.ravel(model.coef_).copy(), intercept, task.is_amount)
+            yield _Fit(np.ravel(model.coef_).copy(), intercept, task.is_regression)
 
     def _counted(self, task: Task, rows: Arrays) -> tuple[Any, Predictions]:
         """The features and the observed values of the rows that have a value."""

@@ -1,6 +1,8 @@
 """`calibrate`: refit a run's predictions on recent labelled rows, into a new run."""
 
 import dataclasses
+import shutil
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -9,24 +11,27 @@ import torch
 
 from dlrm_pipeline.base import files
 from dlrm_pipeline.base.arrays import count_rows
-from dlrm_pipeline.base.display import DisplayTable
+from dlrm_pipeline.base.console import DisplayTable
+from dlrm_pipeline.checks.profile import profile_columns, profile_scores
+from dlrm_pipeline.checks.profile_file import PROFILE_FILE, Profile, save_profile
 from dlrm_pipeline.errors import PipelineError, listing
-from dlrm_pipeline.evaluation.calibrated_run import write_calibrated_run
-from dlrm_pipeline.evaluation.gate_result import GateResult
-from dlrm_pipeline.evaluation.new_rows import NewRows
-from dlrm_pipeline.evaluation.refitting import MIN_SLOPE, Line, fit_line, logits_of, why_not_fitted
-from dlrm_pipeline.metrics.metrics import format_metric, measure
-from dlrm_pipeline.metrics.outcomes import Scores
-from dlrm_pipeline.model.calibration import Calibration
-from dlrm_pipeline.monitoring.profile import as_arrays, profile_columns, profile_scores
-from dlrm_pipeline.options.base import with_options
-from dlrm_pipeline.options.monitoring import CalibrateOptions
-from dlrm_pipeline.serving.load import load
-from dlrm_pipeline.serving.profile import find_profile
-from dlrm_pipeline.serving.run import Run
-from dlrm_pipeline.storage import writing
-from dlrm_pipeline.storage.profile import Profile
-from dlrm_pipeline.storage.run_records import RUN, CalibrationRecord
+from dlrm_pipeline.evaluation.calibration_fit import MIN_SLOPE, Line, fit_line, logits_of, why_not_fitted
+from dlrm_pipeline.evaluation.gates import GateResult, NewRows
+from dlrm_pipeline.metrics.collector import score_split
+from dlrm_pipeline.metrics.definitions import format_metric, measure
+from dlrm_pipeline.metrics.results import Results
+from dlrm_pipeline.metrics.scores import OutcomeAccumulator, Scores, as_arrays
+from dlrm_pipeline.model.outputs import Calibration
+from dlrm_pipeline.options.declaration import with_options
+from dlrm_pipeline.options.scoring import CalibrateOptions
+from dlrm_pipeline.reporting.importance import column_importance
+from dlrm_pipeline.reporting.report import Report, render
+from dlrm_pipeline.reporting.segments import inspect_held_out
+from dlrm_pipeline.scoring.load import load
+from dlrm_pipeline.scoring.run import Run
+from dlrm_pipeline.scoring.scorer import find_profile
+from dlrm_pipeline.storage import run_records, writing
+from dlrm_pipeline.storage.run_records import METRICS_FILE, REPORT_FILE, RUN, SCORES_FILE, CalibrationRecord
 
 Json = dict[str, Any]
 
@@ -66,7 +71,7 @@ def calibrate(run: Any, inputs: Any, out: files.PathLike, **keywords: Any) -> Ca
         saved = source.folder.record.calibration
         earlier = list(map(Line, saved.slopes, saved.shifts)) if saved else [Line()] * len(rows.schema.outcomes)
         lines, notes, unpredicted = _fit(rows, earlier)
-        before = rows.labelled[1]
+        before = rows.labelled.sample
         after, combined = _corrected(before, lines), list(map(Line.after, lines, earlier))
         slopes, shifts = zip(*combined, strict=True)
         record = CalibrationRecord(slopes, shifts, rows.count, str(source.folder.folder.path))
@@ -107,11 +112,11 @@ def _fit(rows: NewRows, earlier: list[Line]) -> tuple[list[Line], list[str], lis
 
 
 def _corrected(scores: Scores, lines: list[Line]) -> Scores:
-    arrays, is_amount = as_arrays(scores), np.array([outcome.is_amount for outcome in scores.outcomes])
-    logits = np.where(is_amount, arrays["predictions"], logits_of(arrays["predictions"]))
+    arrays, is_regression = as_arrays(scores), np.array([outcome.is_regression for outcome in scores.outcomes])
+    logits = np.where(is_regression, arrays["predictions"], logits_of(arrays["predictions"]))
     slopes, shifts = zip(*lines, strict=True)
     corrected = Calibration(slopes, shifts, scores.outcomes)(torch.from_numpy(logits))
-    return Scores.of(scores.outcomes, np.where(is_amount, corrected.numpy(), corrected.sigmoid().numpy()), arrays)
+    return Scores.of(scores.outcomes, np.where(is_regression, corrected.numpy(), corrected.sigmoid().numpy()), arrays)
 
 
 def _updated_profile(source: Run, rows: NewRows, scores: Scores) -> Profile:
@@ -160,3 +165,55 @@ def _table(outcomes: Json) -> DisplayTable:
         ("before", "after", "slope", "shift"), format_metric
     )
     return DisplayTable(formats, rows, text_columns=2, absent="undefined")
+
+
+_OUTDATED = (SCORES_FILE, REPORT_FILE, PROFILE_FILE, run_records.IMPORTANCE_FILE, run_records.TENSORBOARD_FOLDER)
+_SPLITS = ("val", "test")
+
+
+def write_calibrated_run(source: Run, calibration: CalibrationRecord, profile: Profile, out: Path) -> None:
+    """The caller holds the lock of `out`."""
+    folder = source.folder.folder
+    record = dataclasses.replace(folder.record, id=uuid.uuid4().hex, calibration=calibration, replaces=None)
+    with files.writing_to(out), writing.building(RUN, out) as built:
+        for name in folder.files:
+            if not name.startswith(_OUTDATED):
+                folder.check(name)
+                (built / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(folder.path / name, built / name)
+        folder.current()
+        save_profile(profile, built)
+        contents = writing.record_files(built)
+        writing.write_marker(RUN, built, record, contents)
+        if record.data:
+            run = Run(built, source.device.type != "cpu", source.interaction)
+            written = _write_results(run, out.resolve().name, with_report=(folder.path / REPORT_FILE).exists())
+            record = record if SCORES_FILE in written else dataclasses.replace(record, held_out=None)
+            writing.write_marker(RUN, built, record, contents | writing.record_files(built, written))
+
+
+def _write_results(run: Run, name: str, with_report: bool) -> list[str]:
+    """The source's held-out metrics no longer hold. They are measured anew, or without the dataset left empty."""
+    record, outcomes = run.folder.record, run.encoder.schema.outcomes
+    assert record.data is not None
+    try:
+        data = run.training_data()
+    except PipelineError:
+        empty = dict.fromkeys(_SPLITS, OutcomeAccumulator(outcomes).result())
+        files.write_json(run.path / METRICS_FILE, run.metrics | empty)
+        return [METRICS_FILE]
+    scored = {split: score_split(run.score_outcomes, data, split) for split in _SPLITS}
+    metrics = run.metrics | {split: found.metrics for split, found in scored.items()}
+    split = record.held_out.split if record.held_out else None
+    results = Results(metrics, run.folder.history, split, scored[split].sample if split else Scores.join(outcomes, []))
+    files.write_json(run.path / METRICS_FILE, metrics)
+    if split:
+        np.save(run.path / SCORES_FILE, results.scores.table)
+    written = [METRICS_FILE, SCORES_FILE] if split else [METRICS_FILE]
+    if with_report:
+        importance = column_importance(run.score_outcomes, data, "val") if data.rows["val"] else {}
+        page = render(
+            name, record.recipe, record.data, results, importance, inspect_held_out(data, results, importance)
+        )
+        written += Report(page, importance).save(run.path)
+    return written

@@ -3,22 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dlrm_pipeline.base.display import DisplayTable, percent
-from dlrm_pipeline.errors import AbsentColumns, BadValue, PipelineError, listing, suggestion
-from dlrm_pipeline.evaluation.gate_result import GateResult
-from dlrm_pipeline.evaluation.new_rows import NewRows
-from dlrm_pipeline.monitoring import distributions
-from dlrm_pipeline.monitoring.columns import SampledColumn, sampled_columns
-from dlrm_pipeline.monitoring.differences import Difference, format_number
-from dlrm_pipeline.monitoring.outcomes import SampledOutcome
-from dlrm_pipeline.options.base import with_options
-from dlrm_pipeline.options.monitoring import CheckOptions
-from dlrm_pipeline.schema import Schema
-from dlrm_pipeline.serving.load import load
-from dlrm_pipeline.serving.onnx_scorer import Export
-from dlrm_pipeline.serving.profile import find_profile
-from dlrm_pipeline.serving.scorer import Scorer
-from dlrm_pipeline.storage.profile import ColumnProfile, OutcomeProfile, Profile
+from dlrm_pipeline.base.console import DisplayTable, percent
+from dlrm_pipeline.checks.column_tests import SampledColumn, sampled_columns
+from dlrm_pipeline.checks.distances import Difference, format_number, median
+from dlrm_pipeline.checks.outcome_tests import SampledOutcome
+from dlrm_pipeline.checks.profile_file import ColumnProfile, OutcomeProfile, Profile
+from dlrm_pipeline.columns.schema import Schema
+from dlrm_pipeline.errors import AbsentColumns, BadValue, Finding, PipelineError, listing, suggestion
+from dlrm_pipeline.evaluation.gates import GateResult, NewRows
+from dlrm_pipeline.options.declaration import with_options
+from dlrm_pipeline.options.scoring import CheckOptions
+from dlrm_pipeline.scoring.load import load
+from dlrm_pipeline.scoring.onnx_scorer import Export
+from dlrm_pipeline.scoring.requests.side_tables import side_tables
+from dlrm_pipeline.scoring.scorer import Scorer, find_profile
 
 _FEW_ROWS = 200
 Json = dict[str, Any]
@@ -30,12 +28,13 @@ class Check(GateResult):
     def __init__(
         self,
         rows: int | None,
-        problems: list[Json],
-        drifts: Sequence[Json] = (),
+        failures: Sequence[Finding],
+        differences: Sequence[Finding] = (),
         columns: Json | None = None,
         outcomes: Json | None = None,
         notes: Sequence[str] = (),
     ) -> None:
+        problems, drifts = _as_entries(failures), _as_entries(differences)
         self.problems, self.healthy = problems, not problems
         self.broken = list(dict.fromkeys(problem["column"] for problem in problems if problem["column"]))
         columns, outcomes = columns or {}, outcomes or {}
@@ -50,6 +49,15 @@ class Check(GateResult):
         verdict += f" The cause may be in {listing(self.suspects)}." if self.suspects else ""
         tables = {"columns": _columns_table(columns), "outcomes": _outcomes_table(outcomes)}
         super().__init__(tables, [*lines, verdict], content, self.healthy)
+
+
+def _as_entries(findings: Sequence[Finding]) -> list[Json]:
+    """An entry for each column of each finding. One that concerns the whole input has the column None."""
+    return [
+        {"column": name, "kind": one.kind, "message": one.message}
+        for one in findings
+        for name in one.columns or (None,)
+    ]
 
 
 @with_options(CheckOptions)
@@ -71,9 +79,9 @@ def check(run: Any, inputs: Any, **keywords: Any) -> Check:
             raise  # These are no rows of this model at all.
         return _unreadable("absent", error.columns, error)
     except BadValue as error:
-        return _unreadable("unreadable", [error.column], error)
+        return _unreadable("unreadable", (error.column,) if error.column else (), error)
     if not rows.count:
-        return Check(0, [{"column": None, "kind": "empty", "message": "The input has no rows."}])
+        return Check(0, [Finding("empty", (), "The input has no rows.")])
     return _judge(scorer, profile, rows, options.ignore)
 
 
@@ -100,15 +108,16 @@ def _read(scorer: Scorer, inputs: Any, options: CheckOptions) -> NewRows:
         return NewRows(scorer, inputs, options, labelled=False)
 
 
-def _unreadable(kind: str, columns: Sequence[str | None], error: PipelineError) -> Check:
-    problems = [{"column": column, "kind": kind, "message": str(error)} for column in columns]
-    return Check(None, problems, notes=["These rows cannot be scored, so nothing else was checked."])
+def _unreadable(kind: str, columns: tuple[str, ...], error: PipelineError) -> Check:
+    return Check(
+        None, [Finding(kind, columns, str(error))], notes=["These rows cannot be scored, so nothing else was checked."]
+    )
 
 
 def _judge(scorer: Scorer, profile: Profile, rows: NewRows, ignored: Sequence[str]) -> Check:
     found: list[Difference] = []
     columns, outcomes = {}, {}
-    for column in sampled_columns(scorer.encoder, rows.sample):
+    for column in sampled_columns(scorer.encoder, rows.sample, side_tables(scorer.encoder)):
         expected = profile.columns[column.name]
         found += (own := column.differences(expected, profile.rows))
         columns[column.name] = _status(own, column.name in ignored) | _column_figures(column, expected)
@@ -120,12 +129,9 @@ def _judge(scorer: Scorer, profile: Profile, rows: NewRows, ignored: Sequence[st
     broken = {one.column for one in problems}
     drifts = [one for one in found if one.has_drifted and one.column not in broken]
     notes = _notes(scorer.encoder.schema, rows, outcomes)
-    return Check(rows.count, [*map(_finding, problems)], [*map(_finding, drifts)], columns, outcomes, notes)
-
-
-def _finding(difference: Difference) -> Json:
-    message = f"{difference.column} {difference.description}."
-    return {"column": difference.column, "kind": difference.kind, "message": message}
+    return Check(
+        rows.count, [one.finding for one in problems], [one.finding for one in drifts], columns, outcomes, notes
+    )
 
 
 def _status(differences: list[Difference], is_ignored: bool) -> Json:
@@ -145,8 +151,8 @@ def _column_figures(column: SampledColumn, expected: ColumnProfile) -> Json:
         "expected_missing": expected.missing,
         "unseen": column.unseen,
         "expected_unseen": expected.unseen,
-        "median": column.nonzero and distributions.median(column.nonzero),
-        "expected_median": expected.nonzero and distributions.median(expected.nonzero),
+        "median": column.nonzero and median(column.nonzero),
+        "expected_median": expected.nonzero and median(expected.nonzero),
     }
 
 

@@ -4,18 +4,17 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from dlrm_pipeline.base.display import DisplayTable
+from dlrm_pipeline.base.console import DisplayTable
 from dlrm_pipeline.base.records import to_json
 from dlrm_pipeline.errors import PipelineError, listing
-from dlrm_pipeline.evaluation import verdicts
-from dlrm_pipeline.evaluation.contenders import Contender, Contenders, on_held_out_rows, on_new_rows
-from dlrm_pipeline.evaluation.gate_result import GateResult
+from dlrm_pipeline.evaluation.candidates import Candidate, Candidates, on_held_out_rows, on_new_rows
+from dlrm_pipeline.evaluation.comparison_rule import WORSE, changes, judge
+from dlrm_pipeline.evaluation.gates import GateResult
+from dlrm_pipeline.metrics.definitions import format_metric, metric_names
 from dlrm_pipeline.metrics.intervals import margins
-from dlrm_pipeline.metrics.metrics import format_metric, metric_names
-from dlrm_pipeline.options.base import flag, options_of, with_options
-from dlrm_pipeline.options.monitoring import CompareOptions
-from dlrm_pipeline.options.serving import ScoreOptions
-from dlrm_pipeline.storage.run import RunFolder
+from dlrm_pipeline.options.declaration import flag, options_of, with_options
+from dlrm_pipeline.options.scoring import CompareOptions, ScoreOptions
+from dlrm_pipeline.storage.run_folder import RunFolder
 
 Json = dict[str, Any]
 
@@ -23,17 +22,17 @@ Json = dict[str, Any]
 class Comparison(GateResult):
     """`.metrics`, `.differences` and `.options` are DataFrames. `.verdicts` has a dict for each outcome judged."""
 
-    def __init__(self, contenders: Contenders, options: CompareOptions) -> None:
-        models = first, *_ = [*contenders.runs, *contenders.baselines]
-        differences, self.verdicts = _differences(models), _verdicts(contenders, options.tolerance)
-        self.worse = any(entry["verdict"] == verdicts.WORSE for entry in self.verdicts)
-        settings = _differing_options(contenders.runs)
+    def __init__(self, candidates: Candidates, options: CompareOptions) -> None:
+        models = first, *_ = [*candidates.runs, *candidates.baselines]
+        differences, self.verdicts = _differences(models), _verdicts(candidates, options.tolerance)
+        self.worse = any(entry["verdict"] == WORSE for entry in self.verdicts)
+        settings = _differing_options(candidates.runs)
         tables = {
             f"metrics of {task}" if number else "metrics": _metrics_table(task, models)
             for number, task in enumerate(first.tasks)
         }
         tables |= {"differences": _differences_table(first, differences), "options": _options_table(settings)}
-        notes = _notes(contenders)
+        notes = _notes(candidates)
         content = {
             "worse": self.worse,
             "rows": first.first.metrics["rows"],
@@ -63,15 +62,15 @@ def compare(*runs: Any, on: Any = None, **keywords: Any) -> Comparison:
     if not given or len(given) + len(scores) + options.baseline < 2:
         raise PipelineError("Give two or more runs to compare, or one and --baseline or --scores.")
     if on is not None:
-        contenders = on_new_rows(given, on, scores, options)
+        candidates = on_new_rows(given, on, scores, options)
     elif unused := options.changed_flags(*options_of(ScoreOptions).keys() - {"quiet"}):
         raise PipelineError(f"{listing(sorted(unused))} is for the rows of --on, and none are given. Leave it out.")
     else:
-        contenders = on_held_out_rows(given, scores, options)
-    names = [model.name for model in (*contenders.runs, *contenders.baselines)]
+        candidates = on_held_out_rows(given, scores, options)
+    names = [model.name for model in (*candidates.runs, *candidates.baselines)]
     if repeated := [name for name in scores if names.count(name) > 1]:
         raise PipelineError(f"--scores {repeated[0]} has the name of a run. Give it another.")
-    return Comparison(contenders, options)
+    return Comparison(candidates, options)
 
 
 def _named_files(given: tuple[str, ...]) -> dict[str, str]:
@@ -86,7 +85,7 @@ def _named_files(given: tuple[str, ...]) -> dict[str, str]:
     return files
 
 
-def _differences(models: list[Contender]) -> list[Json]:
+def _differences(models: list[Candidate]) -> list[Json]:
     first, *others = models
     return [
         {
@@ -101,28 +100,28 @@ def _differences(models: list[Contender]) -> list[Json]:
         }
         for model in others
         for task, pair in first.pairs_with(model).items()
-        for change in verdicts.changes(*pair).values()
+        for change in changes(*pair).values()
     ]
 
 
-def _verdicts(contenders: Contenders, tolerance: float) -> list[Json]:
+def _verdicts(candidates: Candidates, tolerance: float) -> list[Json]:
     """Each later run is judged against the first. A run that is alone is judged against each baseline."""
-    first, *later = contenders.runs
+    first, *later = candidates.runs
     entries = []
-    for before, after in [(first, run) for run in later] or [(baseline, first) for baseline in contenders.baselines]:
+    for before, after in [(first, run) for run in later] or [(baseline, first) for baseline in candidates.baselines]:
         for task, pair in before.pairs_with(after).items():
             if not pair[0].task.is_conditional:
-                verdict, reason = verdicts.judge(pair[0], verdicts.changes(*pair), tolerance)
+                verdict, reason = judge(pair[0], changes(*pair), tolerance)
                 entries.append(
                     {"model": after.name, "against": before.name, "outcome": task, "verdict": verdict, "reason": reason}
                 )
     return entries
 
 
-def _notes(contenders: Contenders) -> list[str]:
-    first, *others = *contenders.runs, *contenders.baselines
+def _notes(candidates: Candidates) -> list[str]:
+    first, *others = *candidates.runs, *candidates.baselines
     rows = first.first.metrics["rows"]
-    notes = [f"On {rows:,} {contenders.source}. Intervals are paired and 95%; they do not cover seeds."]
+    notes = [f"On {rows:,} {candidates.source}. Intervals are paired and 95%; they do not cover seeds."]
     reasons = (own.metrics["undefined"] for own in first.tasks.values() if "undefined" in own.metrics)
     notes += [f"Undefined: {reason}." for reason in dict.fromkeys(reasons)]
     for model in others:
@@ -130,7 +129,7 @@ def _notes(contenders: Contenders) -> list[str]:
         paired = {own.task.name for pair in pairs.values() for own in pair}
         if left := [task for task in first.tasks | model.tasks if task not in paired]:
             notes.append(f"{first.name} and {model.name} are not compared on {listing(left)}: they do not share it.")
-    for model in contenders.baselines:
+    for model in candidates.baselines:
         own = model.first
         if (
             own.metrics.get("auc")
@@ -140,7 +139,7 @@ def _notes(contenders: Contenders) -> list[str]:
     return notes
 
 
-def _metrics_table(task: str, models: list[Contender]) -> DisplayTable:
+def _metrics_table(task: str, models: list[Candidate]) -> DisplayTable:
     first, *others = models
     names = metric_names(first.tasks[task].metrics)
     found = {first.name: first.tasks[task]}
@@ -150,7 +149,7 @@ def _metrics_table(task: str, models: list[Contender]) -> DisplayTable:
     return DisplayTable({title: str} | dict.fromkeys(names.values(), format_metric), rows, absent="undefined")
 
 
-def _differences_table(first: Contender, differences: list[Json]) -> DisplayTable:
+def _differences_table(first: Candidate, differences: list[Json]) -> DisplayTable:
     headings = {key: name for own in first.tasks.values() for key, name in metric_names(own.metrics).items()}
     texts = ("outcome", "metric") if len(first.tasks) > 1 else ("metric",)
     formats: Json = dict.fromkeys(texts, str) | dict.fromkeys(("difference", "low", "high"), "{:+.4f}".format)
@@ -160,7 +159,7 @@ def _differences_table(first: Contender, differences: list[Json]) -> DisplayTabl
     return DisplayTable({f"against {first.name}": str} | formats, rows, text_columns=1 + len(texts))
 
 
-def _differing_options(runs: list[Contender]) -> dict[str, Json]:
+def _differing_options(runs: list[Candidate]) -> dict[str, Json]:
     """For each run, its values of the options that differ. An export does not know its options."""
     settings = {run.name: _settings(run.folder) for run in runs if run.folder}
     names = dict.fromkeys(name for own in settings.values() for name in own)

@@ -9,20 +9,18 @@ import pyarrow.parquet
 
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.base.console import Console
+from dlrm_pipeline.cells.arrow import kept_text, to_numbers
+from dlrm_pipeline.columns.schema import Schema
 from dlrm_pipeline.errors import PipelineError, listing, typed, warn
-from dlrm_pipeline.evaluation.evaluation import Evaluation
-from dlrm_pipeline.evaluation.grouping import measure_groups
-from dlrm_pipeline.evaluation.slices import break_down, fit_bins
+from dlrm_pipeline.evaluation.evaluation_tables import Evaluation
+from dlrm_pipeline.evaluation.slices import Measured, break_down, fit_bins, measure_groups
 from dlrm_pipeline.evaluation.spill import ScoredBlock, Spill
-from dlrm_pipeline.metrics.measured import IntervalAccumulator
-from dlrm_pipeline.metrics.new_ids import NewIdAccumulator
-from dlrm_pipeline.metrics.outcomes import Scores, tasks_of
-from dlrm_pipeline.options.base import with_options
-from dlrm_pipeline.options.understanding import DEFAULT_CUTOFF, EvaluateOptions
-from dlrm_pipeline.reading.values.arrow import kept_text, to_numbers
-from dlrm_pipeline.schema import Schema
-from dlrm_pipeline.serving.load import load
-from dlrm_pipeline.serving.scorer import Scorer
+from dlrm_pipeline.metrics.collector import NewIdAccumulator, ScoreCollector
+from dlrm_pipeline.metrics.scores import Scores, tasks_of
+from dlrm_pipeline.options.declaration import with_options
+from dlrm_pipeline.options.scoring import DEFAULT_CUTOFF, EvaluateOptions
+from dlrm_pipeline.scoring.load import load
+from dlrm_pipeline.scoring.scorer import Scorer
 from dlrm_pipeline.storage.dataset import KEPT_FILE, Data, as_data
 
 _BLOCK_ROWS = 1 << 16
@@ -53,7 +51,7 @@ def evaluate(run: Any, inputs: Any = None, *, data: Any = None, **keywords: Any)
     else:
         source, blocks = "input", _raw_rows(scorer, inputs, options, columns)
     numeric = [name for name in (*by, *by_each) if options.bins or (options.bins is None and name in schema.scalars)]
-    whole, by_new_ids = IntervalAccumulator(schema.outcomes), NewIdAccumulator(schema)
+    whole, by_new_ids = ScoreCollector(schema.outcomes), NewIdAccumulator(schema)
     with Spill() as scored, Console(options.quiet).progress("evaluate", None, "rows") as progress:
         for arrays, predictions, raw in blocks:
             scores = Scores.of(schema.outcomes, predictions, arrays)
@@ -64,7 +62,10 @@ def evaluate(run: Any, inputs: Any = None, *, data: Any = None, **keywords: Any)
                 numbers = {name: _numbers(name, schema, arrays, texts[name]) for name in numeric}
                 scored.write(ScoredBlock(scores, texts, numbers))
             progress.advance(scores.rows)
-        evaluation = Evaluation(tasks_of(schema.outcomes), source, whole.result(), by_new_ids.result())
+        found = whole.result()
+        evaluation = Evaluation(
+            tasks_of(schema.outcomes), source, Measured(found.metrics, found.margins), by_new_ids.result()
+        )
         if whole.rows:
             _add_slices(evaluation, scored, schema, [by, *([name] for name in by_each)], options.bins)
         if whole.rows and group:
@@ -123,7 +124,7 @@ def _dataset(scorer: Scorer, given: Any, options: EvaluateOptions) -> Data:
 
 def _same_outcomes(first: Schema, second: Schema) -> bool:
     """A single outcome may go by another name."""
-    kinds = [[outcome.is_amount for outcome in schema.outcomes] for schema in (first, second)]
+    kinds = [[outcome.is_regression for outcome in schema.outcomes] for schema in (first, second)]
     return first.outcomes == second.outcomes or kinds[0] == kinds[1] == kinds[0][:1]
 
 

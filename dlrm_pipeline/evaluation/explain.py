@@ -1,9 +1,7 @@
 """`explain`: each row's logit, divided among its columns."""
 
-import csv
 from collections.abc import Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,17 +10,16 @@ import pyarrow.parquet
 
 from dlrm_pipeline.base import files
 from dlrm_pipeline.base.arrays import Arrays, count_rows, take_rows
-from dlrm_pipeline.base.console import Console
-from dlrm_pipeline.base.display import DisplayTable
+from dlrm_pipeline.base.console import Console, DisplayTable
 from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.evaluation.background import find_background
-from dlrm_pipeline.evaluation.shapley import Explainer, input_columns
-from dlrm_pipeline.metrics.outcomes import outcome_index
-from dlrm_pipeline.options.base import with_options
-from dlrm_pipeline.options.understanding import ExplainOptions
-from dlrm_pipeline.serving.load import load
-from dlrm_pipeline.serving.score_files import check_output, escape_formula, write_csv, write_parquet
-from dlrm_pipeline.serving.scorer import Scorer
+from dlrm_pipeline.evaluation.shapley import Explainer
+from dlrm_pipeline.metrics.scores import outcome_index
+from dlrm_pipeline.options.declaration import with_options
+from dlrm_pipeline.options.scoring import ExplainOptions
+from dlrm_pipeline.scoring.load import load
+from dlrm_pipeline.scoring.score_files import check_output, write_scores
+from dlrm_pipeline.scoring.scorer import Scorer
 
 _BLOCK_ROWS, _COLUMNS_SHOWN = 2048, 10
 _NEAREST_ZERO, _NEAREST_ONE = float(np.finfo(np.float32).tiny), 1 - float(np.finfo(np.float32).epsneg)
@@ -42,12 +39,12 @@ def explain(
     scorer = load(run, gpu=options.gpu)
     schema, console = scorer.encoder.schema, Console(options.quiet)
     index = outcome_index(schema, options.outcome)
-    columns = list(input_columns(schema))
-    kept, numbers = _names(options.keep, columns, schema.outcomes[index].is_amount)
+    columns = list(schema.places)
+    kept, numbers = _names(options.keep, columns, schema.outcomes[index].is_regression)
     if out is not None:
         out = files.as_path(out, "--out")
         read = [inputs, background, *(join.table for join in options.join)]
-        check_output(out, read, "explain", lambda: options.overwrite or _holds_shares(Path(out), numbers))
+        check_output(out, read, "explain", options.overwrite)
     elif unused := options.changed_flags("allow_formulas", "overwrite"):
         raise PipelineError(f"{listing(unused)} is for a file. Name one with out=.")
     rows, origin = find_background(scorer, background, inputs, options)
@@ -59,29 +56,25 @@ def explain(
 
         frames = [table.to_pandas() for table in tables]
         return pandas.concat(frames, ignore_index=True) if frames else pandas.DataFrame(columns=[*kept, *numbers])
-    with files.locked(out), files.replacing(out) as partial_file:
-        if out.suffix == ".csv":
-            write_csv(tables, partial_file, kept, numbers, options.allow_formulas)
-        else:
-            write_parquet(tables, partial_file, kept, numbers, "explain")
+    write_scores(tables, out, kept, numbers, "explain", options.allow_formulas)
     console.say(
         f"{sizes}Wrote {sizes.rows:,} rows to {out}. In each, the shares and the base sum to the "
-        f"{'predicted amount' if schema.outcomes[index].is_amount else 'logit'} of {schema.outcomes[index].name}.\n"
+        f"{'predicted amount' if schema.outcomes[index].is_regression else 'logit'} of {schema.outcomes[index].name}.\n"
         f"The base is {explainer.base:.4f}, the mean over {count_rows(rows)} rows of {origin}."
     )
     return out
 
 
 def _logits(scorer: Scorer, index: int, rows: Arrays) -> np.ndarray:
-    """Taken from the predictions, which is all that an export gives. An amount stays as it is."""
+    """Taken from the predictions, which is all that an export gives. A target stays as it is."""
     predicted = (scorer.compiled_model() or scorer).score_outcomes(rows)[:, index].astype(np.float64)
-    if scorer.encoder.schema.outcomes[index].is_amount:
+    if scorer.encoder.schema.outcomes[index].is_regression:
         return predicted
     predicted = predicted.clip(_NEAREST_ZERO, _NEAREST_ONE)
     return np.asarray(np.log(predicted) - np.log1p(-predicted))
 
 
-def _names(keep: Sequence[str], columns: list[str], is_amount: bool) -> tuple[list[str], list[str]]:
+def _names(keep: Sequence[str], columns: list[str], is_regression: bool) -> tuple[list[str], list[str]]:
     """Of the kept columns and of the numbers. The shares always bear the columns' own names, and the rest give way."""
     if len(set(keep)) < len(keep):
         raise PipelineError("--keep names a column twice. Name it once.")
@@ -94,19 +87,7 @@ def _names(keep: Sequence[str], columns: list[str], is_amount: bool) -> tuple[li
         return name
 
     kept = [unused(f"{name}_value") if name in columns else name for name in keep]
-    return kept, [unused("amount" if is_amount else "logit"), unused("base"), *columns]
-
-
-def _holds_shares(path: Path, numbers: list[str]) -> bool:
-    try:
-        if not path.stat().st_size:
-            return True
-        if path.suffix == ".parquet":
-            return bool(pyarrow.parquet.read_schema(path).names[-len(numbers) :] == numbers)
-        with path.open(encoding="utf-8", newline="") as file:
-            return next(csv.reader(file))[-len(numbers) :] in (numbers, list(map(escape_formula, numbers)))
-    except (OSError, ValueError, csv.Error, pa.ArrowException):
-        return False
+    return kept, [unused("amount" if is_regression else "logit"), unused("base"), *columns]
 
 
 class _MeanSizes:

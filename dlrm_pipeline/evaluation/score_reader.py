@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from dlrm_pipeline.base.arrays import Arrays
+from dlrm_pipeline.columns.schema import Schema
 from dlrm_pipeline.errors import PipelineError, listing, warn
-from dlrm_pipeline.options.data import ReadOptions
+from dlrm_pipeline.options.preprocessing import ReadOptions
 from dlrm_pipeline.reading.binding import find_column
 from dlrm_pipeline.reading.inputs import open_inputs
 from dlrm_pipeline.reading.source import Cells, FieldRequest, Source
-from dlrm_pipeline.schema import Schema
-from dlrm_pipeline.serving.scorer import PROBABILITY, output_names
+from dlrm_pipeline.scoring.scorer import PROBABILITY, output_names
 
 _SCORE_NAMES = (
     *(PROBABILITY, "Probability:Class=1", "proba", "prob", "p", "pctr", "score"),
@@ -81,8 +81,8 @@ class ScoreReader:
 
     def _checked(self, cells: Cells, fields: tuple[int, ...]) -> np.ndarray:
         """The scores without blank lines. If one of those stood for a row, the count tells."""
-        is_amount = np.array([self.schema.outcomes[index].is_amount for index in self.covered])
-        unfit = ~np.isfinite(cells.numbers) | (~is_amount & ((cells.numbers < 0) | (cells.numbers > 1)))
+        is_regression = np.array([self.schema.outcomes[index].is_regression for index in self.covered])
+        unfit = ~np.isfinite(cells.numbers) | (~is_regression & ((cells.numbers < 0) | (cells.numbers > 1)))
         suspects = sorted({*np.flatnonzero(unfit.any(axis=1)).tolist(), *cells.problems})
         for row in suspects:
             if not any(values := cells.values(row)) and cells.line:
@@ -91,7 +91,7 @@ class ScoreReader:
                 raise PipelineError(f"{cells.place(row)}: {problem.description}. {problem.remedy}.")
             column = int(unfit[row].argmax())
             value = values[fields[column]] if fields[column] < len(values) else ""
-            wanted = "a number" if is_amount[column] else "a probability from 0 to 1"
+            wanted = "a number" if is_regression[column] else "a probability from 0 to 1"
             is_logit = np.isfinite(cells.numbers[row, column])
             remedy = (
                 "If these are logits or percentages, convert them"
@@ -131,7 +131,7 @@ def _find_fields(source: Source, schema: Schema) -> dict[int, int]:
     others = [field for field in others if field not in further.values()]
     if PROBABILITY in columns:
         named = named[:1]
-    elif not named and schema.outcomes[0].is_amount and (field := find_column(names[0], columns)) is not None:
+    elif not named and schema.outcomes[0].is_regression and (field := find_column(names[0], columns)) is not None:
         named = [field]
     if len(first := [field for field in named or others if field not in further.values()]) == 1:
         return {0: first[0]} | further

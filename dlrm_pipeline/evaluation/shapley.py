@@ -11,23 +11,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays, take_rows
-from dlrm_pipeline.schema import Schema
+from dlrm_pipeline.columns.schema import Schema
 
 _SCORINGS_PER_ROW, _MIN_WALKS, _MAX_WALKS = 256, 8, 64
-
-
-def input_columns(schema: Schema) -> dict[str, tuple[str, slice]]:
-    """For each of the user's columns that the model reads, its array and its adjacent slots there."""
-    places = {
-        name: (array, slots) for array, spec in schema.arrays.items() for name, slots in (spec.columns or {}).items()
-    }
-    columns = {}
-    for column in schema.inputs:
-        if column.role != "clock":  # A time of day is part of its date.
-            names = column.feature_names or (column.name,)
-            (array, first), (_, last) = places[names[0]], places[names[-1]]
-            columns[column.name] = array, slice(first.start, last.stop)
-    return columns
 
 
 class Explainer:
@@ -36,7 +22,7 @@ class Explainer:
     def __init__(
         self, schema: Schema, value: Callable[[Arrays], np.ndarray], background: Arrays, walks: int | None = None
     ) -> None:
-        self._places, self._value = list(input_columns(schema).values()), value
+        self._places, self._value = list(schema.places.values()), value
         self._background = {name: background[name] for name in schema.input_arrays}
         self._background_values = value(self._background)
         self.base = float(self._background_values.mean())

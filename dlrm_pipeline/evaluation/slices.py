@@ -1,4 +1,4 @@
-"""`--by`: the metrics of each value, range or combination of some columns."""
+"""--by and --group: the metrics of each value or range of some columns, and the metrics within groups of rows."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -7,18 +7,28 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dlrm_pipeline.base.arrays import Arrays, concatenate_rows
+from dlrm_pipeline.cells.arrow import TEXT, to_keys
+from dlrm_pipeline.columns.schema import Outcome
+from dlrm_pipeline.evaluation import spill
 from dlrm_pipeline.evaluation.spill import ScoredBlock, Spill
-from dlrm_pipeline.metrics.bins import NumberBins
-from dlrm_pipeline.metrics.measured import IntervalAccumulator, Measured
-from dlrm_pipeline.metrics.outcomes import Scores
-from dlrm_pipeline.metrics.sampling import RandomSample
-from dlrm_pipeline.options.understanding import DEFAULT_BINS, MAX_SLICES
-from dlrm_pipeline.reading.values.arrow import TEXT
-from dlrm_pipeline.schema import Outcome
+from dlrm_pipeline.jit.intrinsics import mix_array
+from dlrm_pipeline.metrics.collector import RandomSample, ScoreCollector
+from dlrm_pipeline.metrics.ranking import GroupAccumulator
+from dlrm_pipeline.metrics.scores import Scores, nest, tasks_of
+from dlrm_pipeline.options.scoring import DEFAULT_BINS, MAX_SLICES
+from dlrm_pipeline.reporting.number_bins import NumberBins
 
 # Hours and days of the month are measured one by one.
 _FEW_VALUES = 32
 _ROWS_FOR_BINS, _MAX_VALUES_COUNTED = 1 << 17, 1 << 18
+
+
+class Measured(NamedTuple):
+    """Metrics, and half the width of the 95% interval of each. Both are laid out as in metrics.json."""
+
+    metrics: dict[str, Any]
+    margins: dict[str, Any]
 
 
 class Breakdown(NamedTuple):
@@ -61,11 +71,12 @@ def break_down(
             for scores, its_names in named_rows()
         )
         for partition, name in enumerate([*names, rest]):
-            accumulator = IntervalAccumulator(outcomes)
+            accumulator = ScoreCollector(outcomes)
             for rows in parts.read(partition):
                 accumulator.add(Scores(outcomes, rows["scores"].T))
             if accumulator.rows:
-                slices[name] = accumulator.result()
+                found = accumulator.result()
+                slices[name] = Measured(found.metrics, found.margins)  # The sample of its scores is not kept.
     return Breakdown(slices, any(name in bins for name in columns))
 
 
@@ -100,3 +111,44 @@ def _totals(tables: list[Any]) -> tuple[Any, np.ndarray]:
     names = pc.dictionary_encode(joined["name"].combine_chunks())
     weights = np.bincount(np.asarray(names.indices), joined["weight"].to_numpy())
     return pa.table({"name": names.dictionary, "weight": weights}), np.argsort(-weights, kind="stable")
+
+
+class Grouped(NamedTuple):
+    """Each part is laid out as a split's metrics are in metrics.json."""
+
+    metrics: dict[str, Any]
+    margins: dict[str, Any]
+    by_chance: dict[str, Any]
+
+
+def measure_groups(
+    scored: Spill, rows: int, outcomes: tuple[Outcome, ...], columns: Sequence[str], cutoffs: Sequence[int]
+) -> Grouped:
+    """The `rows` are divided by a hash of their group into partitions, and each partition is measured in memory."""
+    partitions, grouped_rows = -(-rows // spill.BUFFER_ROWS), 0
+    means = {task: GroupAccumulator(task.is_regression, cutoffs) for task in tasks_of(outcomes)}
+    with Spill() as parts:
+        parts.partition_rows(_keyed_rows(scored, columns, partitions))
+        for partition in range(partitions):
+            if blocks := list(parts.read(partition)):
+                joined = concatenate_rows(blocks)
+                scores, grouped_rows = Scores(outcomes, joined["scores"].T), grouped_rows + len(joined["keys"])
+                for task, accumulator in means.items():
+                    accumulator.add(scores.predictions(task), joined["keys"][scores.counted(task)])
+    about = {"column": ",".join(columns), "rows_without_value": rows - grouped_rows}
+    return Grouped(
+        nest({task: mean.result() for task, mean in means.items()}) | about,
+        nest({task: mean.margins() for task, mean in means.items()}),
+        nest({task: mean.by_chance() for task, mean in means.items()}),
+    )
+
+
+def _keyed_rows(scored: Spill, columns: Sequence[str], partitions: int) -> Iterator[Arrays]:
+    """Rows with no value are left out: together they would count as one very large group."""
+    for block in scored.read():
+        texts, keys = [block.texts[name] for name in columns], np.zeros(block.scores.rows, np.uint64)
+        for column_keys in to_keys(texts, block.scores.rows)[0]:
+            keys = mix_array(keys ^ column_keys)
+        known = np.all([np.asarray(pc.not_equal(text, "")) for text in texts], axis=0)
+        keys = keys[known]
+        yield {"scores": block.scores.table.T[known], "keys": keys, "partition": (keys % partitions).astype(np.intp)}

@@ -12,7 +12,7 @@ import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays, concatenate_rows, count_rows, take_rows
 from dlrm_pipeline.errors import NotEnoughRoom
-from dlrm_pipeline.metrics.outcomes import Scores
+from dlrm_pipeline.metrics.scores import Scores
 
 BUFFER_ROWS = 1 << 19
 _BYTES_IN_MEMORY = 16 << 20

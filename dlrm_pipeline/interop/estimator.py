@@ -20,12 +20,12 @@ from sklearn.utils.validation import assert_all_finite, check_array, check_is_fi
 
 from dlrm_pipeline.base.files import files_below
 from dlrm_pipeline.errors import PipelineError, listing, warn
-from dlrm_pipeline.options.data import PreprocessOptions
-from dlrm_pipeline.preprocessing.pipeline import preprocess
-from dlrm_pipeline.preprocessing.planning import plan_job
-from dlrm_pipeline.serving.run import Run
+from dlrm_pipeline.jobs.preprocess import preprocess
+from dlrm_pipeline.jobs.train import train
+from dlrm_pipeline.options.preprocessing import PreprocessOptions
+from dlrm_pipeline.preprocessing.job import plan_job
+from dlrm_pipeline.scoring.run import Run
 from dlrm_pipeline.storage.run_records import RUN
-from dlrm_pipeline.training.train import train
 
 _LABEL, _WEIGHT = "(label)", "(weight)"
 _PREPROCESSING = ("dense", "categorical", "min_count", "hash_size", "seed")
@@ -121,7 +121,7 @@ class DLRMClassifier(ClassifierMixin, BaseEstimator):
 
     def _own(self, run: Run, folder: Path) -> None:
         # Loaded now, so that a forked child can score after its parent has removed the folder.
-        _ = run.model
+        _ = run.scoring_model
         run.encoder.load()
         self.run_ = run
         weakref.finalize(run, _remove_folder, folder, os.getpid())

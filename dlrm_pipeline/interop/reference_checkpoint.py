@@ -5,7 +5,7 @@ import pickle
 import re
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,21 +13,22 @@ from torch import Tensor
 
 from dlrm_pipeline.base import files
 from dlrm_pipeline.base.console import Console
+from dlrm_pipeline.columns.category import integer_keys
+from dlrm_pipeline.columns.schema import CRITEO_CATEGORICAL, CRITEO_DENSE, FIRST_ID, Schema, criteo_columns
 from dlrm_pipeline.encoding.encoder import Encoder, EncoderRecord
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.model import weights
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.tables import Placement
-from dlrm_pipeline.options.base import with_options
+from dlrm_pipeline.options.declaration import with_options
 from dlrm_pipeline.options.recipe import Recipe
-from dlrm_pipeline.options.serving import ImportOptions
-from dlrm_pipeline.reading import peers
-from dlrm_pipeline.schema import CRITEO_CATEGORICAL, CRITEO_DENSE, FIRST_ID, Schema, criteo_columns
-from dlrm_pipeline.serving.run import Run
+from dlrm_pipeline.options.scoring import ImportOptions
+from dlrm_pipeline.reading.formats.peer_arrays import check_modulo, read_dictionary
+from dlrm_pipeline.scoring.run import Run
 from dlrm_pipeline.storage import writing
 from dlrm_pipeline.storage.encoder_files import complete_encoder, save_vocabulary
-from dlrm_pipeline.storage.run import snapshot_name
+from dlrm_pipeline.storage.run_folder import snapshot_name
 from dlrm_pipeline.storage.run_records import METRICS_FILE, RUN, RunRecord
 
 _KNOWN = re.compile(r"emb_l\.\d+\.weight|(bot|top)_l\.\d+\.(weight|bias)")
@@ -115,15 +116,15 @@ def _write_encoder(state: StateDict, options: ImportOptions, folder: Path) -> En
     for index in range(len(CRITEO_CATEGORICAL)):
         values = np.arange(len(state[f"emb_l.{index}.weight"]))
         if options.dictionaries:
-            rows, values = len(values), peers.read_dictionary(Path(options.dictionaries), index)
-            peers.check_modulo(values, options.max_ind_range or 0, Path(options.dictionaries))
+            rows, values = len(values), read_dictionary(Path(options.dictionaries), index)
+            check_modulo(values, options.max_ind_range or 0, Path(options.dictionaries))
             if len(values) != rows:
                 raise PipelineError(
                     f"Table {index} has {rows:,} rows, and its dictionary in {options.dictionaries} has "
                     f"{len(values):,} values. Give the dictionaries that this model was trained with."
                 )
         sizes.append(len(values) + FIRST_ID)
-        save_vocabulary(folder, index, peers.integer_keys(values), np.zeros(sizes[-1], np.int64))
+        save_vocabulary(folder, index, integer_keys(values), np.zeros(sizes[-1], np.int64))
     columns = criteo_columns("clipped", "hex" if options.dictionaries else "ids", options.max_ind_range or 0)
     return complete_encoder(folder, EncoderRecord(Schema(tuple(columns)), None, None, False, sizes))
 
@@ -131,7 +132,7 @@ def _write_encoder(state: StateDict, options: ImportOptions, folder: Path) -> En
 @torch.no_grad()
 def _load_reference_weights(model: Network, state: StateDict) -> Network:
     assert model.bottom is not None
-    for mlp, name in ((model.bottom, "bot"), (model.top, "top")):
+    for mlp, name in ((model.bottom, "bot"), (cast(Any, model.body).top, "top")):
         for layer, (weight, bias) in zip(mlp.layers, _layers(state, name), strict=True):
             layer.weight.copy_(weight)
             layer.bias.copy_(bias)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dlrm_pipeline.base.hashing import hashed
+from dlrm_pipeline.base.arrays import hashed
 
 BLOCK_ROWS = 1 << 13
 WINDOW_ROWS = 1 << 18

@@ -1,1 +1,1 @@
-"""Metrics with their intervals, charts and the report."""
+"""Metrics and their confidence intervals."""

@@ -8,16 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline.metrics.metrics import AmountPredictions, Predictions, Ranking, entropy, format_metric, measure
-from dlrm_pipeline.metrics.outcomes import Scores, Task
+from dlrm_pipeline.metrics.definitions import (
+    Predictions,
+    Ranking,
+    RegressionPredictions,
+    entropy,
+    format_metric,
+    measure,
+)
+from dlrm_pipeline.metrics.scores import Scores, Task
 
 NORMAL_QUANTILE = 1.959964
 
 
 def _influences(predictions: Predictions) -> dict[str, np.ndarray]:
     """How much each defined metric would move for each unit of weight added to a row."""
-    if isinstance(predictions, AmountPredictions):
-        return _amount_influences(predictions)
+    if isinstance(predictions, RegressionPredictions):
+        return _regression_influences(predictions)
     metrics, labels = measure(predictions), predictions.labels.astype(np.float64)
     if metrics["logloss"] is None:
         return {}
@@ -44,7 +51,7 @@ def _influences(predictions: Predictions) -> dict[str, np.ndarray]:
     }
 
 
-def _amount_influences(predictions: AmountPredictions) -> dict[str, np.ndarray]:
+def _regression_influences(predictions: RegressionPredictions) -> dict[str, np.ndarray]:
     metrics, errors = measure(predictions), predictions.errors()
     if metrics["rmse"] is None:
         return {}

@@ -1,15 +1,15 @@
-"""A finished run's metrics, history and held-out scores, as tables and charts."""
+"""A finished run's metrics, history and held-out scores."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from dlrm_pipeline.base.display import DisplayTable
+from dlrm_pipeline.base.console import DisplayTable
+from dlrm_pipeline.metrics.collector import PARTS
+from dlrm_pipeline.metrics.definitions import metric_names
 from dlrm_pipeline.metrics.intervals import format_estimate, task_margins
-from dlrm_pipeline.metrics.metrics import metric_names
-from dlrm_pipeline.metrics.new_ids import PARTS
-from dlrm_pipeline.metrics.outcomes import Scores, Task
-from dlrm_pipeline.storage.run import RunFolder
+from dlrm_pipeline.metrics.scores import Scores, Task
+from dlrm_pipeline.storage.run_folder import RunFolder
 from dlrm_pipeline.storage.run_records import Validation
 
 
@@ -61,12 +61,3 @@ class Results:
 
     def metrics_html(self) -> str:
         return "".join(self.metrics_table(task).html() for task in self.tasks)
-
-    def figure(self) -> Any:
-        from dlrm_pipeline.metrics.plots import Charts  # matplotlib takes half a second to import.
-
-        charts, several = Charts(1 + len(self.tasks)), len(self.tasks) > 1
-        charts.add_learning_curves(self.history, self.scores.outcomes)
-        named = {task.name if several else "": self.scores.predictions(task) for task in self.tasks}
-        charts.add_outcomes(named, self.split or "held-out")
-        return charts

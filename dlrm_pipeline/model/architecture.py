@@ -4,12 +4,16 @@ import dataclasses
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from dlrm_pipeline import registry
+from dlrm_pipeline.columns.column import Feature
+from dlrm_pipeline.columns.schema import FIRST_ID, Schema
 from dlrm_pipeline.encoding.encoder import Encoder
+from dlrm_pipeline.errors import PipelineError, suggestion
 from dlrm_pipeline.options.recipe import Recipe
-from dlrm_pipeline.schema import FIRST_ID, Feature, Schema
 
 
 @dataclass(frozen=True)
@@ -21,9 +25,11 @@ class Table:
     rows: int
     width: int
     slots: tuple[int, ...]
-    """In rising order. They are not adjacent where a history shares the table."""
+    """In rising order. They are not adjacent where another feature borrows the table."""
+    feature: str = ""
+    """The feature whose vocabulary it serves, if any."""
     kind: str = "ids"
-    """`ids`, `quotient`, `remainder` or `buckets`."""
+    """`ids`, `buckets`, or a kind that a `NetworkPart` has made."""
 
 
 @dataclass(frozen=True)
@@ -76,16 +82,22 @@ class Architecture:
     def table_ids(self) -> dict[str, int]:
         """`kept_ids` of the features that have a table of their own."""
         sizes = zip(self.schema.features, self.kept_ids, strict=True)
-        return {feature.name: ids for feature, ids in sizes if feature.vocabulary == feature.name}
+        return {feature.name: ids for feature, ids in sizes if not feature.is_borrowing}
 
     @cached_property
     def pooled_features(self) -> list[Feature]:
-        """Those that give the body one vector each: all but those of a history."""
-        return [feature for feature in self.schema.features if not feature.history]
+        """Those that give the body one vector each: all that have a vocabulary of their own."""
+        return [feature for feature in self.schema.features if not feature.is_borrowing]
+
+    @cached_property
+    def parts(self) -> list[Any]:
+        """The subclasses of `NetworkPart` that the recipe and the columns call for."""
+        present = {column.role for column in self.schema.columns} | ({"factored"} if self.factored else set())
+        return registry.find_wanted(registry.NETWORK_PARTS, self.recipe, present)
 
     @property
     def bottom_inputs(self) -> int:
-        return len(self.schema.scalars) + 2 * self.recipe.click_statistics
+        return len(self.schema.scalars) + sum(int(part.number_count(self)) for part in self.parts)
 
     @property
     def bucketed(self) -> int:
@@ -94,34 +106,63 @@ class Architecture:
 
     @property
     def computed_vectors(self) -> int:
-        """The bottom MLP's output, then one for each vector column."""
-        return bool(self.bottom_inputs) + len(self.schema.vectors)
+        """The count of vectors that layers compute. They come before those from the tables."""
+        return bool(self.bottom_inputs) + sum(len(part.leading_vectors(self)) for part in self.parts)
+
+    @cached_property
+    def vector_names(self) -> list[tuple[str, str]]:
+        """The kind and the name of each vector that the body reads, in their order."""
+        return [
+            *([("bottom", "")] if self.bottom_inputs else []),
+            *((part.name, name) for part in self.parts for name in part.leading_vectors(self)),
+            *(("ids", feature.name) for feature in self.pooled_features),
+            *(("buckets", name) for name in self.schema.scalars[: self.bucketed]),
+            *((part.name, name) for part in self.parts for name in part.trailing_vectors(self)),
+        ]
 
     @property
     def vectors(self) -> int:
-        """F: the computed ones, one for each pooled feature and each bucketed number, then two for each history."""
-        return self.computed_vectors + len(self.pooled_features) + self.bucketed + 2 * len(self.schema.histories)
+        """F, the count of vectors that the body reads."""
+        return len(self.vector_names)
 
     @cached_property
     def tables(self) -> list[Table]:
-        """Slots run through the sparse columns, then the buckets, then the remainders."""
-        tables, remainders = [], []
-        width, collisions, divisors = self.recipe.embedding_dim, self.recipe.qr_collisions, self.recipe.width_divisors
-        end = self.schema.slot_count + self.bucketed
-        slots_of = defaultdict[str, list[int]](list)
-        for feature in self.schema.features:
-            slots_of[feature.vocabulary] += range(feature.start, feature.start + feature.length)
-        for name, ids in self.table_ids.items():
-            slots = tuple(slots_of[name])
-            if name in self.factored:
-                tables.append(Table(f"{name} (quotient)", -(-ids // collisions), width, slots, "quotient"))
-                partners = tuple(range(end, end + len(slots)))
-                remainders.append(Table(f"{name} (remainder)", collisions, width, partners, "remainder"))
-                end += len(slots)
-            else:
-                tables.append(Table(name, ids, max(width // divisors.get(name, 1), 1), slots))
+        """Their slots run through the columns of sparse.npy, and then through the buckets of each number."""
+        recipe, slots_of = self.recipe, defaultdict[str, list[int]](list)
+        for slot, vocabulary in enumerate(self.schema.slot_vocabularies):
+            slots_of[vocabulary].append(slot)
+        tables = [
+            Table(name, ids, recipe.embedding_dim, tuple(slots_of[name]), name) for name, ids in self.table_ids.items()
+        ]
         if self.bucketed:
             slots = tuple(range(self.schema.slot_count, self.schema.slot_count + self.bucketed))
-            rows = self.bucketed * (self.recipe.numeric_buckets + 1) + self.recipe.numeric_values
-            tables.append(Table("(numeric buckets)", rows, width, slots, "buckets"))
-        return tables + remainders
+            rows = self.bucketed * (recipe.numeric_buckets + 1) + recipe.numeric_values
+            tables.append(Table("(numeric buckets)", rows, recipe.embedding_dim, slots, kind="buckets"))
+        for part in self.parts:
+            tables = part.adapt_tables(tables, self)
+        return tables
+
+    def tables_of(self, vocabulary: str) -> list[Table]:
+        """One, unless a `NetworkPart` has split it."""
+        return [table for table in self.tables if table.feature == vocabulary]
+
+
+def vocabulary_of(schema: Schema, column: str, flag: str) -> str:
+    """The feature whose table a column uses. `flag` is the one that named the column."""
+    vocabularies = {feature.name: feature.vocabulary for feature in schema.features}
+    if column not in vocabularies:
+        raise PipelineError(
+            f"{flag} names {column!r}, which is no column of categories, lists or words. "
+            + suggestion(column, vocabularies)
+        )
+    return vocabularies[column]
+
+
+def has_own_row(architecture: Architecture, vocabulary: str) -> np.ndarray:
+    """For each id, whether it belongs to a value, and neither --max-ids nor --min-count makes that value rare."""
+    encoder = architecture.encoder
+    mask = np.concatenate([np.zeros(FIRST_ID, bool), encoder.keys(vocabulary) != 0])
+    mask[architecture.table_ids[vocabulary] :] = False
+    if architecture.recipe.min_count > 1:
+        mask &= encoder.counts(vocabulary) >= architecture.recipe.min_count
+    return mask

@@ -18,23 +18,13 @@ _CPU_SLICE_ROWS, _GPU_SLICE_ROWS = 1024, 16384
 
 
 def predictions(model: ClickModel, arrays: Arrays, lookups: Sequence[Lookup] | None = None) -> np.ndarray:
-    """float32 [rows, K]: each label's probability, and each amount. The model must be in evaluation mode."""
-    lookups, device, size = lookups or scoring_lookups(model), model.device, _slice_rows(model.device)
+    """float32 [rows, K]: each label's probability, and each target. The model must be in evaluation mode."""
+    lookups, device, size = lookups or model.plain_lookups(), model.device, _slice_rows(model.device)
     scores = np.empty((count_rows(arrays), len(model.encoder.schema.outcomes)), np.float32)
     for start in range(0, len(scores), size):
         part = {name: arrays[name][start : start + size] for name in model.encoder.schema.input_arrays}
         scores[start : start + size] = _score_slice(model, to_device(to_tensors(part), device), lookups).cpu().numpy()
     return scores
-
-
-def scoring_lookups(model: ClickModel) -> list[Lookup]:
-    """For one process and one thread. On a CPU, those of a model with a history skip its padding."""
-    if model.encoder.schema.histories:
-        from dlrm_pipeline.model.pooling import PooledLookup, can_pool
-
-        if all(map(can_pool, model.networks)):
-            return [PooledLookup(network) for network in model.networks]
-    return model.plain_lookups()
 
 
 def predictions_on_device(model: ClickModel, batch: Tensors, lookups: Sequence[Lookup]) -> Tensor:

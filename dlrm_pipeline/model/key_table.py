@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-CODE_BITS = 28
-CODE_PRIME = 268_435_399  # The largest prime below 2**28.
+from dlrm_pipeline.model.constants import CODE_PRIME
+
 _SLOTS_PER_KEY = 2
 
 

@@ -1,6 +1,5 @@
 """The whole model: numeric input and bottom MLP, embeddings, and a body from their vectors to logits."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,25 +9,18 @@ from torch import Tensor, nn
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.model.architecture import Architecture
-from dlrm_pipeline.model.bodies.base import Body, body_class
+from dlrm_pipeline.model.bodies.body import Body, body_class
+from dlrm_pipeline.model.bodies.custom import CustomInteraction, build_custom_interaction
 from dlrm_pipeline.model.bodies.dlrm import DLRMBody
-from dlrm_pipeline.model.calibration import Calibration
-from dlrm_pipeline.model.custom import CustomInteraction, build_custom_interaction
 from dlrm_pipeline.model.devices import note_threads_in_use
 from dlrm_pipeline.model.embeddings import Embeddings
-from dlrm_pipeline.model.history import Histories
 from dlrm_pipeline.model.mlp import MLP, HasFastPath
 from dlrm_pipeline.model.numeric import NumericInput
-from dlrm_pipeline.model.outputs import Outputs
-from dlrm_pipeline.model.projections import Projections
-from dlrm_pipeline.model.statistics.tables import ClickStatistics
+from dlrm_pipeline.model.outputs import Calibration, Outputs
+from dlrm_pipeline.model.part import NetworkPart
 from dlrm_pipeline.model.tables import Lookup, Placement
-from dlrm_pipeline.model.widths import Widening
+from dlrm_pipeline.storage import migrations
 from dlrm_pipeline.storage.dataset import Data, DataReference
-
-# A DLRM's body parts can be reached, and replaced, on the model itself.
-_BODY_PARTS = ("interaction", "top")
-_STORED_APART = ("embeddings.", "statistics.")
 
 
 class ClickModel(nn.Module):
@@ -56,14 +48,14 @@ class ClickModel(nn.Module):
     def forward(self, dense: Tensor, sparse: Tensor | None = None) -> Tensor:
         """Logits from `dense` [B, N] and `sparse` [B, S] as a `Batch` holds them, or from a `Batch`.
 
-        They are [B] for one outcome and [B, K] for several. An amount's logit is the amount itself.
+        They are [B] for one outcome and [B, K] for several. A target's logit is its value itself.
         """
         if sparse is None:
             dense, sparse = dense[0], dense[1]
         return self.logits_with({"dense": dense, "sparse": sparse}, self.plain_lookups())
 
     def predictions(self, logits: Tensor) -> Tensor:
-        """This model's logits to [B, K]: each label's probability, and each amount."""
+        """This model's logits to [B, K]: each label's probability, and each target."""
         return self.networks[0].outputs.predictions(logits)
 
     def plain_lookups(self) -> list[Lookup]:
@@ -92,8 +84,9 @@ class Network(ClickModel):
         architecture: Architecture,
         placement: Placement,
         custom: CustomInteraction | None = None,
-        statistics: ClickStatistics | None = None,
+        shared: Sequence[NetworkPart] = (),
     ) -> None:
+        """`shared` holds the parts that are stored apart."""
         super().__init__()
         note_threads_in_use()
         self.architecture, recipe = architecture, architecture.recipe
@@ -111,14 +104,13 @@ class Network(ClickModel):
             for module in self.modules() if recipe.init == "reference" else ():
                 if isinstance(module, MLP):
                     module.initialize_as_reference()
-            self.projections = Projections(architecture) if architecture.schema.vectors else None
-            self.widening = Widening(architecture) if recipe.narrow else None
-        self.histories = Histories(architecture) if architecture.schema.histories else None
+            given = {type(part): part for part in shared}
+            for kind in architecture.parts:
+                self.add_module(kind.name, given[kind] if kind.is_stored_apart else kind(architecture))
         self.outputs = Outputs(architecture.schema)
-        self.statistics = statistics if recipe.click_statistics else None
         self.to(placement.device)
         self.embeddings = Embeddings(architecture, placement)
-        self.register_load_state_dict_pre_hook(_rename_released_keys)
+        self.register_load_state_dict_pre_hook(migrations.rename_tensors)
 
     @property
     def networks(self) -> list["Network"]:
@@ -127,52 +119,50 @@ class Network(ClickModel):
     def uncalibrated_logits(self, inputs: Tensors, lookups: Sequence[Lookup]) -> Tensor:
         return self.logits(inputs, lookups[0])
 
+    @property
+    def parts(self) -> list[Any]:
+        return [getattr(self, kind.name) for kind in self.architecture.parts]
+
     def logits(self, inputs: Tensors, lookup: Lookup) -> Tensor:
-        """The one path from inputs to logits. Training and export each bring a `lookup` of their own."""
+        """The forward pass, which defines the result. Training and export each bring a `lookup` of their own."""
         computed, embedded = self.vector_parts(inputs, lookup)
-        parts = computed if embedded is None else [*computed, embedded]
-        vectors = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-        if self.histories is None:
-            return self.outputs(self.body(vectors))
-        vectors, matches = self.histories(vectors, inputs["sparse"])
-        return self.outputs(self.body(vectors) + matches)
+        blocks = computed if embedded is None else [*computed, embedded]
+        vectors, terms = blocks[0] if len(blocks) == 1 else torch.cat(blocks, 1), []
+        for part in self.parts:
+            vectors, term = part.before_body(vectors, inputs)
+            terms += [] if term is None else [term]
+        return self.outputs(sum(terms, start=self.body(vectors)))
 
     def vector_parts(self, inputs: Tensors, lookup: Lookup) -> tuple[list[Tensor], Tensor | None]:
-        """The body's vectors in parts of [B, K, D]: those that layers compute, and then those from the tables."""
+        """The body's vectors in blocks of [B, count, D]: those that layers compute, and then those from the tables."""
         inputs = inputs if lookup.trusts_ids else self.with_known_ids(inputs)
-        embeddings = lookup(self.table_indices(inputs))
+        rows = lookup(self.table_indices(inputs))
         computed = [self.bottom(self.bottom_input(inputs)).unsqueeze(1)] if self.bottom else []
-        computed += [self.projections(inputs["dense"])] if self.projections else []
+        computed += [vectors for part in self.parts for vectors in part.computed_vectors(inputs)]
         if lookup.pools:
-            return computed, embeddings[0]
-        embeddings = self.widening(lookup.groups, embeddings) if self.widening else embeddings
-        return computed, self.embeddings.combine(embeddings, inputs["sparse"]) if embeddings else None
+            return computed, rows[0]
+        return computed, self.embeddings.combine(rows, inputs["sparse"], self.parts) if rows else None
 
     def bottom_input(self, inputs: Tensors) -> Tensor:
         numbers = [self.numeric(inputs["dense"])] if self.architecture.schema.scalars else []
-        numbers += [] if self.statistics is None else [self.statistics_of(inputs)]
-        return torch.cat(numbers, 1)
+        return torch.cat([*numbers, *(more for part in self.parts for more in part.numbers(inputs))], 1)
 
     def with_known_ids(self, inputs: Tensors) -> Tensors:
         return inputs | {"sparse": self.embeddings.unknown_as_rare(inputs["sparse"])}
 
-    def statistics_of(self, inputs: Tensors) -> Tensor:
-        """An ensemble computes them once, and passes them to its members among the inputs."""
-        assert self.statistics is not None
-        if "statistics" in inputs:
-            return inputs["statistics"]
-        return self.statistics(inputs | {"sparse": inputs["sparse"].long()})  # Its keys need 64 bits.
-
     def table_indices(self, inputs: Tensors) -> Tensor:
         buckets = self.numeric.buckets(inputs["dense"]) if self.architecture.bucketed else None
-        return self.embeddings.table_indices(inputs["sparse"], buckets)
+        indices = self.embeddings.table_indices(inputs["sparse"], buckets)
+        for part in self.parts:
+            indices = part.adapt_indices(indices)
+        return indices
 
     @torch.no_grad()
     def initialize(self, data: Data) -> None:
         self.embeddings.initialize()
         self.numeric.fit(data.splits["train"])
-        if self.projections:
-            self.projections.fit(data.splits["train"])
+        for part in self.parts:
+            part.fit(data.splits["train"])
         mean_heads = self.outputs.fit(data)
         if self.architecture.recipe.init == "small":
             # Starting at the click rate saves the first steps from learning it.
@@ -183,21 +173,37 @@ class Network(ClickModel):
         return {name: value for name, value in self.named_parameters() if not name.startswith("embeddings.")}
 
     def dense_state(self) -> dict[str, Tensor]:
-        """The state of all but the tables and the click statistics, which have files of their own."""
-        return {name: value for name, value in self.state_dict().items() if not name.startswith(_STORED_APART)}
+        """The state of all but the tables and the parts that have files of their own."""
+        apart = ("embeddings.", *(f"{part.name}." for part in self.parts if part.is_stored_apart))
+        return {name: value for name, value in self.state_dict().items() if not name.startswith(apart)}
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.body, name) if name in _BODY_PARTS else super().__getattr__(name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.body, name, value) if name in _BODY_PARTS else super().__setattr__(name, value)
-
-
-def current_name(saved: str, prefix: str = "") -> str:
-    """The first release kept the DLRM's interaction and top MLP directly in the model, and not in its body."""
-    return re.sub(rf"^({re.escape(prefix)})(?=(interaction|top)\.)", r"\1body.", saved)
+    def part(self, name: str) -> Any:
+        """None if the network has no such part."""
+        return self._modules.get(name)
 
 
-def _rename_released_keys(_: nn.Module, state: dict[str, Tensor], prefix: str, *__: Any) -> None:
-    for name in list(state):
-        state[current_name(name, prefix)] = state.pop(name)
+class Ensemble(ClickModel):
+    """`members` holds the models, best first."""
+
+    def __init__(self, members: Sequence[Network]) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+
+    @property
+    def networks(self) -> list[Network]:
+        return [member for member in self.members if isinstance(member, Network)]
+
+    def uncalibrated_logits(self, inputs: Tensors, lookups: Sequence[Lookup]) -> Tensor:
+        networks, lookup = self.networks, lookups[0]
+        shared = {part.name: (network, part) for network in networks for part in network.parts if part.is_stored_apart}
+        for network, part in shared.values():
+            inputs = inputs if lookup.trusts_ids else network.with_known_ids(inputs)
+            inputs = inputs | part.shared_inputs(inputs)
+        logits = torch.stack(
+            [network.logits(inputs, its_lookup) for network, its_lookup in zip(networks, lookups, strict=True)]
+        )
+        return networks[0].outputs.mean(logits)
+
+
+def combine(networks: Sequence[Network]) -> ClickModel:
+    return networks[0] if len(networks) == 1 else Ensemble(networks)

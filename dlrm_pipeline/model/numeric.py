@@ -5,10 +5,10 @@ import torch
 from torch import Tensor, nn
 
 from dlrm_pipeline.model.architecture import Architecture
-from dlrm_pipeline.model.key_table import CODE_BITS, KeyTable, value_codes
-from dlrm_pipeline.storage.stored_split import Split
+from dlrm_pipeline.model.constants import CLIP_DEVIATIONS, CODE_BITS
+from dlrm_pipeline.model.key_table import KeyTable, value_codes
+from dlrm_pipeline.storage.split import Split
 
-CLIP_DEVIATIONS = 5.0
 _SAMPLE_ROWS = 100_000
 _MIN_VALUE_COUNT = 5
 
@@ -23,12 +23,15 @@ class NumericInput(nn.Module):
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        columns, buckets = architecture.schema.having("dense"), architecture.recipe.numeric_buckets
+        columns, buckets = (
+            architecture.schema.numeric[: len(architecture.schema.scalars)],
+            architecture.recipe.numeric_buckets,
+        )
         self.standard = architecture.recipe.numeric == "standard"
         logged = [column.form == "logged" for column in columns]
         self.any_logged = any(logged)
         self.left_out = [index for index, one in enumerate(columns) if one.name in architecture.recipe.leave_out]
-        self.has_vectors = bool(architecture.schema.vectors)
+        self.has_wider_columns = len(architecture.schema.dense) > len(columns)
         self.register_buffer("logged", torch.tensor(logged, dtype=torch.bool), persistent=False)
         self.register_buffer("first_bucket", torch.arange(len(columns)) * (buckets + 1), persistent=False)
         self.register_buffer("mean", torch.zeros(len(columns)))
@@ -68,7 +71,7 @@ class NumericInput(nn.Module):
         return torch.where(self.logged, dense, logs) if self.any_logged else logs
 
     def _scalars(self, dense: Tensor) -> Tensor:
-        return dense[:, : len(self.mean)] if self.has_vectors else dense
+        return dense[:, : len(self.mean)] if self.has_wider_columns else dense
 
     def forward(self, dense: Tensor) -> Tensor:
         """[B, N] of the numeric columns, with 0 for missing values."""
@@ -96,7 +99,7 @@ def frequent_value_keys(sample: np.ndarray) -> np.ndarray:
 
 
 def even_sample(split: Split, columns: int) -> np.ndarray:
-    """The first `columns` of dense.npy, which leaves out any vectors."""
+    """The first `columns` of dense.npy, which leaves out those that belong to wider columns."""
     return np.ascontiguousarray(split.sample(_SAMPLE_ROWS, in_runs=True)["dense"][:, :columns])
 
 

@@ -1,25 +1,27 @@
 """From the body's heads to the model's logits, and from those to predictions.
 
-A label's logit is its log odds over all rows, also if it is `--given` another. An amount's is the amount itself, in the
+A label's logit is its log odds over all rows, also if it is `--given` another. A target's is its value itself, in the
 user's units. With one label, the head is the logit, and none of this has any state.
 """
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dlrm_pipeline.columns.schema import Outcome, Schema
 from dlrm_pipeline.loading.collate import outcome_columns, to_tensors
-from dlrm_pipeline.schema import Schema
+from dlrm_pipeline.model.constants import MAX_EXPONENT
 from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.storage.stored_split import Split
+from dlrm_pipeline.storage.split import Split
 
 _SAMPLE_ROWS = 1 << 20
 _MIN_SKEWNESS = 1.0
-MAX_EXPONENT = 20.0
 
 
-class Amount(nn.Module):
-    """Turns a head of about unit size into an amount. A skewed amount that is never negative has a log link."""
+class TargetLink(nn.Module):
+    """Turns a head of about unit size into a target. A skewed target that is never negative has a log link."""
 
     center: Tensor
     """What a head of 0 stands for: the mean, among the rows that have the parent if there is one."""
@@ -51,16 +53,16 @@ class Outputs(nn.Module):
         self.outcomes, names = schema.outcomes, [outcome.name for outcome in schema.outcomes]
         self.parents = {number: names.index(one.given) for number, one in enumerate(self.outcomes) if one.given}
         """For each outcome that is given another, the number of that one, which is a label and comes earlier."""
-        self.amounts = nn.ModuleDict({str(k): Amount() for k, one in enumerate(self.outcomes) if one.is_amount})
+        self.amounts = nn.ModuleDict({str(k): TargetLink() for k, one in enumerate(self.outcomes) if one.is_regression})
 
-    def amount(self, number: int) -> Amount:
-        amount = self.amounts[str(number)]
-        assert isinstance(amount, Amount)
-        return amount
+    def link(self, number: int) -> TargetLink:
+        link = self.amounts[str(number)]
+        assert isinstance(link, TargetLink)
+        return link
 
     def fit(self, data: Data) -> Tensor:
-        """Take the amounts' scales from the training rows. Returns the heads [K] that predict each outcome's mean."""
-        heads = [0.0 if self.outcomes[0].is_amount else data.click_log_odds]
+        """Take the targets' scales from the training rows. Returns the heads [K] that predict each outcome's mean."""
+        heads = [0.0 if self.outcomes[0].is_regression else data.click_log_odds]
         if len(self.outcomes) == 1 and not self.amounts:
             return torch.tensor(heads)
         values, row_weights = sample_outcomes(data)
@@ -68,9 +70,9 @@ class Outputs(nn.Module):
         heads += [0.0] * (len(self.outcomes) - 1)
         for number, outcome in enumerate(self.outcomes):
             given = weights[number] * (values[self.parents[number]] if outcome.given else 1)
-            if outcome.is_amount:
+            if outcome.is_regression:
                 least = data.record.outcomes[outcome.name]["train"].least
-                self.amount(number).fit(values[number], given, least or 0.0)
+                self.link(number).fit(values[number], given, least or 0.0)
             elif number:
                 positive = given @ values[number]
                 heads[number] = float(np.log((positive + 0.5) / (given.sum() - positive + 0.5)))
@@ -82,14 +84,14 @@ class Outputs(nn.Module):
             return heads
         columns = list(as_columns(heads).float().unbind(1))
         for number in map(int, self.amounts):
-            columns[number] = self.amount(number)(columns[number])
+            columns[number] = self.link(number)(columns[number])
         for number, parent_number in self.parents.items():
             own, parent = columns[number], columns[parent_number]
-            columns[number] = parent.sigmoid() * own if self.outcomes[number].is_amount else _both(parent, own)
+            columns[number] = parent.sigmoid() * own if self.outcomes[number].is_regression else _both(parent, own)
         return torch.stack(columns, 1).squeeze(1)
 
     def predictions(self, logits: Tensor) -> Tensor:
-        """[B, K]: each label's probability, and each amount."""
+        """[B, K]: each label's probability, and each target."""
         columns = as_columns(logits)
         return self._by_kind(columns.sigmoid(), columns)
 
@@ -132,3 +134,29 @@ def _moments(values: np.ndarray, weights: np.ndarray) -> tuple[float, float, flo
     deviation = np.sqrt(shares @ centred**2)
     deviation = deviation if deviation > 1e-9 * abs(mean) else 1.0
     return float(mean), float(deviation), float(shares @ (centred / deviation) ** 3)
+
+
+class Calibration(nn.Module):
+    """Logits [B] or [B, K] to corrected ones. It is stored in run.json, so it is no part of a state dict."""
+
+    slopes: Tensor
+    shifts: Tensor
+
+    def __init__(self, slopes: Sequence[float], shifts: Sequence[float], outcomes: Sequence[Outcome] = ()) -> None:
+        super().__init__()
+        names = [outcome.name for outcome in outcomes]
+        self.parents = {
+            k: names.index(one.given) for k, one in enumerate(outcomes) if one.given and not one.is_regression
+        }
+        """For each label that is given another, the number of that one. It is never made likelier than that one."""
+        self.register_buffer("slopes", torch.tensor(slopes, dtype=torch.float32), persistent=False)
+        self.register_buffer("shifts", torch.tensor(shifts, dtype=torch.float32), persistent=False)
+
+    def forward(self, logits: Tensor) -> Tensor:
+        logits = logits * self.slopes + self.shifts
+        if not self.parents:
+            return logits
+        columns = list(logits.unbind(1))
+        for number, parent in self.parents.items():
+            columns[number] = torch.minimum(columns[number], columns[parent])
+        return torch.stack(columns, 1)

@@ -8,7 +8,7 @@ from collections.abc import Collection
 import torch
 
 from dlrm_pipeline.base.console import format_bytes
-from dlrm_pipeline.base.memory import free_host_memory
+from dlrm_pipeline.base.process import free_host_memory
 from dlrm_pipeline.errors import NotEnoughRoom
 from dlrm_pipeline.model.architecture import Architecture, Table
 from dlrm_pipeline.model.tables import Place, Placement

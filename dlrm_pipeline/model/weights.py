@@ -12,21 +12,20 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from dlrm_pipeline.base.arrays import Arrays, write_at
-from dlrm_pipeline.base.memory import free_host_memory
+from dlrm_pipeline.base.process import free_host_memory
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.model import table_files
 from dlrm_pipeline.model.architecture import Architecture, Table
-from dlrm_pipeline.model.network import Network, current_name
+from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.tables import TableGroup
 from dlrm_pipeline.options.recipe import CUSTOM
-from dlrm_pipeline.schema import FIRST_ID, RARE_ID
-from dlrm_pipeline.storage.run import Snapshot
+from dlrm_pipeline.storage import migrations
+from dlrm_pipeline.storage.run_folder import Snapshot
 
 TableState = Callable[[TableGroup], Mapping[str, Tensor]]
 """An optimizer's tensors for a group, each with an entry for every row."""
 DENSE_FILE = "dense.safetensors"
 _CHUNK_BYTES = 8 << 20
-_FACTORS = ("quotient", "remainder")
 
 
 def _no_state(_: TableGroup) -> dict[str, Tensor]:
@@ -81,7 +80,7 @@ def read_tensors(snapshot: Snapshot, name: str) -> dict[str, Tensor]:
     # torch opens the file a second time to map it, and reports a failure as a RuntimeError.
     errors = (SafetensorError, RuntimeError)
     with snapshot.folder.reading(f"{snapshot.name}/{name}", errors) as path, safe_open(path, "pt") as file:
-        tensors = {current_name(key): file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+        tensors = {migrations.tensor_name(key): file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
         if any(tensor.isnan().any() for tensor in tensors.values()):
             raise ValueError("it holds NaN")
         return tensors
@@ -105,7 +104,7 @@ def split_tables(snapshot: Snapshot, architecture: Architecture) -> list[Table]:
 
 
 def load_weights(snapshot: Snapshot, model: Network, state: TableState = _no_state) -> None:
-    """Fill the model, and whatever optimizer state the snapshot has. Tables may be larger than those saved."""
+    """Fill the model, and whatever optimizer state the snapshot has."""
     load_dense(snapshot, model)
     load_tables(snapshot, model, state)
 
@@ -128,34 +127,17 @@ def load_tables(snapshot: Snapshot, model: Network, state: TableState = _no_stat
         if group.place.is_mapped:
             _map_weight(snapshot, model.architecture, table, group)
         else:
-            load_table(snapshot, model.architecture, table, table, group, state(group))
+            with mapped_table(snapshot, model.architecture, table) as saved:
+                if saved["weight"].shape != (table.rows, table.width):
+                    raise ValueError("it and run.json disagree on its shape")
+                copy_table(saved, table, group, state(group))
 
 
-@torch.no_grad()
-def load_table(
-    snapshot: Snapshot,
-    architecture: Architecture,
-    saved_table: Table,
-    table: Table,
-    group: TableGroup,
-    state: Mapping[str, Tensor],
-    fresh_rows: np.ndarray | None = None,
-) -> None:
-    """Fill `table` from `saved_table` of `architecture`. `fresh_rows` start as rare and keep their optimizer state."""
-    fresh_rows = np.empty(0, np.int64) if fresh_rows is None else fresh_rows
-    places = group.local_rows(table, fresh_rows)[1]
-    with mapped_table(snapshot, architecture, saved_table) as saved:
-        for name, tensor in {"weight": group.weight, **state}.items():
-            if name in saved or name == "weight":
-                before = tensor[places]
-                _copy_rows(group.local_part(table, tensor), group.held(saved[name]))
-                tensor[places] = before
-        as_rare = _starts_as_rare(snapshot, table, len(saved["weight"]))
-        as_rare[fresh_rows] = True
-        if (as_rare := group.held(as_rare)).any():
-            weight = group.local_part(table, group.weight)
-            rare = _rare_row(snapshot, architecture, saved_table, saved["weight"])
-            weight[torch.from_numpy(as_rare).to(weight.device)] = torch.from_numpy(rare).to(weight.device)
+def copy_table(saved: Arrays, table: Table, group: TableGroup, state: Mapping[str, Tensor]) -> None:
+    """Copy the rows that both have, of the weight and of whatever optimizer state was saved."""
+    for name, tensor in {"weight": group.weight, **state}.items():
+        if name in saved:
+            _copy_rows(group.local_part(table, tensor), group.held(saved[name]))
 
 
 def _copy_rows(target: Tensor, source: np.ndarray) -> None:
@@ -174,28 +156,3 @@ def _map_weight(snapshot: Snapshot, architecture: Architecture, table: Table, gr
             raise ValueError("it and run.json disagree on its shape")
         with warnings.catch_warnings(action="ignore"):  # torch warns of any array that is read-only.
             group.weight = torch.nn.Parameter(torch.from_numpy(saved["weight"]), requires_grad=writable)
-
-
-def _starts_as_rare(snapshot: Snapshot, table: Table, saved_rows: int) -> np.ndarray:
-    """For each row of the table, whether the saved model read its ids as rare."""
-    as_rare = np.ones(table.rows, bool)
-    as_rare[:saved_rows] = False
-    if table.kind == "ids" and snapshot.recipe.min_count > 1:
-        # An extended vocabulary has rows for ids that were too rare to use them, and now may not be.
-        counts = snapshot.encoder.counts(table.name)[: table.rows]
-        as_rare[FIRST_ID : len(counts)] |= counts[FIRST_ID:] < snapshot.recipe.min_count
-    return as_rare
-
-
-def _rare_row(snapshot: Snapshot, architecture: Architecture, table: Table, saved: np.ndarray) -> np.ndarray:
-    """The row that gives the rare id's vector. It comes from the files, since another rank may hold it."""
-    if table.kind != "quotient":
-        return np.array(saved[RARE_ID])
-    # The ids of one quotient row have different remainders, so they cannot all get that vector. This row is the
-    # least-squares fit.
-    quotients, remainders = ([other for other in architecture.tables if other.kind == kind] for kind in _FACTORS)
-    partner = remainders[quotients.index(table)]
-    with mapped_table(snapshot, architecture, partner) as remainder:
-        factors = remainder["weight"]
-    rare = saved[RARE_ID // partner.rows] * factors[RARE_ID % partner.rows]
-    return np.asarray(rare * factors.sum(0) / np.square(factors).sum(0).clip(min=1e-12))

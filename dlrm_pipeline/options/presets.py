@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.options.base import flag, options_of
+from dlrm_pipeline.errors import PipelineError, listing
+from dlrm_pipeline.options.declaration import flag, options_of
 from dlrm_pipeline.options.recipe import Recipe
 
 _MLPERF = Recipe(
@@ -82,11 +82,15 @@ def resolve(preset: Recipe, given: Mapping[str, Any], rows: int, inherited: Mapp
     return recipe
 
 
-def regression_options(outcomes: int) -> dict[str, Any]:
-    """The shape in which a DLRM is a linear model. `model/regression.py` explains it."""
+def with_regression_shape(given: Mapping[str, Any], outcomes: int) -> dict[str, Any]:
+    """The user's options, with the shape in which a DLRM is a linear model. `features/regression` explains it."""
     layers = {"model": "dlrm", "interaction": "concat", "embedding_dim": 2 * outcomes, "bottom_mlp": (), "top_mlp": ()}
     inputs = {"numeric": "standard", "numeric_buckets": 0, "click_statistics": 0, "min_count": 1}
-    return layers | inputs | {"qr_above": None, "mixed_widths": False, "narrow": (), "batch_norm": False}
+    shape = layers | inputs | {"qr_above": None, "mixed_widths": False, "narrow": (), "batch_norm": False}
+    if others := [flag(name) for name, value in shape.items() if given.get(name, value) != value]:
+        raise PipelineError(f"--init regression sets the model's shape. Leave out {listing(others)}.")
+    # A run ends with a checkpoint, and so with a step. This one changes nothing.
+    return {"max_steps": 1, "schedule": "frozen", "new_ids": (), **shape, **given}
 
 
 def warmup_steps(recipe: Recipe, rows: int) -> int:

@@ -3,21 +3,11 @@
 from dataclasses import dataclass
 
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.options.base import option
+from dlrm_pipeline.options.declaration import option
+from dlrm_pipeline.registry import MODELS
 
 Sizes = tuple[int, ...]
 PRESET_NAMES = ("auto", "dlrm-kaggle", "dlrm-terabyte", "mlperf", "mlperf-dcnv2", "bars")
-# Each model's module and class in model/bodies/. They are text so that --help need not import torch.
-MODELS = {
-    "dlrm": "dlrm.DLRMBody",
-    "deepfm": "deepfm.DeepFM",
-    "dcnv3": "dcnv3.DCNv3",
-    "finalmlp": "finalmlp.FinalMLP",
-    "autoint": "autoint.AutoInt",
-    "masknet": "masknet.MaskNet",
-    "mmoe": "mmoe.MMoE",
-    "ple": "ple.PLE",
-}  # fmt: skip
 
 CUSTOM = "custom "
 """Begins the `interaction` of a recipe whose module the user gave. The module's class name follows."""
@@ -287,6 +277,15 @@ class Recipe:
     def stream_seed(self) -> int:
         """What seeds the weights, the order of rows and dropout."""
         return (self.seed + self.replica * 0x9E3779B97F4A7C15) % 2**63
+
+    @property
+    def fits_regression(self) -> bool:
+        return self.init == "regression"
+
+    @property
+    def follows_time(self) -> bool:
+        """Whether it needs rows that are cut by time."""
+        return bool(self.half_life_hours or self.new_id_hours or self.row_order == "time")
 
     @property
     def width_divisors(self) -> dict[str, int]:

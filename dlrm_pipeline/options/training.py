@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
-from dlrm_pipeline.options.base import Option, Options, option, options_of
-from dlrm_pipeline.options.data import MAX_THREADS
+from dlrm_pipeline.options.declaration import Option, Options, option, options_of
+from dlrm_pipeline.options.preprocessing import MAX_THREADS
 from dlrm_pipeline.options.recipe import MODEL, Recipe
 
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays, as_bytes, npy_header, save_array, write_at
 from dlrm_pipeline.base.files import start_writeback
-from dlrm_pipeline.schema import ArraySpec
-from dlrm_pipeline.storage.stored_split import CHECKSUMS_FILE
+from dlrm_pipeline.columns.schema import ArraySpec
+from dlrm_pipeline.storage.split import CHECKSUMS_FILE
 
 # The largest page size in common use.
 PAGE_BYTES = 1 << 16

@@ -4,6 +4,7 @@ Later stages then handle each distinct key once per chunk, and not once per row.
 """
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -12,14 +13,15 @@ from typing import Any
 import numpy as np
 
 from dlrm_pipeline.base.arrays import write_at
-from dlrm_pipeline.base.compiled import kernel, mix
+from dlrm_pipeline.columns.schema import ArraySpec, Schema
 from dlrm_pipeline.encoding.dictionary import Dictionary
+from dlrm_pipeline.jit.compiling import kernel
+from dlrm_pipeline.jit.intrinsics import mix
+from dlrm_pipeline.preprocessing.long_values import write_texts
 from dlrm_pipeline.preprocessing.splits import DOWNSAMPLED, TEST, TRAIN, VAL, Splitter
-from dlrm_pipeline.preprocessing.texts import write_texts
 from dlrm_pipeline.preprocessing.working_files import WorkingFiles
 from dlrm_pipeline.reading.reader import Reader, RowBlock
 from dlrm_pipeline.reading.source import Piece
-from dlrm_pipeline.schema import ArraySpec, Schema
 from dlrm_pipeline.storage.dataset import is_clicked
 
 _SHORT_CODES = 1 << 16
@@ -149,12 +151,21 @@ def _padded(size: int) -> int:
     return size + -size % 8
 
 
-def scan_piece(reader: Reader, piece: Piece, files: WorkingFiles, stem: str, keep_text: bool) -> dict[str, Any]:
+def scan_piece(
+    reader: Reader,
+    piece: Piece,
+    fillers: list[Callable[[RowBlock], None]],
+    files: WorkingFiles,
+    stem: str,
+    keep_text: bool,
+) -> dict[str, Any]:
     """Task: read one piece of a source into chunks."""
     chunks, notes, skipped = [], Counter[str](), 0
     dictionary = Dictionary()
     for number, block in enumerate(reader.read(piece)):
         name = f"{stem}-{number}"
+        for fill in fillers:
+            fill(block)
         notes.update(block.notes)
         if block.skipped:
             write_at(files.folder / f"{name}.skipped", 0, [np.frombuffer("".join(block.skipped).encode(), np.uint8)])
@@ -164,7 +175,7 @@ def scan_piece(reader: Reader, piece: Piece, files: WorkingFiles, stem: str, kee
 
             save_kept(block.kept, reader.keep, files.folder / f"{name}.kept")
         key_starts = _write_rows(block, reader.schema, dictionary, files, _rows_file(name))
-        texts = write_texts(block.written, dictionary, files, name) if keep_text else {}
+        texts = write_texts(block.key_text, dictionary, files, name) if keep_text else {}
         chunks.append({"name": name, "rows": len(block), "key_starts": key_starts, "texts": texts})
     return {"chunks": chunks, "notes": notes, "skipped": skipped}
 

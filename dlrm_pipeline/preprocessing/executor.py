@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from dlrm_pipeline.base.console import Console
-from dlrm_pipeline.base.memory import reuse_large_buffers
+from dlrm_pipeline.base.process import reuse_large_buffers
 from dlrm_pipeline.errors import PipelineError, import_extra
-from dlrm_pipeline.options.data import PreprocessOptions
+from dlrm_pipeline.options.preprocessing import PreprocessOptions
 from dlrm_pipeline.preprocessing.working_files import WorkingFiles
 
 Task = Callable[[], Any]

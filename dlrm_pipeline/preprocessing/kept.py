@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.ipc
 import pyarrow.parquet
 
-from dlrm_pipeline.reading.values.arrow import TEXT, kept_text
+from dlrm_pipeline.cells.arrow import TEXT, kept_text
 
 _GROUP_ROWS = 1 << 18
 

@@ -4,7 +4,8 @@ import hashlib
 
 import numpy as np
 
-from dlrm_pipeline.base.compiled import kernel, mix, mix_array
+from dlrm_pipeline.jit.compiling import kernel
+from dlrm_pipeline.jit.intrinsics import mix, mix_array
 
 _ROUNDS = 6
 # A Feistel network on a few bits is far from uniform, so short ranges walk within a wider one.

@@ -13,16 +13,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays
-from dlrm_pipeline.base.compiled import kernel, mix, mix_array, prefetch
+from dlrm_pipeline.columns.schema import ArraySpec, Schema
+from dlrm_pipeline.jit.compiling import kernel
+from dlrm_pipeline.jit.intrinsics import mix, mix_array, prefetch
 from dlrm_pipeline.preprocessing.array_writer import ArrayWriter
 from dlrm_pipeline.preprocessing.chunks import Chunk
 from dlrm_pipeline.preprocessing.splits import Destinations, Splitter
 from dlrm_pipeline.preprocessing.vocabulary import ids_file
 from dlrm_pipeline.preprocessing.working_files import WorkingFiles
-from dlrm_pipeline.schema import ArraySpec, Schema
-from dlrm_pipeline.storage.cut import PLACES
 from dlrm_pipeline.storage.dataset import SPLITS
-from dlrm_pipeline.storage.stored_split import block_checksums, checksum_block_rows
+from dlrm_pipeline.storage.folds import PLACES
+from dlrm_pipeline.storage.split import block_checksums, checksum_block_rows
 
 BUCKET_BYTES = 16 << 20
 MIN_READ_BYTES = 128 << 10

@@ -7,11 +7,11 @@ from fractions import Fraction
 
 import numpy as np
 
-from dlrm_pipeline.base.compiled import mix_array
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.options.data import NO_GROUPS, PreprocessOptions
+from dlrm_pipeline.jit.intrinsics import mix_array
+from dlrm_pipeline.options.preprocessing import NO_GROUPS, PreprocessOptions
 from dlrm_pipeline.preprocessing.permutation import permute, stream_key, uniform
-from dlrm_pipeline.storage.cut import Cut
+from dlrm_pipeline.storage.folds import Cut
 
 TRAIN, VAL, TEST, DOWNSAMPLED = range(4)
 _KAGGLE_DAYS = 7

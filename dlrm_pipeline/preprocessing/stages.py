@@ -14,14 +14,13 @@ from dlrm_pipeline.errors import PipelineError, listing, warn
 from dlrm_pipeline.preprocessing.chunks import Chunk, count_chunk, scan_piece, write_kept
 from dlrm_pipeline.preprocessing.cut.plan import CutPlan
 from dlrm_pipeline.preprocessing.executor import Executor
-from dlrm_pipeline.preprocessing.planning import Job
+from dlrm_pipeline.preprocessing.job import Job
 from dlrm_pipeline.preprocessing.shuffle import ChunkPosition, Shuffle, discard_spilled, partition_rows, write_bucket
 from dlrm_pipeline.preprocessing.splits import DOWNSAMPLED, TEST, TRAIN, VAL, Destinations, Splitter
 from dlrm_pipeline.preprocessing.vocabulary import fit_encoder
 from dlrm_pipeline.reading.reader import report_notes
 from dlrm_pipeline.storage.dataset import KEPT_FILE, SKIPPED_FILE, SPLITS, ColumnStatistics, Manifest
-from dlrm_pipeline.storage.encoder_files import encoder_file
-from dlrm_pipeline.storage.stored_split import checksum_block_rows
+from dlrm_pipeline.storage.split import checksum_block_rows
 
 _SUSPICIOUS_WEIGHT = 1e30
 
@@ -38,10 +37,8 @@ class Stages:
         chunks = [chunk for group in groups for chunk in group]
         plan = CutPlan(self.job, groups, self.executor)
         splitter = plan.splitter
-        if self.schema.history_time:
-            from dlrm_pipeline.preprocessing.histories import build_histories
-
-            chunks = build_histories(self.job, chunks, self.executor, self.out)
+        for feature in self.job.features:
+            chunks = feature.build(chunks, self.executor, self.out)
         counts = self.executor.run("count", [partial(count_chunk, chunk, splitter) for chunk in chunks])
         rows, clicks, missing = (
             np.sum([counted[name] for counted in counts], axis=0) for name in ("rows", "clicks", "missing")
@@ -49,8 +46,10 @@ class Stages:
         self._check_rows(rows, clicks, plan.cut.one_class_remedy)
         self._check_weights(rows, np.max([counted["largest_weights"] for counted in counts], axis=0))
         training, lacking = _holding(TRAIN, chunks, counts), missing[len(self.schema.dense) :].tolist()
-        self.job.joins.save(partial(encoder_file, self.out), self.options.keep)
+
         encoder, features = fit_encoder(self.job, chunks, training, lacking, self.executor, self.out)
+        for feature in self.job.features:
+            feature.finish(encoder, self.out)
         self._write_kept(chunks, splitter, counts)
         digest = self._shuffle(chunks, splitter, counts, rows[:DOWNSAMPLED].tolist())
         identity = digest, rows.tolist(), encoder.digest(), self.options.keep_negatives, self.options.randomize
@@ -78,8 +77,9 @@ class Stages:
             for reader in readers
             for piece in reader.source.pieces(self.options.chunk_size)
         ]
+        fillers = [feature.fill_block for feature in self.job.features if feature.fill_block]
         tasks = [
-            partial(scan_piece, reader, piece, self.files, f"chunk-{number}", not self.options.hash_size)
+            partial(scan_piece, reader, piece, fillers, self.files, f"chunk-{number}", not self.options.hash_size)
             for number, (_, reader, piece) in enumerate(pieces)
         ]
         groups: list[list[Chunk]] = [[] for _ in self.job.groups]
@@ -114,7 +114,7 @@ class Stages:
             raise PipelineError(
                 f"None of the {rows.sum():,} rows is left for training. Give more rows, or pass --split 100/0/0."
             )
-        has_label = not self.schema.outcomes[0].is_amount
+        has_label = not self.schema.outcomes[0].is_regression
         if has_label and clicks[TRAIN] in (0, rows[TRAIN]):
             warn(
                 f"The training rows hold one class only: {'all' if clicks[TRAIN] else 'none'} of them are clicks, so "

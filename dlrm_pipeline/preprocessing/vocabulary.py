@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from dlrm_pipeline.columns.schema import FIRST_ID, MISSING_ID, RARE_ID, Schema
 from dlrm_pipeline.encoding.dictionary import Dictionary
 from dlrm_pipeline.encoding.encoder import Encoder, EncoderRecord
 from dlrm_pipeline.encoding.lookups import Hashing, Vocabulary
-from dlrm_pipeline.preprocessing.admission import AdmissionRule, VocabularyState, add_day
 from dlrm_pipeline.preprocessing.chunks import Chunk
 from dlrm_pipeline.preprocessing.executor import Executor
-from dlrm_pipeline.preprocessing.planning import Job
+from dlrm_pipeline.preprocessing.frequency_filter import FrequencyFilter, VocabularyState, add_day
+from dlrm_pipeline.preprocessing.job import Job
+from dlrm_pipeline.preprocessing.long_values import Texts, earlier_texts, read_texts, save_texts
 from dlrm_pipeline.preprocessing.splits import TRAIN, VAL
-from dlrm_pipeline.preprocessing.texts import Texts, earlier_texts, read_texts, save_texts
 from dlrm_pipeline.preprocessing.working_files import WorkingFiles
-from dlrm_pipeline.schema import FIRST_ID, MISSING_ID, RARE_ID, Schema
 from dlrm_pipeline.storage.encoder_files import complete_encoder
 
 _BATCH_KEYS = 1 << 17
@@ -30,7 +30,7 @@ class VocabularyJob:
     chunks: list[Chunk]
     training_chunks: list[Chunk]
     """Those that hold a training row."""
-    rule: AdmissionRule
+    rule: FrequencyFilter
     hash_size: int | None
     earlier: Encoder | None
     folder: Path
@@ -51,12 +51,12 @@ def fit_encoder(
     """
     options, features, earlier = job.options, job.schema.features, job.earlier
     ancestors = (*earlier.record.ancestors, earlier.ids_digest) if earlier else ()
-    rule = AdmissionRule(options.min_count, options.forget_after, day=len(ancestors))
+    rule = FrequencyFilter(options.min_count, options.forget_after, day=len(ancestors))
     shared = VocabularyJob(job.schema, chunks, training_chunks, rule, options.hash_size, earlier, out)
     groups = [
         [owner, *(index for index, other in enumerate(features) if other.vocabulary == one.name and index != owner)]
         for owner, one in enumerate(features)
-        if one.vocabulary == one.name
+        if not one.is_borrowing
     ]
     tasks = [partial(fit_vocabulary, shared, group, missing[group[0]], executor.files) for group in groups]
     by_feature = {
@@ -76,12 +76,7 @@ def fit_encoder(
     record = EncoderRecord(
         job.schema, options.hash_size, options.min_count, comma, sizes, ancestors=ancestors, keeps_text=keeps_text
     )
-    encoder = complete_encoder(out, record)
-    if earlier and options.forget_after and job.schema.history_time:
-        from dlrm_pipeline.preprocessing.histories import forget_users
-
-        forget_users(encoder, earlier, out)
-    return encoder, statistics
+    return complete_encoder(out, record), statistics
 
 
 def fit_vocabulary(
@@ -130,12 +125,11 @@ def _fit_keys(job: VocabularyJob, features: list[int], missing_rows: int) -> tup
 
 
 def _training_counts(job: VocabularyJob, features: list[int]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """A history repeats the items of positive rows. If those counted again, being rare would tell an item's label.
-
-    So a given history counts only the values that no training row has as its own, and a built one counts none.
+    """A feature that borrows a vocabulary may repeat the items of positive rows. If those counted again, being rare
+    would tell an item's label. So it counts only the values that the owner lacks, and a computed one counts none.
     """
-    built = {history.items.name for history in job.schema.histories if history.per}
-    given = [feature for feature in features[1:] if job.schema.features[feature].history not in built]
+    schema = job.schema
+    given = [feature for feature in features[1:] if not schema.column(schema.features[feature].column).is_computed]
     own = Dictionary()
     for keys, counts in _batches(job.training_chunks, features[0], TRAIN):
         if given:

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from dlrm_pipeline.base.arrays import as_bytes, read_at, read_into, write_at
-from dlrm_pipeline.base.memory import free_host_memory
-from dlrm_pipeline.options.data import PreprocessOptions
+from dlrm_pipeline.base.process import free_host_memory
+from dlrm_pipeline.options.preprocessing import PreprocessOptions
 
 _DEFAULT_BUDGET = 10**9
 _HUGE_PAGE_BYTES = 2 << 20

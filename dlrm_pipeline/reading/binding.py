@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-import numpy as np
-
+from dlrm_pipeline.columns.column import Column, Input
+from dlrm_pipeline.columns.outcomes import OutcomeColumn
+from dlrm_pipeline.columns.schema import Schema
 from dlrm_pipeline.errors import AbsentColumns, listing, suggestion
+from dlrm_pipeline.reading.header import bare_name
 from dlrm_pipeline.reading.source import FieldRequest
-from dlrm_pipeline.reading.text.typed_header import bare_name
-from dlrm_pipeline.reading.values import labels, markers
-from dlrm_pipeline.schema import INPUT_ROLES, OUTCOME_ROLES, Column, Schema
 
 
 @dataclass(frozen=True)
@@ -41,14 +40,14 @@ class Binding:
     """The input's columns, under the schema's names if it has none of its own."""
     fields: dict[str, int]
     """The position of each wanted column."""
-    derived: tuple[Column, ...]
-    """The inputs and outcomes that are read as text, and whose numbers or keys are derived from that."""
-    adjusted: tuple[Column, ...]
-    """The columns that are read as numbers or keys, which are then changed."""
+    parsed: tuple[Column, ...]
+    """The inputs and outcomes that are read as text, and whose numbers or keys are parsed from that."""
+    scanned: tuple[Input, ...]
+    """The inputs whose numbers or keys the scanner gives."""
     request: FieldRequest
     """Its numbers end with any weight, and its keys with the labels that are read so.
 
-    Its texts are the derived columns, any group, and then the columns to keep.
+    Its texts are the parsed columns, any group, and then the columns to keep.
     """
     number_fields: tuple[int, ...]
     """The fields whose numbers have the source's decimal mark, whether they are read as numbers or as text."""
@@ -75,18 +74,17 @@ def bind_columns(wanted: ColumnRequest, columns: tuple[str, ...], named: bool) -
     """The message of an error follows the input's name."""
     schema = wanted.schema
     names = columns if named else names_by_position(schema.columns, columns)
-    # A history that is built from earlier rows need not be given.
-    inputs = [column for column in schema.inputs if not column.per or find_column(column.name, names) is not None]
+    inputs = [one for one in schema.inputs if not one.is_computed or find_column(one.name, names) is not None]
     outcomes = schema.outcome_columns if wanted.labelled else ()
     if not wanted.needs_all_outcomes:
         outcomes = (*outcomes[:1], *(one for one in outcomes[1:] if find_column(one.name, names) is not None))
-    derived = (*filter(_is_derived, inputs), *(column for column in outcomes if not labels.is_read_as_key(column)))
-    direct = [column for column in inputs if not _is_derived(column)]
-    numbers, keys = ([column.name for column in direct if column.role == role] for role in ("dense", "categorical"))
+    scanned = tuple(column for column in inputs if column.is_scanned)
+    parsed = (*(one for one in inputs if not one.is_scanned), *(one for one in outcomes if not is_read_as_key(one)))
+    numbers, keys = ([column.name for column in scanned if column.array == array] for array in schema.input_arrays)
     numbers += [schema.weight.name] if wanted.labelled and schema.weight else []
-    keys += [column.name for column in outcomes if labels.is_read_as_key(column)]
+    keys += [column.name for column in outcomes if is_read_as_key(column)]
     raw = [*filter(None, [wanted.group]), *wanted.keep]
-    texts = [*(column.name for column in derived), *raw]
+    texts = [*(column.name for column in parsed), *raw]
     fields = _find_all([*numbers, *keys, *texts], names, schema)
     request = FieldRequest(
         tuple(fields[name] for name in numbers),
@@ -95,28 +93,20 @@ def bind_columns(wanted: ColumnRequest, columns: tuple[str, ...], named: bool) -
         len(schema.dense) + bool(wanted.labelled and schema.weight) + schema.slot_count + len(raw) + 1,
         wanted.compose_accents,
     )
-    adjusted = tuple(column for column in direct if column.missing or column.form in ("clipped", "hex"))
     known = {find_column(column.name, names) for column in schema.columns}
     unused = tuple(name for field, name in enumerate(names) if field not in known)
-    numbers += [one.name for one in derived if one.role in ("dense", *OUTCOME_ROLES) and "amount" not in one.form]
-    return Binding(names, fields, derived, adjusted, request, tuple(fields[name] for name in numbers), unused)
-
-
-def _is_derived(column: Column) -> bool:
-    if column.role == "dense":
-        has_words = bool(column.missing) and bool(np.isinf(markers.numbers_of(column.missing)).any())
-        return has_words or column.form.startswith(("amount", "duration"))
-    return column.role != "categorical"
+    numbers += [one.name for one in parsed if one.role in ("dense", "label", "target") and "amount" not in one.form]
+    return Binding(names, fields, parsed, scanned, request, tuple(fields[name] for name in numbers), unused)
 
 
 def names_by_position(known: Sequence[Column], names: tuple[str, ...]) -> tuple[str, ...]:
     """An input with no header takes the names of the known columns, with or without the outcomes."""
-    columns = [column for column in known if not column.per]
-    unlabelled = [column for column in columns if column.role not in OUTCOME_ROLES]
+    columns = [column for column in known if not column.is_computed]
+    unlabelled = [column for column in columns if not isinstance(column, OutcomeColumn)]
     if all(column.name in names for column in unlabelled):
         return names
     index = names[:1] if names[0].startswith("Unnamed") and columns[0].name != names[0] else ()
-    for candidate in (columns, unlabelled, [column for column in columns if column.role in INPUT_ROLES]):
+    for candidate in (columns, unlabelled, [column for column in columns if isinstance(column, Input)]):
         if len(index) + len(candidate) == len(names):
             return (*index, *(column.name for column in candidate))
     return names
@@ -130,3 +120,8 @@ def _find_all(wanted: list[str], names: tuple[str, ...], schema: Schema) -> dict
         hint = suggestion(missing[0], others).replace("Choose from:", "Its columns include")
         raise AbsentColumns(f"has no {what} {listing(missing)}. Add or rename it. {hint}", missing)
     return fields
+
+
+def is_read_as_key(label: Column) -> bool:
+    """A label is read as a key or, where it is a number, as text."""
+    return label.role == "label" and label.form in ("", "values")

@@ -7,16 +7,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from dlrm_pipeline.columns.column import Column
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.options.data import ReadOptions
-from dlrm_pipeline.reading import peers
-from dlrm_pipeline.reading.file_names import is_log, natural_order
-from dlrm_pipeline.reading.formats.base import OpenRequest, map_in_threads
-from dlrm_pipeline.reading.formats.detect import EMPTY, Detected, detect, open_files
-from dlrm_pipeline.reading.input_file import InputFile, LocalFile
-from dlrm_pipeline.reading.paths import ARRAY_SUFFIXES, Input, Part, find_inputs, is_remote
+from dlrm_pipeline.options.preprocessing import ReadOptions
+from dlrm_pipeline.reading.formats.detect import EMPTY, Detected, OpenRequest, detect, map_in_threads, open_files
+from dlrm_pipeline.reading.formats.peer_arrays import PeerSource, peer_files
+from dlrm_pipeline.reading.input_file import InputFile, LocalFile, is_log, natural_order
+from dlrm_pipeline.reading.paths import ARRAY_SUFFIXES, FoundInput, Part, find_inputs, is_remote
 from dlrm_pipeline.reading.source import Source
-from dlrm_pipeline.schema import Column
 
 _REMOTE_THREADS = 16
 
@@ -37,8 +35,8 @@ def open_inputs(
     """
     options = dataclasses.replace(options, join=()) if options.join else options  # Sources are pickled with them.
     if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping):
+        from dlrm_pipeline.reading.arrow_sources import MemorySource
         from dlrm_pipeline.reading.formats.records import flat_rows
-        from dlrm_pipeline.reading.tables import MemorySource
 
         return [[MemorySource.from_records(flat_rows(inputs, known), options)]]
     items = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
@@ -73,7 +71,7 @@ def _is_path(item: Any) -> bool:
 
 
 def _table(table: Any, options: ReadOptions) -> Source:
-    from dlrm_pipeline.reading.tables import MemorySource
+    from dlrm_pipeline.reading.arrow_sources import MemorySource
 
     kind = type(table)
     if hasattr(kind, "collect_schema") and hasattr(kind, "collect"):
@@ -89,11 +87,11 @@ def _table(table: Any, options: ReadOptions) -> Source:
     )
 
 
-def _open_found(inputs: list[Input], request: OpenRequest, max_ind_range: int | None) -> list[list[Source]]:
+def _open_found(inputs: list[FoundInput], request: OpenRequest, max_ind_range: int | None) -> list[list[Source]]:
     files = [part.file for found in inputs for part in found.parts]
     others = [file for file in files if not file.name.endswith(ARRAY_SUFFIXES)]
     if not others:
-        return [[peers.PeerSource(path, max_ind_range)] for path in peers.peer_files(list(map(_array_path, files)))]
+        return [[PeerSource(path, max_ind_range)] for path in peer_files(list(map(_array_path, files)))]
     if max_ind_range is not None:
         name = others[0].name
         raise PipelineError(f"--max-ind-range is for the reference's .npz files, not {name}. Use --hash-size.")
@@ -110,7 +108,7 @@ def _array_path(file: InputFile) -> Path:
     return Path(file.name)
 
 
-def _open_logs(inputs: list[Input], request: OpenRequest) -> list[list[Source]]:
+def _open_logs(inputs: list[FoundInput], request: OpenRequest) -> list[list[Source]]:
     files = [part.file for found in inputs for part in found.parts]
     # Opening an object is mostly waiting for the network.
     threads = 1 if all(isinstance(file, LocalFile) for file in files) else _REMOTE_THREADS

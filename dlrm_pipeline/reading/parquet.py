@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
+from dlrm_pipeline.cells.nested import leaves
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.options.data import ReadOptions
+from dlrm_pipeline.options.preprocessing import ReadOptions
+from dlrm_pipeline.reading.arrow_sources import ArrowSource
 from dlrm_pipeline.reading.input_file import InputFile
 from dlrm_pipeline.reading.source import SAMPLE_ROWS, Piece
-from dlrm_pipeline.reading.tables import ArrowSource
 from dlrm_pipeline.reading.text.streams import DAMAGE_REMEDY
-from dlrm_pipeline.reading.values.nested import leaves
 
 # Text that is stored in fewer bytes a row than this has few distinct values, and each is then read only once a batch.
 _DICTIONARY_BYTES_PER_ROW = 2.5

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from dlrm_pipeline.reading.source import SAMPLE_ROWS, Cells, FieldRequest, Piece, Source, normalize_names
-from dlrm_pipeline.reading.tables import MemorySource
-from dlrm_pipeline.reading.wrapped import WrappedSource
+from dlrm_pipeline.reading.arrow_sources import MemorySource
+from dlrm_pipeline.reading.source import SAMPLE_ROWS, Cells, FieldRequest, Piece, Source, WrappedSource, normalize_names
 
 
 def with_partition_columns(source: Source, constants: Mapping[str, str]) -> Source:
@@ -41,10 +40,10 @@ class _PartitionedSource(WrappedSource):
         cells.keys[np.greater_equal(request.keys, self.width)] = constant.keys
         constant_texts = (pa.repeat(text[0], rows) for text in constant.texts)
         texts = [next(constant_texts) if text is None else text for text in cells.texts]
-        constant_values = iter(constant.written)
+        constant_values = iter(constant.key_text)
         written = [
             one if field < self.width else next(constant_values)
-            for field, one in zip(request.keys, cells.written, strict=True)
+            for field, one in zip(request.keys, cells.key_text, strict=True)
         ]
         problems = own.problems
         if problem := constant.problems.get(0):
@@ -55,4 +54,4 @@ class _PartitionedSource(WrappedSource):
             is_blank_line = own.line and not any(found)
             return found if is_blank_line else found[: self.width] + self.constants
 
-        return dataclasses.replace(cells, texts=texts, written=written, values=values, problems=problems)
+        return dataclasses.replace(cells, texts=texts, key_text=written, values=values, problems=problems)

@@ -10,9 +10,8 @@ from pathlib import Path, PurePath
 
 from dlrm_pipeline.base.files import as_path
 from dlrm_pipeline.errors import PipelineError, warn
-from dlrm_pipeline.reading.file_names import is_log, natural_order, partition_values
 from dlrm_pipeline.reading.formats import unread
-from dlrm_pipeline.reading.input_file import InputFile, LocalFile
+from dlrm_pipeline.reading.input_file import InputFile, LocalFile, is_log, natural_order, partition_values
 
 ARRAY_SUFFIXES = (".npz", ".npy")
 _SCHEMES = {"s3": "s3", "s3a": "s3", "s3n": "s3", "gs": "gs", "gcs": "gs"}
@@ -31,7 +30,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Input:
+class FoundInput:
     """A file, or a folder of parts."""
 
     name: str
@@ -42,7 +41,7 @@ def is_remote(pattern: str) -> bool:
     return _URL.fullmatch(pattern) is not None and not os.path.exists(pattern)
 
 
-def find_inputs(patterns: Sequence[str], wanted: Collection[str] = (), sort_days: bool = False) -> list[Input]:
+def find_inputs(patterns: Sequence[str], wanted: Collection[str] = (), sort_days: bool = False) -> list[FoundInput]:
     """`wanted` holds names of columns that any folder on a file's path may give."""
     inputs = [found for pattern in patterns for found in _matching_inputs(pattern)]
     if sort_days and len({re.sub(r"[0-9]+|\.(gz|bz2|zst|xz)$", "", found.name) for found in inputs}) == 1:
@@ -55,7 +54,7 @@ def find_inputs(patterns: Sequence[str], wanted: Collection[str] = (), sort_days
     return _with_outer_partitions(inputs, wanted)
 
 
-def _with_outer_partitions(inputs: list[Input], wanted: Collection[str]) -> list[Input]:
+def _with_outer_partitions(inputs: list[FoundInput], wanted: Collection[str]) -> list[FoundInput]:
     """A shell turns `country=*` into paths, so a folder above the paths counts too if its value differs among them."""
 
     def values_of(part: Part) -> dict[str, str]:
@@ -73,7 +72,7 @@ def _with_outer_partitions(inputs: list[Input], wanted: Collection[str]) -> list
     return [replace(found, parts=list(map(completed, found.parts))) for found in inputs]
 
 
-def _matching_inputs(pattern: str) -> list[Input]:
+def _matching_inputs(pattern: str) -> list[FoundInput]:
     pattern, matches = _remote_matches(pattern) if is_remote(pattern) else _local_matches(pattern)
     if not matches:
         raise PipelineError(f"{pattern} does not exist and matches no file. Check the path.")
@@ -129,22 +128,22 @@ def _local_files(path: Path) -> Files:
 
 
 def _remote_matches(url: str) -> tuple[str, Mapping[str, Files]]:
-    from dlrm_pipeline.reading import remote
+    from dlrm_pipeline.reading.object_storage import find_objects, is_folder
 
     given, _, pattern = re.sub(r"://?", ":", url, count=1).partition(":")
     if (scheme := _SCHEMES.get(given.lower())) is None:
         raise PipelineError(f"{url} cannot be read: of addresses, only s3:// and gs:// can. Download it first.")
     if not (bucket := pattern.partition("/")[0]) or glob.has_magic(bucket):
         raise PipelineError(f"{url} does not name one bucket. Write it as {scheme}://BUCKET/PATH.")
-    url, matches = f"{scheme}://{pattern}", remote.find_objects(scheme, pattern)
+    url, matches = f"{scheme}://{pattern}", find_objects(scheme, pattern)
     # Of the folders above, a table's own is the first that is not a partition.
     for parent in {re.sub(r"(/[^/]*=[^/]*)+$", "", name.rpartition("/")[0]) for name in matches}:
-        if "://" in parent and remote.is_folder(f"{parent}/{_DELTA_LOG}"):
+        if "://" in parent and is_folder(f"{parent}/{_DELTA_LOG}"):
             _check_inside_delta(parent, is_one_file="" in matches.get(url, ()))
     return url, matches
 
 
-def _inputs_at(name: str, files: Files, root: int) -> list[Input]:
+def _inputs_at(name: str, files: Files, root: int) -> list[FoundInput]:
     """A folder of parts is one input. Any other folder stands for its files.
 
     The first `root` folders of a path were given by name. Those after them give partition columns.
@@ -154,11 +153,11 @@ def _inputs_at(name: str, files: Files, root: int) -> list[Input]:
         return Part(file, partition_values(PurePath(file.name).parts[root:-1]))
 
     if "" in files:
-        return [Input(name, [part(files[""])])]
+        return [FoundInput(name, [part(files[""])])]
     if any(path.startswith(f"{_DELTA_LOG}/") for path in files):
         from dlrm_pipeline.reading.formats.delta import current_files
 
-        return [Input(name, [Part(*found) for found in current_files(name, files)])]
+        return [FoundInput(name, [Part(*found) for found in current_files(name, files)])]
     unread.check_folder(name, files)
     logs = sorted(filter(is_log, files), key=natural_order)
     if not logs:
@@ -166,11 +165,11 @@ def _inputs_at(name: str, files: Files, root: int) -> list[Input]:
     children: dict[str, dict[str, InputFile]] = {path.partition("/")[0]: {} for path in logs}
     holds_tables = any(f"/{_DELTA_LOG}/" in path or "/.hoodie/" in path for path in files)
     if not holds_tables and all(path.rpartition("/")[2].startswith("part") for path in logs):
-        return [Input(name, [part(files[path]) for path in logs])]
+        return [FoundInput(name, [part(files[path]) for path in logs])]
     if arrays := [files[path] for path in logs if path.endswith(ARRAY_SUFFIXES)]:
-        return [Input(file.name, [Part(file, {})]) for file in arrays]
+        return [FoundInput(file.name, [Part(file, {})]) for file in arrays]
     if not holds_tables and any("=" in child for child in children):
-        return [Input(name, [part(files[path]) for path in logs])]
+        return [FoundInput(name, [part(files[path]) for path in logs])]
     for path, file in files.items():
         child, _, below = path.partition("/")
         children.get(child, {})[below] = file

@@ -1,19 +1,19 @@
 """Reading a source by a schema: blocks of labels, numbers and keys, with every bad row accounted for."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays, take_rows
+from dlrm_pipeline.cells.key_text import KeyText
 from dlrm_pipeline.errors import AbsentColumns, BadValue, warn
 from dlrm_pipeline.reading.binding import Binding, ColumnRequest, bind_columns
 from dlrm_pipeline.reading.conversion import Conversion, mark_bad_rows
-from dlrm_pipeline.reading.outcomes import OutcomeReader
+from dlrm_pipeline.reading.labels import OutcomeReader
 from dlrm_pipeline.reading.source import Cells, Piece, RowProblem, Source
-from dlrm_pipeline.reading.values.written import WrittenValues
 
 
 @dataclass
@@ -28,10 +28,10 @@ class RowBlock:
     """An Arrow array for each column that is passed through."""
     notes: Counter[str]
     seconds: np.ndarray | None = None
-    """The time column that the rows are split by, or that histories are built by."""
+    """The time column that the rows are split by, or that columns are computed by."""
     group_keys: np.ndarray | None = None
     skipped: list[str] = field(default_factory=list)
-    written: dict[str, WrittenValues] = field(default_factory=dict)
+    key_text: dict[str, KeyText] = field(default_factory=dict)
     """The text behind the keys of each column. It is valid until the next block is read."""
 
     def __len__(self) -> int:
@@ -73,34 +73,20 @@ def _bind(source: Source, wanted: ColumnRequest) -> Binding:
         raise AbsentColumns(f"{source.name} {error}", error.columns) from None
 
 
-def _no_attributes(keys: np.ndarray) -> dict[str, WrittenValues]:
-    """Without side tables, the items of a history have none."""
-    return {}
-
-
 class Reader:
     """One source, with its columns bound and its own ways of writing numbers and labels detected."""
 
     def __init__(
-        self,
-        source: Source,
-        wanted: ColumnRequest,
-        split_time: str | None = None,
-        skip_bad_rows: bool | None = None,
-        fill_attributes: Callable[[np.ndarray], dict[str, WrittenValues]] = _no_attributes,
+        self, source: Source, wanted: ColumnRequest, split_time: str | None = None, skip_bad_rows: bool | None = None
     ) -> None:
-        """`skip_bad_rows` is None where the caller has no such option to suggest.
-
-        `fill_attributes` completes the histories in a block's keys. Whoever builds a history must call it afterwards.
-        """
-        self.fill_attributes = fill_attributes
+        """`skip_bad_rows` is None where the caller has no such option to suggest."""
         self.source, self.schema, self.split_time, self.skip_bad_rows = source, wanted.schema, split_time, skip_bad_rows
         self.wanted, self.keep = wanted, wanted.keep
         self.binding = _bind(source, wanted)
         source.check_forms(self.schema.inputs)
         source.choose_decimal_mark(self.binding.number_fields, wanted.had_decimal_comma)
         self.outcomes = OutcomeReader(self.schema, source, self.binding) if wanted.labelled else None
-        self.time_column = wanted.time or self.schema.history_time
+        self.time_column = wanted.time or self.schema.event_time
 
     def report_layout(self) -> None:
         for note in self.source.notes:
@@ -115,18 +101,16 @@ class Reader:
             conversion = Conversion(cells, self.source, self.wanted, self.binding)
             labels = self.outcomes.read(cells, conversion) if self.outcomes else {}
             block = RowBlock({"dense": conversion.dense(), **labels}, conversion.keys(), kept, cells.notes)
-            block.written = conversion.written
+            block.key_text = conversion.text_cells.key_text
             if self.time_column:
-                block.seconds = conversion.seconds[self.time_column]
+                block.seconds = conversion.text_cells.seconds[self.time_column]
             if self.wanted.group:
-                block.group_keys = conversion.group_keys()
+                block.group_keys = conversion.group_keys(self.wanted.group)
             if self.split_time:
                 problem = RowProblem(self.binding.fields[self.split_time], "is not a time to split by", "Correct it")
-                mark_bad_rows(cells, np.isnan(conversion.seconds[self.split_time]), problem)
+                mark_bad_rows(cells, np.isnan(conversion.text_cells.seconds[self.split_time]), problem)
             if cells.problems:
                 self._drop_bad_rows(cells, block)
-            if not self.schema.history_time:
-                block.written |= self.fill_attributes(block.keys)
             if labels and self.schema.counts_clicks:
                 _separate_clicks(block)
             yield block

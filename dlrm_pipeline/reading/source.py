@@ -1,5 +1,6 @@
 """What every kind of input offers: named columns, a sample, and its cells, a piece at a time."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -8,11 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dlrm_pipeline.cells.key_text import KeyText
+from dlrm_pipeline.cells.numbers import Marks
+from dlrm_pipeline.columns.column import MAX_COLUMNS, Column
+from dlrm_pipeline.columns.schema import CRITEO_CATEGORICAL, CRITEO_DENSE
 from dlrm_pipeline.errors import PipelineError, listing
-from dlrm_pipeline.options.data import ReadOptions
-from dlrm_pipeline.reading.values.decimals import Marks
-from dlrm_pipeline.reading.values.written import WrittenValues
-from dlrm_pipeline.schema import CRITEO_CATEGORICAL, CRITEO_DENSE, MAX_COLUMNS, Column
+from dlrm_pipeline.options.preprocessing import ReadOptions
 
 SAMPLE_ROWS = 5_000
 CELLS_PER_BLOCK = 1 << 22
@@ -42,7 +44,6 @@ class RowProblem(NamedTuple):
     remedy: str
 
 
-NOT_A_NUMBER = "is not a number that fits float32"
 NUMBER_REMEDY = (
     "Correct it, or pass --missing for a marker of no value, --categorical for a column of ids or --decimal for "
     "another decimal mark"
@@ -70,7 +71,7 @@ class Cells:
     problems: dict[int, RowProblem] = field(default_factory=dict)
     notes: Counter[str] = field(default_factory=Counter)
     """Counts for warnings, keyed by the text that follows the count."""
-    written: Sequence[WrittenValues] = ()
+    key_text: Sequence[KeyText] = ()
     """The text behind each row of `keys`, where the source has any."""
 
     def count_rounded(self, count: int) -> None:
@@ -95,7 +96,7 @@ class Source(ABC):
     marks_in_job: Collection[str] = ()
     """The decimal marks that the sources read together with this one show."""
     _marks: tuple[Sequence[int], Marks] | None = None
-    hex_keys: bool = False
+    gives_final_keys: bool = False
     """Whether keys are made from the numbers that hexadecimal ids stand for, in place of their text."""
     notes: tuple[str, ...] = ()
     declared: tuple[Column, ...] = ()
@@ -147,7 +148,7 @@ class Source(ABC):
         """The decimal mark of a field, and whether the other mark groups its thousands."""
         return self.decimal, self.grouping
 
-    def check_forms(self, columns: list[Column]) -> None:
+    def check_forms(self, columns: Sequence[Column]) -> None:
         """Raise unless this source can give the model's input columns in their forms."""
         for column in columns:
             if column.form in ("ids", "logged"):
@@ -184,3 +185,60 @@ def normalize_names(source_name: str, names: list[str]) -> list[str]:
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise PipelineError(f"{source_name} has more than one column named {listing(repeated)}. Rename one.")
     return names
+
+
+class WrappedSource(Source):
+    """The first `width` fields are those of `inner`. A subclass gives `sample` and `cells`."""
+
+    def __init__(self, inner: Source, columns: list[str]) -> None:
+        self.inner, self.columns, self.width = inner, columns, len(inner.columns)
+        self.name, self.named, self.size, self.options = inner.name, inner.named, inner.size, inner.options
+        self.notes, self.declared, self.delimiter = inner.notes, inner.declared, inner.delimiter
+
+    def identity(self) -> Any:
+        return self.inner.identity()
+
+    def estimated_rows(self) -> int:
+        return self.inner.estimated_rows()
+
+    def pieces(self, chunk_size: int) -> list[Piece]:
+        return self.inner.pieces(chunk_size)
+
+    def check_forms(self, columns: Sequence[Column]) -> None:
+        self.inner.check_forms(columns)
+        self.gives_final_keys = self.inner.gives_final_keys
+
+    def decimal_marks(self, number_fields: Sequence[int]) -> Marks:
+        return self.inner.decimal_marks(self.own(number_fields))
+
+    def choose_decimal_mark(self, number_fields: Sequence[int], dot_is_ambiguous: bool) -> None:
+        self.inner.marks_in_job = self.marks_in_job
+        self.inner.choose_decimal_mark(self.own(number_fields), dot_is_ambiguous)
+        self.decimal, self.grouping = self.inner.decimal, self.inner.grouping
+
+    def own(self, fields: Sequence[int]) -> list[int]:
+        """Those of some fields that `inner` has."""
+        return [field for field in fields if field < self.width]
+
+    def own_request(self, request: FieldRequest) -> FieldRequest:
+        return request._replace(
+            numbers=self.own(request.numbers), keys=self.own(request.keys), texts=self.own(request.texts)
+        )
+
+    def spread(self, own: Cells, request: FieldRequest) -> Cells:
+        """The cells of `inner` in their places for a request. Added fields have NaN, the key 0 or None."""
+        rows = len(own.numbers)
+        numbers = np.full((rows, len(request.numbers)), np.nan, np.float32)
+        numbers[:, np.less(request.numbers, self.width)] = own.numbers
+        keys, is_own = np.zeros((len(request.keys), rows), np.uint64), np.less(request.keys, self.width)
+        keys[is_own] = own.keys[: np.count_nonzero(is_own)]
+        texts, written = self._placed(own.texts, request.texts), self._placed(own.key_text, request.keys)
+        return dataclasses.replace(own, numbers=numbers, keys=keys, texts=texts, key_text=written)
+
+    def _placed(self, own: Sequence[Any], fields: Sequence[int]) -> list[Any]:
+        rest = iter(own)
+        return [next(rest, None) if field < self.width else None for field in fields]
+
+    def padded_values(self, own: Cells, row: int) -> list[str]:
+        """A row's cells in `inner`, with an empty one for each added column."""
+        return [*own.values(row)[: self.width], *[""] * len(self.columns)][: len(self.columns)]

@@ -5,24 +5,21 @@ import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from dlrm_pipeline import registry
 from dlrm_pipeline.base.arrays import Arrays
-from dlrm_pipeline.base.display import DisplayTable, Summary, percent
+from dlrm_pipeline.base.console import DisplayTable, Summary, percent
 from dlrm_pipeline.base.files import PathLike, as_path
-from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.options.data import DEFAULT_DATA, PreprocessOptions
-from dlrm_pipeline.schema import ArraySpec, Schema
-from dlrm_pipeline.storage.cut import Cut
+from dlrm_pipeline.columns.schema import ArraySpec, Schema
+from dlrm_pipeline.errors import Finding, PipelineError
+from dlrm_pipeline.options.preprocessing import DEFAULT_DATA, PreprocessOptions
 from dlrm_pipeline.storage.encoder_files import ENCODER_FILES, open_encoder
 from dlrm_pipeline.storage.folder import Folder, FolderFormat, FolderReplaced, retry_if_replaced
-from dlrm_pipeline.storage.folds import Folds
-from dlrm_pipeline.storage.stored_split import Split, StoredSplit
-
-if TYPE_CHECKING:
-    from dlrm_pipeline.loading.dataset import ClickDataset
+from dlrm_pipeline.storage.folds import Cut, Folds
+from dlrm_pipeline.storage.split import Split, StoredSplit
 
 SPLITS = ("train", "val", "test")
 SCHEMA_FILE, SKIPPED_FILE, KEPT_FILE = "schema.toml", "skipped_rows.txt", "kept.parquet"
@@ -49,16 +46,6 @@ class OutcomeStatistics:
     least: float | None = None
     """This and `most` leave out the rows where --given rules the outcome out."""
     most: float | None = None
-
-
-@dataclass(frozen=True)
-class Finding:
-    """Something that the review of a dataset warns of."""
-
-    kind: str
-    """As docs/own-logs.md lists them: `leak`, `split`, `role` and so on."""
-    columns: tuple[str, ...]
-    message: str
 
 
 @dataclass(frozen=True)
@@ -210,8 +197,8 @@ class Data:
         return other
 
     def has_both_classes(self, split: str) -> bool:
-        """Whether a split can judge a model. Where only amounts are predicted, any rows can."""
-        if self.schema.outcomes[0].is_amount:
+        """Whether a split can judge a model. Where only targets are predicted, any rows can."""
+        if self.schema.outcomes[0].is_regression:
             return self.rows[split] > 0
         return 0 < self.record.clicks[split] < self.rows[split]
 
@@ -222,21 +209,20 @@ class Data:
         for name in self.folder.files.keys() - {SCHEMA_FILE, SKIPPED_FILE}:  # Those two are for people to edit.
             self.folder.check(name)
 
-    def split(self, name: str) -> "ClickDataset":
-        from dlrm_pipeline.loading.dataset import ClickDataset  # It imports torch, which preprocessing never needs.
-
-        return ClickDataset(self, name)
+    def split(self, name: str) -> Any:
+        """One split, as a torch dataset."""
+        return registry.find(registry.TORCH_DATASET)(self, name)
 
     @cached_property
-    def train(self) -> "ClickDataset":
+    def train(self) -> Any:
         return self.split("train")
 
     @cached_property
-    def val(self) -> "ClickDataset":
+    def val(self) -> Any:
         return self.split("val")
 
     @cached_property
-    def test(self) -> "ClickDataset":
+    def test(self) -> Any:
         return self.split("test")
 
     def summary(self) -> Summary:
@@ -247,7 +233,7 @@ class Data:
             {"split": str, "rows": count, "clicks": count, "click rate": percent},
             [[name, rows, self.record.clicks[name], rates[name]] for name, rows in self.rows.items()],
         )
-        if self.schema.outcomes[0].is_amount:
+        if self.schema.outcomes[0].is_regression:
             splits = DisplayTable({"split": str, "rows": count}, list(map(list, self.rows.items())))
         columns = DisplayTable(
             {
@@ -278,7 +264,9 @@ class Data:
     def _outcome_table(self) -> DisplayTable:
         rows = []
         for outcome in self.schema.outcomes:
-            kind = ("target" if outcome.is_amount else "label") + (f", given {outcome.given}" if outcome.given else "")
+            kind = ("target" if outcome.is_regression else "label") + (
+                f", given {outcome.given}" if outcome.given else ""
+            )
             splits = self.record.outcomes[outcome.name]
             empty = 1 - sum(split.rows for split in splits.values()) / sum(self.record.rows.values())
             rows.append([outcome.name, kind, empty, *(splits[name].mean for name in SPLITS)])
@@ -286,11 +274,12 @@ class Data:
         return DisplayTable({"outcome": str, "kind": str, "empty": percent, **means}, rows, text_columns=2)
 
     def _column_statistics(self) -> dict[str, ColumnStatistics]:
-        """With one entry for a vector, where the manifest has one for each of its numbers."""
+        """With one entry for a column of several numbers, where the manifest has one for each number."""
         recorded, schema = self.record.columns, self.schema
-        vectors = {one.name: replace(recorded[schema.dense[one.start]], kind="vector") for one in schema.vectors}
-        names = [*schema.scalars, *vectors, *(feature.name for feature in schema.features)]
-        return {name: vectors.get(name) or recorded[name] for name in names}
+        found = {name: recorded[name] for name in schema.scalars}
+        for column in schema.numeric[len(found) :]:
+            found[column.name] = replace(recorded[f"{column.name}[0]"], kind=column.role)
+        return found | {feature.name: recorded[feature.name] for feature in schema.features}
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{rows:,} {name}" for name, rows in self.rows.items())
@@ -301,7 +290,7 @@ class Data:
 
 
 def is_clicked(arrays: Arrays) -> np.ndarray:
-    """uint8 [rows]: the first label, or 0 where `labels` holds an amount."""
+    """uint8 [rows]: the first label, or 0 where `labels` holds a target."""
     labels = arrays["labels"]
     return labels if labels.dtype == np.uint8 else np.zeros(len(labels), np.uint8)
 

@@ -20,8 +20,9 @@ import numpy as np
 from dlrm_pipeline.base import records
 from dlrm_pipeline.base.arrays import map_array
 from dlrm_pipeline.base.files import crc32_of
-from dlrm_pipeline.base.swap import complete_swap
+from dlrm_pipeline.base.folder_swap import complete_swap
 from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.storage import migrations
 
 Record = TypeVar("Record")
 Result = TypeVar("Result")
@@ -102,8 +103,8 @@ class Folder(Generic[Record]):
             self.content, self._marker_identity = _read_marker(self.path / form.marker)
             self._check_marker()
             self.record = records.from_json(form.record_type, form.migrate(self.content))
-            # The first release recorded no files. Its folders are checked as far as their contents allow.
-            self.files = records.from_json(dict[str, FileEntry], self.content.get("files", {}))
+            listed = migrations.listed_files(self.content, self.path, form.file_names)
+            self.files = records.from_json(dict[str, FileEntry], listed)
         except (FileNotFoundError, NotADirectoryError):
             raise PipelineError(
                 f"No {form.kind} at {path}: {path / form.marker} does not exist. {form.remedy}"

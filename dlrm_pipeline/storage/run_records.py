@@ -7,11 +7,11 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
-from dlrm_pipeline.options.base import options_of
-from dlrm_pipeline.options.recipe import CUSTOM, Recipe
+from dlrm_pipeline.options.recipe import Recipe
+from dlrm_pipeline.storage import migrations
 from dlrm_pipeline.storage.dataset import DataReference
 from dlrm_pipeline.storage.encoder_files import ENCODER_FILES
-from dlrm_pipeline.storage.folder import FolderFormat, Json
+from dlrm_pipeline.storage.folder import FolderFormat
 
 METRICS_FILE, HISTORY_FILE, SCORES_FILE, REPORT_FILE = "metrics.json", "history.json", "scores.npy", "report.html"
 IMPORTANCE_FILE, BACKGROUND_FILE = "importance.json", "background.npz"
@@ -21,14 +21,6 @@ REFIT_STATISTICS_FILE = "statistics-refit.safetensors"
 """Those of --refit. The first model's must stay until the run is finished, so these cannot replace them."""
 SNAPSHOT = r"(step-\d{9,}(-unvalidated)?|member-\d+)"
 SNAPSHOT_FILES = re.compile(rf"{SNAPSHOT}/((dense|optimizer|table-\d+)\.safetensors|state\.json)")
-# fmt: off
-_VERSION_1_OPTIONS = (
-    "preset", "embedding_dim", "bottom_mlp", "top_mlp", "batch_size", "seed", "interaction", "cross_layers",
-    "cross_rank", "numeric", "numeric_buckets", "init", "max_ids", "qr_above", "qr_collisions", "epochs", "max_steps",
-    "optimizer", "learning_rate", "weight_decay", "table_optimizer", "table_learning_rate", "table_l2", "schedule",
-    "warmup_steps", "validations_per_epoch", "patience", "precision", "plain",
-)
-# fmt: on
 
 
 @dataclass(frozen=True)
@@ -121,17 +113,6 @@ class RunRecord:
         return cls(uuid.uuid4().hex, recipe, factored, _versions(), init_from, data, None, None, None, False)
 
 
-def _migrate(content: Json) -> Json:
-    """Options that came after version 1 take their defaults. It had no checksum, so its own options are checked."""
-    if content["format_version"] == 1:
-        declared = options_of(Recipe)
-        for name in _VERSION_1_OPTIONS:
-            value, choices = content["recipe"][name], declared[name].choices
-            if choices and value not in (*choices, None) and not str(value).startswith(CUSTOM):
-                raise ValueError(f"{name} cannot be {value!r}")
-    return content
-
-
 RUN = FolderFormat(
     "run",
     "run.json",
@@ -142,13 +123,13 @@ RUN = FolderFormat(
         r"|background\.npz|statistics(-refit)?\.safetensors|tensorboard/events\.out\.tfevents\.[^/]+"
     ),
     remedy="Name a folder that train wrote.",
-    migrate=_migrate,
+    migrate=migrations.check_run_marker,
 )
 
 
 @dataclass(frozen=True)
 class _SplitMetrics:
-    """A label has the first five metrics, and an amount the other four."""
+    """A label has the first five metrics, and a target the other four."""
 
     rows: int
     auc: float | None = None
@@ -185,3 +166,6 @@ class Validation:
     """These three are of the first outcome."""
     val_loss: float | None = None
     """Of all outcomes together. The best weights are those where it is lowest."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "val_loss", migrations.validation_loss(self.val_loss, self.val_logloss))

@@ -11,7 +11,7 @@ from typing import Any
 
 from dlrm_pipeline.base import records
 from dlrm_pipeline.base.files import crc32_of, files_below, fsync, hidden_sibling, start_writeback, write_json
-from dlrm_pipeline.base.swap import swap_in, sync_folders
+from dlrm_pipeline.base.folder_swap import swap_in, sync_folders
 from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.storage.folder import DamagedFile, FileEntry, Folder, FolderFormat, marker_checksum
 
@@ -42,9 +42,9 @@ def _own_files(form: FolderFormat[Any], target: Path) -> list[str]:
         return []
     with suppress(DamagedFile):
         folder = Folder(form, target)
-        if folder.files and folder.content.get("finished", True):
+        if folder.content.get("finished", True):
             return [form.marker, *folder.files]
-    # An unfinished run, a damaged marker and a folder of the first release have no full list of their files.
+    # An unfinished run and a damaged marker have no full list of their files.
     return [form.marker, *filter(form.file_names.fullmatch, files_below(target))]
 
 

@@ -8,11 +8,10 @@ import torch
 from dlrm_pipeline.base import files, records
 from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.model import weights
-from dlrm_pipeline.storage.run import RunFolder, Snapshot, snapshot_name
+from dlrm_pipeline.storage.run_folder import RunFolder, Snapshot, snapshot_name
 from dlrm_pipeline.storage.run_records import HISTORY_FILE
 from dlrm_pipeline.storage.writing import Files, record_files
-from dlrm_pipeline.training.distributed.saving import save_interleaved
-from dlrm_pipeline.training.state import TrainingState
+from dlrm_pipeline.training.schedule import TrainingState
 from dlrm_pipeline.training.step import Step
 
 _OPTIMIZER_FILE, _STATE_FILE = "optimizer.safetensors", "state.json"
@@ -25,7 +24,7 @@ def save(run: RunFolder, step: Step, state: TrainingState, validation_pending: b
         return
     try:
         world.run_on_leader(lambda: (run.path / name).mkdir(exist_ok=True))
-        split = _write_split_tables(run.path / name, step)
+        split = step.save_spread_tables(run.path / name)
         written = world.all_gather_object(world.run_on_all_ranks(lambda: _write(run.path / name, step, state, split)))
     except OSError:
         if world.is_leader:
@@ -40,17 +39,6 @@ def save(run: RunFolder, step: Step, state: TrainingState, validation_pending: b
     world.run_on_leader(commit)
     if not world.is_leader:
         run.reload()
-
-
-def _write_split_tables(path: Path, step: Step) -> list[str]:
-    """All ranks take part in each. Returns the names of the files whose checksums this rank is to take."""
-    names = []
-    for table, group in step.model.embeddings.local_tables():
-        if group.place.is_split:
-            names.append(weights.table_file(step.model.architecture, table))
-            local = weights.table_tensors(table, group, step.tables[group].state)
-            save_interleaved(path / names[-1], local, table.rows, step.world)
-    return names[step.world.rank :: step.world.size]
 
 
 def _write(path: Path, step: Step, state: TrainingState, split_tables: list[str]) -> Files:

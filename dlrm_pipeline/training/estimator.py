@@ -1,4 +1,4 @@
-"""Estimators that the first release pickled name this module. The class is in `interop/estimator.py`."""
+"""Pickles of format version 1 name this module, so it must stay. The class is in `interop/estimator.py`."""
 
 from typing import Any
 

@@ -2,10 +2,9 @@
 
 import math
 import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +15,17 @@ from torch import Tensor
 from dlrm_pipeline.base.console import Console, Progress
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.loading.collate import Tensors
-from dlrm_pipeline.metrics.metrics import describe_metrics
+from dlrm_pipeline.metrics.collector import Scored
+from dlrm_pipeline.metrics.definitions import describe_metrics
 from dlrm_pipeline.model.weights import load_weights
-from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.storage.run import RunFolder
+from dlrm_pipeline.storage.run_folder import RunFolder
 from dlrm_pipeline.storage.run_records import Validation
 from dlrm_pipeline.training import checkpoints
-from dlrm_pipeline.training.held_out import Scored, held_out_rows
-from dlrm_pipeline.training.objective import Objective
-from dlrm_pipeline.training.state import Schedule, TrainingState
+from dlrm_pipeline.training.pauses import Pauses
+from dlrm_pipeline.training.schedule import Schedule, TrainingState
 from dlrm_pipeline.training.step import Step, StepFunction
 from dlrm_pipeline.training.unseen_ids import UnseenIds
-
-# Reading a loss makes the host wait for the device, so losses are read in groups.
-_MAX_STEPS_BETWEEN_READS = 32
-_SECONDS_BETWEEN_CHECKPOINTS = 600
-# torchrun and most schedulers kill a job 30 s after SIGTERM, so saving must begin well before that.
-SECONDS_TO_REACT = 2.0
+from dlrm_pipeline.training.validation import HeldOutRows, Objective
 
 
 class _ValidationAbandoned(Exception):
@@ -47,32 +40,30 @@ class Loop:
     def __init__(
         self,
         step: Step,
-        data: Data,
+        held_out: HeldOutRows,
         run: RunFolder | None,
         state: TrainingState,
-        checkpoint_every: int | None,
+        pauses: Pauses,
         console: Console,
         out: Path,
         title: str | None = None,
     ) -> None:
         """With no `run`, nothing is saved. With a `title`, validations are not printed. `out` is for messages."""
-        self.step, self.data, self.run, self.state, self.world = step, data, run, state, step.world
-        self.checkpoint_every, self.console, self.out, self.title = checkpoint_every, console, out, title
-        self.schedule = Schedule(step.recipe, data.rows["train"])
+        self.step, self.held_out, self.run, self.state, self.pauses = step, held_out, run, state, pauses
+        self.data, self.world, self.console, self.out, self.title = held_out.data, step.world, console, out, title
+        self.schedule = Schedule(step.recipe, self.data.rows["train"])
         self.objective = Objective(step.recipe.task_weights)
-        self.tensorboard: Any = None
+        self.on_validation: list[Callable[[Validation, dict[str, Any]], None]] = []
+        """Each is called with the new entry of the history, and the validation metrics."""
         self.before_steps: Callable[[Loop], None] | None = None
         """Called between groups of steps, and after each validation. It may raise to end the training."""
-        self._held_out = held_out_rows(data, self.world)
-        self._unseen_ids = UnseenIds(step.model, data, self.world)
+        self._unseen_ids = UnseenIds(step.model, self.data, self.world)
         self._best_validation: Scored | None = None
-        self._saved_at, self._steps_between_reads = time.monotonic(), 1
-        self._signals: list[int] = []
 
     def train(self, take_step: StepFunction, batches: Iterator[Tensors]) -> None:
         state, schedule = self.state, self.schedule
         rows = schedule.rows_after(schedule.steps), "rows", schedule.rows_after(state.step)
-        with self.console.progress(self.title or "train", *rows) as progress, _deferring_signals(self._signals):
+        with self.console.progress(self.title or "train", *rows) as progress, self.pauses.deferring_signals():
             while not schedule.is_over(state):
                 if self.before_steps:
                     self.before_steps(self)
@@ -83,7 +74,7 @@ class Loop:
                 if schedule.validation_pending(state):
                     with suppress(_ValidationAbandoned):
                         improved = self._validate(progress)
-                checkpoint_due, stop_signal = self._synchronize()
+                checkpoint_due, stop_signal = self.pauses.agree(state)
                 if improved or checkpoint_due or stop_signal or schedule.is_over(state):
                     self._save()
                 if stop_signal:
@@ -101,8 +92,7 @@ class Loop:
             self.step.set_rates(self.schedule.rate_factor(state))
             losses.append(take_step(batch))
             state.step += 1
-            pause = len(losses) >= self._steps_between_reads or (self._signals and self.world.size == 1)
-            if pause or self.schedule.validates_after(state.step) or self._at_checkpoint():
+            if self.pauses.is_due(state.step, len(losses)) or self.schedule.validates_after(state.step):
                 break
         mean = self._record_losses(losses)
         state.seconds += time.perf_counter() - started
@@ -118,21 +108,10 @@ class Loop:
         state.table_steps += len(values)
         return float(np.mean(values))
 
-    def _at_checkpoint(self) -> bool:
-        return self.checkpoint_every is not None and self.state.step % self.checkpoint_every == 0
-
-    def _synchronize(self) -> tuple[bool, int]:
-        """Whether a checkpoint is due, and any signal. Clocks and signals differ between ranks, so they agree here."""
-        overdue = self.checkpoint_every is None and time.monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS
-        local = overdue or self._at_checkpoint(), max(self._signals, default=0), self.state.seconds / self.state.step
-        due, stop_signal, step_seconds = map(max, zip(*self.world.all_gather_object(local), strict=True))
-        self._steps_between_reads = min(int(SECONDS_TO_REACT / step_seconds), _MAX_STEPS_BETWEEN_READS)
-        return due, stop_signal
-
     def score_split(self, split: str, before_block: Callable[[], None] | None = None) -> Scored:
-        metrics, scores = self._held_out.score(self.step, split, before_block)
-        self._require_finite(np.array(self.objective.loss(metrics) or 0.0))
-        return metrics, scores
+        scored = self.held_out.score(self.step, split, before_block)
+        self._require_finite(np.array(self.objective.loss(scored.metrics) or 0.0))
+        return scored
 
     def _require_finite(self, scores: np.ndarray) -> None:
         if not np.isfinite(scores).all():
@@ -140,32 +119,28 @@ class Loop:
 
     def _validate(self, progress: Progress) -> bool:
         """Add to the history. Returns whether these are the best weights so far."""
-        deadline = time.monotonic() + SECONDS_TO_REACT
+        started = time.monotonic()
 
         def abandon_if_stopped() -> None:
-            if any(self.world.all_gather_object(bool(self._signals) and time.monotonic() >= deadline)):
+            if self.pauses.must_stop_after(started):
                 raise _ValidationAbandoned
 
         self._unseen_ids.set_to_mean()
-        state, (metrics, scores) = self.state, self.score_split("val", abandon_if_stopped)
+        scored = self.score_split("val", abandon_if_stopped)
+        state, metrics = self.state, scored.metrics
         epoch, train_loss = self.schedule.rows_after(state.step) / self.schedule.rows, state.loss_sum / state.loss_steps
         loss, (auc, logloss, rmse) = self.objective.loss(metrics), map(metrics.get, ("auc", "logloss", "rmse"))
         state.history.append(Validation(state.step, epoch, state.seconds, train_loss, auc, logloss, rmse, loss))
         state.loss_sum, state.loss_steps = 0.0, 0
         improved = loss is not None and self.objective.can_judge(metrics) and state.record_validation(loss)
         if improved or state.best_step is None:
-            self._best_validation = metrics, scores
-        if self.title:
-            return improved
-        validation = f"; validation {describe_metrics(metrics)}" if metrics["rows"] else ""
-        best = " (best)" if improved else ""
-        progress.say(f"epoch {epoch:.2f}, step {state.step:,}: training loss {train_loss:.4f}{validation}{best}")
-        scalars = {"train/loss": train_loss}
-        for prefix, own in {"val": metrics, **{f"val/{k}": v for k, v in metrics.get("outcomes", {}).items()}}.items():
-            scalars |= {f"{prefix}/{name}": own.get(name) for name in ("auc", "logloss", "rmse", "mae")}
-        for name, value in scalars.items() if self.tensorboard else ():
-            if value is not None:
-                self.tensorboard.add_scalar(name, value, state.step)
+            self._best_validation = scored
+        if not self.title:
+            validation = f"; validation {describe_metrics(metrics)}" if metrics["rows"] else ""
+            best = " (best)" if improved else ""
+            progress.say(f"epoch {epoch:.2f}, step {state.step:,}: training loss {train_loss:.4f}{validation}{best}")
+        for listener in self.on_validation:
+            listener(state.history[-1], metrics)
         return improved
 
     def restore_best(self) -> Scored:
@@ -184,21 +159,9 @@ class Loop:
         if self.run:
             self._unseen_ids.set_to_mean()
             checkpoints.save(self.run, self.step, self.state, self.schedule.validation_pending(self.state))
-        self._saved_at = time.monotonic()
+        self.pauses.note_checkpoint()
 
     def _diverged(self, what: str) -> Diverged:
         last = self.run.path / self.run.record.checkpoint if self.run and self.run.record.checkpoint else None
         kept = f"The last checkpoint is kept: {last}." if last else "No checkpoint was saved."
         return Diverged(f"{what}. {kept} Train again with a lower --learning-rate and --table-learning-rate.")
-
-
-@contextmanager
-def _deferring_signals(received: list[int]) -> Iterator[None]:
-    """Within the block, Ctrl-C and SIGTERM are only added to the list, so that the run can be saved first."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

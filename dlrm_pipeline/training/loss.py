@@ -1,4 +1,4 @@
-"""The training loss: the log loss of each label and the deviance of each amount, added up by `--task-weights`."""
+"""The training loss: the log loss of each label and the deviance of each target, added up by `--task-weights`."""
 
 import math
 
@@ -9,11 +9,10 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.loading.collate import Tensors, outcome_columns
+from dlrm_pipeline.model.constants import MIN_PREDICTED_TARGET
 from dlrm_pipeline.model.network import Network
-from dlrm_pipeline.model.outputs import Amount, Outputs, as_columns, sample_outcomes
+from dlrm_pipeline.model.outputs import Outputs, TargetLink, as_columns, sample_outcomes
 from dlrm_pipeline.storage.dataset import Data
-
-MIN_AMOUNT = 1e-20
 
 
 class Loss:
@@ -56,17 +55,17 @@ class Loss:
         return torch.stack([weight * factor * is_filled for weight, factor, is_filled in parts], 1)
 
     def _of_outcome(self, number: int, logits: Tensor, values: Tensor) -> Tensor:
-        if self.outputs.outcomes[number].is_amount:
-            return _half_deviance(self.outputs.amount(number), logits, values)
+        if self.outputs.outcomes[number].is_regression:
+            return _half_deviance(self.outputs.link(number), logits, values)
         return binary_cross_entropy_with_logits(logits + (0 if number else self.logit_shift), values, reduction="none")
 
 
-def _half_deviance(amount: Amount, predicted: Tensor, values: Tensor) -> Tensor:
-    """Poisson's for a skewed amount, and else the squared error. The mean minimises both, so neither adds a bias."""
-    squared = ((predicted - values) / amount.spread).square() / 2
-    positive, counted = predicted.clamp(min=MIN_AMOUNT), values.clamp(min=0)
+def _half_deviance(link: TargetLink, predicted: Tensor, values: Tensor) -> Tensor:
+    """Poisson's for a skewed target, and else the squared error. The mean minimises both, so neither adds a bias."""
+    squared = ((predicted - values) / link.spread).square() / 2
+    positive, counted = predicted.clamp(min=MIN_PREDICTED_TARGET), values.clamp(min=0)
     poisson = torch.xlogy(counted, counted) - counted * positive.log() + positive - counted
-    return torch.where(amount.is_skewed, poisson / amount.spread * (amount.center / amount.spread), squared)
+    return torch.where(link.is_skewed, poisson / link.spread * (link.center / link.spread), squared)
 
 
 def _filled_shares(outputs: Outputs, data: Data) -> dict[int, float]:

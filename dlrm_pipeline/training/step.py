@@ -1,12 +1,12 @@
-"""One training step. Its shapes are fixed and it reads nothing back to the host, so a CUDA graph can hold it.
+"""One training step, in plain torch. It defines the result, and a back end may put something faster in its place.
 
-The one exception is the lookup of a table that is split over ranks.
+Its shapes are fixed and it reads nothing back to the host, so a CUDA graph can hold it.
 """
 
 import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,29 +14,19 @@ from torch import Tensor, nn
 
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.loading.collate import Tensors
-from dlrm_pipeline.loading.shares import LocalBatch
 from dlrm_pipeline.model import inference
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.tables import TableGroup
-from dlrm_pipeline.options.recipe import CUSTOM, Recipe
+from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.training.distributed.lookup import ShardedLookup
-from dlrm_pipeline.training.distributed.whole_batch import AcrossWholeBatch
-from dlrm_pipeline.training.distributed.world import World
-from dlrm_pipeline.training.lookup import SparseLookup
 from dlrm_pipeline.training.loss import Loss
-from dlrm_pipeline.training.optim.choice import row_optimizer
-from dlrm_pipeline.training.optim.dense import DenseOptimizer, FlatParameters
-from dlrm_pipeline.training.optim.frozen import with_frozen_tables
-from dlrm_pipeline.training.optim.rows import RowOptimizer
+from dlrm_pipeline.training.optimizers import DenseOptimizer, FlatParameters
+from dlrm_pipeline.training.row_optimizers import DenseAdam, RowOptimizer
+from dlrm_pipeline.training.sparse_lookup import SparseLookup
+from dlrm_pipeline.training.world import World
 
 StepFunction = Callable[[Tensors], Tensor]
 """Learns from a batch and returns its loss: a `Step`, or something faster that does the same."""
-
-
-def make_lookup(model: Network, world: World, dtype: torch.dtype = torch.float32) -> SparseLookup:
-    groups = model.embeddings.groups
-    return SparseLookup(groups, world.device, dtype) if world.size == 1 else ShardedLookup(groups, world, dtype)
 
 
 class Step:
@@ -48,27 +38,34 @@ class Step:
         dense = model.dense_parameters().items()
         self.flat = FlatParameters((name, value) for name, value in dense if value.requires_grad)
         self.optimizer = DenseOptimizer(self.recipe.optimizer, self.flat.values, self.recipe.weight_decay)
-        self.lookup, self.scoring_lookup = make_lookup(model, world, self.dtype), make_lookup(model, world)
+        self.lookup, self.scoring_lookup = self.make_lookup(self.dtype), self.make_lookup(torch.float32)
         self.logits: Callable[[Network, Tensors, SparseLookup], Tensor] = Network.logits
         """The forward pass of training. A GPU's kernels replace it."""
         norms = (module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm))
         self._batch_norms = nn.ModuleList(norms)
         self.tables: dict[TableGroup, RowOptimizer] = {}
+        self.wrap_row_optimizer: Callable[[RowOptimizer, TableGroup], RowOptimizer] = lambda optimizer, _: optimizer
+        """Lets a feature change how the tables are updated, whichever implementation is in use."""
         self.use_fast_paths(False)
 
-    def use_fast_paths(self, fast: bool) -> None:
-        self.fast = fast
+    def make_lookup(self, dtype: torch.dtype) -> SparseLookup:
+        return SparseLookup(self.model.embeddings.groups, self.world.device, dtype)
+
+    def use_fast_paths(self, fast: bool, host_optimizer: type[RowOptimizer] = RowOptimizer) -> None:
+        """Switch the layers' fast paths, and give the tables their plain optimizers, or on a CPU `host_optimizer`."""
         self.model.use_fast_paths(fast)
-        for group in self.lookup.groups:
-            if group.is_local and not (group in self.tables and self.recipe.table_optimizer == "adam"):
-                self.set_row_optimizer(group, partial(row_optimizer, fast=fast))
+        for group in (group for group in self.lookup.groups if group.is_local):
+            if self.recipe.table_optimizer != "adam":
+                self.set_row_optimizer(group, host_optimizer if group.weight.is_cpu else RowOptimizer)
+            elif group not in self.tables:
+                self.set_row_optimizer(group, DenseAdam)
 
     def set_row_optimizer(self, group: TableGroup, make: Callable[[Tensor, Recipe], RowOptimizer]) -> None:
         """Optimizer state and rates carry over."""
         new = make(group.weight.detach(), dataclasses.replace(self.recipe, batch_size=self.full_batch))
         if old := self.tables.get(group):
             new.state, new.rate, new.steps = old.state, old.rate, old.steps
-        self.tables[group] = with_frozen_tables(new, group, self.model.architecture)
+        self.tables[group] = self.wrap_row_optimizer(new, group)
 
     def set_rates(self, factor: float) -> None:
         self.optimizer.rate.fill_(factor * self.recipe.learning_rate)
@@ -76,11 +73,11 @@ class Step:
             optimizer.rate.fill_(factor * self.recipe.table_learning_rate)
 
     def __call__(self, batch: Tensors) -> Tensor:
-        """Learn from a batch, or with other ranks from a `LocalBatch`. Returns this rank's part of the mean loss."""
-        rows = batch.share.batch_rows if isinstance(batch, LocalBatch) else len(batch["labels"])
+        """Learn from a batch, and return its mean loss."""
+        rows = self._rows_of(batch)
         # One row has no variance, so batch norm uses its running statistics for it.
         norms = inference.evaluating(self._batch_norms) if rows == 1 else nullcontext()
-        with self._autocast(), norms, self._across_ranks(batch):
+        with self._autocast(), norms, self._forward_context(batch):
             logits = self.logits(self.model, batch, self.lookup).float()
         loss, embeddings = self.loss(logits, batch, self._weight_shares(batch)), self.lookup.embeddings
         gradients = torch.autograd.grad(loss, [*embeddings, *self.flat.parameters.values()], materialize_grads=True)
@@ -91,24 +88,22 @@ class Step:
             self.tables[group].update_batch(used, gradient * (rows / self.full_batch) if is_short else gradient)
         return loss.detach()
 
+    def _rows_of(self, batch: Tensors) -> int:
+        return len(batch["labels"])
+
+    def _forward_context(self, batch: Tensors) -> AbstractContextManager[object]:
+        return nullcontext()
+
     def _weight_shares(self, batch: Tensors) -> Tensor | None:
-        """Each row's share of the whole batch's weight, or None if all have the same. Padding has none."""
-        if isinstance(batch, LocalBatch):
-            weights = batch["weights"] if "weights" in batch else torch.ones_like(batch["labels"])
-            own = weights[: len(batch.share.positions)].double()  # So that the sum cannot overflow.
-            total = self.world.all_reduce(own.sum()).clamp(min=1e-300) if "weights" in batch else batch.share.batch_rows
-            return nn.functional.pad((own / total).float(), (0, len(weights) - len(own)))
+        """Each row's share of the whole batch's weight, or None if all have the same."""
         if "weights" not in batch:
             return None
-        weights = batch["weights"] / batch["weights"].max().clamp(min=1e-37)  # Likewise. MPS has no float64.
+        weights = batch["weights"] / batch["weights"].max().clamp(min=1e-37)  # So that the sum cannot overflow.
         return weights / weights.sum().clamp(min=1e-30)
 
-    def _across_ranks(self, batch: Tensors) -> AbstractContextManager[object]:
-        """It adds some Python to every operation, so a model without batch norm and dropout goes without."""
-        if not isinstance(batch, LocalBatch):
-            return nullcontext()
-        is_needed = self._batch_norms or self.recipe.dropout or self.recipe.interaction.startswith(CUSTOM)
-        return AcrossWholeBatch(self.world, batch.share) if is_needed else nullcontext()
+    def save_spread_tables(self, folder: Path) -> list[str]:
+        """Write any table that no process holds whole. Returns the files whose checksums this process is to take."""
+        return []
 
     def _autocast(self) -> AbstractContextManager[object]:
         if self.dtype == torch.float32:

@@ -3,44 +3,38 @@
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from dlrm_pipeline import registry
 from dlrm_pipeline.base import files
 from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.errors import PipelineError, import_extra, listing, warn
-from dlrm_pipeline.loading.feed import Feeds
-from dlrm_pipeline.metrics.outcomes import Scores
+from dlrm_pipeline.loading.collate import Tensors
+from dlrm_pipeline.metrics.scores import Scores
 from dlrm_pipeline.model import devices
 from dlrm_pipeline.model.architecture import Architecture
-from dlrm_pipeline.model.custom import CustomInteraction
+from dlrm_pipeline.model.bodies.custom import CustomInteraction
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.placement import PlacementPlanner, free_device_memory
-from dlrm_pipeline.model.regression import initialize
-from dlrm_pipeline.model.statistics.carrying import carried_over
-from dlrm_pipeline.model.statistics.fitting import fit_statistics
-from dlrm_pipeline.model.statistics.saving import load_statistics
-from dlrm_pipeline.model.statistics.tables import ClickStatistics
 from dlrm_pipeline.model.tables import Placement
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.options.training import TrainOptions
 from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.storage.run import RunFolder, Snapshot, create_run
-from dlrm_pipeline.storage.run_records import RUN, TENSORBOARD_FOLDER, Member, RunRecord
+from dlrm_pipeline.storage.folds import PLACES
+from dlrm_pipeline.storage.run_folder import RunFolder, Snapshot, create_run
+from dlrm_pipeline.storage.run_records import RUN, TENSORBOARD_FOLDER, Member, RunRecord, Validation
 from dlrm_pipeline.training import checkpoints
-from dlrm_pipeline.training.acceleration import accelerate
-from dlrm_pipeline.training.cpu.choice import announcing_compilation, use_pooled_lookups
-from dlrm_pipeline.training.distributed.world import World
-from dlrm_pipeline.training.gpu.choice import TunedStep
+from dlrm_pipeline.training.backend import choose_backend, uses_bf16, uses_tf32
+from dlrm_pipeline.training.feature import BatchChange, Plan
 from dlrm_pipeline.training.loop import Loop
-from dlrm_pipeline.training.planning import Plan
-from dlrm_pipeline.training.point_in_time import PointInTime
-from dlrm_pipeline.training.precision import uses_bf16, uses_tf32
-from dlrm_pipeline.training.rearranged import in_time_order, with_validation_rows
-from dlrm_pipeline.training.state import TrainingState
+from dlrm_pipeline.training.pauses import Pauses
+from dlrm_pipeline.training.schedule import TrainingState
 from dlrm_pipeline.training.step import Step
-from dlrm_pipeline.training.warm_start import start_from
+from dlrm_pipeline.training.world import World
 
 _NOTICEABLY_WORSE = 1.002
 
@@ -66,7 +60,7 @@ class Trainer:
         self.rows_trained = 0
         """By all models of this job. A job that resumes counts from 0 again."""
         self._tensorboard = import_extra("torch.utils.tensorboard", "tensorboard") if options.tensorboard else None
-        self._statistics: dict[Data, ClickStatistics] = {}
+        self.backend = choose_backend(world)
 
     @contextmanager
     def torch_settings(self) -> Iterator[None]:
@@ -86,14 +80,14 @@ class Trainer:
         member = Member(record.recipe, record.factored, record.init_from.snapshot if record.init_from else "")
         step, state = self._set_up(member, self.data, self.plan.resumed)
         run = self._open_on_all_ranks(self.world.run_on_leader(lambda: prepare_folder(step.model)))
-        loop = Loop(step, self.data, run, state, self.options.checkpoint_every, self.console, self.plan.out)
+        loop = self._loop(step, self.data, run, state)
         self._announce(loop)
         is_continued = record.init_from and not state.step and self.data.rows["val"]
-        starting_loss = loop.objective.loss(loop.score_split("val")[0]) if is_continued else None
+        starting_loss = loop.objective.loss(loop.score_split("val").metrics) if is_continued else None
         with ExitStack() as held:
             if self._tensorboard and self.world.is_leader:
                 writer = self._tensorboard.SummaryWriter(run.path / TENSORBOARD_FOLDER, purge_step=state.step + 1)
-                loop.tensorboard = held.enter_context(writer)
+                loop.on_validation.append(partial(_log_scalars, held.enter_context(writer)))
             self._run(loop)
         if starting_loss and state.best_loss and self.world.is_leader:
             _warn_if_worse(starting_loss, state.best_loss, record.recipe)
@@ -111,52 +105,62 @@ class Trainer:
 
         run = self._open_on_all_ranks(self.world.run_on_leader(prepare_folder))
         step, state = self._set_up(member, self.data, run)
-        loop = Loop(step, self.data, run, state, self.options.checkpoint_every, self.console, self.plan.out, title)
+        loop = self._loop(step, self.data, run, state, title)
         loop.before_steps = before_steps
         return self._run(loop)
-
-    def add_validation_rows(self) -> None:
-        """From now on, models are trained on the validation rows too."""
-        self.data = with_validation_rows(self.data)
 
     def train_on(self, data: Data, member: Member, title: str) -> Scores:
         """Train on rows in memory and save nothing. Returns the best weights' scores of the validation rows."""
         step, state = self._set_up(member, data, None)
-        loop = Loop(step, data, None, state, None, self.console, self.plan.out, title)
-        return self._run(loop).restore_best()[1]
+        return self._run(self._loop(step, data, None, state, title)).restore_best().sample
 
     def build(self, architecture: Architecture, data: Data, training: bool = True) -> Network:
         """A model whose tables are placed and not yet filled."""
         placement = self._place_tables(architecture, training)
-        count = architecture.recipe.click_statistics
-        return Network(architecture, placement, self.custom, self._statistics_of(data, count) if count else None)
+        recipe, is_stored = architecture.recipe, data is self._stored_data
+        shared = [
+            part
+            for one in self.plan.features.of(recipe)
+            for part in one.shared_parts(self.plan, recipe, data, is_stored)
+        ]
+        return Network(architecture, placement, self.custom, shared)
+
+    def _loop(
+        self, step: Step, data: Data, run: RunFolder | None, state: TrainingState, title: str | None = None
+    ) -> Loop:
+        pauses = Pauses(self.world, self.options.checkpoint_every if run else None)
+        return Loop(step, self.backend.held_out_rows(data), run, state, pauses, self.console, self.plan.out, title)
 
     def _set_up(self, member: Member, data: Data, run: RunFolder | None) -> tuple[Step, TrainingState]:
         model = self.build(Architecture.of(member.recipe, data.encoder, member.factored), data)
         dense_weights = sum(parameter.numel() for parameter in model.dense_parameters().values())
-        step = Step(model, self.world, data, uses_bf16(member.recipe, self.world.device, dense_weights))
+        step = self.backend.step_class(
+            model, self.world, data, uses_bf16(member.recipe, self.world.device, dense_weights)
+        )
+        for feature in self.plan.features.of(member.recipe):
+            feature.prepare(step)
         return step, self.world.run_on_all_ranks(lambda: self._starting_state(step, data, member, run))
 
     def _run(self, loop: Loop) -> Loop:
-        step, data, recipe, device = loop.step, loop.data, loop.step.recipe, self.world.device
+        step, recipe, device, first_step = loop.step, loop.step.recipe, self.world.device, loop.state.step
         if loop.schedule.is_over(loop.state):
-            # Only the final scoring is left. It must round as that of an unbroken run does.
-            step.model.use_fast_paths(not recipe.plain and device.type != "mps")
-            use_pooled_lookups(step)
+            if not recipe.plain:
+                self.backend.prepare_scoring(step)
             return loop
-        first_step, world = loop.state.step, self.world
-        rows = in_time_order(data) if recipe.row_order == "time" else data
-        feeds = Feeds(rows.train, recipe.batch_size, recipe.stream_seed, first_step, world.rank, world.size)
-        workers = self.options.num_workers if rows is self._stored_data else 0
-        origin = self._origin_with_other_rows()
-        as_when_scored = PointInTime(step.model.architecture, data, device, origin.encoder if origin else None)
-        with announcing_compilation(self.console):
-            take_step = accelerate(step, as_when_scored(feeds.example(device)))
-        if isinstance(take_step, TunedStep) and not loop.title:
-            self.console.say(take_step.describe())
+        rows, features = loop.data, self.plan.features.of(recipe)
+        for feature in features:
+            rows = feature.training_rows(recipe, rows)
+        changes = [change for one in features if (change := one.batch_change(self.plan, step.model, loop.data))]
+        feeds, prepared = self.backend.feeds(rows.train, recipe, first_step), partial(_prepared, changes)
+        take_step = (
+            step if recipe.plain else self.backend.accelerate(step, prepared(feeds.example(device)), self.console)
+        )
         try:
-            with closing(feeds.fastest(device, free_device_memory(device), workers)) as batches:
-                loop.train(take_step, map(as_when_scored, batches))
+            # Rows that are held in this process's memory cannot go to a worker.
+            with closing(
+                feeds.fastest(device, self.options.num_workers if rows is self._stored_data else 0)
+            ) as batches:
+                loop.train(take_step, map(prepared, batches))
         finally:  # A trial that is dropped ends with an exception.
             self.rows_trained += loop.schedule.rows_after(loop.state.step) - loop.schedule.rows_after(first_step)
         return loop
@@ -169,7 +173,7 @@ class Trainer:
         if not training and (split_above is None or split_above > options.shard_above):
             split_above = options.shard_above
         free = min(world.all_gather_object(free_device_memory(world.device))) if world.device.type == "cuda" else None
-        on_host = world.free_host_memory() if world.size > 1 else None
+        on_host = world.free_host_memory()
         placement = planner.plan(
             world.rank, world.size, options.shard_above, options.host_tables_above, free, split_above, on_host
         )
@@ -181,26 +185,6 @@ class Trainer:
         world.run_on_leader(lambda: files.require_space(disk, needed, "Checkpointing", remedy))
         return placement
 
-    def _statistics_of(self, data: Data, count: int) -> ClickStatistics:
-        """All models of a run share them."""
-        if data not in self._statistics:
-            saved = load_statistics(self.plan.resumed) if self.plan.resumed and data is self._stored_data else None
-            if saved is None:
-                origin = self.plan.open_origin()
-                if origin and (saved := load_statistics(origin)):
-                    saved = carried_over(saved, origin.encoder, data.encoder)
-                if not saved or self._origin_with_other_rows():  # The same rows must not be counted again.
-                    saved = fit_statistics(data, count, saved)
-            assert saved is not None
-            self._statistics[data] = saved
-        return self._statistics[data]
-
-    def _origin_with_other_rows(self) -> RunFolder | None:
-        """The run of --init-from, unless it was trained on this same dataset."""
-        origin = self.plan.open_origin()
-        is_same = origin and origin.record.data and origin.record.data.fingerprint == self.data.fingerprint
-        return None if is_same else origin
-
     def _starting_state(self, step: Step, data: Data, member: Member, run: RunFolder | None) -> TrainingState:
         state = TrainingState()
         self._seed_generators(step.recipe)
@@ -210,13 +194,15 @@ class Trainer:
 
             def restore(snapshots: list[Snapshot]) -> TrainingState:
                 snapshot = next((one for one in snapshots if one.name == member.snapshot), snapshots[0])
-                return start_from(snapshot, step, data)
+                restored: TrainingState = registry.find(registry.WARM_START)(snapshot, step, data)
+                return restored
 
             state.table_steps = origin.read_best(restore).table_steps
             self._seed_generators(step.recipe)
         else:
-            initialize(step.model, data)
-        self.plan.pretrained.fill(step.model)
+            step.model.initialize(data)
+        for feature in self.plan.features.of(step.recipe):
+            feature.start(step.model, data, is_continued=origin is not None)
         return state
 
     def _seed_generators(self, recipe: Recipe) -> None:
@@ -245,19 +231,10 @@ class Trainer:
             self.console.say(planner.describe(model.embeddings.placement))
         if self.options.split_rows_above is not None and world.size == 1:
             self.console.say("With one rank, --split-rows-above splits nothing. Start several with torchrun.")
-        for line in self.plan.pretrained.report(model.architecture):
+        for line in (line for one in self.plan.features.of(recipe) for line in one.describe(model, self.data)):
             self.console.say(line)
-        if recipe.new_ids:
-            age = (
-                f"for up to {recipe.new_id_hours:g} hours"
-                if self.data.folds.is_timed
-                else "unless other groups have it"
-            )
-            self.console.say(f"Ids come and go in {listing(recipe.new_ids)}. Each counts as unseen {age}.")
         if recipe.leave_out:
             self.console.say(f"Leaving out {listing(recipe.leave_out)}.")
-        if model.statistics is not None:
-            self.console.say(model.statistics.describe())
         if loop.state.step:
             self.console.say(f"Resuming from step {loop.state.step:,}.")
 
@@ -269,3 +246,19 @@ def _warn_if_worse(starting_loss: float, best_loss: float, recipe: Recipe) -> No
             f"--init-from, and is {best_loss:.4f} at best. Keep the earlier run, or try lower rates: --learning-rate "
             f"{recipe.learning_rate / 10:.2g} --table-learning-rate {recipe.table_learning_rate / 10:.2g}"
         )
+
+
+def _prepared(changes: list[BatchChange], batch: Tensors) -> Tensors:
+    for change in changes:
+        change(batch)
+    batch.pop(PLACES, None)
+    return batch
+
+
+def _log_scalars(writer: Any, entry: Validation, metrics: dict[str, Any]) -> None:
+    writer.add_scalar("train/loss", entry.train_loss, entry.step)
+    further = {f"val/{name}": own for name, own in metrics.get("outcomes", {}).items()}
+    for prefix, own in {"val": metrics, **further}.items():
+        for name in ("auc", "logloss", "rmse", "mae"):
+            if own.get(name) is not None:
+                writer.add_scalar(f"{prefix}/{name}", own[name], entry.step)

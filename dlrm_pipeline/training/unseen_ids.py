@@ -7,10 +7,10 @@ score of every new item, or of every row on the day after a log of less than a w
 import numpy as np
 import torch
 
+from dlrm_pipeline.columns.schema import FIRST_ID, RARE_ID
 from dlrm_pipeline.model.network import Network
-from dlrm_pipeline.schema import FIRST_ID, RARE_ID
 from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.training.distributed.world import World
+from dlrm_pipeline.training.world import World
 
 _SAMPLE_ROWS = 20_000
 

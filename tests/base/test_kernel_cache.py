@@ -1,11 +1,11 @@
 import importlib
 import sys
 
-from dlrm_pipeline.base import kernel_cache
+from dlrm_pipeline.jit import compiling as kernel_cache
 
-CALLED = "from dlrm_pipeline.base.compiled import inline\n@inline\ndef number():\n    return {}\n"
+CALLED = "from dlrm_pipeline.jit.compiling import inline\n@inline\ndef number():\n    return {}\n"
 CALLER = """
-from dlrm_pipeline.base.compiled import kernel
+from dlrm_pipeline.jit.compiling import kernel
 from loops.called import number
 @kernel
 def answer():

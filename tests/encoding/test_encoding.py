@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.preprocessing import array_writer, shuffle
-from dlrm_pipeline.storage import stored_split
+from dlrm_pipeline.storage import split as stored_split
 from tests.support import AS_READ, CRITEO, assert_same_arrays, criteo_frame, files_of, own_log
 
 MASK = 2**64 - 1

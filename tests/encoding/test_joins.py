@@ -7,11 +7,12 @@ import pyarrow.parquet
 import pytest
 
 import dlrm_pipeline as dp
+from dlrm_pipeline.cells.markers import key_of
 from dlrm_pipeline.cli.main import main
-from dlrm_pipeline.encoding.rows import RowEncoder
-from dlrm_pipeline.encoding.values import value_texts
-from dlrm_pipeline.options.data import ReadOptions
-from dlrm_pipeline.reading.values.markers import key_of
+from dlrm_pipeline.encoding.row_encoder import RowEncoder
+from dlrm_pipeline.encoding.value_text import value_texts
+from dlrm_pipeline.features.histories.column import histories_of
+from dlrm_pipeline.options.preprocessing import ReadOptions
 from tests.support import AS_READ, assert_same_arrays, files_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::dlrm_pipeline.PipelineWarning")
@@ -164,7 +165,8 @@ def test_ignored_columns_do_not_travel(joined):
 def test_parsed_tables_hold_what_joined_rows_get(joined):
     events, _ = shop()
     expected, schema = encoded(joined.encoder, events), joined.schema
-    _, items, _ = joined.encoder.joins.lookups()
+    joins = joined.encoder.enrichers["join"]
+    items = joins.parsed(joins.tables[1], schema)
     rows = items.rows(np.array([key_of(str(item)) for item in events.item_id], np.uint64))
     keys = np.zeros((schema.slot_count, len(rows)), np.uint64)
     keys[items.slots] = items.keys[:, rows]
@@ -178,7 +180,10 @@ def test_tomorrows_table_replaces_todays(joined, plain, prepare):
     tomorrow = {"item_id": tables["item_id"].assign(item_id=lambda items: items.item_id + 2)}
     expected = encoded(plain, merged(events, tables | tomorrow))
     assert_same(encoded(joined.encoder, events, join=tomorrow), expected)
-    assert_same(encoded(pickle.loads(pickle.dumps(joined.encoder.with_joins(tomorrow))), events), expected)
+    assert_same(
+        encoded(pickle.loads(pickle.dumps(joined.encoder.with_options(ReadOptions.parse({"join": tomorrow})))), events),
+        expected,
+    )
     extended = prepare(events, extend=joined, join=tomorrow)
     np.testing.assert_array_equal(encoded(extended.encoder, events)["dense"], expected["dense"])
     assert_same_arrays(prepare(events, extend=joined), joined)
@@ -223,7 +228,7 @@ def test_the_items_of_a_history_bring_their_attributes(prepare):
     del tables["user"]
     events = pd.DataFrame({"label": [0, 1] * 16, "item_id": range(32), "seen": ["5|31|2", "1"] * 16})
     data = prepare(events, join=tables, history="seen=item_id:3", ignore="title", **AS_READ)
-    (history,), sparse = data.schema.histories, data.arrays["train"]["sparse"]
+    (history,), sparse = histories_of(data.schema), data.arrays["train"]["sparse"]
     assert [candidate.name for _, candidate in history.attributes] == ["brand", "tags", "country"]
     for feature, candidate in history.attributes:
         expected = sparse[[5, 31, 2, 1, 31, 31], candidate.slots].reshape(2, -1)
@@ -274,7 +279,8 @@ def test_a_bad_value_is_traced_to_its_table(prepare):
         prepare(events, join={"item_id": items}, dense="price")
     data = prepare(events, join={"item_id": items}, dense="price", skip_bad_rows=True)
     assert data.record.skipped_rows == (events.item_id == 3).sum()
-    assert np.flatnonzero(data.encoder.joins.lookups()[0].unfit).tolist() == [3]
+    joins = data.encoder.enrichers["join"]
+    assert np.flatnonzero(joins.parsed(joins.tables[0], data.schema).unfit).tolist() == [3]
 
 
 @pytest.mark.parametrize(
@@ -306,4 +312,4 @@ def test_a_table_that_cannot_replace_the_saved_one_is_refused(joined):
         (tables["user"], "each table with its key"),
     ):
         with pytest.raises(dp.PipelineError, match=message):
-            joined.encoder.with_joins(join)
+            joined.encoder.with_options(ReadOptions.parse({"join": join}))

@@ -9,7 +9,7 @@ import pytest
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.evaluation import explain
-from dlrm_pipeline.options.recipe import MODELS
+from dlrm_pipeline.registry import MODELS
 from tests.support import ROOT, own_log, paired_log
 
 ROWS = own_log(60, seed=4)

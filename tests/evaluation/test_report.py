@@ -2,22 +2,23 @@
 
 import re
 import shutil
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.metrics.inspection import Inspection
-from dlrm_pipeline.metrics.outcomes import OutcomeAccumulator, Scores
+from dlrm_pipeline.checks.verdict import find_problems, heading_of
+from dlrm_pipeline.columns.column import make_column
+from dlrm_pipeline.columns.schema import Outcome
 from dlrm_pipeline.metrics.results import Results
-from dlrm_pipeline.metrics.segments import worst_segments
-from dlrm_pipeline.metrics.verdict import find_problems
-from dlrm_pipeline.schema import Outcome
+from dlrm_pipeline.metrics.scores import OutcomeAccumulator, Scores
+from dlrm_pipeline.reporting.segments import worst_segments
 from dlrm_pipeline.storage.run_records import Validation
 from tests.support import ROOT, own_log
 
-LABEL, AMOUNT = Outcome("click"), Outcome("seconds", is_amount=True)
+LABEL, AMOUNT = Outcome("click"), Outcome("seconds", is_regression=True)
 SETTLED = (0.53, 0.51, 0.505, 0.503)
 UNPENALISED = {"weight_decay": 0, "table_l2": 0, "learning_rate": 0.02, "no_report": False}
 
@@ -28,8 +29,8 @@ def sigmoid(logits):
 
 def scored(outcome, true, predicted, random):
     """`true` and `predicted` are logits, or amounts."""
-    observed = random.normal(true) if outcome.is_amount else random.random(len(true)) < sigmoid(true)
-    return Scores.of([outcome], predicted if outcome.is_amount else sigmoid(predicted), {"labels": observed})
+    observed = random.normal(true) if outcome.is_regression else random.random(len(true)) < sigmoid(true)
+    return Scores.of([outcome], predicted if outcome.is_regression else sigmoid(predicted), {"labels": observed})
 
 
 def problems(outcome=LABEL, predict=lambda true: true, signal=1.0, losses=SETTLED, unseen=(0, 0), rows=5000, seed=0):
@@ -40,9 +41,11 @@ def problems(outcome=LABEL, predict=lambda true: true, signal=1.0, losses=SETTLE
     accumulator.add(scores)
     history = [Validation(step, step, 0, 0.6 - step / 50, 0.7, loss) for step, loss in enumerate(losses, 1)]
     results = Results(dict.fromkeys(("val", "test"), accumulator.result()), history, "test", scores)
-    found = find_problems(results, Inspection(unseen={"item": unseen}))
-    assert all(problem.remedy and "nan" not in problem.evidence for problem in found)
-    return [problem.title for problem in found]
+    counts = mock.Mock(unseen_shares=lambda _: {"item": unseen[0]})
+    counts.record.unseen_shares, counts.schema.inputs = {"item": unseen[1]}, [make_column("item", "categorical")]
+    found = find_problems(results, counts)
+    assert all("nan" not in problem.message for problem in found)
+    return [heading_of(problem) for problem in found]
 
 
 @pytest.mark.parametrize("outcome", [LABEL, AMOUNT])

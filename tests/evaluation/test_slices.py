@@ -7,8 +7,8 @@ from sklearn.metrics import mean_absolute_error, ndcg_score, roc_auc_score
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.evaluation import evaluate, slices, spill
-from dlrm_pipeline.metrics.bins import NumberBins
-from dlrm_pipeline.metrics.sampling import RandomSample
+from dlrm_pipeline.metrics.collector import RandomSample
+from dlrm_pipeline.reporting.number_bins import NumberBins
 from tests.support import own_log
 
 ROWS = own_log(600, seed=3)

@@ -21,12 +21,14 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from dlrm_pipeline.columns.time import Time
+
 
 def read_all(inputs, **keywords):
     """Infer the roles and parse every row, as `preprocess` does before it writes. Gives the count of rows."""
     from dlrm_pipeline.errors import PipelineError, PipelineWarning
-    from dlrm_pipeline.options.data import PreprocessOptions
-    from dlrm_pipeline.preprocessing.planning import plan_job
+    from dlrm_pipeline.options.preprocessing import PreprocessOptions
+    from dlrm_pipeline.preprocessing.job import plan_job
 
     with suppress(PipelineError), warnings.catch_warnings():
         warnings.simplefilter("ignore", PipelineWarning)
@@ -56,9 +58,9 @@ def read_cells(data, flags):
 
 
 def read_times(data):
-    from dlrm_pipeline.schema import FORMS
+    pass
 
-    return read_cells(data, [{}, {"time": "x"}, *({"time": f"x:{form}"} for form in FORMS["time"])])
+    return read_cells(data, [{}, {"time": "x"}, *({"time": f"x:{form}"} for form in Time.forms)])
 
 
 def _arrow(writer):

@@ -10,10 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dlrm_pipeline.options.data import ReadOptions
+from dlrm_pipeline.cells import arrow
+from dlrm_pipeline.columns import time as times
+from dlrm_pipeline.options.preprocessing import ReadOptions
 from dlrm_pipeline.reading.inputs import open_inputs
 from dlrm_pipeline.reading.source import FieldRequest
-from dlrm_pipeline.reading.values import arrow, times
 from tests.fuzzing.targets import TARGETS
 
 MARKS = [

@@ -8,11 +8,15 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.loading import feed, order, upload
+from dlrm_pipeline.backends.cuda import device_metrics, upload
+from dlrm_pipeline.backends.cuda.device_metrics import HeldOutRowsOnDevice
+from dlrm_pipeline.backends.cuda.feeds import DeviceFeeds
+from dlrm_pipeline.loading import feed, order
 from dlrm_pipeline.loading.collate import to_tensors
-from dlrm_pipeline.metrics import metrics
-from dlrm_pipeline.training import held_out
-from dlrm_pipeline.training.distributed.world import World
+from dlrm_pipeline.metrics import collector
+from dlrm_pipeline.metrics import definitions as metrics
+from dlrm_pipeline.training import validation as held_out
+from dlrm_pipeline.training.world import World
 
 
 class Annealed(torch.nn.Module):
@@ -36,7 +40,7 @@ def check_feeds(data, monkeypatch, device, batch_size, first_step):
         {"dense": dense, "sparse": sparse.int(), "labels": labels, "weights": weights}
         for dense, sparse, labels, weights in loaded
     ]
-    feeds = feed.Feeds(data.train, batch_size, 3, first_step)
+    feeds = DeviceFeeds(data.train, batch_size, 3, first_step)
     for batches in (feeds.on_host(), feeds.gathered_on_host(device), feeds.resident(device), feeds.by_window(device)):
         found = list(itertools.islice(batches, 20))
         batches.close()
@@ -47,16 +51,17 @@ def check_feeds(data, monkeypatch, device, batch_size, first_step):
 def check_held_out_rows(data, monkeypatch, device, exact_rows, free_memory):
     """Against the host's metrics and sample. Scores are rounded, so that many are tied."""
     monkeypatch.setattr(metrics, "EXACT_ROWS", exact_rows)
-    monkeypatch.setattr(held_out, "_BLOCK_BYTES", 3000)
-    monkeypatch.setattr(held_out, "free_device_memory", lambda _: free_memory)
-    monkeypatch.setattr(held_out, "scores_stride", lambda _: 7)
+    monkeypatch.setattr(device_metrics, "EXACT_ROWS", exact_rows)
+    monkeypatch.setattr(device_metrics, "_BLOCK_BYTES", 3000)
+    monkeypatch.setattr(device_metrics, "free_device_memory", lambda _: free_memory)
+    monkeypatch.setattr(collector, "scores_stride", lambda _: 7)
 
     def score(batch):
         return (batch["sparse"].sum(1) % 32 + batch["labels"] * 8) / 64
 
     scorer = mock.Mock(score_tensors=score, score_arrays=lambda arrays: score(to_tensors(arrays)).numpy())
-    on_device, on_host = held_out.HeldOutRowsOnDevice(data, World(device)), held_out.HeldOutRows(data, World(device))
+    on_device, on_host = HeldOutRowsOnDevice(data, World(device)), held_out.HeldOutRows(data, World(device))
     for split in ("val", "test", "val"):
-        (found, sample), (expected, expected_sample) = on_device.score(scorer, split), on_host.score(scorer, split)
-        assert found == pytest.approx(expected, abs=1e-12)
-        np.testing.assert_array_equal(sample.table, expected_sample.table)
+        found, expected = on_device.score(scorer, split), on_host.score(scorer, split)
+        assert found.metrics == pytest.approx(expected.metrics, abs=1e-12)
+        np.testing.assert_array_equal(found.sample.table, expected.sample.table)

@@ -13,12 +13,15 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
+from dlrm_pipeline.backends.cuda import device_metrics, fused_lookup
+from dlrm_pipeline.backends.cuda import tuner as choice
+from dlrm_pipeline.backends.cuda.feeds import DeviceFeeds
+from dlrm_pipeline.backends.cuda.upload import upload_whole
+from dlrm_pipeline.backends.distributed.local_batches import RankFeeds
 from dlrm_pipeline.cli.main import main
-from dlrm_pipeline.loading import feed, order
+from dlrm_pipeline.loading import order
 from dlrm_pipeline.model import weights
-from dlrm_pipeline.training import held_out
-from dlrm_pipeline.training.gpu import choice, fused_lookup
-from dlrm_pipeline.training.search import proposals
+from dlrm_pipeline.search import proposals
 from dlrm_pipeline.training.step import Step
 from tests.gpu.checks import Annealed
 from tests.gpu.pretend_cuda.device import device
@@ -205,8 +208,8 @@ def test_lists_and_adagrad_with_every_kernel_in_bf16_learn_what_the_cpu_does(lis
 def test_each_feed_gives_the_cpus_weights_and_metrics(lists, fit, monkeypatch, name, share, workers):
     monkeypatch.setattr(order, "BLOCK_ROWS", 32)
     monkeypatch.setattr(order, "WINDOW_ROWS", 96)
-    monkeypatch.setattr(feed, "_DEVICE_SHARE_FOR_DATA", share)
-    with mock.patch.object(feed.Feeds, name, autospec=True, side_effect=getattr(feed.Feeds, name)) as used:
+    monkeypatch.setattr("dlrm_pipeline.backends.cuda.feeds._DEVICE_SHARE_FOR_DATA", share)
+    with mock.patch.object(DeviceFeeds, name, autospec=True, side_effect=getattr(DeviceFeeds, name)) as used:
         run = fit(lists, gpu=True, num_workers=workers, **EXACT)
     assert used.called and device.counts["replays"] >= 4 and device.counts["pinned buffers"]
     assert_same_weights(dp.load(run.path), expected := fit(lists, **EXACT), 1e-5)
@@ -216,8 +219,8 @@ def test_each_feed_gives_the_cpus_weights_and_metrics(lists, fit, monkeypatch, n
 
 @pytest.mark.parametrize(("share", "uploads"), [(0.25, 1), (0, 0)])
 def test_validation_rows_are_uploaded_once_if_they_fit(lists, on_cpu, fit, monkeypatch, share, uploads):
-    monkeypatch.setattr(held_out, "_DEVICE_SHARE_FOR_VALIDATION", share)
-    monkeypatch.setattr(held_out, "upload_whole", upload := mock.Mock(wraps=held_out.upload_whole))
+    monkeypatch.setattr(device_metrics, "_DEVICE_SHARE_FOR_VALIDATION", share)
+    monkeypatch.setattr(device_metrics, "upload_whole", upload := mock.Mock(wraps=upload_whole))
     history = fit(lists, gpu=True, **EXACT).history
     assert upload.call_count == uploads and len(history) > 1
     np.testing.assert_allclose(history.val_logloss, on_cpu.history.val_logloss, atol=1e-5)
@@ -262,8 +265,8 @@ def test_a_short_batch_runs_with_no_graph_in_memory_and_graphs_share_a_stream(li
 
 def test_a_ranks_prefetching_thread_is_on_the_ranks_device(lists):
     torch.cuda.set_device(CUDA)
-    feeds = feed.Feeds(lists.train, 16, 0, rank=1, ranks=2)
-    with closing(feeds.local_batches(CUDA)) as found, closing(feeds.local_batches(CPU)) as expected:
+    feeds = RankFeeds(lists.train, 16, 0, rank=1, ranks=2)
+    with closing(feeds.fastest(CUDA)) as found, closing(feeds.fastest(CPU)) as expected:
         for _ in range(5):
             torch.testing.assert_close(next(found)["sparse"].cpu(), next(expected)["sparse"])
     assert not device.counts["streams entered with no device set"]

@@ -10,6 +10,12 @@ from unittest import mock
 import pytest
 import torch
 
+from dlrm_pipeline.backends.cuda.tuner import TuningMemory
+from dlrm_pipeline.backends.distributed.exchanges import Ranks
+from dlrm_pipeline.backends.distributed.local_batches import RankFeeds
+from dlrm_pipeline.backends.distributed.ranks import RankStep
+from dlrm_pipeline.loading.feed import Feeds
+
 triton = pytest.importorskip("triton")
 # ruff: noqa: E402
 
@@ -18,16 +24,14 @@ from triton.backends.compiler import GPUTarget
 import dlrm_pipeline as dp
 from benchmarks import traffic
 from benchmarks.gpu import NVIDIA_TABLE_SIZES, mlperf_step
+from dlrm_pipeline.backends.cuda import kernel_choice as kernels
+from dlrm_pipeline.backends.cuda import tuner as choice
+from dlrm_pipeline.backends.cuda.kernel_choice import DOT, GATHER, RELU, ROW_UPDATE
+from dlrm_pipeline.backends.cuda.row_kernels import TritonRowOptimizer
+from dlrm_pipeline.backends.cuda.tuner import Tuner
 from dlrm_pipeline.loading.collate import to_tensors
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.tables import Place, Placement
-from dlrm_pipeline.training.distributed import world
-from dlrm_pipeline.training.distributed.world import World
-from dlrm_pipeline.training.gpu import choice, kernels
-from dlrm_pipeline.training.gpu.choice import Tuner
-from dlrm_pipeline.training.gpu.kernels import DOT, GATHER, RELU, ROW_UPDATE
-from dlrm_pipeline.training.optim.rows_triton import TritonRowOptimizer
-from dlrm_pipeline.training.step import Step
 from tests.gpu.kernel_checks import make_step, recipe
 from tests.support import ROOT
 
@@ -158,9 +162,10 @@ class StandIns:
             raise RuntimeError("no kernel image is available")
         return model.logits(batch, lookup) * (2 if self.wrong in self.in_use else 1)
 
-    def tune(self, step, data, capture=None):
+    def tune(self, step, data, capture=None, memory=None):
         step.logits = self.logits
-        return Tuner(step, to_tensors(data.train[:16].arrays), capture).fastest()
+        feeds = RankFeeds(data.train, 32, 0, ranks=2) if step.world.size > 1 else Feeds(data.train, 16, 0)
+        return Tuner(step, feeds.example(CPU), capture, memory).fastest()
 
 
 def test_each_kernel_is_kept_only_if_it_makes_the_step_faster_and_nothing_is_learned(data, monkeypatch):
@@ -211,11 +216,11 @@ def test_kernels_are_timed_in_a_graph_and_the_last_graph_has_the_chosen_ones(dat
 
 
 def test_a_job_times_each_shape_of_step_once_and_still_checks_the_kernels(data, monkeypatch):
-    stand_ins, job = StandIns(monkeypatch, {ROW_UPDATE: -1, RELU: -1}), World(CPU)
+    stand_ins, job = StandIns(monkeypatch, {ROW_UPDATE: -1, RELU: -1}), TuningMemory()
 
     def tune(**options):
         stand_ins.in_use = []
-        return stand_ins.tune(Step(make_step(data, CPU, **options).model, job, data), data)
+        return stand_ins.tune(make_step(data, CPU, **options), data, memory=job)
 
     assert tune().timings and tune(top_mlp=(20,)).timings and tune(batch_size=7).timings
     again = tune(learning_rate=0.3)
@@ -245,9 +250,9 @@ def test_a_job_says_once_what_triton_lacks(data, monkeypatch, tmp_path, missing,
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     if missing == "Triton":
         monkeypatch.setitem(sys.modules, "triton", None)
-    step, batch = make_step(data, CPU), to_tensors(data.train[:16].arrays)
+    step, batch, job = make_step(data, CPU), to_tensors(data.train[:16].arrays), TuningMemory()
     with pytest.warns(dp.PipelineWarning, match=rf"^Triton cannot be used here \({reason}") as warnings:
-        assert not any(Tuner(step, batch, None).fastest().kernels for _ in range(2))
+        assert not any(Tuner(step, batch, None, job).fastest().kernels for _ in range(2))
     assert len(warnings) == 1
 
 
@@ -271,10 +276,10 @@ def test_ranks_follow_the_slowest_and_none_exchanges_with_a_kernel_that_failed_o
 
     fake = mock.Mock(all_gather_object=with_the_other_rank, all_reduce=exchange)
     fake.all_to_all_single = lambda received, *_: exchange(received.zero_())
-    monkeypatch.setattr(world, "distributed", fake)
+    monkeypatch.setattr("dlrm_pipeline.backends.distributed.exchanges.distributed", fake)
     architecture = make_step(data, CPU).model.architecture
     places = dict(zip(architecture.tables, itertools.cycle([Place(owner=0), Place(owner=1), Place()])))
     (model := Network(architecture, Placement(CPU, places))).initialize(data)
     with pytest.warns(dp.PipelineWarning, match="fused dot kernel .* out of memory"):
-        assert stand_ins.tune(Step(model, World(CPU, 0, 2), data), data).kernels == [ROW_UPDATE, GATHER]
+        assert stand_ins.tune(RankStep(model, Ranks(CPU, 0, 2), data), data).kernels == [ROW_UPDATE, GATHER]
     assert exchanged_with == {ROW_UPDATE, GATHER, RELU}

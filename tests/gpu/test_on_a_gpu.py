@@ -8,15 +8,14 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
+from dlrm_pipeline.backends.cuda.tuner import Tuner
+from dlrm_pipeline.backends.cuda.upload import upload_blocks
 from dlrm_pipeline.loading.collate import to_device, to_tensors
-from dlrm_pipeline.loading.upload import upload_blocks
-from dlrm_pipeline.model.uniform import fill_uniform
-from dlrm_pipeline.storage.stored_split import Split
-from dlrm_pipeline.training.acceleration import accelerate
-from dlrm_pipeline.training.gpu.choice import Tuner
+from dlrm_pipeline.model.tables import fill_uniform
+from dlrm_pipeline.storage.split import Split
 from tests.gpu.checks import Annealed, check_feeds, check_held_out_rows
 from tests.released.write_folders import InterruptAfterOneEpoch
-from tests.support import SMALL, Interrupting, assert_same_weights, finished, torchrun
+from tests.support import SMALL, Interrupting, accelerated, assert_same_weights, finished, torchrun
 from tests.training import rank_checks
 
 pytestmark = [
@@ -59,13 +58,13 @@ def test_whole_steps_with_every_kernel_match_the_plain_step(checks, data, own_da
 )
 def test_every_kernel_passes_the_start_up_check_in_bf16_and_in_a_graph(checks, data, options):
     step = checks.make_step(data, "cuda", bf16=True, embedding_dim=128, top_mlp=(256, 64), batch_size=2048, **options)
-    tuned = accelerate(step, to_device(to_tensors(data.train[:2048].arrays, torch.int32), step.world.device))
+    tuned = accelerated(step, to_device(to_tensors(data.train[:2048].arrays, torch.int32), step.world.device))
     assert tuned.is_graphed and len(tuned.timings) == (4 if "interaction" in options else 5)
     assert tuned.timings[tuple(tuned.kernels)] == min(tuned.timings.values())
 
 
 def test_the_lookups_read_a_row_past_element_2_to_the_31():
-    from dlrm_pipeline.training.gpu import fused_lookup
+    from dlrm_pipeline.backends.cuda import fused_lookup
 
     if torch.cuda.mem_get_info()[0] < 11e9:
         pytest.skip("needs 11 GB of GPU memory")
@@ -101,7 +100,7 @@ def test_uploads_stay_intact_while_the_device_is_far_behind():
 
 @pytest.mark.parametrize("kind", ["sgd", "adagrad"])
 def test_the_update_of_a_row_past_element_2_to_the_31(checks, kind):
-    from dlrm_pipeline.training.optim.rows_triton import TritonRowOptimizer
+    from dlrm_pipeline.backends.cuda.row_kernels import TritonRowOptimizer
 
     if torch.cuda.mem_get_info()[0] < 11e9:
         pytest.skip("needs 11 GB of GPU memory")

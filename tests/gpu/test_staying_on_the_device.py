@@ -5,13 +5,13 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
+from dlrm_pipeline.backends.cuda.device_metrics import DeviceCollector
 from dlrm_pipeline.loading.collate import to_device, to_tensors
-from dlrm_pipeline.metrics.on_device import DeviceOutcomeAccumulator
-from dlrm_pipeline.model import uniform
+from dlrm_pipeline.model import tables as uniform
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.tables import Placement
-from dlrm_pipeline.training.distributed.world import World
 from dlrm_pipeline.training.step import Step
+from dlrm_pipeline.training.world import World
 from tests.gpu.checks import check_held_out_rows
 from tests.support import own_log
 
@@ -35,7 +35,7 @@ def test_scoring_a_block_and_adding_it_up_read_nothing_back(own_data, rows):
     step = Step(Network(dp.DLRM(own_data).architecture, Placement(META)), World(META), own_data)
     block = to_device(to_tensors(own_data.val[:64].arrays, torch.int32), META)
     scores = step.score_tensors(block)
-    DeviceOutcomeAccumulator(own_data.schema.outcomes, rows, META).add(scores, block)
+    DeviceCollector(own_data.schema.outcomes, rows, 0, META).add_tensors(scores, block)
     assert scores.is_meta and len(scores) == 64
 
 

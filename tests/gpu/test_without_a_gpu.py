@@ -10,19 +10,21 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
+from dlrm_pipeline.backends.distributed import exchanges
+from dlrm_pipeline.features.statistics.counting import fit_statistics
 from dlrm_pipeline.loading.collate import to_device, to_tensors
 from dlrm_pipeline.model import devices
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.network import Network
-from dlrm_pipeline.model.profile import choose_recipe
-from dlrm_pipeline.model.statistics.fitting import fit_statistics
 from dlrm_pipeline.model.tables import Place, Placement
-from dlrm_pipeline.options.recipe import MODELS, Recipe
-from dlrm_pipeline.training import acceleration
-from dlrm_pipeline.training.distributed import world
-from dlrm_pipeline.training.distributed.world import World
-from dlrm_pipeline.training.precision import uses_bf16, uses_tf32
+from dlrm_pipeline.options.recipe import Recipe
+from dlrm_pipeline.registry import MODELS
+from dlrm_pipeline.training import world
+from dlrm_pipeline.training.backend import uses_bf16, uses_tf32
+from dlrm_pipeline.training.recipes import choose_recipe
 from dlrm_pipeline.training.step import Step
+from dlrm_pipeline.training.world import World
+from tests.support import accelerated, uses_fast_paths
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 
@@ -45,7 +47,7 @@ def test_the_step_reads_nothing_back_and_has_no_stray_tensor(own_data, choices, 
     The fast paths here are those of the layers. test_kernels.py covers the Triton kernels.
     """
     architecture = Architecture.of(choose_recipe(own_data, choices, None), own_data.encoder)
-    step = Step(Network(architecture, Placement(META), None, fit_statistics(own_data, 5)), World(META), own_data)
+    step = Step(Network(architecture, Placement(META), None, [fit_statistics(own_data, 5)]), World(META), own_data)
     step.use_fast_paths(fast)
     step.set_rates(0.5)
     loss = step(to_device(to_tensors(own_data.train[:64].arrays, torch.int32), META))
@@ -112,7 +114,7 @@ def test_apple_silicon_gets_mps_with_the_plain_step_and_arm_gets_bf16(data, monk
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     device = devices.choose_device(gpu=True)
     step = Step(dp.DLRM(data), World(device), data)
-    assert device.type == "mps" and acceleration.accelerate(step, {}) is step and not step.fast
+    assert device.type == "mps" and accelerated(step) is step and not uses_fast_paths(step.model)
     assert not uses_bf16(step.recipe, device)
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
@@ -123,8 +125,8 @@ def test_apple_silicon_gets_mps_with_the_plain_step_and_arm_gets_bf16(data, monk
 @pytest.mark.parametrize(("on_every_rank", "destroyed"), [(False, 0), (True, 1)])
 def test_an_error_on_one_rank_does_not_wait_for_the_nccl_group(monkeypatch, on_every_rank, destroyed):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr(world, "choose_device", lambda *_: CPU)
-    monkeypatch.setattr(world, "distributed", fake := mock.Mock(is_initialized=lambda: False))
+    monkeypatch.setattr(exchanges, "choose_device", lambda *_: CPU)
+    monkeypatch.setattr(exchanges, "distributed", fake := mock.Mock(is_initialized=lambda: False))
     error = dp.PipelineError("out of memory")
     error.on_every_rank = on_every_rank
     with pytest.raises(dp.PipelineError), world.join_world(gpu=True):
@@ -135,8 +137,8 @@ def test_an_error_on_one_rank_does_not_wait_for_the_nccl_group(monkeypatch, on_e
 @pytest.mark.parametrize("gpu", [False, True])
 def test_ranks_wait_for_days_while_the_leader_works_alone(monkeypatch, gpu):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr(world, "choose_device", lambda *_: CPU)
-    monkeypatch.setattr(world, "distributed", fake := mock.Mock(get_world_size=lambda: 2, new_group=dict))
+    monkeypatch.setattr(exchanges, "choose_device", lambda *_: CPU)
+    monkeypatch.setattr(exchanges, "distributed", fake := mock.Mock(get_world_size=lambda: 2, new_group=dict))
     with world.join_world(gpu) as joined:
         joined.run_on_leader(list)
         joined.run_on_all_ranks(list)

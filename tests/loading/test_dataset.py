@@ -12,8 +12,7 @@ import dlrm_pipeline as dp
 from dlrm_pipeline.base import files
 from dlrm_pipeline.base.arrays import npy_header
 from dlrm_pipeline.base.console import Console
-from dlrm_pipeline.loading import staging
-from dlrm_pipeline.storage import writing
+from dlrm_pipeline.storage import staging, writing
 from dlrm_pipeline.storage.dataset import DATASET
 from tests.support import assert_same_arrays, start
 

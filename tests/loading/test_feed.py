@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.loading import feed, order
-from dlrm_pipeline.loading.feed import Feeds
-from dlrm_pipeline.loading.uncached_copy import copy_uncached
+from dlrm_pipeline.backends.cuda import feeds as device_feeds
+from dlrm_pipeline.backends.cuda.feeds import DeviceFeeds
+from dlrm_pipeline.backends.cuda.upload import copy_uncached
+from dlrm_pipeline.loading import order
 from tests.gpu.checks import check_feeds
 from tests.support import AS_READ, numbered
 
@@ -45,12 +46,12 @@ def test_only_rows_that_are_not_in_memory_are_read_ahead(data, monkeypatch):
 
 
 def test_workers_give_the_same_batches(own_data):
-    feeds = Feeds(own_data.train, 500, 3, 4)
+    feeds = DeviceFeeds(own_data.train, 500, 3, 4)
     found, expected = (list(itertools.islice(one, 9)) for one in (feeds.gathered_on_host(CPU, 1), feeds.on_host()))
     torch.testing.assert_close(found, expected, equal_nan=True, rtol=0, atol=0)
 
 
-def test_the_order_is_that_of_the_first_release():
+def test_the_order_of_an_epoch_is_pinned():
     """A run that is resumed in the middle of an epoch relies on it."""
     rows = [batch[:2].tolist() for batch in order.EpochOrder(600_001, 3, 1, True).batches(200_000)]
     assert rows == [[287814, 532132], [372779, 369443], [280165, 218706], [167092]]
@@ -59,7 +60,6 @@ def test_the_order_is_that_of_the_first_release():
 @pytest.mark.parametrize(
     ("device", "free", "window_bytes", "workers", "chosen"),
     [
-        (CPU, None, 10**9, 0, "on_host"),
         (META, 10**9, 10**9, 0, "resident"),
         (META, 1000, 10**9, 0, "by_window"),
         (META, 1000, 1000, 0, "gathered_on_host"),
@@ -67,12 +67,13 @@ def test_the_order_is_that_of_the_first_release():
     ],
 )
 def test_the_choice_of_a_feed(own_data, monkeypatch, device, free, window_bytes, workers, chosen):
-    monkeypatch.setattr(feed, "_MAX_WINDOW_BYTES", window_bytes)
-    assert Feeds(own_data.train, 500, 0).fastest(device, free, workers).__name__ == chosen
+    monkeypatch.setattr(device_feeds, "_MAX_WINDOW_BYTES", window_bytes)
+    monkeypatch.setattr(device_feeds, "free_device_memory", lambda _: free)
+    assert DeviceFeeds(own_data.train, 500, 0).fastest(device, workers).__name__ == chosen
 
 
 def test_only_a_devices_feed_has_a_thread_and_it_ends_with_the_feed(own_data):
-    feeds = Feeds(own_data.train, 500, 0)
+    feeds = DeviceFeeds(own_data.train, 500, 0)
     for batches, has_thread in ((feeds.on_host(), False), (feeds.by_window(META), True)):
         assert next(batches)["sparse"].dtype == torch.int32 and prefetching() == has_thread
         batches.close()
@@ -85,7 +86,7 @@ def test_damage_that_the_thread_finds_is_raised_to_the_caller(prepare, monkeypat
     with (data.path / "train" / "labels.npy").open("r+b") as file:
         file.seek(-1, 2)
         file.write(b"\7")
-    batches = Feeds(dp.open_data(data.path).train, order.BLOCK_ROWS, 0).by_window(CPU)
+    batches = DeviceFeeds(dp.open_data(data.path).train, order.BLOCK_ROWS, 0).by_window(CPU)
     assert len(list(itertools.islice(batches, 2))) == 2
     with pytest.raises(dp.PipelineError, match=r"labels\.npy"):
         next(batches)

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dlrm_pipeline as dp
+from dlrm_pipeline.backends.distributed.local_batches import RankFeeds, epoch_local_rows
 from dlrm_pipeline.loading import order
-from dlrm_pipeline.loading.feed import Feeds
 from dlrm_pipeline.loading.order import EpochOrder
-from dlrm_pipeline.loading.shares import LocalSplit, epoch_shares
-from dlrm_pipeline.storage.stored_split import Split
+from dlrm_pipeline.storage.split import Split
+from dlrm_pipeline.training.validation import LocalSplit
 from tests.training.rank_checks import check_local_batches
 
 CPU = torch.device("cpu")
@@ -26,9 +26,9 @@ def test_the_ranks_local_batches_make_up_each_batch(own_data, monkeypatch, batch
 
 
 def test_a_device_gets_a_ranks_own_rows_alone(counted):
-    feeds = Feeds(counted.train, 600, 0, rank=3, ranks=4)
-    with closing(feeds.fastest(torch.device("meta"), free_memory=10**12)) as batches:
-        found = [(len(one["sparse"]), len(one.share.positions)) for one in itertools.islice(batches, 2)]
+    feeds = RankFeeds(counted.train, 600, 0, rank=3, ranks=4)
+    with closing(feeds.fastest(torch.device("meta"))) as batches:
+        found = [(len(one["sparse"]), len(one.local.positions)) for one in itertools.islice(batches, 2)]
     assert found == [(150, 150), (103, 100)]
 
 
@@ -39,7 +39,7 @@ def test_a_rank_reads_ahead_its_own_blocks_and_few_others_whichever_device_sorts
     rows, dataset, is_read = 100_003, counted.train, np.zeros(100_003, bool)
     monkeypatch.setattr(dataset, "read_ahead", lambda ranges: [is_read[slice(*one)].fill(True) for one in ranges])
     on_host, on_device = (
-        epoch_shares(dataset, EpochOrder(rows, 0, 0, True, device), 8192, 0, ranks // 2, ranks)
+        epoch_local_rows(dataset, EpochOrder(rows, 0, 0, True, device), 8192, 0, ranks // 2, ranks)
         for device in (None, CPU)
     )
     for (own, share), (same, same_share) in zip(on_host, on_device, strict=True):

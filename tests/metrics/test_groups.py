@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import label_ranking_average_precision_score, ndcg_score
 
-from dlrm_pipeline.metrics.groups import GroupAccumulator, ranking_metrics
-from dlrm_pipeline.metrics.metrics import AmountPredictions, Predictions
+from dlrm_pipeline.metrics.definitions import Predictions, RegressionPredictions
+from dlrm_pipeline.metrics.ranking import GroupAccumulator, ranking_metrics
 
 
 def over_all_orders(scores, gains, k):
@@ -60,7 +60,7 @@ def test_groups_without_a_positive_and_rows_without_weight_are_left_out():
 
 def test_an_amount_is_a_graded_gain_and_a_negative_one_counts_as_none():
     means = GroupAccumulator(True, [2])
-    means.add(AmountPredictions.of([3, 2, -1, -2, 0], [-4, 1, 5, 2, -1]), np.array([0, 0, 0, 0, 1]))
+    means.add(RegressionPredictions.of([3, 2, -1, -2, 0], [-4, 1, 5, 2, -1]), np.array([0, 0, 0, 0, 1]))
     ndcg = ndcg_score([[0, 1, 5, 2]], [[3, 2, -1, -2]], k=2)
     assert means.result() == pytest.approx(
         {"ndcg@2": ndcg, "recall@2": 1 / 8, "mrr": 1 / 3, "ranked_groups": 1, "groups_without_positive": 1}

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as reference
 
-from dlrm_pipeline.metrics import metrics
+from dlrm_pipeline.metrics import definitions as metrics
+from dlrm_pipeline.metrics.definitions import MetricAccumulator, Predictions, measure
 from dlrm_pipeline.metrics.intervals import margins
-from dlrm_pipeline.metrics.metrics import MetricAccumulator, Predictions, measure
 
 
 def sample(rows, seed, decimals=7, rate=-1.0):

@@ -5,12 +5,13 @@ import pytest
 import torch
 from sklearn import metrics as reference
 
-from dlrm_pipeline.metrics import metrics
+from dlrm_pipeline.backends.cuda import device_metrics
+from dlrm_pipeline.backends.cuda.device_metrics import DeviceCollector
+from dlrm_pipeline.columns.schema import Outcome
+from dlrm_pipeline.metrics import definitions as metrics
+from dlrm_pipeline.metrics.definitions import RegressionPredictions, describe_metrics, measure
 from dlrm_pipeline.metrics.intervals import margins
-from dlrm_pipeline.metrics.metrics import AmountPredictions, describe_metrics, measure
-from dlrm_pipeline.metrics.on_device import DeviceOutcomeAccumulator
-from dlrm_pipeline.metrics.outcomes import OutcomeAccumulator, Scores, tasks_of
-from dlrm_pipeline.schema import Outcome
+from dlrm_pipeline.metrics.scores import OutcomeAccumulator, Scores, tasks_of
 
 OUTCOMES = (Outcome("click", False, None), Outcome("buy", False, "click"), Outcome("seconds", True, None))
 ROWS = 900
@@ -72,6 +73,7 @@ def test_each_outcome_equals_scikit_learns_on_its_own_rows(funnel):
 @pytest.mark.parametrize("exact_rows", [10**6, 700, 10])
 def test_merged_parts_and_the_device_give_the_metrics_of_the_whole(funnel, monkeypatch, exact_rows):
     monkeypatch.setattr(metrics, "EXACT_ROWS", exact_rows)
+    monkeypatch.setattr(device_metrics, "EXACT_ROWS", exact_rows)
     scores = Scores.of(OUTCOMES, *funnel)
     expected = accumulated(scores).result()
     merged = accumulated(scores.take(slice(5)))
@@ -79,17 +81,18 @@ def test_merged_parts_and_the_device_give_the_metrics_of_the_whole(funnel, monke
     assert_same(merged.result(), expected)
 
     if exact_rows != 700:  # The device decides to bin by the rows of the split, and the host by those of the task.
-        device = DeviceOutcomeAccumulator(OUTCOMES, ROWS, torch.device("cpu"))
-        table = device.add(torch.tensor(funnel[0]), {name: torch.tensor(array) for name, array in funnel[1].items()})
-        np.testing.assert_array_equal(table, scores.table)
-        assert_same(device.result(), expected)
-        assert_same(device.to_host().result(), expected)
+        device = DeviceCollector(OUTCOMES, ROWS, 0, torch.device("cpu"))
+        device.add_tensors(torch.tensor(funnel[0]), {name: torch.tensor(array) for name, array in funnel[1].items()})
+        for collector in (device, device.to_host()):
+            np.testing.assert_array_equal(collector.result().sample.table, scores.table)
+            assert_same(collector.result().metrics, expected)
 
 
 def test_adding_on_the_device_reads_nothing_back(funnel):
     batch = {name: torch.tensor(array).to("meta") for name, array in funnel[1].items()}
-    device = DeviceOutcomeAccumulator(OUTCOMES, ROWS, torch.device("meta"))
-    assert device.add(torch.empty(ROWS, 3, device="meta"), batch).shape == (7, ROWS)
+    device = DeviceCollector(OUTCOMES, ROWS, 0, torch.device("meta"))
+    device.add_tensors(torch.empty(ROWS, 3, device="meta"), batch)
+    assert device.rows == ROWS
 
 
 def test_intervals_of_an_amount_agree_with_a_bootstrap(funnel):
@@ -99,12 +102,12 @@ def test_intervals_of_an_amount_agree_with_a_bootstrap(funnel):
     other = ours._replace(probabilities=ours.probabilities * random.uniform(0.7, 1, rows).astype(np.float32))
     draws = [random.integers(0, rows, rows) for _ in range(400)]
     own, base = ([measure(side.take(draw)) for draw in draws] for side in (ours, other))
-    for name in metrics.AMOUNT_METRICS:
+    for name in metrics.REGRESSION_METRICS:
         first, second = (np.array([found[name] for found in side]) for side in (own, base))
         assert margins(ours, rows)[name] == pytest.approx(1.96 * first.std(), rel=0.15)
         assert margins(ours, rows, other)[name] == pytest.approx(1.96 * (first - second).std(), rel=0.15)
 
 
 def test_an_amount_that_never_varies_has_no_r2():
-    found = measure(AmountPredictions.of([1, 2, 3], [0.1] * 3))
+    found = measure(RegressionPredictions.of([1, 2, 3], [0.1] * 3))
     assert found["r2"] is None and found["mae"] == pytest.approx(1.9) and "same amount" in found["undefined"]

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.model.bodies.base import body_class
-from dlrm_pipeline.options.recipe import MODELS, Recipe
+from dlrm_pipeline.model.bodies.body import body_class
+from dlrm_pipeline.options.recipe import Recipe
+from dlrm_pipeline.registry import MODELS
 from tests.released.write_folders import InterruptAfterOneEpoch
 from tests.support import assert_same_weights, own_log, small_options
 

@@ -31,7 +31,7 @@ def dot(model, vectors):
 
 def cross(model, vectors):
     first = crossed = torch.cat(vectors)
-    for down, up in model.interaction.layers:
+    for down, up in model.body.interaction.layers:
         crossed = first * (up.weight @ (down.weight @ crossed) + up.bias) + crossed
     return crossed
 
@@ -48,7 +48,9 @@ def cross(model, vectors):
 def test_logits_follow_the_formula(data, interaction, formula):
     model, batch = dp.DLRM(data, preset="dlrm-kaggle", interaction=interaction, min_count=1), dp.collate(data.train[:6])
     rows = zip(batch.dense, batch.sparse, strict=True)
-    expected = torch.cat([through(model.top.layers, formula(model, naive_vectors(model, *row)), False) for row in rows])
+    expected = torch.cat(
+        [through(model.body.top.layers, formula(model, naive_vectors(model, *row)), False) for row in rows]
+    )
     torch.testing.assert_close(model(batch.dense, batch.sparse), expected, atol=1e-5, rtol=0)
     assert torch.equal(model(batch), model(batch.dense, batch.sparse))
 
@@ -64,9 +66,9 @@ def test_logits_follow_the_formula(data, interaction, formula):
 )
 def test_presets_have_the_references_sizes_and_start(data, preset, bottom, top):
     model = dp.DLRM(data, preset=preset)
-    for layers, widths in ((model.bottom.layers, bottom), (model.top.layers, top)):
+    for layers, widths in ((model.bottom.layers, bottom), (model.body.top.layers, top)):
         assert [layers[0].in_features, *(layer.out_features for layer in layers)] == widths
-    assert model.top.layers[0].weight.std().item() == pytest.approx((2 / (top[0] + top[1])) ** 0.5, rel=0.02)
+    assert model.body.top.layers[0].weight.std().item() == pytest.approx((2 / (top[0] + top[1])) ** 0.5, rel=0.02)
     assert table(model, "C1").abs().max().item() == pytest.approx(len(table(model, "C1")) ** -0.5, rel=0.02)
 
 
@@ -95,7 +97,7 @@ def test_fast_paths_give_the_plain_gradients(data, monkeypatch, onednn):
 
 def vectors_of(data, batch, **options):
     model, seen = dp.DLRM(data, min_count=1, **options), []
-    model.interaction.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    model.body.interaction.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     model(batch)
     return model, seen[0]
 
@@ -136,6 +138,6 @@ def test_buckets_keep_missing_apart_and_follow_the_order_of_values(data):
 
 def test_the_top_mlp_can_be_replaced_on_the_model(own_data):
     model = dp.DLRM(own_data)
-    model.top = nn.Linear(model.top.layers[0].in_features, 1, bias=False).requires_grad_(False)
-    model.top.weight.zero_()
+    model.body.top = nn.Linear(model.body.top.layers[0].in_features, 1, bias=False).requires_grad_(False)
+    model.body.top.weight.zero_()
     assert not model(dp.collate(own_data.train[:5])).any()

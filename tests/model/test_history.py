@@ -8,15 +8,16 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
+from dlrm_pipeline.backends.cpu.pooled_lookup import PooledSparseLookup
+from dlrm_pipeline.features.histories.column import histories_of
 from dlrm_pipeline.loading.collate import to_device, to_tensors
 from dlrm_pipeline.model.devices import CPU
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.tables import Placement
-from dlrm_pipeline.options.recipe import MODELS
-from dlrm_pipeline.training.cpu.choice import fastest_cpu_step
-from dlrm_pipeline.training.distributed.world import World
+from dlrm_pipeline.registry import MODELS
 from dlrm_pipeline.training.step import Step
-from tests.support import SMALL, Interrupting, assert_same_weights
+from dlrm_pipeline.training.world import World
+from tests.support import SMALL, Interrupting, accelerated, assert_same_weights
 from tests.training.rank_checks import EXACT, assert_same_run, run_on_ranks, train_each
 
 ITEMS, BRANDS, LENGTH = 400, 20, 5
@@ -86,8 +87,8 @@ def logits_by_the_formula(model, dense, sparse):
             * (1 + 5 * attention.match_weights)
         )
 
-    names = [history.items.name for history in model.encoder.schema.histories]
-    attentions = list(zip(names, model.histories.attentions, strict=True))
+    names = [history.items.name for history in histories_of(model.encoder.schema)]
+    attentions = list(zip(names, model.part("histories").attentions, strict=True))
     return torch.cat([sum(term(row, *attention) for attention in attentions) for row in sparse])
 
 
@@ -95,9 +96,9 @@ def logits_by_the_formula(model, dense, sparse):
 def test_the_attention_follows_its_formula(shop):
     model, (dense, sparse, _) = dp.DLRM(shop, embedding_dim=6), shop.train[:40]
     torch.manual_seed(0)
-    for parameter in (*model.histories.parameters(), *model.embeddings.parameters()):
+    for parameter in (*model.part("histories").parameters(), *model.embeddings.parameters()):
         parameter.uniform_(-0.3, 0.3)
-    for parameter in model.top.layers[-1].parameters():
+    for parameter in model.body.top.layers[-1].parameters():
         parameter.zero_()
     dense, sparse = torch.as_tensor(dense), torch.as_tensor(sparse).long()
     torch.testing.assert_close(model(dense, sparse), logits_by_the_formula(model, dense, sparse))
@@ -134,8 +135,8 @@ def make_step(data, table_optimizer, **shape):
 )
 def test_the_fast_step_equals_the_plain_one(shop, table_optimizer, shape, pools):
     plain, fast = (make_step(shop, table_optimizer, **shape) for _ in range(2))
-    take_step = fastest_cpu_step(fast)
-    assert fast.lookup.pools == pools
+    take_step = accelerated(fast)
+    assert isinstance(fast.lookup, PooledSparseLookup) == pools
     for rows in (slice(7, 138), slice(300), slice(200, 500), slice(5, 6)):
         batch = to_tensors(shop.train[rows].arrays)
         torch.testing.assert_close(take_step(batch), plain(batch))
@@ -149,7 +150,8 @@ def test_a_quotient_table_serves_the_history_as_it_serves_the_candidate(shop):
     for name in ("", ".brand", ".tags"):
         sparse[:, columns[f"liked{name}"]] = sparse[:, columns[name[1:] or "item"]]
     (lookup,) = model.plain_lookups()
-    vectors = model.embeddings.combine(lookup(model.embeddings.table_indices(sparse, None)), sparse)
+    rows = lookup(model.table_indices({"sparse": sparse}))
+    vectors = model.embeddings.combine(rows, sparse, model.parts)
     torch.testing.assert_close(vectors[:, -1], vectors[:, 0] + vectors[:, 2] + vectors[:, 3])
 
 

@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 import dlrm_pipeline as dp
+from dlrm_pipeline.features.statistics import counting as fitting
+from dlrm_pipeline.features.statistics.layer import column_names
 from dlrm_pipeline.loading.collate import to_tensors
+from dlrm_pipeline.model.constants import PRIOR_ROWS
 from dlrm_pipeline.model.key_table import KeyTable
-from dlrm_pipeline.model.statistics import fitting
-from dlrm_pipeline.model.statistics.tables import PRIOR_ROWS, column_names
-from dlrm_pipeline.preprocessing import admission
+from dlrm_pipeline.preprocessing import frequency_filter as admission
 from tests.support import AS_READ, own_log, paired_log
 
 

@@ -11,8 +11,8 @@ import dlrm_pipeline as dp
 from dlrm_pipeline.loading.collate import to_device, to_tensors
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.tables import Placement
-from dlrm_pipeline.training.distributed.world import World
 from dlrm_pipeline.training.step import Step
+from dlrm_pipeline.training.world import World
 from tests.released.write_folders import InterruptAfterOneEpoch
 from tests.support import SMALL, assert_same_weights, own_log
 from tests.training.rank_checks import run_on_ranks, train_each

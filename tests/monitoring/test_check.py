@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.metrics.sampling import RandomSample
-from dlrm_pipeline.monitoring.distributions import quantile_distance, quantiles_of
+from dlrm_pipeline.checks.distances import quantile_distance, quantiles_of
+from dlrm_pipeline.metrics.collector import RandomSample
 from tests.monitoring.conftest import day
 from tests.support import ROOT, own_log
 

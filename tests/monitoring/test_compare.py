@@ -9,11 +9,11 @@ from scipy.special import expit
 from sklearn.metrics import log_loss, roc_auc_score
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.evaluation.contenders import Measured
-from dlrm_pipeline.evaluation.verdicts import changes, judge
-from dlrm_pipeline.metrics.metrics import Predictions, measure
-from dlrm_pipeline.metrics.outcomes import tasks_of
-from dlrm_pipeline.schema import Outcome
+from dlrm_pipeline.columns.schema import Outcome
+from dlrm_pipeline.evaluation.candidates import TaskResult
+from dlrm_pipeline.evaluation.comparison_rule import changes, judge
+from dlrm_pipeline.metrics.definitions import Predictions, measure
+from dlrm_pipeline.metrics.scores import tasks_of
 from tests.monitoring.conftest import OUTCOMES, day
 from tests.support import SMALL, own_log
 
@@ -57,7 +57,7 @@ def test_equal_models_are_seldom_called_worse_although_their_intervals_differ_no
         logits = random.normal(-1, 1, 1000)
         labels = random.random(1000) < expit(logits)
         samples = [Predictions.of(expit(logits + random.normal(0, 0.2, 1000)), labels) for _ in range(2)]
-        found = changes(*(pair := [Measured(task, measure(sample), sample) for sample in samples]))
+        found = changes(*(pair := [TaskResult(task, measure(sample), sample) for sample in samples]))
         by_interval += "worse" in (found["auc"].verdict, found["logloss"].verdict)
         by_rule.append(judge(pair[0], found, tolerance=0.002)[0])
     assert by_interval >= 5 and by_rule.count("worse") <= 1 and by_rule.count("no worse") > 150

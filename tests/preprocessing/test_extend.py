@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.base.compiled import mix_array
-from dlrm_pipeline.encoding.values import value_texts
-from dlrm_pipeline.preprocessing import admission
+from dlrm_pipeline.encoding.value_text import value_texts
+from dlrm_pipeline.jit.intrinsics import mix_array
+from dlrm_pipeline.preprocessing import frequency_filter as admission
 from tests.support import AS_READ, files_of, own_log
 
 pytestmark = pytest.mark.filterwarnings("ignore::dlrm_pipeline.PipelineWarning")
@@ -148,7 +148,7 @@ def test_forgetting_drops_absent_users_histories_and_keeps_weekdays(prepare):
     data = prepare(log(0), **flags)
     for number in (1, 2, 3):
         data = prepare(log(number), extend=data, forget_after=2, **flags)
-    (events,) = data.encoder.histories.events.values()
+    (events,) = data.encoder.enrichers["history"].events.values()
     assert set(ids_by_value(data, "user")) == {"steady", "user2", "user3"}
     assert sorted(events["user"]) == sorted(mix_array(data.encoder.keys("user")))
     assert set(ids_by_value(data, "when.weekday")) == set("0123")

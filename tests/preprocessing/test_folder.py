@@ -17,8 +17,9 @@ from distributed import Client, LocalCluster, WorkerPlugin
 import dlrm_pipeline as dp
 from dlrm_pipeline.base import files
 from dlrm_pipeline.preprocessing import shuffle, stages, vocabulary, working_files
+from dlrm_pipeline.preprocessing.chunks import scan_piece
 from dlrm_pipeline.preprocessing.working_files import WorkingFiles
-from dlrm_pipeline.reading.tables import MemorySource
+from dlrm_pipeline.reading.arrow_sources import MemorySource
 from tests.support import assert_same_arrays, files_of, numbered, own_log, start
 
 
@@ -88,11 +89,7 @@ def test_a_kill_harms_nothing_and_finished_work_is_not_redone(log, tmp_path, mon
     before, process = files_of(out), start(killed_in, function, call, log, out)
     process.join()
     assert process.exitcode == -signal.SIGKILL and files_of(out) == before
-    expected, scans, scan = (
-        files_of(dp.preprocess(log, tmp_path / "unbroken", quiet=True).path),
-        [],
-        stages.scan_piece,
-    )
+    expected, scans, scan = (files_of(dp.preprocess(log, tmp_path / "unbroken", quiet=True).path), [], scan_piece)
     monkeypatch.setattr(stages, "scan_piece", lambda *arguments: scans.append(None) or scan(*arguments))
     dp.preprocess(log, out, overwrite=True, chunk_size=100_000, quiet=True)
     assert files_of(out) == expected and len(scans) == (13 - 5 if function == "scan_piece" else 0)

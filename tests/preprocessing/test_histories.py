@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.encoding.rows import RowEncoder
-from dlrm_pipeline.options.data import ReadOptions
-from dlrm_pipeline.preprocessing import histories
+from dlrm_pipeline.encoding.row_encoder import RowEncoder
+from dlrm_pipeline.features.histories import building as histories
+from dlrm_pipeline.options.preprocessing import ReadOptions
 from tests.support import files_of
 
 LENGTH = 4

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.options.data import PreprocessOptions
+from dlrm_pipeline.options.preprocessing import PreprocessOptions
 from dlrm_pipeline.preprocessing.permutation import permute, stream_key
 from dlrm_pipeline.preprocessing.shuffle import Shuffle
 from dlrm_pipeline.preprocessing.splits import Destinations, SplitRule, Splitter

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.reading.values import arrow
+from dlrm_pipeline.cells import arrow
 from tests.support import AS_READ, assert_same_arrays
 
 pytestmark = pytest.mark.filterwarnings("ignore::dlrm_pipeline.PipelineWarning")

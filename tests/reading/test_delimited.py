@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.options.data import ReadOptions
+from dlrm_pipeline.options.preprocessing import ReadOptions
 from dlrm_pipeline.reading.input_file import LocalFile
 from dlrm_pipeline.reading.source import FieldRequest
 from dlrm_pipeline.reading.text.delimited import TextSource

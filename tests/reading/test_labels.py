@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.training.search.folds import make_folds
+from dlrm_pipeline.search.cross_validation import make_folds
 from tests.support import AS_READ, own_log
 
 

@@ -14,7 +14,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.registry import _registry
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.reading import remote
+from dlrm_pipeline.reading import object_storage as remote
 from tests.support import AS_READ, assert_same_arrays, numbered, own_log
 
 pytestmark = pytest.mark.filterwarnings("ignore::dlrm_pipeline.PipelineWarning")

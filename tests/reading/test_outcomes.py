@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.encoding.rows import RowEncoder
-from dlrm_pipeline.options.data import ReadOptions
-from dlrm_pipeline.schema import Outcome
+from dlrm_pipeline.columns.schema import Outcome
+from dlrm_pipeline.encoding.row_encoder import RowEncoder
+from dlrm_pipeline.options.preprocessing import ReadOptions
 from tests.support import AS_READ, assert_same_arrays
 
 NAN = np.nan

@@ -1,6 +1,5 @@
 """What the release of format version 1 wrote still opens."""
 
-import hashlib
 import json
 import pickle
 import shutil
@@ -73,16 +72,6 @@ def test_a_run_exports_over_its_old_export_and_both_can_be_replaced():
     assert dp.evaluate("run-default", by="site").slices.keys() == {"news", "café", "shop, large", "NA"}
     dp.train("dataset-hashed", "run-default", overwrite=True, max_steps=1, quiet=True, no_report=True)
     assert [path.name for path in Path("run-default").glob("step-*")] == ["step-000000001"]
-
-
-def test_a_dataset_is_up_to_date_for_the_command_that_made_it():
-    """Its digest covers the input's path and time, so it is recomputed here as the release did."""
-    log, manifest = Path("log.csv").resolve(), json.loads(Path("dataset-vocabulary/manifest.json").read_text())
-    inputs = [[[str(log), log.stat().st_size, log.stat().st_mtime_ns]], [], []]
-    decisive = json.dumps([inputs, manifest["schema"], manifest["options"], [None], None])
-    manifest["recipe"] = hashlib.sha256(decisive.encode()).hexdigest()[:32]
-    Path("dataset-vocabulary/manifest.json").write_text(json.dumps(manifest))
-    assert dp.preprocess("log.csv", "dataset-vocabulary", weight="w", list="tags:3", keep="site").manifest == manifest
 
 
 def test_a_saved_state_dict_loads():

@@ -1,6 +1,5 @@
 """What the release of format version 2 wrote still opens."""
 
-import hashlib
 import json
 import pickle
 import shutil
@@ -12,7 +11,6 @@ import pytest
 import safetensors.torch
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.storage.folder import marker_checksum
 from tests.support import assert_same_arrays, files_of
 
 HERE = Path(__file__).parent
@@ -76,19 +74,11 @@ def test_datasets_open_and_their_rows_are_still_encoded_alike(name, log, options
     assert dp.train(old, "run", max_steps=2, **QUIET).metrics["test"]["rows"] == len(old.test)
 
 
-def test_a_dataset_is_up_to_date_for_the_command_that_made_it():
-    """Its digest covers the input's path and time, so it is recomputed here as the release did."""
-    log, marker = Path("counts-0.csv").resolve(), Path("dataset-counts/manifest.json")
-    manifest, inputs = (
-        json.loads(marker.read_text()),
-        [[[str(log), log.stat().st_size, log.stat().st_mtime_ns]], [], []],
-    )
-    decisive = json.dumps([inputs, manifest["schema"], manifest["options"], [None], None])
-    manifest["recipe"] = hashlib.sha256(decisive.encode()).hexdigest()[:32]
-    marker.write_text(json.dumps(manifest | {"checksum": marker_checksum(manifest)}))
-    before = files_of(marker.parent)
-    dp.preprocess("counts-0.csv", marker.parent, label="clicks", impressions="impressions", **COUNTS)
-    assert files_of(marker.parent) == before
+def test_the_command_that_made_a_dataset_leaves_it_whole_and_names_the_remedy():
+    before = files_of(Path("dataset-counts"))
+    with pytest.raises(dp.PipelineError, match="--overwrite"):
+        dp.preprocess("counts-0.csv", "dataset-counts", label="clicks", impressions="impressions", **COUNTS)
+    assert files_of(Path("dataset-counts")) == before
 
 
 @pytest.mark.parametrize("name", RUNS)

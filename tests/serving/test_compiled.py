@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
+from dlrm_pipeline.backends.cpu.conversion import can_compile, compile_model
 from dlrm_pipeline.model import inference
-from dlrm_pipeline.model.calibration import Calibration
-from dlrm_pipeline.model.ensemble import combine
-from dlrm_pipeline.serving.compiled.conversion import can_compile, compile_model
+from dlrm_pipeline.model.network import combine
+from dlrm_pipeline.model.outputs import Calibration
 from tests.support import own_log
 
 PLAIN = {"embedding_dim": 8, "bottom_mlp": "16", "top_mlp": "20-7", "click_statistics": 0}
@@ -84,21 +84,22 @@ def test_histories_outcomes_and_a_calibration_score_as_in_torch(shop_run):
 def test_other_bodies_and_layers_of_the_users_own_are_left_to_torch(own_data):
     changed = random_model(own_data)
     assert can_compile(changed)
-    changed.top = torch.nn.Sequential(changed.top, torch.nn.Tanh())
+    changed.body.top = torch.nn.Sequential(changed.body.top, torch.nn.Tanh())
     assert not can_compile(changed) and not can_compile(dp.DLRM(own_data, model="deepfm"))
 
 
 @pytest.mark.parametrize("change", ["weight", "layer"])
-def test_scores_follow_a_change_to_the_model_of_a_run(own_run, change):
+def test_a_changed_model_is_scored_by_load_and_leaves_its_run_as_it_was(own_run, change):
     run, rows = dp.load(own_run.path), own_log(9)
     before = run.predict(rows)
     assert run.compiled_model() is not None
     if change == "layer":
-        run.model.top.layers[-1] = torch.nn.Linear(32, 1)
+        run.model.body.top.layers[-1] = torch.nn.Linear(32, 1)
     else:
-        run.model.top.layers[-1].bias.data += 1
-    assert np.abs(run.predict(rows) - before).max() > 0.01
-    np.testing.assert_array_equal(run.predict(rows), run.score_arrays(run.encode(rows)))
+        run.model.body.top.layers[-1].bias.data += 1
+    assert np.abs(dp.load(run.model).predict(rows) - before).max() > 0.01
+    np.testing.assert_array_equal(run.predict(rows), before)
+    assert run.compiled_model() is not None
 
 
 def test_a_copy_of_a_warm_model_has_no_address_of_the_original(own_run):

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.serving.onnx_scorer import import_onnx_runtime
+from dlrm_pipeline.scoring.onnx_scorer import import_onnx_runtime
 from tests.support import own_log, python
 
 WITHOUT_TORCH = """

@@ -6,7 +6,8 @@ import math
 import numpy as np
 import pytest
 
-from dlrm_pipeline.schema import FORMS, INPUT_ROLES
+from dlrm_pipeline import registry
+from dlrm_pipeline.columns.column import Input, role_class
 from tests.serving.port import CellPort, Port
 
 
@@ -67,8 +68,8 @@ def test_the_rows_outputs_are_those_of_the_graph_and_of_the_run(shop_export, sho
 
 def test_every_role_and_form_of_raw_rows_has_a_cell(vectors):
     columns = [vector["column"] for vector in vectors["cells"]]
-    shown = {(column["role"], column.get("form", FORMS[column["role"]][0])) for column in columns}
+    shown = {(column["role"], column.get("form", role_class(column["role"]).forms[0])) for column in columns}
     # Histories are read as lists, and clocks with their dates. Other pipelines' ids and logarithms have no raw rows.
-    roles = set(INPUT_ROLES) - {"history", "clock"}
-    forms = {(role, form) for role in roles for form in FORMS[role][: 2 if role == "list" else None]}
+    roles = {role for role in registry.ROLES if issubclass(role_class(role), Input)} - {"history", "clock"}
+    forms = {(role, form) for role in roles for form in role_class(role).forms[: 2 if role == "list" else None]}
     assert forms - shown == {("dense", "logged"), ("categorical", "ids")}

@@ -11,16 +11,17 @@ import pandas as pd
 import pytest
 
 import dlrm_pipeline as dp
+from dlrm_pipeline.columns.column import make_column
+from dlrm_pipeline.columns.schema import Schema
 from dlrm_pipeline.encoding.encoder import Encoder, EncoderRecord
-from dlrm_pipeline.options.data import ReadOptions
+from dlrm_pipeline.options.preprocessing import ReadOptions
+from dlrm_pipeline.reading.arrow_sources import MemorySource
 from dlrm_pipeline.reading.binding import ColumnRequest
 from dlrm_pipeline.reading.reader import Reader
-from dlrm_pipeline.reading.tables import MemorySource
-from dlrm_pipeline.schema import Column, Schema
-from dlrm_pipeline.serving.porting.cases import CASES
-from dlrm_pipeline.serving.request import fallback
-from dlrm_pipeline.serving.request.encoder import RequestEncoder
-from dlrm_pipeline.serving.request.tables import as_request
+from dlrm_pipeline.scoring.exporting.cell_cases import CASES
+from dlrm_pipeline.scoring.requests import request_encoder as fallback
+from dlrm_pipeline.scoring.requests.request_encoder import RequestEncoder
+from dlrm_pipeline.scoring.requests.shapes import as_request
 
 NULLS = [None, math.nan, pd.NA, pd.NaT, "", " "]
 NUMBERS = [0, -1, 7, 7.0, -0.0, 2.5, 0.1, 1e-7, 1e10, 1e39, 2**24 + 1.0, 2**53 + 1, -(2**63), 2**70, math.inf]
@@ -41,7 +42,7 @@ POOLS = {
 
 
 def schema_of(columns):
-    return Schema((*columns, Column("label", "label")))
+    return Schema((*columns, make_column("label", "label")))
 
 
 def request_encoder(schema, composes=True):
@@ -88,7 +89,7 @@ def test_each_awkward_value_reads_as_in_a_file(fallbacks):
     random, calls, differences = np.random.default_rng(0), Counter(), []
     settings = {repr((case.column, case.composed_accents)): case for case in CASES if "clock" not in case.column}
     for case in settings.values():
-        role, schema = case.column["role"], schema_of([Column("value", **case.column)])
+        role, schema = case.column["role"], schema_of([make_column("value", **case.column)])
         encoder, pool = request_encoder(schema, case.composed_accents), NULLS + POOLS[role]
         own = [cell for other in CASES if other.column == case.column for cell in other.cells]
         is_plainest = set(case.column) <= {"role", "max_length", "width"} or case.column.get("form") in ("iso", "epoch")
@@ -106,16 +107,16 @@ def test_each_awkward_value_reads_as_in_a_file(fallbacks):
 def test_any_shape_of_request_and_any_context_read_as_single_rows_do(seed):
     random, values = np.random.default_rng(seed), {}
     columns = [
-        Column("price", "dense", missing=("-1",)),
-        Column("tags", "list", max_length=2, last=True),
-        Column("user", "categorical"),
-        Column("image", "vector", width=3),
-        Column("day", "time", clock="at"),
-        Column("age", "dense"),
-        Column("at", "clock"),
-        Column("when", "time"),
-        Column("site", "categorical", missing=("?",)),
-        Column("title", "text", max_length=2),
+        make_column("price", "dense", missing=("-1",)),
+        make_column("tags", "list", max_length=2, last=True),
+        make_column("user", "categorical"),
+        make_column("image", "vector", width=3),
+        make_column("day", "time", clock="at"),
+        make_column("age", "dense"),
+        make_column("at", "clock"),
+        make_column("when", "time"),
+        make_column("site", "categorical", missing=("?",)),
+        make_column("title", "text", max_length=2),
     ]
     usual = {
         "dense": [None, 1, -1, 2.5, math.nan],
@@ -155,7 +156,7 @@ def test_typed_columns_read_as_in_a_table():
     )
     for name in frame:
         for role in ("categorical", "time" if name == "day" else "dense" if name != "coded" else "list"):
-            schema = schema_of([Column(name, role)])
+            schema = schema_of([make_column(name, role)])
             (block,) = Reader(MemorySource.from_frame(frame, ReadOptions()), ColumnRequest(schema, False)).read((0, 3))
             for shape in (
                 frame,

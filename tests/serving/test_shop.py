@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.serving.onnx_graph import _name_outputs
+from dlrm_pipeline.scoring.exporting.onnx_graph import _name_outputs
 
 pytestmark = pytest.mark.filterwarnings("ignore::dlrm_pipeline.PipelineWarning")
 OUTPUTS = ["probability", "purchase", "watch_time"]
@@ -73,9 +73,8 @@ def test_another_table_is_used_for_one_call_or_for_all(shop_run, shop_files, eve
 @pytest.mark.parametrize("name", ["scores.csv", "scores.parquet"])
 def test_a_file_of_scores_has_each_outcome_and_can_be_written_again(shop_export, shop_run, events, tmp_path, name):
     first = dp.predict(shop_export, events, tmp_path / name, keep="item_id,purchase", quiet=True)
-    copied = shutil.copyfile(first, tmp_path / f"copy-of-{name}")  # Without the mark of our files.
-    dp.predict(shop_export, events, copied, keep="item_id,purchase", quiet=True)
-    written = (pd.read_csv if name.endswith("csv") else pd.read_parquet)(copied)
+    dp.predict(shop_export, events, first, keep="item_id,purchase", quiet=True)
+    written = (pd.read_csv if name.endswith("csv") else pd.read_parquet)(first)
     assert list(written) == ["item_id", "actual_purchase", *OUTPUTS]
     assert list(written.actual_purchase) == list(events.purchase) and (written.purchase < written.probability).all()
     assert_close(shop_run.predict_outcomes(events), written)

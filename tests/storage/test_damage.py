@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.storage import stored_split
+from dlrm_pipeline.storage import split as stored_split
 from tests.released.test_released import FOLDERS
 from tests.support import SMALL, Interrupting, files_of, numbered, own_log
 

@@ -13,7 +13,7 @@ import dlrm_pipeline as dp
 from dlrm_pipeline.base import files
 from dlrm_pipeline.model import weights
 from dlrm_pipeline.preprocessing import array_writer, shuffle
-from dlrm_pipeline.storage import stored_split
+from dlrm_pipeline.storage import split as stored_split
 from tests.support import SMALL, Interrupting, checkpoint, files_of, numbered, own_log, start, wait_until
 
 FIRST, SECOND = own_log(400), own_log(500, seed=1).assign(ad_id=lambda frame: frame.ad_id + 7)
@@ -119,7 +119,8 @@ def test_predict_replaces_its_own_scores_and_no_other_file(own_run, tmp_path, mo
         monkeypatch.delattr(os, "setxattr", raising=False)
     out, frame = tmp_path / f"scores{suffix}", own_log(20).assign(site='two\n"lines"')
     for keep in (None, "site,price", "user_id", None):
-        assert dp.predict(own_run, frame, out, keep=keep, quiet=True) == out
+        overwrite = suffix == ".csv" and not has_attributes  # Such a file has nowhere to keep a mark.
+        assert dp.predict(own_run, frame, out, keep=keep, overwrite=overwrite, quiet=True) == out
     for mine in (
         {"customer": ["a", "b"], "probability": np.float32([0.12345678, 0.3])},
         {"probability": [0.5, 0.25]},

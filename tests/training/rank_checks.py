@@ -20,13 +20,16 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
+from dlrm_pipeline.backends.cpu.backend import CpuBackend
+from dlrm_pipeline.backends.cuda.device_metrics import HeldOutRowsOnDevice
+from dlrm_pipeline.backends.cuda.tuner import Tuner
+from dlrm_pipeline.backends.distributed import saving
+from dlrm_pipeline.backends.distributed.exchanges import Ranks
+from dlrm_pipeline.backends.distributed.local_batches import RankFeeds
 from dlrm_pipeline.loading import order
 from dlrm_pipeline.loading.feed import Feeds
-from dlrm_pipeline.options.recipe import MODELS
-from dlrm_pipeline.training import held_out, loop, trainer
-from dlrm_pipeline.training.distributed import saving
-from dlrm_pipeline.training.distributed.world import World
-from dlrm_pipeline.training.gpu.choice import Tuner
+from dlrm_pipeline.registry import MODELS
+from dlrm_pipeline.training import trainer
 from tests.support import SMALL, Interrupting, assert_same_weights, own_log, small_options, start, wait_until
 
 # Adam turns a rounding error in a gradient near zero into a whole step, so comparisons use SGD for the dense layers.
@@ -65,16 +68,17 @@ def check_local_batches(data, monkeypatch, device, batch_size, first_step, ranks
     monkeypatch.setattr(order, "WINDOW_ROWS", 256)
 
     def first_batches(device, *place):
-        with closing(Feeds(data.train, batch_size, 3, first_step, *place).fastest(device, None)) as batches:
+        feeds = (RankFeeds if place else Feeds)(data.train, batch_size, 3, first_step, *place)
+        with closing(feeds.fastest(device)) as batches:
             return list(itertools.islice(batches, 8))
 
     by_rank = [first_batches(device, rank, ranks) for rank in range(ranks)]
     for whole, *parts in zip(first_batches(torch.device("cpu")), *by_rank, strict=True):
-        rows, positions = len(whole["labels"]), np.concatenate([part.share.positions for part in parts])
+        rows, positions = len(whole["labels"]), np.concatenate([part.local.positions for part in parts])
         assert sorted(positions) == list(range(rows))
-        assert {(len(part["labels"]), part.share.batch_rows) for part in parts} == {(-(-rows // ranks), rows)}
+        assert {(len(part["labels"]), part.local.batch_rows) for part in parts} == {(-(-rows // ranks), rows)}
         for name, tensor in whole.items():
-            joined = torch.cat([part[name][: len(part.share.positions)] for part in parts]).cpu()
+            joined = torch.cat([part[name][: len(part.local.positions)] for part in parts]).cpu()
             torch.testing.assert_close(joined, tensor[positions], equal_nan=True, rtol=0, atol=0)
 
 
@@ -88,9 +92,9 @@ def _train_each_and_as_on_a_gpu(data, folder, runs):
     *plain, last = runs.items()
     train_each(data, folder, dict(plain))
     with (
-        mock.patch.object(trainer, "accelerate", lambda step, batch: Tuner(step, batch, None).fastest()),
+        mock.patch.object(CpuBackend, "accelerate", lambda _, step, batch, __: Tuner(step, batch, None).fastest()),
         mock.patch.object(Tuner, "_choose_kernels", lambda _: []),
-        mock.patch.object(loop, "held_out_rows", held_out.HeldOutRowsOnDevice),
+        mock.patch.object(CpuBackend, "held_out_rows", lambda own, rows: HeldOutRowsOnDevice(rows, own.world)),
         warnings.catch_warnings(action="error", category=dp.PipelineWarning),
     ):
         train_each(data, folder, dict([last]))
@@ -187,7 +191,7 @@ def _stop_and_resume(data, folder, options):
         return model
 
     with (
-        mock.patch.object(World, "free_host_memory", lambda _: 6000),
+        mock.patch.object(Ranks, "free_host_memory", lambda _: 6000),
         mock.patch.object(trainer.Trainer, "build", build_and_watch),
     ):
         ensemble = {"members": 2, "numeric_buckets": 0, "no_report": False, "split_rows_above": None}

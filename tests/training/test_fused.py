@@ -8,16 +8,17 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.base.compiled import mix_array
+from dlrm_pipeline.backends.cpu.backend import CpuBackend
+from dlrm_pipeline.backends.cpu.fused_step import FusedStep
+from dlrm_pipeline.jit.intrinsics import mix_array
 from dlrm_pipeline.loading.collate import to_tensors
 from dlrm_pipeline.model import devices
 from dlrm_pipeline.model.devices import CPU, using_threads
-from dlrm_pipeline.training import trainer
-from dlrm_pipeline.training.cpu.choice import fastest_cpu_step
-from dlrm_pipeline.training.cpu.fused import FusedStep
-from dlrm_pipeline.training.distributed.world import World
+from dlrm_pipeline.options.recipe import Recipe
+from dlrm_pipeline.training.backend import uses_bf16
 from dlrm_pipeline.training.step import Step
-from tests.support import SMALL, assert_same_weights, own_log, wait_until
+from dlrm_pipeline.training.world import World
+from tests.support import SMALL, accelerated, assert_same_weights, own_log, uses_fast_paths, wait_until
 
 # SGD shows a wrong gradient at its true size. Adam would hide a wrong scale.
 SGD = {"optimizer": "sgd", "learning_rate": 0.1, "weight_decay": 0.01, "batch_size": 300}
@@ -40,7 +41,7 @@ def state_of(step):
 def assert_steps_agree(data, threads=1, training=None, **shape):
     plain, fused = (make_step(data, training, **shape) for _ in range(2))
     with using_threads(threads):
-        take_step = fastest_cpu_step(fused)
+        take_step = accelerated(fused)
     assert isinstance(take_step, FusedStep)
     for rows in (slice(300), slice(200, 500), slice(7, 138), slice(5, 6)):
         batch = to_tensors(data.train[rows].arrays)
@@ -127,13 +128,13 @@ def test_resuming_on_several_threads_with_dropout_changes_no_bit(own_data, fit, 
 @pytest.mark.parametrize("shape", [{"batch_norm": True}, {"qr_above": 20}, {"model": "deepfm"}])
 def test_other_models_are_left_to_torch(own_data, shape):
     step = make_step(own_data, **shape)
-    assert fastest_cpu_step(step) is step and step.fast
+    assert accelerated(step) is step and uses_fast_paths(step.model)
 
 
 def test_vector_columns_are_left_to_torch(prepare):
     rows = own_log(300)
     step = make_step(prepare(rows.assign(image=[[0.5, n / 7] for n in range(300)]), vector="image"))
-    assert fastest_cpu_step(step) is step
+    assert accelerated(step) is step
 
 
 def test_bf16_is_the_default_for_large_products_on_a_processor_that_has_it(own_data, fit, monkeypatch):
@@ -142,10 +143,12 @@ def test_bf16_is_the_default_for_large_products_on_a_processor_that_has_it(own_d
         return dtypes.pop()
 
     dtypes = []
-    monkeypatch.setattr(trainer, "accelerate", lambda step, _: dtypes.append(step.dtype) or (lambda _: torch.ones(())))
+    monkeypatch.setattr(
+        CpuBackend, "accelerate", lambda _, step, *__: dtypes.append(step.dtype) or (lambda _: torch.ones(()))
+    )
     monkeypatch.setattr(devices, "supports_bf16", lambda _: True)
-    assert dtype() == torch.bfloat16
-    for change in ({"top_mlp": "64"}, {"batch_size": 512}, {"precision": "float32"}, {"plain": True}):
+    assert dtype() == torch.bfloat16 and not uses_bf16(Recipe(plain=True, batch_size=1024), CPU, 10**6)
+    for change in ({"top_mlp": "64"}, {"batch_size": 512}, {"precision": "float32"}):
         assert dtype(**change) == torch.float32
     monkeypatch.setattr(devices, "supports_bf16", lambda _: False)
     assert dtype() == torch.float32

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.loading.collate import to_tensors
-from dlrm_pipeline.options.recipe import MODELS
+from dlrm_pipeline.registry import MODELS
 from tests.support import checkpoint, own_log, small_options
 
 pytestmark = pytest.mark.filterwarnings("ignore::dlrm_pipeline.PipelineWarning")

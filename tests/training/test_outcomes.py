@@ -10,15 +10,14 @@ import torch
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.loading.collate import to_device, to_tensors
-from dlrm_pipeline.metrics.outcomes import Scores
+from dlrm_pipeline.metrics.scores import Scores
 from dlrm_pipeline.model import inference
-from dlrm_pipeline.model.ensemble import Ensemble
-from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.model.network import Ensemble, Network
 from dlrm_pipeline.model.tables import Placement
-from dlrm_pipeline.options.recipe import MODELS
-from dlrm_pipeline.training.distributed.world import World
-from dlrm_pipeline.training.objective import Objective
+from dlrm_pipeline.registry import MODELS
 from dlrm_pipeline.training.step import Step
+from dlrm_pipeline.training.validation import Objective
+from dlrm_pipeline.training.world import World
 from tests.released.write_folders import InterruptAfterOneEpoch
 from tests.support import ROOT, SMALL, assert_same_weights
 from tests.training.rank_checks import run_on_ranks, train_each
@@ -134,7 +133,7 @@ def test_one_negative_value_rules_out_the_log_link(prepare, outcomes):
     assert [bool(amount.is_skewed) for amount in dp.DLRM(outcomes).outputs.amounts.values()] == [True, True, False]
     rows = shop_log(300)[["site", "seconds"]]
     rows.loc[0, "seconds"] = -1
-    assert not dp.DLRM(prepare(rows, target="seconds", split="100/0/0")).outputs.amount(0).is_skewed
+    assert not dp.DLRM(prepare(rows, target="seconds", split="100/0/0")).outputs.link(0).is_skewed
 
 
 def test_the_documented_loop_learns_every_outcome(prepare):

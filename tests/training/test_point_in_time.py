@@ -1,6 +1,7 @@
 """A training row reads only what would have been known when it was scored."""
 
 from contextlib import redirect_stdout
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -8,13 +9,13 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
+from dlrm_pipeline.features.statistics.counting import fit_statistics
+from dlrm_pipeline.features.statistics.layer import column_names
 from dlrm_pipeline.loading.collate import to_tensors
 from dlrm_pipeline.model.architecture import Architecture
-from dlrm_pipeline.model.profile import choose_recipe
-from dlrm_pipeline.model.statistics.fitting import fit_statistics
-from dlrm_pipeline.model.statistics.tables import column_names
-from dlrm_pipeline.training.point_in_time import PointInTime
-from dlrm_pipeline.training.search.folds import make_folds
+from dlrm_pipeline.search.cross_validation import make_folds
+from dlrm_pipeline.training.feature import TrainingFeatures
+from dlrm_pipeline.training.recipes import choose_recipe
 from dlrm_pipeline.training.step import Step
 from tests.released.write_folders import InterruptAfterOneEpoch
 from tests.support import SMALL, START, assert_same_weights, news, own_log, visits
@@ -36,8 +37,14 @@ def grouped(tmp_path_factory):
 
 def as_trained(data, earlier=None, **choices):
     """All training rows, as a step is given them."""
-    architecture = Architecture.of(choose_recipe(data, choices, None), data.encoder)
-    return PointInTime(architecture, data, torch.device("cpu"), earlier)(to_tensors(data.train[:].arrays, torch.int32))
+    recipe = choose_recipe(data, choices, None)
+    model = mock.Mock(architecture=Architecture.of(recipe, data.encoder), device=torch.device("cpu"))
+    plan = mock.Mock(origin_with_other_rows=lambda: earlier and mock.Mock(encoder=earlier))
+    batch = to_tensors(data.train[:].arrays, torch.int32)
+    for feature in TrainingFeatures().of(recipe):
+        if change := feature.batch_change(plan, model, data):
+            change(batch)
+    return batch
 
 
 def column(data, name, sparse=None):
@@ -223,9 +230,9 @@ def test_slates_with_a_random_click_teach_nothing(prepare, tmp_path):
 
 
 def test_a_model_for_ones_own_loop_has_no_statistics_that_its_batches_cannot_keep_honest(timed):
-    assert dp.DLRM(timed).statistics is None
+    assert dp.DLRM(timed).part("statistics") is None
     with pytest.warns(dp.PipelineWarning, match="In your own loop, click statistics"):
-        assert dp.DLRM(timed, click_statistics=3).statistics.counts.last_second is None
+        assert dp.DLRM(timed, click_statistics=3).part("statistics").counts.last_second is None
 
 
 @pytest.mark.parametrize(

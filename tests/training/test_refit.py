@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.model.key_table import CODE_BITS
-from dlrm_pipeline.model.statistics.tables import column_names
-from dlrm_pipeline.training import finish
+from dlrm_pipeline.features.statistics.layer import column_names
+from dlrm_pipeline.jobs import finish
+from dlrm_pipeline.model.constants import CODE_BITS
 from tests.support import SMALL, assert_same_weights, news, own_log
 
 

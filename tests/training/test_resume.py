@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.training.cpu.fused import FusedStep
+from dlrm_pipeline.backends.cpu.fused_step import FusedStep
 from dlrm_pipeline.training.loop import Loop
 from tests.support import ROOT, SMALL, Interrupting, assert_same_weights, checkpoint, files_of, flags, start, wait_until
 

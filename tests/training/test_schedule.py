@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.training import loop
-from dlrm_pipeline.training.cpu.fused import FusedStep
+from dlrm_pipeline.backends.cpu.fused_step import FusedStep
+from dlrm_pipeline.training import pauses
 from tests.support import SMALL, Interrupting, assert_same_weights, checkpoint, own_log
 
 
@@ -49,7 +49,7 @@ def test_validation_rows_of_one_class_are_pointed_out_and_choose_nothing(prepare
 @pytest.mark.parametrize("step", [5, 38])
 def test_a_stop_does_not_wait_for_a_slow_validation_which_runs_on_resume(own_data, fit, tmp_path, monkeypatch, step):
     out, options = tmp_path / "run", SMALL | {"interaction": Interrupting()}
-    monkeypatch.setattr(loop, "SECONDS_TO_REACT", 0)
+    monkeypatch.setattr(pauses, "SECONDS_TO_REACT", 0)
     with pytest.raises(SystemExit):
         dp.train(own_data, out, **options | {"interaction": Interrupting(step, signal.SIGTERM)})
     assert checkpoint(out) == f"step-{step:09}-unvalidated" and step not in list(dp.load(out).history.get("step", []))

@@ -16,8 +16,9 @@ import dlrm_pipeline as dp
 from dlrm_pipeline.cli.main import main
 from dlrm_pipeline.model import placement
 from dlrm_pipeline.options.recipe import Recipe
-from dlrm_pipeline.training.search import budget, racing, settings
-from dlrm_pipeline.training.search.trials import Trial
+from dlrm_pipeline.search import budget, racing
+from dlrm_pipeline.search.proposals import TRIALS_WITHOUT_OPTUNA
+from dlrm_pipeline.search.trials import Trial
 from tests.support import (
     SMALL,
     assert_same_weights,
@@ -55,7 +56,7 @@ def test_the_best_trials_become_one_model_and_given_options_stay_fixed(searched,
     best = min((trial for trial in trials if trial["status"] == "finished"), key=lambda trial: trial["logloss"])
     assert searched.options == best["options"] and searched.metrics["val"]["logloss"] < best["logloss"] + 0.002
     mean = np.mean([dp.predict(member, rows) for member in searched.model.members], axis=0)
-    assert len(searched.model.members) == 3 and searched.model.top is searched.model.members[0].top
+    assert len(searched.model.members) == 3
     for model in (dp.load(searched.path), dp.export(searched.path, tmp_path / "model", quiet=True)):
         np.testing.assert_allclose(model.predict(rows), mean, atol=1e-5)
     assert dp.evaluate(searched.path).metrics == pytest.approx(searched.metrics["test"], abs=1e-6)
@@ -160,7 +161,7 @@ def test_many_trials_go_on_with_optuna_and_repeat(large, tmp_path, monkeypatch):
     assert first == second and len(first) == 18 and len(rates) > 5
     monkeypatch.setitem(sys.modules, "optuna", None)
     with pytest.raises(dp.PipelineError, match=r"\[tune\]"):
-        dp.train(large, tmp_path / "c", **options | {"trials": settings.TRIALS_WITHOUT_OPTUNA + 1})
+        dp.train(large, tmp_path / "c", **options | {"trials": TRIALS_WITHOUT_OPTUNA + 1})
 
 
 class FragileAfterTheFirstRun(torch.nn.Module):

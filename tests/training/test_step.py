@@ -8,8 +8,9 @@ import safetensors.torch
 import torch
 
 import dlrm_pipeline as dp
+from dlrm_pipeline.backends.cpu.row_updates import NumbaRowOptimizer
 from dlrm_pipeline.options.presets import PRESETS
-from dlrm_pipeline.training.optim.choice import row_optimizer
+from dlrm_pipeline.training.row_optimizers import RowOptimizer
 from tests.support import AS_READ, assert_same_weights, own_log
 
 SHAPE = {"embedding_dim": 8, "bottom_mlp": "16", "top_mlp": "32"}
@@ -62,7 +63,8 @@ def test_row_wise_adagrad_adds_repeated_ids_first_and_leaves_other_rows(fast, wi
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(50, width, generator=generator)
     recipe = dataclasses.replace(PRESETS["dlrm-kaggle"], table_optimizer="adagrad", batch_size=3, table_l2=0.2)
-    expected, squares, optimizer = weight.clone(), torch.ones(50), row_optimizer(weight, recipe, fast)
+    expected, squares = weight.clone(), torch.ones(50)
+    optimizer = (NumbaRowOptimizer if fast else RowOptimizer)(weight, recipe)
     optimizer.rate.fill_(0.1)
     idle_steps = torch.full((50,), torch.nan)
     for _ in range(6):
@@ -131,4 +133,4 @@ def test_batch_norm_takes_a_last_batch_of_one_row(prepare, fit):
         return torch.nn.Sequential(torch.nn.Flatten(1), torch.nn.BatchNorm1d(count * width))
 
     run = fit(prepare(own_log(257), split="100/0/0"), interaction=normalized)
-    assert run.metrics["train"]["steps"] == 6 and run.model.interaction[1].num_batches_tracked == 4
+    assert run.metrics["train"]["steps"] == 6 and run.model.body.interaction[1].num_batches_tracked == 4

@@ -107,8 +107,8 @@ class Scaled(Pooled):
 
 def test_a_users_interaction_is_trained_saved_and_asked_for_again(own_data, fit):
     run, frame = fit(own_data, interaction=Pooled, weight_decay=0), own_log(20)
-    start = dp.DLRM(own_data, interaction=Pooled, embedding_dim=8, bottom_mlp="16").interaction.mix.weight
-    assert (run.model.interaction.mix.weight - start).abs().min() > 1e-5
+    start = dp.DLRM(own_data, interaction=Pooled, embedding_dim=8, bottom_mlp="16").body.interaction.mix.weight
+    assert (run.model.body.interaction.mix.weight - start).abs().min() > 1e-5
     for other in (Scaled, Scaled(9, 8), lambda count, width: Scaled(count, width)):
         with pytest.raises(dp.PipelineError, match="trained with the interaction Pooled, not Scaled"):
             dp.load(run.path, interaction=other)

@@ -10,14 +10,14 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
+from dlrm_pipeline.cells.markers import key_of
+from dlrm_pipeline.features.pretrained.vector_files import read_vectors
 from dlrm_pipeline.loading.collate import to_device, to_tensors
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.tables import Lookup, Placement
-from dlrm_pipeline.reading.values.markers import key_of
-from dlrm_pipeline.reading.vector_files import read_vectors
-from dlrm_pipeline.training.distributed.world import World
 from dlrm_pipeline.training.step import Step
+from dlrm_pipeline.training.world import World
 from tests.support import SMALL, Interrupting, assert_same_weights, own_log
 from tests.training.rank_checks import run_on_ranks, train_each
 

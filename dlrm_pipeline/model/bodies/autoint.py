@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from dlrm_pipeline.model.bodies.base import Body
+from dlrm_pipeline.model.bodies.body import Body
 from dlrm_pipeline.options.recipe import Recipe
 
 _HEADS = 2

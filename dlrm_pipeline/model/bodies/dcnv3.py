@@ -6,7 +6,7 @@ It is trained on the log loss of the mean of their logits. The paper adds a loss
 import torch
 from torch import Tensor, nn
 
-from dlrm_pipeline.model.bodies.base import Body
+from dlrm_pipeline.model.bodies.body import Body
 from dlrm_pipeline.options.recipe import Recipe
 
 

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from dlrm_pipeline.model.bodies.base import Body
+from dlrm_pipeline.model.bodies.body import Body
 from dlrm_pipeline.model.mlp import MLP
 from dlrm_pipeline.options.recipe import Recipe
 

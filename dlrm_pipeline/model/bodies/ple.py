@@ -8,8 +8,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from dlrm_pipeline.model.bodies.base import Body
-from dlrm_pipeline.model.bodies.experts import Experts, Gate, Towers
+from dlrm_pipeline.model.bodies.body import Body
+from dlrm_pipeline.model.bodies.mmoe import Experts, Gate, Towers
 from dlrm_pipeline.options.recipe import Recipe
 
 

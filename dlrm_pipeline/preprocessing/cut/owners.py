@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dlrm_pipeline.base.compiled import mix_array
 from dlrm_pipeline.encoding.dictionary import Dictionary
+from dlrm_pipeline.jit.intrinsics import mix_array
 from dlrm_pipeline.preprocessing.chunks import Chunk
-from dlrm_pipeline.preprocessing.cut.groups import Grouping
-from dlrm_pipeline.preprocessing.cut.sample import column_keys, combined
+from dlrm_pipeline.preprocessing.cut.groups import Grouping, column_keys, combined
 
 Owners = Iterator[tuple[np.ndarray, np.ndarray]]
 # A random draw and a row's number share one int64.

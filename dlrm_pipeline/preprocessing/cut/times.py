@@ -5,10 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dlrm_pipeline.preprocessing.cut.groups import Grouping
-from dlrm_pipeline.preprocessing.cut.sample import RowSample, combined, value_counts
+from dlrm_pipeline.columns.schema import Schema
+from dlrm_pipeline.preprocessing.cut.groups import Grouping, RowSample, combined, value_counts
 from dlrm_pipeline.reading.reader import Reader
-from dlrm_pipeline.schema import Schema
 
 _NEARLY_ALL, _MIN_FILLED_SHARE, _MAX_SHARE_OF_ONE_TIME = 0.99, 0.9, 0.6
 _MIN_ROWS, _MIN_SHARE_BEYOND = 200, 0.05

@@ -2,30 +2,32 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
+from dlrm_pipeline.columns.column import Column, Flag, Guess, Input, make_column
+from dlrm_pipeline.columns.schema import Schema
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.options.data import PreprocessOptions
+from dlrm_pipeline.options.preprocessing import PreprocessOptions
 from dlrm_pipeline.preprocessing.roles.choice import Roles
-from dlrm_pipeline.preprocessing.roles.flags import Flag
-from dlrm_pipeline.preprocessing.roles.values import Guess
 from dlrm_pipeline.reading.binding import find_column
 from dlrm_pipeline.reading.source import Source
-from dlrm_pipeline.schema import INPUT_ROLES, Column, Schema
 
-ADDING_OPTIONS = ("dense", "categorical", "vector", "list", "text", "time", "history", "per", "missing", "schema")
-"""The options about roles that may go with --extend."""
 _EARLIER = "as before"
 
 
 class ExtendedRoles(Roles):
     """A flag may repeat an earlier input's role, so the flags that added a column can stay on later days."""
 
-    def __init__(self, sources: Sequence[Source], options: PreprocessOptions, earlier: Schema) -> None:
+    def __init__(
+        self, sources: Sequence[Source], options: PreprocessOptions, features: Sequence[Any], earlier: Schema
+    ) -> None:
         self.earlier, self.earlier_names = earlier, [column.name for column in earlier.columns]
-        super().__init__(sources, options)
+        super().__init__(sources, options, features)
         chosen = {self._earlier_name(column.name): column for column in self.schema.columns}
         kept = [self._checked(old, chosen.pop(old.name, old)) for old in earlier.columns]
-        added = [self._checked(Column(name, "ignore"), new) for name, new in chosen.items() if new.role != "ignore"]
+        added = [
+            self._checked(make_column(name, "ignore"), new) for name, new in chosen.items() if new.role != "ignore"
+        ]
         self.schema = Schema((*kept, *added))
 
     def table(self) -> str:
@@ -39,7 +41,7 @@ class ExtendedRoles(Roles):
 
     def _checked(self, old: Column, new: Column) -> Column:
         new = dataclasses.replace(new, name=old.name)
-        if new == old or (old.role == "ignore" and new.role in INPUT_ROLES):
+        if new == old or (old.role == "ignore" and isinstance(new, Input)):
             return new
         raise PipelineError(
             f"--extend can add inputs, and keeps the other columns of {self.options.extend}. Column {old.name} was "
@@ -51,23 +53,20 @@ class ExtendedRoles(Roles):
             super()._take_known_roles()
             return
         for name in self.first.columns:
-            self._assign(Guess(Column(name, "ignore"), _EARLIER))
+            self.assign(Guess(make_column(name, "ignore"), _EARLIER))
         for column in self.earlier.columns:
             index = find_column(column.name, self.first.columns)
             name = column.name if index is None else self.first.columns[index]
             self.markers.setdefault(name, [])
-            self._assign(Guess(dataclasses.replace(column, name=name), _EARLIER))
+            self.assign(Guess(dataclasses.replace(column, name=name), _EARLIER))
 
-    def _flagged(self, flag: Flag, reason: str) -> Guess:
+    def _flagged(self, flag: Flag) -> Guess:
         if (known := self.chosen.get(flag.name)) and known.reason == _EARLIER and not flag.form:
-            column = known.column
-            item = self._earlier_name(flag.item) if flag.item else ""
-            per = self._earlier_name(self.options.per) if column.per and self.options.per else column.per
-            last = column.last if flag.role == "history" else flag.last
-            stated = flag.role, flag.max_length, last, item, per
-            if stated == (column.role, column.max_length, column.last, column.item, column.per):
+            settings = known.column.settings()
+            earlier = known.column.role, settings.get("max_length", 1), settings.get("last", False)
+            if earlier == (flag.role, flag.max_length, flag.last):
                 return known
-        return super()._flagged(flag, reason)
+        return super()._flagged(flag)
 
     def _choose_outcomes(self) -> None:
         if self.options.schema:

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from dlrm_pipeline.cells.numbers import present
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.reading import naming
 from dlrm_pipeline.reading.source import CELLS_PER_BLOCK, SAMPLE_ROWS, Cells, FieldRequest, Piece, Source
 
 Item = TypeVar("Item")
@@ -55,7 +55,7 @@ class Sample:
         """Arrow arrays of a column's distinct cells in many more rows, for what is too rare to be in the sample."""
         if len(self.head[name]) < SAMPLE_ROWS and self._cells.get(name) is self.head[name]:
             return
-        from dlrm_pipeline.reading.values import arrow
+        from dlrm_pipeline.cells import arrow
 
         rows, characters = _MAX_CELLS_TO_MEASURE // len(self.columns) // len(self._places) + 1, 0
         with suppress(PipelineError):
@@ -110,7 +110,7 @@ class Sample:
 
 
 def _has_a_value(cells: list[str]) -> bool:
-    return bool(naming.present(cells[:1]) or naming.present(list(set(cells))))
+    return bool(present(cells[:1]) or present(list(set(cells))))
 
 
 def _evenly(items: list[Item], most: int) -> list[Item]:
@@ -138,7 +138,7 @@ def _texts(array: Any, rows: np.ndarray) -> list[str]:
         offsets, data = np.frombuffer(array.buffers()[1], np.int64)[array.offset :], bytes(array.buffers()[2] or b"")
         bounds = zip(offsets[rows].tolist(), offsets[rows + 1].tolist(), strict=True)
         return [data[start:stop].decode(errors="replace").strip() for start, stop in bounds]
-    from dlrm_pipeline.reading.values import arrow
+    from dlrm_pipeline.cells import arrow
 
     try:
         return [(cell or "").strip() for cell in arrow.as_text(array.take(rows)).to_pylist()]
@@ -149,7 +149,7 @@ def _texts(array: Any, rows: np.ndarray) -> list[str]:
 def _filled_rows(array: Any) -> np.ndarray:
     import pyarrow as pa
 
-    from dlrm_pipeline.reading.values import arrow
+    from dlrm_pipeline.cells import arrow
 
     try:
         return np.flatnonzero(~np.isnan(arrow.to_numbers(array)))

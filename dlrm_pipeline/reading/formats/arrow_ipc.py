@@ -7,14 +7,14 @@ from typing import Any
 
 import pyarrow as pa
 
+from dlrm_pipeline.cells.nested import leaves
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.options.data import ReadOptions
-from dlrm_pipeline.reading.formats.base import OpenRequest
+from dlrm_pipeline.options.preprocessing import ReadOptions
+from dlrm_pipeline.reading.arrow_sources import ArrowSource
+from dlrm_pipeline.reading.formats.detect import OpenRequest
 from dlrm_pipeline.reading.input_file import InputFile
 from dlrm_pipeline.reading.source import Piece, Source
-from dlrm_pipeline.reading.tables import ArrowSource
 from dlrm_pipeline.reading.text.streams import DAMAGE_REMEDY
-from dlrm_pipeline.reading.values.nested import leaves
 
 _WHOLE_STREAM = (0, -1)
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"

@@ -9,9 +9,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from dlrm_pipeline.errors import PipelineError, import_extra
-from dlrm_pipeline.reading.file_names import natural_order
 from dlrm_pipeline.reading.formats import unread
-from dlrm_pipeline.reading.input_file import InputFile
+from dlrm_pipeline.reading.input_file import InputFile, natural_order
 
 _VERSIONED = re.compile(r"_delta_log/(\d{20})\.(checkpoint\.parquet$)?")
 _EXPORT = "Export its current rows as Parquet, or pass them as an Arrow table"
@@ -28,7 +27,7 @@ def current_files(name: str, files: Mapping[str, InputFile]) -> list[tuple[Input
         raise PipelineError(f"{name} is a Delta table. {error}") from error
     import pyarrow as pa
 
-    from dlrm_pipeline.reading.values import arrow, nested
+    from dlrm_pipeline.cells import arrow, nested
 
     with tempfile.TemporaryDirectory() as folder:
         try:

@@ -13,16 +13,16 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.json
 
+from dlrm_pipeline.cells import arrow, nested
+from dlrm_pipeline.columns.column import MAX_COLUMNS, Input
 from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.reading.formats import unread
-from dlrm_pipeline.reading.formats.base import OpenRequest, map_in_threads
+from dlrm_pipeline.reading.formats.detect import OpenRequest, map_in_threads
 from dlrm_pipeline.reading.formats.lines import WHOLE_FILE, LineFile, LineSource, ParsedLines
 from dlrm_pipeline.reading.formats.records import column_keys, flattened, has_value
 from dlrm_pipeline.reading.input_file import InputFile
 from dlrm_pipeline.reading.source import FieldRequest, RowProblem, Source
 from dlrm_pipeline.reading.text.splitting import MAX_LINE_BYTES
-from dlrm_pipeline.reading.values import arrow, nested
-from dlrm_pipeline.schema import INPUT_ROLES, MAX_COLUMNS
 
 _SURVEY_ROWS = 4096
 
@@ -33,7 +33,7 @@ def open_files(files: Sequence[InputFile], request: OpenRequest) -> list[Source]
     filled = {key for survey in surveys for key, has_values in survey.keys.items() if has_values}
     keys = column_keys({key: key in filled for survey in surveys for key in survey.keys})
     present = {key.strip().lower() for key in keys}
-    inputs = [column.name for column in request.known if column.role in INPUT_ROLES and not column.per]
+    inputs = [column.name for column in request.known if isinstance(column, Input) and not column.is_computed]
     absent = [name for name in inputs if name.lower() not in present]
     if absent == inputs:
         absent = []

@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dlrm_pipeline.reading.formats.base import OpenRequest
+from dlrm_pipeline.cells.arrow import TEXT, to_numbers
+from dlrm_pipeline.reading.formats.detect import OpenRequest
 from dlrm_pipeline.reading.formats.lines import LineFile
-from dlrm_pipeline.reading.formats.sparse import Features, SparseRows, Split, bad_tokens, flags
+from dlrm_pipeline.reading.formats.sparse import Features, SparseRows, SplitLines, bad_tokens, flags
 from dlrm_pipeline.reading.formats.sparse_source import open_sparse
 from dlrm_pipeline.reading.input_file import InputFile
 from dlrm_pipeline.reading.source import Source
-from dlrm_pipeline.reading.values.arrow import TEXT, to_numbers
 
 
 def open_files(files: Sequence[InputFile], request: OpenRequest) -> list[Source]:
@@ -20,8 +20,8 @@ def open_files(files: Sequence[InputFile], request: OpenRequest) -> list[Source]
 
 
 def parse(lines: list[str]) -> SparseRows:
-    words = Split.of(pc.ascii_split_whitespace(pa.array(lines, TEXT)))
-    rows, triples = words.parents, Split.of(pc.split_pattern(words.parts, ":"))
+    words = SplitLines.of(pc.ascii_split_whitespace(pa.array(lines, TEXT)))
+    rows, triples = words.parents, SplitLines.of(pc.split_pattern(words.parts, ":"))
     fields, names, texts = map(triples.part, range(3))
     values = to_numbers(texts)
 

@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dlrm_pipeline.reading.formats.base import OpenRequest
+from dlrm_pipeline.cells.arrow import TEXT, to_numbers
+from dlrm_pipeline.reading.formats.detect import OpenRequest
 from dlrm_pipeline.reading.formats.lines import WHOLE_FILE, LineFile
-from dlrm_pipeline.reading.formats.sparse import DEFAULT_GROUP, Features, SparseRows, Split, bad_tokens, flags
+from dlrm_pipeline.reading.formats.sparse import DEFAULT_GROUP, Features, SparseRows, SplitLines, bad_tokens, flags
 from dlrm_pipeline.reading.formats.sparse_source import open_sparse
 from dlrm_pipeline.reading.input_file import InputFile
 from dlrm_pipeline.reading.source import Source
-from dlrm_pipeline.reading.values.arrow import TEXT, to_numbers
 
 _FIRST_TWO_INDICES = re.compile(r"([-+]?1|0):\S+\s*(qid|\d{1,18})?")
 
@@ -42,8 +42,10 @@ def _is_weighted(lines: LineFile, request: OpenRequest) -> bool:
 
 
 def parse(lines: list[str], weighted: bool) -> SparseRows:
-    words = Split.of(pc.ascii_split_whitespace(pa.array([line.partition("#")[0].rstrip() for line in lines], TEXT)))
-    rows, pairs = words.parents, Split.of(pc.split_pattern(words.parts, ":"))
+    words = SplitLines.of(
+        pc.ascii_split_whitespace(pa.array([line.partition("#")[0].rstrip() for line in lines], TEXT))
+    )
+    rows, pairs = words.parents, SplitLines.of(pc.split_pattern(words.parts, ":"))
     names, texts = pairs.part(0), pairs.part(1)
     values = to_numbers(texts)
 

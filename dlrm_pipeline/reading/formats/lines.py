@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from dlrm_pipeline.options.data import ReadOptions
+from dlrm_pipeline.options.preprocessing import ReadOptions
+from dlrm_pipeline.reading.arrow_sources import ArrowSource
 from dlrm_pipeline.reading.input_file import InputFile
 from dlrm_pipeline.reading.source import Cells, FieldRequest, Piece, RowProblem
-from dlrm_pipeline.reading.tables import ArrowSource
 from dlrm_pipeline.reading.text import streams
 from dlrm_pipeline.reading.text.buffer import too_long
 from dlrm_pipeline.reading.text.splitting import MAX_LINE_BYTES

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
+from dlrm_pipeline.columns.column import Column
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.schema import Column
 
 _MAX_DEPTH = 32
 

@@ -19,8 +19,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dlrm_pipeline.cells.arrow import TEXT
 from dlrm_pipeline.reading.source import RowProblem
-from dlrm_pipeline.reading.values.arrow import TEXT
 
 DEFAULT_GROUP, SUM_SUFFIX = "features", " (sum)"
 # What a line may hold before its features: the role of each, and its value where it is left out.
@@ -88,7 +88,7 @@ Parser = Callable[[list[str]], SparseRows]
 
 
 @dataclass(frozen=True)
-class Split:
+class SplitLines:
     """Texts that were each split into one part or more."""
 
     parts: Any
@@ -97,7 +97,7 @@ class Split:
     counts: np.ndarray
 
     @classmethod
-    def of(cls, lists: Any) -> "Split":
+    def of(cls, lists: Any) -> "SplitLines":
         offsets = np.asarray(lists.offsets)
         return cls(lists.flatten(), offsets[:-1] - offsets[0], np.diff(offsets))
 

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from dlrm_pipeline.cells.arrow import TEXT
+from dlrm_pipeline.columns.column import Column, make_column
+from dlrm_pipeline.columns.outcomes import OutcomeColumn
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.options.data import ReadOptions
-from dlrm_pipeline.reading.formats.base import OpenRequest, map_in_threads
+from dlrm_pipeline.options.preprocessing import ReadOptions
+from dlrm_pipeline.reading.formats.detect import OpenRequest, map_in_threads
 from dlrm_pipeline.reading.formats.lines import WHOLE_FILE, LineFile, LineSource, ParsedLines
-from dlrm_pipeline.reading.formats.one_hot import FIELD_NAME, count_short_rows, split_into_fields
 from dlrm_pipeline.reading.formats.sparse import DEFAULT_GROUP, LEADING, SUM_SUFFIX, Features, Parser
-from dlrm_pipeline.reading.formats.sparse_columns import Survey
+from dlrm_pipeline.reading.formats.sparse_columns import FIELD_NAME, Survey, count_short_rows, split_into_fields
 from dlrm_pipeline.reading.source import FieldRequest, Source, check_width
-from dlrm_pipeline.reading.values.arrow import TEXT
-from dlrm_pipeline.schema import OUTCOME_ROLES, Column
 
 _SURVEY_ROWS = 8192
 _NAMED_AS_ID = re.compile(r"(?i:[:_.-](?:[uicps]|user|item|ad|site|app|device|campaign)?id|[:_.-]code)$|[a-z]I[dD]$")
@@ -52,7 +52,7 @@ def _known_columns(files: Sequence[tuple[LineFile, Parser]], request: OpenReques
     if groups and not any(_group_of(column.name) in groups for column in request.known):
         return []
     names = {column.name for column in request.known}
-    kept = [Column(name, "ignore") for name in LEADING if name in request.expected and name not in names]
+    kept = [make_column(name, "ignore") for name in LEADING if name in request.expected and name not in names]
     return [*request.known, *kept]
 
 
@@ -70,7 +70,7 @@ def _surveyed_columns(files: Sequence[tuple[LineFile, Parser]], request: OpenReq
 class SparseSource(LineSource):
     def __init__(self, lines: LineFile, parser: Parser, columns: list[Column], options: ReadOptions) -> None:
         self.parser, self.names = parser, [column.name for column in columns]
-        self.declared = tuple(column for column in columns if column.role not in OUTCOME_ROLES)
+        self.declared = tuple(column for column in columns if not isinstance(column, OutcomeColumn))
         # A list with a separator is one feature whose name holds the items, as in `tags=a,b`.
         self.lists = {column.name for column in columns if column.role in ("list", "history") and column.form == "auto"}
         self.numbers: dict[str, list[str]] = {}

@@ -10,13 +10,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dlrm_pipeline.reading.formats.base import OpenRequest
+from dlrm_pipeline.cells.arrow import TEXT, to_numbers
+from dlrm_pipeline.reading.formats.detect import OpenRequest
 from dlrm_pipeline.reading.formats.lines import LineFile
-from dlrm_pipeline.reading.formats.sparse import DEFAULT_GROUP, LEADING, Features, SparseRows, Split, bad_tokens, flags
+from dlrm_pipeline.reading.formats.sparse import (
+    DEFAULT_GROUP,
+    LEADING,
+    Features,
+    SparseRows,
+    SplitLines,
+    bad_tokens,
+    flags,
+)
 from dlrm_pipeline.reading.formats.sparse_source import open_sparse
 from dlrm_pipeline.reading.input_file import InputFile
 from dlrm_pipeline.reading.source import Source
-from dlrm_pipeline.reading.values.arrow import TEXT, to_numbers
 
 _NUMBER = r"[-+]?[\d.]+(?:[eE][-+]?\d+)?"
 # A word that touches the bar is the tag.
@@ -29,11 +37,11 @@ def open_files(files: Sequence[InputFile], request: OpenRequest) -> list[Source]
 
 
 def parse(lines: list[str]) -> SparseRows:
-    sections = Split.of(pc.split_pattern(pa.array(lines, TEXT), "|"))
+    sections = SplitLines.of(pc.split_pattern(pa.array(lines, TEXT), "|"))
     leading, is_valid = _leading(sections.part(0))
     chosen = np.delete(np.arange(len(sections.parts)), sections.starts)
     # A section that begins with a space has an empty first word, which stands for the default namespace.
-    words = Split.of(pc.ascii_split_whitespace(sections.parts.take(chosen)))
+    words = SplitLines.of(pc.ascii_split_whitespace(sections.parts.take(chosen)))
     rows = sections.parents[chosen][words.parents]
     names, values, bad = _names_and_values(words.parts)
 
@@ -63,7 +71,7 @@ def _leading(texts: Any) -> tuple[dict[str, Any], np.ndarray]:
 
 def _names_and_values(words: Any) -> tuple[Any, np.ndarray, np.ndarray]:
     """Also which words are bad. Text after a colon stays in the name."""
-    pairs = Split.of(pc.split_pattern(words, ":", max_splits=1, reverse=True))
+    pairs = SplitLines.of(pc.split_pattern(words, ":", max_splits=1, reverse=True))
     texts = pairs.part(1)
     values = to_numbers(texts)
     has_value = flags(pc.not_equal(texts, "")) & ~np.isinf(values)
@@ -84,7 +92,7 @@ def _groups_and_names(namespaces: Any, names: Any) -> tuple[Any, Any]:
     equals, colon = (np.asarray(pc.find_substring(names, mark)) for mark in "=:")
     by_colon = (colon >= 0) & ((equals < 0) | (colon < equals))
     marked = pc.if_else(by_colon, pc.replace_substring(names, ":", "=", max_replacements=1), names)
-    pairs = Split.of(pc.split_pattern(marked, "=", max_splits=1))
+    pairs = SplitLines.of(pc.split_pattern(marked, "=", max_splits=1))
     keys, rest = pairs.part(0), pairs.part(1)
     # Base64 ids end in one or two equals signs.
     is_pair = flags(pc.not_equal(keys, "")) & flags(pc.not_equal(rest, "")) & flags(pc.not_equal(rest, "="))

@@ -10,9 +10,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from dlrm_pipeline.errors import PipelineError, listing
-from dlrm_pipeline.reading.file_names import is_log
 from dlrm_pipeline.reading.formats import unread
-from dlrm_pipeline.reading.input_file import InputFile
+from dlrm_pipeline.reading.input_file import InputFile, is_log
 from dlrm_pipeline.reading.text.streams import DAMAGE_REMEDY
 
 # zipfile raises RuntimeError for a password, and NotImplementedError, its subclass, for an unknown compression.

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from dlrm_pipeline.cells import accents
+from dlrm_pipeline.cells.key_text import KeyTextInArrow, KeyTextInBuffer
+from dlrm_pipeline.cells.parsing import NOT_A_NUMBER
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.reading.source import NOT_A_NUMBER, NUMBER_REMEDY, Cells, FieldRequest, RowProblem
+from dlrm_pipeline.reading.source import NUMBER_REMEDY, Cells, FieldRequest, RowProblem
 from dlrm_pipeline.reading.text import scanner, splitting
 from dlrm_pipeline.reading.text.layout import Syntax, records
 from dlrm_pipeline.reading.text.splitting import MAX_LINE_BYTES, NEWLINE, Dialect
-from dlrm_pipeline.reading.values import accents
-from dlrm_pipeline.reading.values.written import ValuesInArrow, ValuesInText
 
 _LINE_BREAKS = "line breaks are inside quoted cells. If quotes are plain characters here, pass --quoting no"
 
@@ -47,14 +48,14 @@ class BufferScanner:
         if self.text.composed or not request.compose_accents:
             yield from self._scan(request)
             return
-        from dlrm_pipeline.reading.values import arrow
+        from dlrm_pipeline.cells import arrow
 
         for cells in self._scan(request._replace(keys=(), texts=(*request.texts, *request.keys))):
             cells.texts, ids = cells.texts[: len(request.texts)], cells.texts[len(request.texts) :]
             composed = list(map(accents.compose, ids))
             decimal = chr(self.dialect.decimal)
             cells.keys, rounded = arrow.to_keys(composed, len(cells.numbers), decimal)
-            cells.written = [ValuesInArrow(*pair, decimal) for pair in zip(composed, cells.keys, strict=True)]
+            cells.key_text = [KeyTextInArrow(*pair, decimal) for pair in zip(composed, cells.keys, strict=True)]
             cells.count_rounded(rounded)
             yield cells
 
@@ -103,8 +104,8 @@ class BufferScanner:
 
         texts = [_strings(self.text.data, spans[:rows]) for spans in out.spans]
         cells = Cells(out.numbers[:rows], out.keys[:, :rows], texts, place, values, line)
-        cells.written = [
-            ValuesInText(self.text.data, long_cells[:count], self.dialect.decimal)
+        cells.key_text = [
+            KeyTextInBuffer(self.text.data, long_cells[:count], self.dialect.decimal)
             for long_cells, count in zip(out.long_cells, out.long_counts.tolist(), strict=True)
         ]
         status = out.status[:rows]

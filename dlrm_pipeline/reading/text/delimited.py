@@ -2,28 +2,35 @@
 
 import codecs
 from collections.abc import Collection, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import lru_cache, partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlrm_pipeline.base.compiled import PADDING
+from dlrm_pipeline.cells import accents
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.options.data import ReadOptions
+from dlrm_pipeline.jit.intrinsics import PADDING
+from dlrm_pipeline.options.preprocessing import ReadOptions
 from dlrm_pipeline.reading.input_file import InputFile
 from dlrm_pipeline.reading.source import SAMPLE_ROWS, Cells, FieldRequest, Piece, Source, is_criteo
-from dlrm_pipeline.reading.text import ranges, streams
+from dlrm_pipeline.reading.text import streams
 from dlrm_pipeline.reading.text.buffer import BufferScanner, TextBuffer, too_long
 from dlrm_pipeline.reading.text.layout import detect_layout, records
-from dlrm_pipeline.reading.text.splitting import MAX_LINE_BYTES, NEWLINE, Dialect
-from dlrm_pipeline.reading.values import accents
+from dlrm_pipeline.reading.text.splitting import MAX_LINE_BYTES, NEWLINE, SPARE_EDGES, Dialect, certain_row_start
 
 _HEAD_BYTES = 2 * MAX_LINE_BYTES
 _WHOLE_FILE = (0, -1)
 _MIN_PIECE_BYTES = 64
 _CRITEO_ID_LENGTH = 8
+
+
+class Block(NamedTuple):
+    data: np.ndarray
+    """The bytes, and then `PADDING` spare ones."""
+    final: bool
 
 
 class TextSource(Source):
@@ -86,7 +93,7 @@ class TextSource(Source):
         if start not in self._lines_before:
             known = max(offset for offset in list(self._lines_before) if offset < start)
             with self.file.open() as stream:
-                blocks = ranges.read_range(stream, known, start, 1 << 22)
+                blocks = read_range(stream, known, start, 1 << 22)
                 lines = sum(int(np.count_nonzero(block.data[:-PADDING] == NEWLINE)) for block in blocks)
             self._lines_before[start] = self._lines_before[known] + lines
         return self._lines_before[start] + lines_after + 1
@@ -113,16 +120,16 @@ class TextSource(Source):
                 place = f"{self.name}, at or after line {self._line_number(start, lines)}"
                 raise PipelineError(f"{place}: {error}. {streams.DAMAGE_REMEDY}") from error
 
-    def _blocks(self, stream: Any, piece: Piece) -> tuple[int, Generator[ranges.Block, None, None]]:
+    def _blocks(self, stream: Any, piece: Piece) -> tuple[int, Generator[Block, None, None]]:
         """Where a piece's first row is, and its bytes."""
         if piece == _WHOLE_FILE:
             stream.read(self._first_row)
-            return self._first_row, ranges.read_to_end(stream, max(self.options.chunk_size, _MIN_PIECE_BYTES))
+            return self._first_row, read_to_end(stream, max(self.options.chunk_size, _MIN_PIECE_BYTES))
         for cut in piece:
             if cut not in self._row_starts:  # Neighbouring pieces share a cut.
-                self._row_starts[cut] = ranges.row_start(stream, cut, self._first_row, self.size, self.dialect)
+                self._row_starts[cut] = row_start(stream, cut, self._first_row, self.size, self.dialect)
         start, stop = (self._row_starts[cut] for cut in piece)
-        return start, ranges.read_range(stream, start, stop, self.options.chunk_size + MAX_LINE_BYTES)
+        return start, read_range(stream, start, stop, self.options.chunk_size + MAX_LINE_BYTES)
 
     def _check_last_line(self, block: Cells) -> None:
         """A last Criteo line with no newline is truncated if its last id is partial, or it is the only short line."""
@@ -165,7 +172,7 @@ def _decoded(head: bytes) -> str:
     return streams.decode(head.removeprefix(codecs.BOM_UTF8))
 
 
-def _whole_lines(carry: np.ndarray, block: ranges.Block) -> tuple[TextBuffer, np.ndarray]:
+def _whole_lines(carry: np.ndarray, block: Block) -> tuple[TextBuffer, np.ndarray]:
     """The lines that end in a block, as UTF-8, and the start of the line after them."""
     data = np.concatenate([carry, block.data]) if len(carry) else block.data
     stop = len(data) - PADDING
@@ -190,3 +197,71 @@ def _after_last_newline(data: np.ndarray) -> int:
         if (found := data[start:stop].tobytes().rfind(b"\n")) >= 0:
             return start + found + 1
     return 0
+
+
+_LOOK_AHEAD_BYTES, _MAX_LOOK_AHEAD_BYTES = 1 << 14, 1 << 26
+
+
+def read_range(stream: Any, start: int, stop: int, block_bytes: int) -> Generator[Block, None, None]:
+    stream.seek(start)
+    while start < stop:
+        size = min(block_bytes, stop - start)
+        data = np.empty(size + PADDING, np.uint8)
+        if stream.readinto(data[:size]) < size:
+            raise OSError("the file became shorter while it was read")
+        start += size
+        yield Block(data, start == stop)
+
+
+def read_to_end(stream: Any, block_bytes: int) -> Generator[Block, None, None]:
+    """While the caller works on one block, another thread decompresses the next."""
+
+    def read() -> Block:
+        data = np.empty(block_bytes + PADDING, np.uint8)
+        size = stream.readinto(data[:block_bytes])
+        return Block(data[: size + PADDING], not stream.peek(1))
+
+    block = read()
+    with ThreadPoolExecutor(1) as thread:
+        while not block.final:
+            following = thread.submit(read)
+            yield block
+            block = following.result()
+    yield block
+
+
+def row_start(stream: Any, position: int, first_row: int, size: int, dialect: Dialect) -> int:
+    """Where to cut a file near a position: a start of a row at or after it, or else the file's end.
+
+    The tasks on both sides of a cut find the same place, and neither reads the file from its start.
+    """
+    if not first_row < position < size:
+        return min(max(position, first_row), size)
+    stream.seek(position - 1)
+    if not stream.readline(MAX_LINE_BYTES + 1).endswith(b"\n"):
+        return size  # The line is the last, or is too long, which the piece before the cut then reports.
+    return _outside_quotes(stream, stream.tell(), first_row, size, dialect) if dialect.quoting else stream.tell()
+
+
+def _outside_quotes(stream: Any, line_start: int, first_row: int, size: int, dialect: Dialect) -> int:
+    # No row is longer than MAX_LINE_BYTES, so only a quote that near can still be open.
+    offset = max(line_start - MAX_LINE_BYTES - 1, first_row - 1)
+    stream.seek(max(offset, 0))
+    text = (b"\n" if offset < 0 else b"") + stream.read(line_start - max(offset, 0))
+    if b'"' not in text:
+        return line_start
+    # The scanner must see the bytes that it will see when it reads the rows.
+    before, after = streams.as_utf8(text[text.find(b"\n") + 1 :]), b""
+    edges = np.empty(dialect.width + SPARE_EDGES, np.uint32)
+    while True:
+        wanted = max(len(after), _LOOK_AHEAD_BYTES)
+        after += (more := stream.read(wanted))
+        final = len(more) < wanted
+        lines = streams.as_utf8(after + b"\n" if final else after)
+        data = np.frombuffer(bytearray().join([before, lines, bytes(PADDING)]), np.uint8)
+        found = certain_row_start(data, 0, len(before), len(before) + lines.rfind(b"\n") + 1, final, dialect, edges)
+        if found >= 0:
+            passed = after.split(b"\n")[: lines.count(b"\n", 0, found - len(before))]
+            return min(line_start + sum(len(line) + 1 for line in passed), size)
+        if len(after) > _MAX_LOOK_AHEAD_BYTES:
+            raise OSError("its quotes never show where a row begins. If they are plain characters, pass --quoting no")

@@ -8,13 +8,20 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
+from dlrm_pipeline.columns.column import Column
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.options.data import ReadOptions
-from dlrm_pipeline.reading import naming
+from dlrm_pipeline.options.preprocessing import ReadOptions
+from dlrm_pipeline.reading.header import (
+    TextRows,
+    could_be_a_row,
+    criteo_names,
+    is_header,
+    is_positional,
+    is_typed,
+    parse,
+)
 from dlrm_pipeline.reading.source import check_width, normalize_names
-from dlrm_pipeline.reading.text import typed_header
 from dlrm_pipeline.reading.text.splitting import MAX_LINE_BYTES
-from dlrm_pipeline.schema import Column
 
 # Of two that fit a file equally well, the earlier is taken.
 _DETECTED = ("\x01", "\t", ";", ",", "|", "::")
@@ -85,12 +92,12 @@ def detect_layout(name: str, head: str, options: ReadOptions, expected: Collecti
     declared: tuple[Column, ...] = ()
     if options.columns:
         columns, named = _given_names(name, options.columns, rows), True
-    elif typed_header.is_typed(columns):
-        columns, declared = typed_header.parse(columns)
+    elif is_typed(columns):
+        columns, declared = parse(columns)
     notes = (
         [f"{name}: passed over {found[position - 1].last_line} line(s) of title above the header."] if position else []
     )
-    if header and not options.header and not options.columns and naming.could_be_a_row(header, body):
+    if header and not options.header and not options.columns and could_be_a_row(header, body):
         notes.append(
             f"{name}: the first line, {','.join(header)}, is taken as a header. If it is a row, pass --header no."
         )
@@ -98,24 +105,24 @@ def detect_layout(name: str, head: str, options: ReadOptions, expected: Collecti
     return Layout(syntax, normalize_names(name, columns), named, notes, skipped_lines, declared)
 
 
-def _name_columns(header: list[str] | None, body: naming.TextRows) -> tuple[list[str], bool]:
+def _name_columns(header: list[str] | None, body: TextRows) -> tuple[list[str], bool]:
     """The names, and whether they are more than positions."""
-    if header is not None and body and not naming.is_positional(header):
+    if header is not None and body and not is_positional(header):
         return _with_row_names(header, body), True
-    if body and (criteo := naming.criteo_names(body)):
+    if body and (criteo := criteo_names(body)):
         return criteo, True
     columns = header or [f"column_{number + 1}" for number in range(_usual_width(body))]
-    return columns, not naming.is_positional(columns) and header is not None
+    return columns, not is_positional(columns) and header is not None
 
 
 def _header_choice(first_row: list[str], options: ReadOptions) -> str | None:
     """With --columns the first line is a row, unless it repeats the names or --header yes says to replace it."""
     if options.header or not options.columns:
-        return options.header or ("yes" if typed_header.is_typed(first_row) else None)
+        return options.header or ("yes" if is_typed(first_row) else None)
     return "yes" if [cell.lower() for cell in first_row] == [name.lower() for name in options.columns] else "no"
 
 
-def _given_names(name: str, columns: tuple[str, ...], rows: naming.TextRows) -> list[str]:
+def _given_names(name: str, columns: tuple[str, ...], rows: TextRows) -> list[str]:
     if all(len(row) != len(columns) for row in rows):
         raise PipelineError(
             f"--columns gives {len(columns)} names, and the rows of {name} have {_usual_width(rows)} fields. Give a "
@@ -150,12 +157,12 @@ def _quotes_cells(head: str, delimiter: str) -> bool:
     return closed > 9 * len(re.findall(rf'(?m)(?:^|{delimiter})"', rest))
 
 
-def _usual_width(rows: naming.TextRows) -> int:
+def _usual_width(rows: TextRows) -> int:
     """The commonest field count; of equally common ones, the first."""
     return Counter(len(row) for row in rows).most_common(1)[0][0]
 
 
-def _with_row_names(header: list[str], body: naming.TextRows) -> list[str]:
+def _with_row_names(header: list[str], body: TextRows) -> list[str]:
     """R writes row names with no name above them."""
     has_row_names = len(body) > 2 and all(
         len(row) == len(header) + 1 and row[0] == str(number) for number, row in enumerate(body, 1)
@@ -186,7 +193,7 @@ def _detect_delimiter(head: str) -> str:
     return best
 
 
-def _header_position(rows: naming.TextRows, choice: str | None, expected: Collection[str]) -> int | None:
+def _header_position(rows: TextRows, choice: str | None, expected: Collection[str]) -> int | None:
     """Which row is the header. Rows above it are a title; with no header, no row is passed over."""
     if choice == "no":
         return None
@@ -194,8 +201,8 @@ def _header_position(rows: naming.TextRows, choice: str | None, expected: Collec
     for position, row in enumerate(rows[:_MAX_TITLE_ROWS]):
         filled = sum(map(bool, row))
         if filled > width // 2 or len(row) > width or position == len(rows) - 1:
-            if choice == "yes" or naming.is_header(row, rows[position + 1 :], expected):
+            if choice == "yes" or is_header(row, rows[position + 1 :], expected):
                 return position
             break
-    first_is_header = len(rows[0]) > 1 and naming.is_header(rows[0], rows[1:], expected)
+    first_is_header = len(rows[0]) > 1 and is_header(rows[0], rows[1:], expected)
     return 0 if choice == "yes" or first_is_header else None

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlrm_pipeline.base.compiled import inline, kernel, load_word
+from dlrm_pipeline.cells.parsing import MAX_FLOAT32, parse_key, parse_number, short_key, short_number, trim
+from dlrm_pipeline.jit.compiling import inline, kernel
+from dlrm_pipeline.jit.intrinsics import load_word
 from dlrm_pipeline.reading.text.splitting import (
     BAD_QUOTE,
     NEWLINE,
@@ -19,7 +21,6 @@ from dlrm_pipeline.reading.text.splitting import (
     split_row,
     unquote,
 )
-from dlrm_pipeline.reading.values.cells import MAX_FLOAT32, parse_key, parse_number, short_key, short_number, trim
 
 TILE_ROWS = 96
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlrm_pipeline.base.compiled import count_bits, inline, kernel, lowest_bit, match_bytes
-from dlrm_pipeline.reading.values.cells import SPACE, trim
+from dlrm_pipeline.cells.parsing import SPACE, trim
+from dlrm_pipeline.jit.compiling import inline, kernel
+from dlrm_pipeline.jit.intrinsics import count_bits, lowest_bit, match_bytes
 
 NEWLINE, RETURN, QUOTE, BLANK = b'\n\r" '
 MAX_LINE_BYTES = 1 << 20

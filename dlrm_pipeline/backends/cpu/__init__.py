@@ -1,0 +1,1 @@
+"""One set of numba kernels, for the fused training step and for scoring requests without torch."""

@@ -1,0 +1,131 @@
+"""The ways in which numbers are written: decimal marks, groups of thousands, units and durations."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlrm_pipeline.cells.parsing import MISSING_SPELLINGS
+from dlrm_pipeline.errors import PipelineError
+
+_GROUPED = {
+    ".": re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?"),
+    ",": re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?"),
+}
+_PLAIN = {mark: re.compile(rf"[-+]?\d*\{mark}\d+([eE][-+]?\d+)?") for mark in ".,"}
+
+
+NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d{1,3})?")
+
+
+class Marks(NamedTuple):
+    """What the numbers of one file show."""
+
+    decimal: str | None
+    """None if no cell settles it."""
+    grouped: set[str]
+    """The decimal marks under which some cell has a mark that groups thousands."""
+    either: tuple[str, str] | None
+    """A column and a cell, such as 1.234, that is a number under both marks."""
+    doubtful: tuple[str, str] | None
+    """Such a cell that is unlikely to have a decimal point."""
+
+    @classmethod
+    def of(cls, columns: dict[str, list[str]]) -> "Marks":
+        votes, grouped, either, doubtful = Counter[str](), set[str](), None, None
+        for column, cells in columns.items():
+            # 2.250 beside a bare 7 was not written as a float: that would be 2.25, or 7.000.
+            has_integers = any(map(str.isdecimal, cells))
+            for cell in (cell for cell in cells if "." in cell or "," in cell):
+                marks = [mark for mark in ".," if _PLAIN[mark].fullmatch(cell) or _GROUPED[mark].fullmatch(cell)]
+                votes.update(marks if len(marks) == 1 else ())
+                grouped.update(mark for mark in marks if _GROUPED[mark].fullmatch(cell))
+                if len(marks) == 2:
+                    either = either or (column, cell)
+                    if "," in cell or (has_integers and cell.endswith("0")):
+                        doubtful = doubtful or (column, cell)
+        return cls(votes.most_common(1)[0][0] if votes else None, grouped, either, doubtful)
+
+    def choose(self, name: str, dot_is_ambiguous: bool, in_job: Collection[str] = ()) -> tuple[str, bool]:
+        """The decimal mark, and whether the other mark groups thousands.
+
+        A file that does not show its own follows the marks that the files read with it show, if those agree.
+        """
+        mark = self.decimal or (next(iter(in_job)) if len(in_job) == 1 else None)
+        doubtful = self.doubtful or (self.either if dot_is_ambiguous or in_job else None)
+        if doubtful and not mark:
+            raise PipelineError(
+                f"{name}, column {doubtful[0]}: the mark in {doubtful[1]!r} may be a decimal mark or may group "
+                "thousands. Pass --decimal point or --decimal comma."
+            )
+        return mark or ".", (mark or ".") in self.grouped
+
+
+def detect_decimal(name: str, columns: dict[str, list[str]], dot_is_ambiguous: bool) -> tuple[str, bool]:
+    """`Marks.choose`, for some numeric columns alone."""
+    return Marks.of(columns).choose(name, dot_is_ambiguous)
+
+
+SPACES = " \u00a0\u202f"
+DURATION = r"(?:(?P<hours>\d{1,6}):)?(?P<minutes>\d{1,6}):(?P<seconds>[0-5]\d(?:\.\d+)?)"
+GROUP_MARKS = SPACES + "'\u2019"
+
+
+def bare_text(array: Any, unit: str) -> Any:
+    """The text without this unit, spaces or apostrophes. An accountant's (4.50) becomes -4.50."""
+    import pyarrow.compute as pc
+
+    from dlrm_pipeline.cells import arrow
+
+    edits = [("\u2212", "-"), (r"^\((.+)\)$", r"-\1"), (rf"[{GROUP_MARKS}](\d{{3}})", r"\1")]
+    if unit:
+        edits += [
+            (rf"^([-+]?){re.escape(unit)}[{SPACES}]*([-+]?[\d.,])", r"\1\2"),
+            (rf"(\d)[{SPACES}]*{re.escape(unit)}s?$", r"\1"),
+        ]
+    text = pc.utf8_trim_whitespace(arrow.as_text(array))
+    for pattern, replacement in edits:
+        text = pc.replace_substring_regex(text, pattern, replacement)
+    return text
+
+
+def duration_seconds(array: Any) -> np.ndarray:
+    """Of h:mm:ss, m:ss or a plain number of seconds. Missing and bad values are as in `to_numbers`."""
+    import pyarrow.compute as pc
+
+    from dlrm_pipeline.cells import arrow
+
+    text = pc.utf8_trim_whitespace(arrow.as_text(array))
+    found = pc.extract_regex(text, f"^{DURATION}$")
+    hours, minutes, seconds = (np.nan_to_num(arrow.to_numbers(part)) for part in found.flatten())
+    return np.where(np.asarray(found.is_valid()), 3600 * hours + 60 * minutes + seconds, arrow.to_numbers(text))
+
+
+def parse_amounts(array: Any, unit: str, decimal: str) -> np.ndarray:
+    """float64, with NaN where a value is missing and infinity where it is no amount in this unit."""
+    import pyarrow as pa
+
+    from dlrm_pipeline.cells import arrow
+
+    if pa.types.is_integer(array.type) or pa.types.is_floating(array.type) or pa.types.is_decimal(array.type):
+        return arrow.to_numbers(array)
+    return arrow.to_numbers(bare_text(array, unit), decimal, grouping=True)
+
+
+def present(cells: Sequence[str]) -> list[str]:
+    """The cells that a numeric column would not read as missing."""
+    return [cell for cell in cells if cell and cell.lower() not in MISSING_SPELLINGS]
+
+
+def as_number(cell: str) -> float:
+    """A rough value for guessing: either decimal mark, a percentage, or else NaN."""
+    try:
+        return float(cell.removesuffix("%").replace(",", ".")) / (100 if cell.endswith("%") else 1)
+    except ValueError:
+        return float("nan")
+
+
+def matching_fraction(pattern: re.Pattern[str], cells: Sequence[str]) -> float:
+    return sum(pattern.fullmatch(cell) is not None for cell in cells) / max(len(cells), 1)

@@ -1,0 +1,70 @@
+"""Raw rows to the arrays that a model takes. Scoring, evaluation and streaming all read through this."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from dlrm_pipeline.base.arrays import Arrays
+from dlrm_pipeline.encoding.encoder import Encoder
+from dlrm_pipeline.options.preprocessing import ReadOptions
+from dlrm_pipeline.reading.binding import ColumnRequest
+from dlrm_pipeline.reading.inputs import open_inputs
+from dlrm_pipeline.reading.reader import Reader, report_notes, share_decimal_marks
+from dlrm_pipeline.reading.source import Piece
+
+
+class EncodedBlock(NamedTuple):
+    arrays: Arrays
+    kept: list[Any]
+    """An Arrow array for each column that is passed through."""
+
+
+class InputPiece(NamedTuple):
+    """A part of an input that can be read without the rest."""
+
+    reader: Reader
+    piece: Piece
+    encoder: Encoder
+    """With the enrichers that the call's options ask for."""
+
+
+class RowEncoder:
+    """An encoder bound to the columns that are wanted. It holds no state of a call, so threads can share it."""
+
+    def __init__(self, encoder: Encoder, labelled: bool, keep: Sequence[str] = ()) -> None:
+        self.encoder = encoder
+        record = encoder.record
+        self.wanted = ColumnRequest(
+            encoder.schema,
+            labelled,
+            tuple(keep),
+            record.decimal_comma,
+            record.composed_accents,
+            needs_all_outcomes=False,
+        )
+        # A name that a spreadsheet would run has an apostrophe before it in the files that we write.
+        self._names = [*keep, *(f"'{column.name}" for column in encoder.schema.columns)]
+
+    def open(self, inputs: Any, options: ReadOptions) -> list[InputPiece]:
+        """Check the columns of every input, and cut the inputs into pieces. No file is left open."""
+        encoder = self.encoder.with_options(options, self.wanted.keep)
+        opener = next((one.open_inputs for one in encoder.enrichers.values() if one.open_inputs), open_inputs)
+        sources = [one for group in opener(inputs, options, self._names, known=encoder.schema.columns) for one in group]
+        share_decimal_marks(sources, self.wanted)
+        readers = [Reader(source, self.wanted) for source in sources]
+        for reader in readers:
+            reader.report_layout()
+        return [InputPiece(one, piece, encoder) for one in readers for piece in one.source.pieces(options.chunk_size)]
+
+    def read(self, inputs: Any, options: ReadOptions) -> Iterator[EncodedBlock]:
+        return self.encode(self.open(inputs, options))
+
+    def encode(self, pieces: Iterable[InputPiece]) -> Iterator[EncodedBlock]:
+        notes = Counter[str]()
+        for reader, piece, encoder in pieces:
+            for block in reader.read(piece):
+                notes.update(block.notes)
+                for enricher in encoder.enrichers.values():
+                    notes.update(enricher.fill(block.keys, block.seconds, self.wanted.labelled))
+                yield EncodedBlock(block.arrays | {"sparse": self.encoder.ids(block.keys)}, block.kept)
+        report_notes(notes)

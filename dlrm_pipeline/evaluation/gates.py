@@ -1,0 +1,73 @@
+"""What `check`, `compare` and `calibrate` share: the new rows that they score, and the result that they return."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from dlrm_pipeline.base.arrays import Arrays, count_rows
+from dlrm_pipeline.base.console import Console, DisplayTable, Summary
+from dlrm_pipeline.checks.drift import ValueCounts
+from dlrm_pipeline.checks.outcome_tests import SampledOutcome
+from dlrm_pipeline.checks.profile import raw_rows, sample_size, sampled_outcomes
+from dlrm_pipeline.metrics.collector import RandomSample, ScoreCollector
+from dlrm_pipeline.metrics.scores import Scores
+from dlrm_pipeline.options.scoring import DailyOptions
+from dlrm_pipeline.scoring.scorer import Scorer
+
+NOT_HEALTHY = 3
+"""The exit status for a finding. Errors have 1 and 2."""
+
+
+class GateResult(Summary):
+    """Tables and notes for people, and for a scheduler the same as JSON and an exit status."""
+
+    def __init__(
+        self, tables: dict[str, DisplayTable], notes: Sequence[str], content: dict[str, Any], passed: bool
+    ) -> None:
+        super().__init__(tables, notes)
+        self._content, self.passed = content, passed
+
+    @property
+    def exit_status(self) -> int:
+        return 0 if self.passed else NOT_HEALTHY
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(_finite(self._content))
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), "passed", "exit_status", "to_json"]
+
+
+def _finite(value: Any) -> Any:
+    """A copy with None for each number that JSON cannot hold."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    return value
+
+
+class NewRows:
+    def __init__(self, scorer: Scorer, inputs: Any, options: DailyOptions, labelled: bool) -> None:
+        self.schema = schema = scorer.encoder.schema
+        self.count, self.value_counts = 0, ValueCounts(scorer.encoder)
+        self._sample, collector = RandomSample(sample_size(schema)), ScoreCollector(schema.outcomes)
+        with Console(options.is_silent).progress("score", None, "rows") as progress:
+            for block, predictions in scorer.score_blocks(inputs, options, labelled, counts=self.value_counts):
+                if labelled:
+                    collector.add(Scores.of(schema.outcomes, predictions, block.arrays))
+                self._sample.add(raw := raw_rows(schema, block.arrays | {"predictions": predictions}))
+                self.count += count_rows(raw)
+                progress.advance(count_rows(raw))
+        self.labelled = collector.result() if collector.rows else None
+        """The metrics of all rows, and a large sample of their scores."""
+
+    @property
+    def sample(self) -> Arrays:
+        """Of the encoded rows, with their predictions."""
+        return self._sample.rows()
+
+    def outcomes(self) -> list[SampledOutcome]:
+        return sampled_outcomes(self.schema, self.sample["predictions"], self.labelled)

@@ -1,0 +1,1 @@
+"""Histories: a user's earlier items, which the model attends over."""

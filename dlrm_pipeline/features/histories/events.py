@@ -1,0 +1,138 @@
+"""Histories that are built from earlier rows. Preprocessing and scoring both look a row's up among sorted events."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from dlrm_pipeline.columns.schema import Schema
+from dlrm_pipeline.encoding.encoder import Encoder
+from dlrm_pipeline.encoding.enricher import Enricher
+from dlrm_pipeline.features.histories.attributes import ItemAttributes
+from dlrm_pipeline.features.histories.column import HistoryFeatures, histories_of
+from dlrm_pipeline.jit.compiling import inline, kernel
+from dlrm_pipeline.jit.intrinsics import mix, mix_array
+from dlrm_pipeline.options.preprocessing import ReadOptions
+
+EVENT = np.dtype([("user", np.uint64), ("seconds", np.float64), ("item", np.uint64)])
+"""A positive row. `user` is `mix` of the user's key, so that equal ranges of it hold about as many users.
+
+An array of events is sorted by user, then by time, then in the order of the input. Files hold it as uint64 [events, 3].
+"""
+WORDS_PER_EVENT = 3
+
+
+def as_events(words: np.ndarray) -> np.ndarray:
+    return words.reshape(-1).view(EVENT)
+
+
+def make_events(users: np.ndarray, seconds: np.ndarray, items: np.ndarray) -> np.ndarray:
+    events = np.empty(len(users), EVENT)
+    events["user"], events["seconds"], events["item"] = mix_array(users), seconds, items
+    return events
+
+
+def saved_file(schema: Schema, history: HistoryFeatures) -> str:
+    """The file of the encoder that holds each user's latest events."""
+    return f"history-{histories_of(schema).index(history)}.npy"
+
+
+def user_slot(schema: Schema, history: HistoryFeatures) -> int:
+    return next(feature.start for feature in schema.features if feature.name == history.per)
+
+
+@inline
+def _first_from(events: np.ndarray, user: np.uint64, seconds: float) -> int:
+    low, high = 0, len(events)
+    while low < high:
+        middle = (low + high) >> 1
+        event = events[middle]
+        if event.user < user or (event.user == user and event.seconds < seconds):
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@kernel
+def first_of_user(events: np.ndarray, user: np.uint64) -> int:
+    """Where the events of this mixed key, or else of the next one, begin."""
+    return _first_from(events, user, -np.inf)
+
+
+@kernel
+def mark_known(events: np.ndarray, others: np.ndarray, known: np.ndarray) -> None:
+    """Whether each of `others` is among the events."""
+    for index in range(len(others)):
+        other, known[index] = others[index], False
+        for place in range(_first_from(events, other.user, other.seconds), len(events)):
+            if events[place].user != other.user or events[place].seconds != other.seconds:
+                break
+            known[index] |= events[place].item == other.item
+
+
+@kernel
+def _fill(events: np.ndarray, users: np.ndarray, seconds: np.ndarray, items: np.ndarray) -> int:
+    length, cut_short = len(items), 0
+    for row in range(len(users)):
+        if users[row] == 0 or items[0, row] != 0 or np.isnan(seconds[row]):
+            continue
+        user = mix(users[row])
+        start = end = _first_from(events, user, seconds[row])
+        while start > max(end - length, 0) and events[start - 1].user == user:
+            start -= 1
+        for place in range(start, end):
+            items[place - start, row] = events[place].item
+        cut_short += end < start + length <= len(events) and events[start + length - 1].user == user
+    return cut_short
+
+
+def fill_history(
+    schema: Schema, history: HistoryFeatures, events: np.ndarray, keys: np.ndarray, seconds: np.ndarray
+) -> int:
+    """In `keys` [S, rows], give each row without a history the last items of its user from strictly before its time.
+
+    Returns the count of rows that got less than a full history although their user has enough events for one.
+    """
+    return _fill(events, keys[user_slot(schema, history)], seconds, keys[history.items.slots])
+
+
+class SavedHistories(Enricher):
+    """Each user's latest events, with their times: a row from the past then sees none that came at or after its own."""
+
+    name = "history"
+
+    def __init__(self, schema: Schema, events: dict[HistoryFeatures, np.ndarray], joins: Any) -> None:
+        self.schema, self.events, self.attributes = schema, events, ItemAttributes(schema, joins)
+
+    @classmethod
+    def saved(cls, encoder: Encoder, earlier: Mapping[str, Any]) -> Self:
+        built = (history for history in histories_of(encoder.schema) if history.per)
+        events = {history: as_events(encoder.array(saved_file(encoder.schema, history))) for history in built}
+        return cls(encoder.schema, events, earlier.get("join"))
+
+    def with_options(self, options: ReadOptions, keep: Collection[str], earlier: Mapping[str, Any]) -> Enricher:
+        return SavedHistories(self.schema, self.events, earlier.get("join"))
+
+    def fill(self, keys: np.ndarray, seconds: np.ndarray | None, labelled: bool) -> Counter[str]:
+        """Fill in the empty histories of `keys` [S, rows]. Then fill in the attributes of their items.
+
+        A row without a time is taken to be from now, unless it has a label: the saved items may then include its own.
+        """
+        notes = Counter[str]()
+        seconds = np.full(keys.shape[1], np.nan) if seconds is None else seconds
+        untimed = np.isnan(seconds)
+        for history, events in self.events.items():
+            name = history.items.name
+            if labelled:
+                lacking = np.count_nonzero(untimed & (keys[history.items.start] == 0))
+                notes[f"labelled rows have no time, so their {name} is left empty"] = int(lacking)
+            times = seconds if labelled else np.where(untimed, np.inf, seconds)
+            words = (
+                f"rows are older than their user's last saved items, and see only the earlier of those in {name}. For "
+                "the whole history of past rows, use the dataset's own splits"
+            )
+            notes[words] = fill_history(self.schema, history, events, keys, times)
+        self.attributes.fill(keys)
+        return notes

@@ -1,0 +1,114 @@
+"""All the side tables of a job or of an encoder."""
+
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from dlrm_pipeline.columns.column import Column
+from dlrm_pipeline.columns.schema import Schema
+from dlrm_pipeline.encoding.encoder import Encoder
+from dlrm_pipeline.encoding.enricher import Enricher
+from dlrm_pipeline.errors import PipelineError, listing
+from dlrm_pipeline.features.joins.joined_source import open_joined, settle_tables
+from dlrm_pipeline.features.joins.opening import open_tables
+from dlrm_pipeline.features.joins.parsed_table import ParsedTable, parse_table
+from dlrm_pipeline.features.joins.side_table import SideTable, read_table, save_table
+from dlrm_pipeline.options.preprocessing import PreprocessOptions, ReadOptions
+from dlrm_pipeline.preprocessing.chunks import Chunk
+from dlrm_pipeline.preprocessing.executor import Executor
+from dlrm_pipeline.preprocessing.feature import PreprocessingFeature
+from dlrm_pipeline.reading.binding import ColumnRequest
+from dlrm_pipeline.reading.source import Source
+from dlrm_pipeline.storage.encoder_files import encoder_file
+
+_SAVED_FILE = re.compile(r"join-\d+\.parquet")
+
+
+class Joins(Enricher):
+    """Side tables, in the order that they are joined, and the schema that they are read by."""
+
+    name = "join"
+
+    def __init__(self, tables: Sequence[SideTable], schema: Schema, compose_accents: bool) -> None:
+        self.tables, self.schema, self.compose_accents = tables, schema, compose_accents
+        self.open_inputs = partial(open_joined, tables)
+
+    @classmethod
+    def saved(cls, encoder: Encoder, earlier: Mapping[str, Any]) -> Self:
+        tables, ignored = [], {column.name for column in encoder.schema.having("ignore")}
+        for number in range(sum(bool(_SAVED_FILE.fullmatch(name)) for name in encoder.files.names)):
+            with encoder.files.reading(f"join-{number}.parquet") as path:
+                tables.append(read_table(path, ignored))
+        return cls(tables, encoder.schema, encoder.record.composed_accents)
+
+    def with_options(self, options: ReadOptions, keep: Collection[str], earlier: Mapping[str, Any]) -> "Joins":
+        """With the tables of --join in place of those that they replace."""
+
+        tables = open_tables(options, self.tables, self.schema.columns)
+        used = self._used_columns(tables, keep)
+        if idle := [table for table in tables if table not in self.tables and not used & table.columns.keys()]:
+            raise PipelineError(
+                f"{idle[0].name} has none of the columns that the model reads, only {listing(idle[0].columns)}. "
+                "Check its header, or leave out that --join."
+            )
+        return Joins(tables, self.schema, self.compose_accents)
+
+    def _used_columns(self, tables: Sequence[SideTable], keep: Collection[str]) -> set[str]:
+        names = {column.name for column in self.schema.columns if column.role != "ignore"}
+        return names | {*keep, *(table.key for table in tables)}
+
+    def parsed(self, table: SideTable, schema: Schema) -> ParsedTable:
+
+        parsed: ParsedTable = table.cached(schema, partial(parse_table, table, schema, self.compose_accents))
+        return parsed
+
+    def follow(self, column: str, keys: np.ndarray, table: SideTable) -> np.ndarray:
+        """The rows of a table that some keys of a column lead to, directly or through other tables."""
+        if table.key != column:
+            earlier = self.table_with(table.key)
+            keys = earlier.keys(table.key, True)[self.follow(column, keys, earlier)]
+        return table.rows(keys)
+
+    def table_with(self, column: str) -> SideTable:
+        return next(table for table in self.tables if column in table.columns)
+
+    def columns_reached(self, keys: Collection[str]) -> set[str]:
+        """The columns that the tables add to rows which have these ones."""
+        reached: set[str] = set()
+        for table in self.tables:
+            if table.key in keys or table.key in reached:
+                reached |= table.columns.keys()
+        return reached
+
+    def save(self, path_of: Callable[[str], Path], keep: Collection[str]) -> None:
+        """Write the columns that are used. Others, such as names and addresses, do not travel with the model."""
+        used = self._used_columns(self.tables, keep)
+        for number, table in enumerate(self.tables):
+            save_table(table, used, path_of(f"join-{number}.parquet"))
+
+
+class JoinPreprocessing(PreprocessingFeature):
+    def __init__(self, options: PreprocessOptions, earlier: Encoder | None, known: Sequence[Column]) -> None:
+        super().__init__(options, earlier, known)
+        saved = earlier.enrichers.get(Joins.name) if earlier else None
+        self.tables = open_tables(options, saved.tables if saved else (), known, options.ignore)
+        self.open_inputs, self._has_opened = self._open, False
+
+    def _open(self, *arguments: Any, **keywords: Any) -> list[list[Source]]:
+        """The first inputs to be opened are those of training."""
+        groups = open_joined(self.tables, *arguments, **keywords)
+        if not self._has_opened:
+            settle_tables(groups[0][0], is_first_job=not self.earlier)
+        self._has_opened = True
+        return groups
+
+    def start(self, wanted: ColumnRequest, features: Sequence[PreprocessingFeature]) -> None:
+        self.joins = Joins(self.tables, wanted.schema, wanted.compose_accents)
+
+    def build(self, chunks: list[Chunk], executor: Executor, out: Path) -> list[Chunk]:
+        self.joins.save(partial(encoder_file, out), self.options.keep)
+        return chunks

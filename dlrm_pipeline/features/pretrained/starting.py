@@ -1,0 +1,169 @@
+"""--pretrained: starting tables from the vectors in files."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from dlrm_pipeline.columns.category import hex_keys
+from dlrm_pipeline.columns.schema import FIRST_ID, Schema
+from dlrm_pipeline.encoding.encoder import Encoder
+from dlrm_pipeline.encoding.lookups import Vocabulary
+from dlrm_pipeline.errors import PipelineError, warn
+from dlrm_pipeline.features.pretrained.vector_files import read_vectors
+from dlrm_pipeline.model.architecture import Architecture, has_own_row, vocabulary_of
+from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.reading.paths import is_remote
+from dlrm_pipeline.storage.dataset import Data
+from dlrm_pipeline.training.feature import TrainingFeature
+from dlrm_pipeline.training.recipes import choose_recipe
+
+_USUAL_WIDTHS = range(16, 65)
+_NUMBERS_AT_ONCE = 1 << 21
+_LOW_COVERAGE = 0.5
+
+
+@dataclass(frozen=True)
+class KnownVectors:
+    """Those of a file's vectors whose values have ids."""
+
+    path: str
+    ids: np.ndarray
+    vectors: np.ndarray
+    """float32 [ids, width], mapped from a temporary file."""
+    gram: np.ndarray
+    """XᵀX of all the file's vectors, so that one file gives one projection whatever the day's vocabulary."""
+
+    @property
+    def width(self) -> int:
+        return len(self.gram)
+
+    def projection(self, width: int) -> np.ndarray:
+        """[own width, width]: zeros after the vector, or else the directions that best keep its dot products."""
+        if width >= self.width:
+            return np.eye(self.width, width, dtype=np.float32)
+        directions = np.linalg.eigh(self.gram)[1][:, ::-1][:, :width]
+        return (directions * np.sign(directions[np.abs(directions).argmax(0), np.arange(width)])).astype(np.float32)
+
+    def describe_width(self, width: int) -> str:
+        if width >= self.width:
+            return "" if width == self.width else f" Their {self.width} numbers are padded with zeros to {width}."
+        kept = np.linalg.eigvalsh(self.gram)[-width:].sum() / (self.gram.trace() or 1)
+        return f" Their {self.width} numbers are projected to {width}, which keeps {kept:.0%} of their sum of squares."
+
+
+class Pretrained(TrainingFeature):
+    """Each file is read once for all the models of a run, and not at all if every model resumes."""
+
+    def __init__(self) -> None:
+        self._read: dict[str, KnownVectors] = {}
+
+    def _vectors(self, entries: Sequence[str], encoder: Encoder) -> dict[str, KnownVectors]:
+        """By vocabulary."""
+        for name, path in (split_entry(entry, encoder.schema) for entry in entries):
+            if name not in self._read:
+                self._read[name] = _read_known(encoder, name, path)
+        return self._read
+
+    def complete_choices(self, choices: dict[str, Any], schema: Schema, data: Data | None) -> dict[str, Any]:
+        """Paths become absolute, so that a run resumes from any folder, and a history stands for its item column."""
+        pairs = [split_entry(entry, schema) for entry in choices["pretrained"]]
+        if len(dict(pairs)) < len(pairs):
+            raise PipelineError("--pretrained gives one table two files. Keep one for each column.")
+        paths = {name: path if is_remote(path) else os.path.abspath(os.path.expanduser(path)) for name, path in pairs}
+        choices = choices | {"pretrained": tuple(f"{name}={path}" for name, path in paths.items())}
+        if data and choices.get("preset", "auto") == "auto" and "embedding_dim" not in choices:
+            # The vectors' own width is taken if a model might have it anyway. The search leaves a choice alone.
+            usual = choose_recipe(data, choices, None).embedding_dim
+            widths = (known.width for known in self._vectors(choices["pretrained"], data.encoder).values())
+            choices["embedding_dim"] = max((width for width in widths if width in _USUAL_WIDTHS), default=usual)
+        return choices
+
+    def check(self, architecture: Architecture, earlier: Encoder | None) -> None:
+        for name, _ in (split_entry(entry, architecture.schema) for entry in architecture.recipe.pretrained):
+            if name in architecture.factored:
+                raise PipelineError(
+                    f"The ids of {name} share quotient rows, which cannot hold given vectors. Raise --qr-above to "
+                    f"{architecture.table_ids[name]}, or leave out --pretrained."
+                )
+
+    @torch.no_grad()
+    def start(self, model: Network, data: Data, is_continued: bool) -> None:
+        """Each rank writes the rows that it holds. Values with no vector keep the rows that they have."""
+        groups = dict(model.embeddings.local_tables())
+        for name, known in self._vectors(model.architecture.recipe.pretrained, data.encoder).items():
+            (table,), has_row = model.architecture.tables_of(name), has_own_row(model.architecture, name)
+            if table not in groups:
+                continue
+            group, projection, size = groups[table], known.projection(table.width), _NUMBERS_AT_ONCE // known.width
+            for start in range(0, len(known.ids), size):
+                chosen = start + np.flatnonzero(has_row[known.ids[start : start + size]])
+                is_held, places = group.local_rows(table, known.ids[chosen])
+                group.weight[places] = torch.from_numpy((known.vectors[chosen] @ projection)[is_held]).to(group.weight)
+
+    def describe(self, model: Network, data: Data) -> list[str]:
+        """A line on the coverage of each file that was read. It also warns where that is low."""
+        architecture, lines = model.architecture, []
+        for name, known in self._read.items():
+            has_row, counts = has_own_row(architecture, name), data.encoder.counts(name)
+            covered = known.ids[has_row[known.ids]]
+            share = counts[covered].sum() / max(counts[1:].sum(), 1)
+            frozen = " They are frozen." if name in architecture.recipe.freeze else ""
+            lines.append(
+                f"{known.path} has vectors for {len(covered):,} of the {has_row.sum():,} values of {name} that have "
+                f"a row, which cover {share:.1%} of the column in training."
+                f"{known.describe_width(architecture.tables_of(name)[0].width)}{frozen}"
+            )
+            if share < _LOW_COVERAGE:
+                warn(
+                    f"The vectors in {known.path} cover only {share:.1%} of column {name} in the training rows. Check "
+                    "that its keys are written as the column's values are."
+                )
+        return lines
+
+
+def split_entry(entry: str, schema: Schema) -> tuple[str, str]:
+    """The vocabulary and the path. Both a name and a path may hold an equals sign."""
+    names = [feature.name for feature in schema.features if entry.startswith(f"{feature.name}=")]
+    name = max(names, key=len, default=entry.partition("=")[0])
+    if not (path := entry[len(name) + 1 :]):
+        raise PipelineError(f"--pretrained takes a column and a file, as in item_id=items.parquet, not {entry!r}.")
+    return vocabulary_of(schema, name, "--pretrained"), path
+
+
+def _read_known(encoder: Encoder, name: str, path: str) -> KnownVectors:
+    if encoder.hash_size:
+        raise PipelineError(
+            "Hashed values share rows, which cannot hold given vectors. Preprocess without --hash-size."
+        )
+    lookup, is_taken = Vocabulary(encoder.keys(name)), np.zeros(len(encoder.counts(name)), bool)
+    hex_column = next(
+        (one for one in encoder.schema.having("categorical") if (one.name, one.form) == (name, "hex")), None
+    )
+    ids, gram, rows, matches = [], None, 0, 0
+    with tempfile.TemporaryFile() as spill:
+        for keys, vectors in read_vectors(path, name, encoder.record.composed_accents):
+            if gram is not None and len(gram) != vectors.shape[1]:
+                raise PipelineError(f"The parts of {path} have vectors of different widths. Give one width.")
+            gram = vectors.T.astype(np.float64) @ vectors + (0 if gram is None else gram)
+            found = lookup(hex_keys(keys, hex_column.modulo) if hex_column else keys)
+            rows, matches = rows + len(keys), matches + int(np.count_nonzero(found >= FIRST_ID))
+            distinct, first = np.unique(found, return_index=True)
+            is_new = (distinct >= FIRST_ID) & ~is_taken[distinct]
+            is_taken[distinct] = True
+            ids.append(distinct[is_new])
+            spill.write(vectors[first[is_new]].tobytes())
+        if gram is None or not matches:
+            raise PipelineError(
+                f"None of the {rows:,} keys in {path} is a value of {name}. Put the values in a column named {name}, "
+                "written as they are in the logs."
+            )
+        spill.flush()
+        known = np.concatenate(ids).astype(np.int64)
+        if matches > len(known):
+            warn(f"{matches - len(known):,} keys in {path} repeat an earlier one, whose vector is used.")
+        return KnownVectors(path, known, np.memmap(spill, np.float32, "r", shape=(len(known), len(gram))), gram)

@@ -1,0 +1,1 @@
+"""Training for logs that change with time: new ids, and more weight for recent rows."""

@@ -1,0 +1,1 @@
+"""--init regression: a linear model, fitted exactly."""

@@ -1,0 +1,1 @@
+"""Vector columns: a fixed count of numbers in each cell."""

@@ -1,0 +1,1 @@
+"""--init-from: training that starts from an earlier run."""

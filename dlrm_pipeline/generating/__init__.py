@@ -1,0 +1,1 @@
+"""Generated logs with a planted signal, for demos, tests and benchmarks."""

@@ -1,0 +1,149 @@
+"""`train`: a dataset folder to a run folder."""
+
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from dlrm_pipeline import registry
+from dlrm_pipeline.base import files
+from dlrm_pipeline.base.console import Console
+from dlrm_pipeline.checks.verdict import heading_of, worse_than_constant
+from dlrm_pipeline.errors import PipelineError, warn
+from dlrm_pipeline.jobs.finish import finish_ensemble, finish_single
+from dlrm_pipeline.jobs.plan import default_run_path, make_plan, pending_replacement
+from dlrm_pipeline.metrics.collector import describe_parts
+from dlrm_pipeline.metrics.definitions import describe_metrics
+from dlrm_pipeline.model.bodies.custom import pop_custom_interaction
+from dlrm_pipeline.model.devices import is_out_of_memory
+from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.options.declaration import with_options
+from dlrm_pipeline.options.training import TrainOptions
+from dlrm_pipeline.scoring.run import Run
+from dlrm_pipeline.storage import staging, writing
+from dlrm_pipeline.storage.dataset import Data
+from dlrm_pipeline.storage.run_folder import RunFolder, create_run, remove_search_folders
+from dlrm_pipeline.storage.run_records import REPORT_FILE, RUN
+from dlrm_pipeline.training.feature import Plan
+from dlrm_pipeline.training.trainer import Trainer
+from dlrm_pipeline.training.world import World, join_world
+
+
+@with_options(TrainOptions)
+def train(data: Data | files.PathLike | None = None, out: files.PathLike | None = None, **keywords: Any) -> Run:
+    """Train on a dataset (default: data/processed), and write the run folder `out` (default: runs/<time>).
+
+    `interaction` may also be a module from [B, F, D] to [B, K], or a class that makes one from F and D.
+    """
+    started, custom = time.monotonic(), pop_custom_interaction(keywords)
+    if isinstance(keywords.get("init_from"), Run):
+        keywords["init_from"] = keywords["init_from"].current_path()
+    options = TrainOptions.parse(keywords)
+    if options.resume and out is None:
+        raise PipelineError("--resume needs the run's folder. Name it with --out.")
+    with join_world(options.gpu) as world, ExitStack() as held:
+        path = world.run_on_leader(lambda: default_run_path() if out is None else files.as_path(out, "--out"))
+        world.run_on_leader(lambda: held.enter_context(files.locked(path)))
+        plan = world.run_on_all_ranks(lambda: make_plan(data, path, options, custom))
+        console = Console(options.quiet or not world.is_leader)
+        with files.writing_to(path), _explaining_memory_errors():
+            if plan.record.finished:
+                console.say(f"{path} is finished: there is nothing to resume.")
+            else:
+                local_data = world.run_on_all_ranks(lambda: _local_data(plan.data, options, world, console))
+                with _discarding_empty_build(path) if world.is_leader else nullcontext():
+                    _train_and_finish(Trainer(plan, local_data, options, world, custom, console, started))
+            world.run_on_leader(lambda: _put_in_place(path))
+        return Run(path, gpu=options.gpu, interaction=custom)
+
+
+def _train_and_finish(trainer: Trainer) -> None:
+    plan, console = trainer.plan, trainer.console
+    with trainer.torch_settings():
+        loop = trainer.train_first(lambda model: _prepare_folder(plan, model))
+        if plan.record.search and (run := loop.run):
+            search = registry.find(registry.SEARCH)(trainer, run, plan.record.search, console)
+            first = search.first_trial(loop)
+            del loop  # Its tables may take most of the memory.
+            result = search.complete(first)
+            results = finish_ensemble(trainer, run, result.members, result.summary)
+        else:
+            results = finish_single(trainer, loop)
+    metrics, speed = results.metrics, results.metrics["train"]
+    if "search" not in speed:
+        console.say(
+            f"Trained in {speed['seconds']:.1f} s at {speed['rows_per_second']:,.0f} rows/s. "
+            f"Kept the weights of step {speed['best_step']:,}."
+        )
+    console.say(
+        f"The whole job, with set-up and evaluation, took {speed['job_seconds']:.1f} s: "
+        f"{speed['job_rows_per_second']:,.0f} rows/s."
+    )
+    for split, name in (("val", "Validation"), ("test", "Test")):
+        if metrics[split]["rows"]:
+            console.say(f"{name}, {metrics[split]['rows']:,} rows: {describe_metrics(metrics[split])}")
+    for line in describe_parts(metrics):
+        console.say(f"  {line}")
+    report = "." if trainer.options.no_report else f". Open {plan.out / REPORT_FILE} to judge it."
+    console.say(f"Wrote {plan.out}{report}")
+    for problem in worse_than_constant(results) if trainer.world.is_leader else ():
+        warn(f"{heading_of(problem)}. {problem.message}")
+
+
+def _local_data(data: Data, options: TrainOptions, world: World, console: Console) -> Data:
+    if options.cache_dir:
+        return staging.stage(data, Path(options.cache_dir), console)
+    if world.is_leader and (kind := staging.network_file_system(data.path)):
+        warn(f"{data.path} is on a network file system ({kind}). --cache-dir with a local folder may be much faster.")
+    return data
+
+
+def _prepare_folder(plan: Plan, model: Network) -> Path:
+    """Returns the folder to train in. With --overwrite it is a hidden one, so that the old run stays usable."""
+    if plan.resumed:
+        plan.resumed.commit({})  # Finds out now, and not at the next checkpoint, whether the folder can be written.
+        return plan.resumed.path
+    built = writing.build_path(plan.out)
+    shutil.rmtree(built, ignore_errors=True)
+    built.mkdir()
+    for feature in plan.features.of(model.architecture.recipe):
+        feature.save(model, built, is_refit=False)
+    create_run(built, plan.record, plan.data.encoder)
+    if RUN.holds(plan.out):
+        return built
+    writing.publish(RUN, built, plan.out)
+    return plan.out
+
+
+def _put_in_place(out: Path) -> None:
+    if built := pending_replacement(out):
+        remove_search_folders(built)
+        writing.publish(RUN, built, out)
+    remove_search_folders(out)
+
+
+@contextmanager
+def _discarding_empty_build(out: Path) -> Iterator[None]:
+    """A replacement that fails is kept for --resume, unless it has no checkpoint to resume from."""
+    try:
+        yield
+    except Exception:
+        built = writing.build_path(out)
+        if not RUN.holds(built) or not RunFolder(built).has_weights:
+            shutil.rmtree(built, ignore_errors=True)
+        raise
+
+
+@contextmanager
+def _explaining_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise PipelineError(
+            f"Training ran out of memory ({str(error).partition(chr(10))[0][:160]}). Pass a smaller --batch-size or "
+            "--max-ids; on a GPU, --host-tables-above moves tables and --num-workers 1 keeps the data off it."
+        ) from error

@@ -1,0 +1,33 @@
+"""What every model's body provides."""
+
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from dlrm_pipeline import registry
+from dlrm_pipeline.options.recipe import Recipe
+
+
+class Body(nn.Module):
+    """Maps vectors [B, F, D] to a head for each outcome: [B] for one, and [B, K] for several.
+
+    With numeric columns, vector 0 is the bottom MLP's output.
+    To run on a GPU and to export, `forward` must not read values back to the host or branch on them.
+    """
+
+    options: ClassVar[tuple[str, ...]] = ()
+    """The options tagged BODY that this body reads. Giving any other is an error."""
+
+    def __init__(self, count: int, recipe: Recipe, outcomes: int) -> None:
+        """`count` is F, `recipe.embedding_dim` is D, and `outcomes` is K."""
+        super().__init__()
+
+    @property
+    def output_bias(self) -> Tensor:
+        """The parameter [K] that is added to the heads last. Training starts it at each outcome's mean."""
+        raise NotImplementedError
+
+
+def body_class(model: str) -> type[Body]:
+    body: type[Body] = registry.find(registry.MODELS[model])
+    return body

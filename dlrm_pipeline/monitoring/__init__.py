@@ -1,1 +1,0 @@
-"""What a model was trained on, and how far new rows are from that."""

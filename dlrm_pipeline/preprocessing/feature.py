@@ -1,0 +1,48 @@
+"""`PreprocessingFeature`: the places at which a feature takes part in preprocessing."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from dlrm_pipeline.columns.column import Column
+from dlrm_pipeline.encoding.encoder import Encoder
+from dlrm_pipeline.options.preprocessing import PreprocessOptions
+from dlrm_pipeline.preprocessing.chunks import Chunk
+from dlrm_pipeline.preprocessing.executor import Executor
+from dlrm_pipeline.preprocessing.roles.choice import Roles
+from dlrm_pipeline.reading.binding import ColumnRequest
+from dlrm_pipeline.reading.reader import RowBlock
+from dlrm_pipeline.reading.source import Source
+
+
+class PreprocessingFeature:
+    """Each method does nothing by default, and they are called in this order.
+
+    What it saves in the encoder's folder, an `Enricher` reads when rows are scored.
+    """
+
+    open_inputs: Callable[..., list[list[Source]]] | None = None
+    """Takes the place of `reading.inputs.open_inputs`, to give the sources further columns."""
+    fill_block: Callable[[RowBlock], None] | None = None
+    """Completes each block of rows as it is read. It runs in a task, so it must pickle."""
+    named_columns: Sequence[str] = ()
+    """The columns that its options mention, which help to tell a header from a row."""
+
+    def __init__(self, options: PreprocessOptions, earlier: Encoder | None, known: Sequence[Column]) -> None:
+        """`earlier` is the encoder of --extend, and `known` holds its columns or else those of --schema."""
+        self.options, self.earlier = options, earlier
+
+    def take_flags(self, roles: Roles) -> None:
+        """Give roles to the columns that its options name, before those of the others are guessed."""
+
+    def complete_roles(self, roles: Roles) -> None:
+        """Change its columns' settings, now that every column has a role."""
+
+    def start(self, wanted: ColumnRequest, features: Sequence["PreprocessingFeature"]) -> None:
+        """The schema is settled, and no row is read yet. `features` are all those of the job."""
+
+    def build(self, chunks: list[Chunk], executor: Executor, out: Path) -> list[Chunk]:
+        """All rows are read, and none is counted yet. Returns the chunks to go on with. `out` is the dataset."""
+        return chunks
+
+    def finish(self, encoder: Encoder, out: Path) -> None:
+        """The vocabularies are chosen."""

@@ -1,1 +1,0 @@
-"""Cells to values: numbers, keys, labels, lists and times."""

@@ -1,0 +1,98 @@
+"""Where the core finds the parts that only some jobs need. Each is imported when it is first used.
+
+A new role, model or feature is a class in a file of its own, and one line here.
+"""
+
+from collections.abc import Collection
+from importlib import import_module
+from typing import Any
+
+# Subclasses of `Column`. A column whose role is not given gets the first of these that recognises its values.
+ROLES = {
+    "time": "columns.time.Time",
+    "vector": "features.vectors.column.Vector",
+    "list": "columns.lists.List",
+    "dense": "columns.number.Number",
+    "categorical": "columns.category.Category",
+    "text": "columns.lists.Text",
+    "history": "features.histories.column.History",
+    "clock": "columns.time.Clock",
+    "label": "columns.outcomes.Label",
+    "target": "columns.outcomes.Target",
+    "weight": "columns.outcomes.Weight",
+    "ignore": "columns.column.Ignored",
+}
+
+# Subclasses of `Body`, by the value of --model.
+MODELS = {
+    "dlrm": "model.bodies.dlrm.DLRMBody",
+    "deepfm": "model.bodies.deepfm.DeepFM",
+    "dcnv3": "model.bodies.dcnv3.DCNv3",
+    "finalmlp": "model.bodies.finalmlp.FinalMLP",
+    "autoint": "model.bodies.autoint.AutoInt",
+    "masknet": "model.bodies.masknet.MaskNet",
+    "mmoe": "model.bodies.mmoe.MMoE",
+    "ple": "model.bodies.ple.PLE",
+}
+
+# In the four tables below, a key is an option or a role. A job gets the class if it sets that option, or if a column
+# has that role. The classes are applied in the order of their table.
+
+# Subclasses of `PreprocessingFeature`.
+PREPROCESSING_FEATURES = {
+    "join": "features.joins.joins.JoinPreprocessing",
+    "history": "features.histories.building.HistoryPreprocessing",
+    "per": "features.histories.building.HistoryPreprocessing",
+}
+
+# Subclasses of `Enricher`. An encoder also gets one if it holds files whose names begin with the key.
+ENRICHERS = {"join": "features.joins.joins.Joins", "history": "features.histories.events.SavedHistories"}
+
+# Subclasses of `NetworkPart`.
+NETWORK_PARTS = {
+    "vector": "features.vectors.projection.Projections",
+    "narrow": "features.small_tables.mixed_widths.Widening",
+    "factored": "features.small_tables.quotients.QuotientRemainder",
+    "history": "features.histories.attention.Histories",
+    "click_statistics": "features.statistics.layer.ClickStatistics",
+}
+
+# Subclasses of `TrainingFeature`.
+TRAINING_FEATURES = {
+    "mixed_widths": "features.small_tables.mixed_widths.MixedWidths",
+    "narrow": "features.small_tables.mixed_widths.MixedWidths",
+    "click_statistics": "features.statistics.counting.StatisticsTraining",
+    "fits_regression": "features.regression.fitting.RegressionTraining",
+    "pretrained": "features.pretrained.starting.Pretrained",
+    "freeze": "features.pretrained.freezing.Freezing",
+    "new_ids": "features.recency.new_ids.NewIds",
+    "follows_time": "features.recency.weighting.Recency",
+}
+
+# Subclasses of `Backend`, by the type of the device. Any other device gets the plain one.
+BACKENDS = {"cpu": "backends.cpu.backend.CpuBackend", "cuda": "backends.cuda.backend.CudaBackend"}
+
+# Single functions and classes that only some jobs call.
+PLAN_SEARCH = "search.budget.plan_search"
+SEARCH = "search.search.Search"
+REQUEST_ENCODER = "scoring.requests.request_encoder.RequestEncoder"
+REQUIRED_COLUMNS = "scoring.requests.matching.required_columns"
+COMPILE_MODEL = "backends.cpu.conversion.compile_model"
+FIRST_GUESS = "search.first_guess.first_guess"
+WARM_START = "features.warm_start.restoring.start_from"
+RANKS = "backends.distributed.exchanges.join_ranks"
+RANKS_BACKEND = "backends.distributed.ranks.RanksBackend"
+TORCH_DATASET = "loading.dataset.ClickDataset"
+"""Opening a dataset does not import torch, and `data.train` does."""
+
+
+def find(path: str) -> Any:
+    """Import what an entry above names."""
+    module, _, name = path.rpartition(".")
+    return getattr(import_module(f"{__package__}.{module}"), name)
+
+
+def find_wanted(table: dict[str, str], options: object, present: Collection[str] = ()) -> list[Any]:
+    """The classes of a table whose key is an attribute that `options` has set, or is among `present`."""
+    paths = (path for key, path in table.items() if getattr(options, key, None) or key in present)
+    return [find(path) for path in dict.fromkeys(paths)]

@@ -1,0 +1,1 @@
+"""report.html, with its charts, its worst segments and the importance of each column."""

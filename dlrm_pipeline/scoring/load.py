@@ -1,0 +1,60 @@
+"""`load`: open a run or an export, importing only what that one needs."""
+
+import sys
+from typing import Any
+
+from dlrm_pipeline.base.files import as_path
+from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.scoring.onnx_scorer import Export
+from dlrm_pipeline.scoring.scorer import Scorer
+from dlrm_pipeline.storage.export_folder import EXPORT, MODEL_FILE
+from dlrm_pipeline.storage.folder import Folder, retry_if_replaced
+from dlrm_pipeline.storage.run_records import RUN
+
+# What torch.compile and data-parallel training put around a model.
+_WRAPPERS = ("OptimizedModule", "DistributedDataParallel")
+
+
+def load(path: Any, *, gpu: bool = False, interaction: Any = None, threads: int | None = None, join: Any = None) -> Any:
+    """Open a run folder or an export. A run with a custom interaction needs that module again.
+
+    A `DLRM` is taken too, and gets the same `predict` method. `threads` is the most that one call may use.
+    `join` replaces side tables that the model was trained with, as in `join="items.csv:item_id"`.
+    """
+    scorer = _open(path, gpu, interaction, threads)
+    return scorer.with_joins(join) if join else scorer
+
+
+def _open(path: Any, gpu: bool, interaction: Any, threads: int | None) -> Scorer:
+    if threads is not None and (type(threads) is not int or threads < 1):
+        raise PipelineError(f"threads must be a whole number of at least 1, not {threads!r}.")
+    if isinstance(path, Scorer) and not gpu and interaction is None and threads in (None, path.threads):
+        return path
+    if "torch" in sys.modules and isinstance(path, sys.modules["torch"].nn.Module):
+        return _in_memory(path, gpu, threads)
+    if isinstance(path, Scorer) and interaction is None:
+        interaction = getattr(path, "interaction", None)
+    path = as_path(path.current_path() if hasattr(path, "current_path") else path, "The model")
+    if EXPORT.holds(path) or (path / EXPORT.marker).exists() or (not RUN.holds(path) and (path / MODEL_FILE).exists()):
+        if gpu or interaction is not None:
+            raise PipelineError(f"{path} is an export, which scores on the CPU as it is. For --gpu, give the run.")
+        return retry_if_replaced(lambda: Export(path, threads))
+    Folder(RUN, path)  # A wrong path is reported before torch is imported.
+    from dlrm_pipeline.scoring.run import Run
+
+    return Run(path, gpu, interaction, threads)
+
+
+def _in_memory(model: Any, gpu: bool, threads: int | None) -> Scorer:
+    from dlrm_pipeline.model.network import ClickModel
+    from dlrm_pipeline.scoring.run import InMemoryModel
+
+    if type(model).__name__ in _WRAPPERS:
+        model = next((module for module in model.modules() if isinstance(module, ClickModel)), model)
+    if not isinstance(model, ClickModel):
+        raise PipelineError(f"This takes a DLRM, a run or an export, not a {type(model).__name__}.")
+    if gpu and model.device.type == "cpu":
+        raise PipelineError(
+            "A model in memory is scored where it is. Move it with model.cuda(), or leave out gpu=True."
+        )
+    return InMemoryModel(model, threads)

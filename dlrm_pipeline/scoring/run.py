@@ -1,0 +1,160 @@
+"""Scoring with torch: a run folder, or a model in memory."""
+
+import dataclasses
+from abc import abstractmethod
+from functools import cached_property
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from dlrm_pipeline import registry
+from dlrm_pipeline.base.arrays import Arrays
+from dlrm_pipeline.base.records import to_json
+from dlrm_pipeline.metrics.definitions import describe_metrics
+from dlrm_pipeline.metrics.results import Results
+from dlrm_pipeline.model import inference
+from dlrm_pipeline.model.architecture import Architecture
+from dlrm_pipeline.model.bodies.custom import CustomInteraction, build_custom_interaction
+from dlrm_pipeline.model.devices import choose_device, using_threads
+from dlrm_pipeline.model.network import ClickModel, Network, combine
+from dlrm_pipeline.model.outputs import Calibration
+from dlrm_pipeline.model.part import NetworkPart
+from dlrm_pipeline.model.placement import PlacementPlanner
+from dlrm_pipeline.model.weights import load_weights, split_tables
+from dlrm_pipeline.reporting.importance import run_importance
+from dlrm_pipeline.scoring.scorer import CompiledScorer, Scorer
+from dlrm_pipeline.storage.dataset import Data
+from dlrm_pipeline.storage.run_folder import Snapshot, open_run_folder
+from dlrm_pipeline.training.backend import choose_backend
+from dlrm_pipeline.training.world import World
+
+
+class TorchScorer(Scorer):
+    @property
+    @abstractmethod
+    def scoring_model(self) -> ClickModel: ...
+
+    def score_outcomes(self, arrays: Arrays) -> np.ndarray:
+        threads = None if self.threads == torch.get_num_threads() else self.threads
+        with inference.evaluating(self.scoring_model), using_threads(threads):
+            model = self.scoring_model
+            return inference.predictions(model, arrays, choose_backend(World(model.device)).scoring_lookups(model))
+
+
+class InMemoryModel(TorchScorer):
+    """A `DLRM` that the user trained in a loop of their own. It is scored with its weights of the moment."""
+
+    def __init__(self, model: ClickModel, threads: int | None = None) -> None:
+        super().__init__(model.encoder, threads)
+        self.model = model
+
+    @property
+    def scoring_model(self) -> ClickModel:
+        return self.model
+
+    def training_data(self) -> Data:
+        return self.model.data_reference.open() if self.model.data_reference else super().training_data()
+
+
+class Run(TorchScorer):
+    def __init__(
+        self, path: Path, gpu: bool = False, interaction: CustomInteraction | None = None, threads: int | None = None
+    ) -> None:
+        self.path, self.folder, self.interaction = path, open_run_folder(path), interaction
+        super().__init__(self.folder.encoder, threads)
+        self.device, record = choose_device(gpu), self.folder.record
+        self.is_refit = bool(record.search and record.search.refit)
+        if interaction is not None:
+            with torch.random.fork_rng(devices=[]):  # A wrong module is reported now, and not on first use.
+                build_custom_interaction(
+                    interaction, Architecture.of(record.recipe, self.encoder).vectors, record.recipe
+                )
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The content of metrics.json; empty until the run is finished."""
+        return self.folder.metrics
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Every option that decided the result, with the preset's filled in. For an ensemble, its best member's."""
+        return dict(to_json(self.folder.record.recipe))
+
+    @property
+    def history(self) -> Any:
+        """A DataFrame with a row for each validation."""
+        import pandas
+
+        return pandas.DataFrame([dataclasses.asdict(entry) for entry in self.folder.history])
+
+    def plot(self) -> Any:
+        """A matplotlib figure: learning curves, and each outcome's ROC curve or errors, and calibration."""
+        from dlrm_pipeline.reporting.plots import charts_of  # matplotlib takes half a second to import.
+
+        return charts_of(Results.of(self.folder))
+
+    def importance(self, outcome: str | None = None) -> Any:
+        """A Series, as the report shows it: how much the loss rises when each column is shuffled, largest first."""
+        return run_importance(self.folder, self.score_outcomes, outcome)
+
+    @cached_property
+    def model(self) -> ClickModel:
+        """The best weights as an `nn.Module`, loaded on first use. An ensemble has its models in `members`.
+
+        It is a copy, so changing it leaves the run's own scores as they are. To score with it, pass it to `load`.
+        """
+        return self._load_model()
+
+    @cached_property
+    def scoring_model(self) -> ClickModel:
+        return self._load_model()
+
+    def _load_model(self) -> ClickModel:
+        model = self.folder.read_best(self._load_members)
+        if found := self.folder.record.calibration:
+            model.calibration = Calibration(found.slopes, found.shifts, self.encoder.schema.outcomes).to(model.device)
+        model.data_reference = self.folder.record.data
+        model.use_fast_paths(self.device.type != "mps")
+        return model.eval()
+
+    def compiled_model(self) -> CompiledScorer | None:
+        return self._compiled
+
+    @cached_property
+    def _compiled(self) -> CompiledScorer | None:
+        return registry.find(registry.COMPILE_MODEL)(self.scoring_model) if self.device.type == "cpu" else None
+
+    def _load_members(self, snapshots: list[Snapshot]) -> ClickModel:
+        networks, shared = [], dict[type, NetworkPart]()
+        for snapshot in snapshots:
+            architecture = Architecture.of(snapshot.recipe, self.encoder, snapshot.factored)
+            planner = PlacementPlanner(architecture, self.device, training=False)
+            placement = planner.plan_for_scoring(split_tables(snapshot, architecture))
+            shared |= {
+                kind: kind.saved(self.folder)
+                for kind in architecture.parts
+                if kind.is_stored_apart and kind not in shared
+            }
+            networks.append(Network(architecture, placement, self.interaction, list(shared.values())))
+            load_weights(snapshot, networks[-1])
+        return combine(networks)
+
+    def current_path(self) -> Path:
+        """The folder's absolute path. Raises if it no longer holds this run."""
+        return self.folder.folder.current().path
+
+    def training_data(self) -> Data:
+        return self.folder.training_data()
+
+    def __repr__(self) -> str:
+        splits = [
+            (split, metrics) for split, metrics in self.metrics.items() if split in ("val", "test") and metrics["rows"]
+        ]
+        described = "; ".join(f"{split} {describe_metrics(metrics)}" for split, metrics in splits)
+        return f"Run({str(self.path)!r}: {described or 'no held-out metrics'})"
+
+    def _repr_html_(self) -> str:
+        return f"<p>Run <code>{escape(str(self.path))}</code></p>{Results.of(self.folder).metrics_html()}"

@@ -1,1 +1,0 @@
-"""The DLRM's forward pass in numba, for requests. Only `conversion.py` imports torch."""

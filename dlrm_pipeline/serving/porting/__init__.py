@@ -1,1 +1,0 @@
-"""The test vectors of an export, with which an encoder in another language can prove itself."""

@@ -1,1 +1,0 @@
-"""The step's back ends for a CPU."""

@@ -1,1 +1,0 @@
-"""Optimizers: for the dense layers, and for the rows of embedding tables."""

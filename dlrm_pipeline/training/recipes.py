@@ -1,0 +1,63 @@
+"""A run's recipe, from the user's options, a preset and the dataset."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dlrm_pipeline import registry
+from dlrm_pipeline.errors import PipelineError, listing, suggestion
+from dlrm_pipeline.model.architecture import Architecture
+from dlrm_pipeline.model.bodies.body import body_class
+from dlrm_pipeline.model.bodies.custom import CustomInteraction, recorded_name
+from dlrm_pipeline.options import presets
+from dlrm_pipeline.options.declaration import flag, options_of
+from dlrm_pipeline.options.preprocessing import USUAL_MIN_COUNT
+from dlrm_pipeline.options.recipe import BODY, CUSTOM, Recipe
+from dlrm_pipeline.storage.dataset import Data
+from dlrm_pipeline.training.feature import TrainingFeatures
+
+
+def choose_recipe(
+    data: Data, choices: Mapping[str, Any], custom: CustomInteraction | None, inherited: Mapping[str, Any] | None = None
+) -> Recipe:
+    """The recipe for a dataset, from the user's choices, those inherited from an earlier run, and the preset."""
+    given = {**choices, "interaction": CUSTOM} if custom is not None else dict(choices)
+    if data.encoder.hash_size and given.get("min_count", 1) > 1:
+        raise PipelineError("--min-count needs a vocabulary's counts, and these columns are hashed. Leave it out.")
+    if given.get("init") == "regression" and not inherited:
+        given = presets.with_regression_shape(given, len(data.schema.outcomes))
+    name = {**(inherited or {}), **given}.get("preset", "auto")
+    if name == "auto":
+        preset = registry.find(registry.FIRST_GUESS)(data)
+    else:
+        # Unless the user set a minimum count for the dataset, it keeps rare ids that these recipes would memorise.
+        keeps_rare_ids = not data.encoder.min_count and not data.encoder.hash_size
+        preset = dataclasses.replace(presets.PRESETS[name], min_count=USUAL_MIN_COUNT if keeps_rare_ids else 1)
+    recipe = presets.resolve(preset, given, data.rows["train"], inherited)
+    if unread := [flag(name) for name in given if not reads_option(recipe, name)]:
+        raise PipelineError(f"--model {recipe.model} has no use for {listing(unread)}. Leave that out.")
+    check_columns("--leave-out", recipe.leave_out, [*id_columns(data), *data.schema.scalars])
+    if recipe.numeric == "log" and (numbers := [name for name in recipe.leave_out if name in data.schema.scalars]):
+        raise PipelineError(f"--leave-out takes numbers, such as {listing(numbers)}, only with --numeric standard.")
+    for feature in TrainingFeatures().of(recipe):
+        recipe = feature.complete_recipe(recipe, data, bool(inherited))
+    if custom is not None:
+        vectors = Architecture.of(recipe, data.encoder).vectors
+        return dataclasses.replace(recipe, interaction=recorded_name(custom, vectors, recipe.embedding_dim))
+    return recipe
+
+
+def reads_option(recipe: Recipe, name: str) -> bool:
+    """False for an option of other models' bodies."""
+    return name not in options_of(Recipe, BODY) or name in body_class(recipe.model).options
+
+
+def id_columns(data: Data) -> dict[str, int]:
+    """The columns of ids, lists and words, each with its count of ids."""
+    sizes, indices = data.encoder.table_sizes, data.encoder.vocabularies
+    return {one.name: sizes[indices[one.name]] for one in data.schema.having("categorical", "list", "text")}
+
+
+def check_columns(flag: str, names: Sequence[str], known: Sequence[str]) -> None:
+    if unknown := [name for name in names if name not in known]:
+        raise PipelineError(f"{flag} cannot take the column {unknown[0]!r}. {suggestion(unknown[0], known)}")
