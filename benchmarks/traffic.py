@@ -2,7 +2,11 @@
 
 Each operation counts as reading its inputs once and writing its outputs once, with no help from any cache. A gather
 reads a row each time that it is used. The Triton kernels are counted whole, although the fused dot holds two matrix
-products of the plain step. docs/gpu.md has the rules in full.
+products of the plain step, and reads the rows again in its backward pass.
+
+An atomic add is a read and a write. The row update makes one for each distinct row and one for each block of 16 uses,
+and a batch is taken to have as many distinct rows as its tables allow. A sort reads and writes its keys and their
+positions once for each byte of a key. A ReLU that cuBLAS applies is part of its product.
 """
 
 import argparse

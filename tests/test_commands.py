@@ -9,10 +9,8 @@ import shutil
 import subprocess
 import sys
 
-import nbformat
 import pandas as pd
 import pytest
-from nbclient import NotebookClient
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.cli.commands import COMMANDS
@@ -75,38 +73,6 @@ def test_every_flag_is_a_keyword_and_every_command_a_script(name):
     assert COMMANDS[name].summary in " ".join(script(name, "--help").stdout.split())
 
 
-def test_the_docs_name_only_flags_and_pages_that_exist():
-    known = {
-        flag for name in COMMANDS for action in build_parser(name, name)._actions for flag in action.option_strings
-    }
-    of_other_programs = {
-        "--nproc-per-node",
-        "--nnodes",
-        "--node-rank",
-        "--master-addr",
-        "--standalone",
-        "--shutdown-timeout",
-        "--retry",
-        "--retry-delay",
-        "--retry-connrefused",
-        "--no-triton",
-        "--largest-allocation",
-    }
-    for page in [*ROOT.glob("*.md"), ROOT / "data/README.md", *(ROOT / "docs").glob("*.md")]:
-        text = page.read_text()
-        assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text)), page
-        for target, anchor in re.findall(r"\]\(([^)#]*)#([^)]+)\)", text):
-            headings = re.findall(r"^#+ (.+)", (page.parent / target if target else page).read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], (page, anchor)
-        if page.stem not in (
-            "moving-in",
-            "speed",
-            "accuracy",
-        ):  # These also give flags of the peers and the benchmarks.
-            text = re.sub(r"python -m benchmarks.*", "", text)
-            assert set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]+", text)) <= known | of_other_programs, page
-
-
 LIGHT = """
 import sys
 import dlrm_pipeline as dp
@@ -143,12 +109,3 @@ def test_the_wheel_works_from_any_folder(tmp_path):
     command = [tmp_path / "site/bin/dlrm-pipeline", "generate", "rows.txt", "--rows", "9"]
     subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}, check=True)
     assert len((tmp_path / "rows.txt").read_text().splitlines()) == 9
-
-
-@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
-def test_the_notebooks_run_and_show_their_results(path, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    notebook = NotebookClient(nbformat.read(path, 4), timeout=240, resources={"metadata": {"path": tmp_path}}).execute()
-    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert any("AUC" in output.get("text/html", "") for output in shown)

@@ -1,6 +1,6 @@
 """One cell of text to a number or a key. Every input form goes through these functions.
 
-docs/formats.md defines the key. Saved encoders depend on it, so it must never change.
+docs/reference/formats.md defines the key. Saved encoders depend on it, so it must never change.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""The `auto` preset's first guess at a recipe, from measurements of the dataset. docs/accuracy.md has the evidence."""
+"""The `auto` preset's first guess at a recipe, from measurements of the dataset. docs/reference/accuracy.md has the evidence."""
 
 import dataclasses
 import math

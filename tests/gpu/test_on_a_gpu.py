@@ -13,10 +13,10 @@ from dlrm_pipeline.backends.cuda.upload import upload_blocks
 from dlrm_pipeline.loading.collate import to_device, to_tensors
 from dlrm_pipeline.model.tables import fill_uniform
 from dlrm_pipeline.storage.split import Split
+from tests.backends import rank_checks
 from tests.gpu.checks import Annealed, check_feeds, check_held_out_rows
 from tests.released.write_folders import InterruptAfterOneEpoch
 from tests.support import SMALL, Interrupting, accelerated, assert_same_weights, finished, torchrun
-from tests.training import rank_checks
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),

@@ -12,7 +12,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import dlrm_pipeline as dp
 from tests.support import news, own_log
 
-# docs/python.md lists these too.
+# docs/guides/python.md lists these too.
 EXPECTED_FAILURES = {
     "check_sample_weight_equivalence_on_dense_data": "batches and the validation split are drawn by row, so a row of "
     "weight 2 and the same row twice give different draws"

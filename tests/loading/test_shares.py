@@ -15,7 +15,7 @@ from dlrm_pipeline.loading import order
 from dlrm_pipeline.loading.order import EpochOrder
 from dlrm_pipeline.storage.split import Split
 from dlrm_pipeline.training.validation import LocalSplit
-from tests.training.rank_checks import check_local_batches
+from tests.backends.rank_checks import check_local_batches
 
 CPU = torch.device("cpu")
 

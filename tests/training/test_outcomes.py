@@ -18,10 +18,10 @@ from dlrm_pipeline.registry import MODELS
 from dlrm_pipeline.training.step import Step
 from dlrm_pipeline.training.validation import Objective
 from dlrm_pipeline.training.world import World
+from tests.backends.rank_checks import run_on_ranks, train_each
+from tests.backends.test_fused import assert_steps_agree, make_step
 from tests.released.write_folders import InterruptAfterOneEpoch
 from tests.support import ROOT, SMALL, assert_same_weights
-from tests.training.rank_checks import run_on_ranks, train_each
-from tests.training.test_fused import assert_steps_agree, make_step
 
 ROLES = {
     "label": "click,buy,like",
@@ -137,7 +137,7 @@ def test_one_negative_value_rules_out_the_log_link(prepare, outcomes):
 
 
 def test_the_documented_loop_learns_every_outcome(prepare):
-    page = (ROOT / "docs/outcomes.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/guides/outcomes.md").read_text(encoding="utf-8")
     data = prepare(shop_log(60_000)[["site", "ad", "click", "like", "seconds"]], label="click,like", target="seconds")
     names = {"dp": dp, "torch": torch, "F": torch.nn.functional, "data": data}
     exec(page.partition("```python")[2].partition("```")[0], names)

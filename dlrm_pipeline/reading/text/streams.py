@@ -157,5 +157,7 @@ def _encoding(name: str, head: bytes) -> str | None:
         return "utf-16-be" if even > odd else "utf-16-le"
     # Exports of fixed width pad values with NULs, so one after the first line is not enough.
     if b"\0" in head[:256] and re.search(rb"\A[^\n]*\0|[\x02-\x08\x0e-\x1a]", head[:256]):
-        raise PipelineError(f"{name} is not text, nor a format that is known. docs/inputs.md lists what can be read.")
+        raise PipelineError(
+            f"{name} is not text, nor a format that is known. docs/reference/inputs.md lists what can be read."
+        )
     return "utf-8" if b"\r" in head and b"\n" not in head else None

@@ -1,4 +1,4 @@
-"""Cells that show each rule of docs/formats.md. Every export has them all, whatever its own columns are."""
+"""Cells that show each rule of docs/reference/formats.md. Every export has them all, whatever its own columns are."""
 
 from typing import Any, NamedTuple
 
