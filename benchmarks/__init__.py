@@ -1,1 +1,1 @@
-"""Measurements of this package beside its peers. docs/reference/speed.md and docs/reference/accuracy.md give the commands."""
+"""Measurements of this package beside its peers. docs/reference gives the commands."""

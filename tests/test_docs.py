@@ -1,8 +1,10 @@
 """The docs and the notebooks: their links and flags exist, and their commands run as they are written."""
 
+import doctest
 import os
 import re
 import runpy
+import shutil
 import signal
 import socket
 import subprocess
@@ -13,9 +15,10 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+import dlrm_pipeline as dp
 from dlrm_pipeline.cli.commands import COMMANDS
 from dlrm_pipeline.cli.main import build_parser
-from tests.support import ROOT
+from tests.support import ROOT, own_log
 
 # A reader would pause here, to see the server take the new model.
 AWAIT_SWAP = "until curl -fs 127.0.0.1:8080/metrics | grep 'result=\"done\"} 1'; do sleep 0.2; done\n"
@@ -47,7 +50,7 @@ def run_in_a_clone(commands, tmp_path):
 def test_the_tutorial_ends_with_two_probabilities(tmp_path):
     (tmp_path / "score.py").write_text(*blocks_of("tutorial.md", "python"))
     printed = run_in_a_clone("".join([*blocks_of("tutorial.md", "sh"), "python score.py"]), tmp_path)
-    assert "warning" not in printed and re.search(r"\[0\.\d+ +0\.\d+ *\]$", printed)
+    assert printed.count("Test, 5,000 rows") == 1 and re.search(r"\[0\.\d+ +0\.\d+ *\]$", printed)
 
 
 def test_the_daily_service_serves_retrains_swaps_and_stops_at_a_broken_day(tmp_path):
@@ -114,3 +117,16 @@ def test_the_notebooks_are_saved_with_their_outputs(path):
     cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     assert any(cell.outputs for cell in cells)
+
+
+@pytest.mark.parametrize("name", [name for name in dp.__all__ if not name.startswith(("Pipeline", "Batch"))])
+def test_the_example_in_each_public_docstring_runs(name, own_data, own_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(own_data.path, "data/processed")
+    shutil.copytree(own_run.path, "runs/first")
+    rows = own_log(400, seed=1)
+    for file in ("clicks.csv", "today.csv"):
+        rows.to_csv(file, index=False)
+    names = {"dp": dp, "data": own_data, "features": rows[["site", "price"]], "clicked": rows.clicked}
+    test = doctest.DocTestParser().get_doctest(getattr(dp, name).__doc__, names, name, None, None)
+    assert test.examples and not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test).failed

@@ -100,7 +100,7 @@ def _binary_text(array: Any) -> Any:
 
 
 def has_text_form(array: Any) -> bool:
-    """False for maps and unions, and for lists of them."""
+    """Whether an array can be written as text. Maps and unions cannot, nor can lists of them."""
     try:
         return not pa.types.is_nested(array.type) or as_text(array.slice(0, 1)) is not None
     except pa.ArrowException:

@@ -20,7 +20,7 @@ class KeyText(Protocol):
     """The values of one column in one block of rows."""
 
     def keys(self) -> np.ndarray:
-        """Of every value that is over 8 bytes long, and perhaps of others."""
+        """The keys of all values that are over 8 bytes long, and perhaps of others."""
 
     def spans(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Bytes, and int64 [chosen, 2]: where the text of each of these values is. It is empty for a short one."""

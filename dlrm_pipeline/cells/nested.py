@@ -41,7 +41,7 @@ class Leaf(NamedTuple):
     """The field's position in each struct on the way to it."""
 
     def of(self, array: Any) -> Any:
-        """Its values, given those of its column. A null struct has null fields."""
+        """This leaf's values, from those of its column. A null struct has null fields."""
         for index in self.path:
             array = _field_of(array, index)
         return array

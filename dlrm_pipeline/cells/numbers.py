@@ -92,7 +92,7 @@ def bare_text(array: Any, unit: str) -> Any:
 
 
 def duration_seconds(array: Any) -> np.ndarray:
-    """Of h:mm:ss, m:ss or a plain number of seconds. Missing and bad values are as in `to_numbers`."""
+    """Parse h:mm:ss, m:ss or a plain number of seconds. Missing and bad values are as in `to_numbers`."""
     import pyarrow.compute as pc
 
     from dlrm_pipeline.cells import arrow

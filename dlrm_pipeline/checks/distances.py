@@ -107,7 +107,7 @@ LIMITS = {
     "bias": 1.0,
     "ranking": 1 / 3,
 }
-"""For each kind of difference, the distance up to which it is ordinary drift. docs/reference/metrics.md explains each."""
+"""For each kind of difference, the distance up to which it is ordinary drift. See docs/reference/metrics.md."""
 _SHARE_OF_LIMIT_TO_NOTE = 0.5
 
 

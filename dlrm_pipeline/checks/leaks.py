@@ -98,7 +98,7 @@ def _binned(sampled: SampledInput, clicked: np.ndarray, weights: np.ndarray) -> 
 
 
 def _accuracy(groups: np.ndarray, clicked: np.ndarray, weights: np.ndarray) -> float:
-    """Of guessing each label from the other rows of its group. The weights of each class add up to a half."""
+    """The accuracy of guessing each label from the other rows of its group. Each class weighs a half."""
     signed = np.where(clicked, weights, -weights)
     votes = np.bincount(groups, signed)[groups] - signed
     return float((1 + (np.sign(votes) * signed).sum()) / 2)

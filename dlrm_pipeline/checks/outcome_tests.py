@@ -61,7 +61,7 @@ class ObservedOutcome:
 
     @property
     def auc_error(self) -> float | None:
-        """That of a model with no skill, which is an upper bound in practice and holds for a handful of clicks too."""
+        """The AUC's standard error under a model with no skill. That is an upper bound, even with few clicks."""
         if self.metrics.get("auc") is None:
             return None
         return math.sqrt(1 / (12 * min(self.trials * self.observed * (1 - self.observed), self.effective_rows)))

@@ -24,7 +24,7 @@ def sample_size(schema: Schema) -> int:
 
 
 def raw_rows(schema: Schema, rows: Arrays) -> Arrays:
-    """One for each row of the input. A row that counts impressions is stored as an unclicked and a clicked one."""
+    """Keep one row for each row of the input, since one that counts impressions is stored as two."""
     return take_rows(rows, rows["labels"] == 0) if schema.counts_clicks and "labels" in rows else rows
 
 

@@ -70,5 +70,5 @@ def save_profile(profile: Profile, parent: Path) -> None:
 
 
 def read_profile(folder: Folder[Any]) -> Profile | None:
-    """None if the folder has none, as an imported run and an unfinished one do not."""
+    """The folder's profile. An imported or unfinished run has none."""
     return folder.read_json(PROFILE_FILE, Profile) if PROFILE_FILE in folder.files else None

@@ -134,7 +134,7 @@ def outcome_values(arrays: Arrays, index: int) -> np.ndarray:
 
 
 def describe_outcomes(schema: Schema, splits: dict[str, Split]) -> dict[str, dict[str, OutcomeStatistics]]:
-    """Empty for a single label, which the counts of clicks describe."""
+    """The statistics of each outcome in each split. A single label gets none, as the counts of clicks serve."""
     if len(schema.outcomes) == 1 and not schema.outcomes[0].is_regression:
         return {}
     return {

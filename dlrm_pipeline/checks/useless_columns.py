@@ -42,7 +42,7 @@ class SampledInput:
 
 
 def inputs_of(schema: Schema, rows: Arrays) -> list[SampledInput]:
-    """Of the features with which a column borrows others' vocabularies, only its first: the rest follow from that."""
+    """The model's inputs in some rows. A history gives only its items, since their attributes follow from those."""
     numbers = schema.arrays["dense"].columns.items()
     features = (one for one in schema.features if not one.is_borrowing or one.name == one.column)
     return [
@@ -56,7 +56,7 @@ def rows_per_class(train: Split) -> int:
 
 
 def both_classes(train: Split, all_labels: np.ndarray, rarer: int, is_shuffled: bool) -> Arrays:
-    """Up to the same count of rows of each class of a label, however rare one is. `rarer` counts that one's rows."""
+    """Sample both classes of a label alike, however rare one is. `rarer` counts the rows of that one."""
     wanted, rarer = rows_per_class(train), max(rarer, 1)
     searched = min(train.rows, _MAX_LABELS_TO_SEARCH, wanted * train.rows // rarer)
     if is_shuffled or searched == train.rows:

@@ -43,7 +43,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def build_parser(name: str, program: str | None, shows_all: bool = False) -> argparse.ArgumentParser:
-    """It takes every option. Its help has the everyday ones, or with `shows_all`, all."""
+    """A parser of all a command's options. Its help lists the everyday ones, or with `shows_all`, all."""
     command = COMMANDS[name]
     positional = [
         {"*": "[{} ...]", "+": "{} ..."}.get(settings.get("nargs", ""), "{}").format(settings["metavar"])
@@ -84,7 +84,7 @@ class _AppendNames(argparse.Action):
 
 
 class _StoreOnce(argparse.Action):
-    """Of two values for one flag the last counts, with a warning, since wrapper scripts override flags that way.
+    """If a flag is given twice, the last counts, with a warning. Wrapper scripts override flags that way.
 
     Two columns are an error: whoever names them expects both to be used.
     """

@@ -161,7 +161,7 @@ class Column:
         return {key: list(value) if isinstance(value, tuple) else value for key, value in changed.items()}
 
     def describe(self) -> tuple[dict[str, Any], list[str]]:
-        """For the table of roles: the settings to list, and any that are better put in words."""
+        """The settings that the table of roles lists for this column, and any that are better put in words."""
         return {key: value for key, value in self.settings().items() if key != "order"}, []
 
 
@@ -211,7 +211,7 @@ class Input(Column):
 
     @property
     def event_time(self) -> str | None:
-        """For a column that is computed from earlier rows, the time column that tells which rows those are."""
+        """The time column that tells which rows are earlier, if this column is computed from those."""
         return None
 
     def alone(self) -> "Input":

@@ -57,7 +57,7 @@ class Values:
         return next(iter(self.counts), "")
 
     def share(self, test: Callable[[str], Any]) -> float:
-        """Of the cells that pass a test."""
+        """The share of the cells that pass a test."""
         return sum(count for cell, count in self.counts.items() if test(cell)) / max(self.total, 1)
 
     def mostly(self, test: Callable[[str], Any], share: float = 0.9) -> bool:

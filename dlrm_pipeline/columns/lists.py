@@ -82,7 +82,7 @@ class Items(Input):
 
 @dataclass(frozen=True)
 class List(Items):
-    """Its form is the text that separates its items. `auto` stands for any of the usual marks."""
+    """A list of ids. Its form is the text that separates its items, and `auto` stands for any of the usual marks."""
 
     brackets: str = BRACKETS[0]
     """What may enclose a list. Square brackets always may."""
@@ -116,7 +116,7 @@ class Text(Items):
 
 
 def list_flag(entry: str, option: str) -> Flag | None:
-    """From `COL:MAX`, which `:last` and a separator may follow. None if the entry has another form."""
+    """Parse `COL:MAX`, which `:last` and a separator may follow. An entry of another form gives None."""
     if not (found := _LIST_ENTRY.fullmatch(entry)):
         return None
     separator = _SEPARATORS.get(found["mark"], found["mark"] or "")

@@ -98,7 +98,7 @@ class Number(Input):
 
 
 def is_number(cell: str) -> bool:
-    """Not so a version or an IP address."""
+    """Whether a cell is a number. A version or an IP address is not."""
     marks = cell.count(".") + cell.count(",")
     return bool(NUMBER.fullmatch(cell) if marks < 2 else _GROUPED.fullmatch(cell) and cell.count(".") < 3)
 

@@ -210,7 +210,7 @@ class Schema:
 
     @property
     def reads_raw_rows(self) -> bool:
-        """False for a peer's arrays whose raw values cannot be recovered."""
+        """Whether raw rows can be encoded. They cannot if the raw values of a peer's arrays are unknown."""
         return not any(column.form in ("ids", "logged") for column in self.having("dense", "categorical"))
 
     def to_json(self) -> dict[str, dict[str, Any]]:

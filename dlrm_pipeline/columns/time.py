@@ -158,7 +158,7 @@ def _parse(text: Any, pattern: str, always_2000s: bool) -> np.ndarray:
         return np.nan_to_num(values).astype(np.int64)
 
     def position(name: str, words: tuple[str, ...]) -> np.ndarray:
-        """From 1, and 0 for none of the words."""
+        """A name's place among the words, counted from 1. It is 0 if the name is none of them."""
         if name not in groups:
             return np.zeros(len(text), np.int64)
         return np.asarray(pc.index_in(pc.utf8_lower(groups[name]), pa.array(words)).fill_null(-1)) + 1

@@ -139,7 +139,7 @@ class Encoder:
         return {column.role for column in self.schema.columns} | {name.partition("-")[0] for name in self.attachments}
 
     def with_options(self, options: ReadOptions, keep: Collection[str] = ()) -> "Encoder":
-        """This encoder with its enrichers as the options of a call change them. Its files stay as they are."""
+        """A copy whose enrichers follow the options of one call. The encoder's files stay as they are."""
         if not registry.find_wanted(registry.ENRICHERS, options):
             return self
         encoder, found = copy.copy(self), dict[str, Any]()
@@ -158,12 +158,12 @@ class Encoder:
         return self._lookups(keys)
 
     def digest(self, with_archive: bool = False) -> str:
-        """Of all that decides how a row is encoded. With the archive, also of what decides an extension's ids."""
+        """A digest of all that decides how a row is encoded, and `with_archive` also an extension's ids."""
         return self._digest(self.attachments + (self.archive if with_archive else []))
 
     @cached_property
     def ids_digest(self) -> str:
-        """Of the columns, and of what each id means."""
+        """A digest of the columns, and of what each id means."""
         return self._digest([])[:16]
 
     def _digest(self, files: list[str]) -> str:

@@ -55,9 +55,15 @@ class CalibratedRun(Run):
 
 @with_options(CalibrateOptions)
 def calibrate(run: Any, inputs: Any, out: files.PathLike, **keywords: Any) -> CalibratedRun:
-    """Refit each outcome of a run on labelled raw rows that it was not trained on, and write the run folder `out`.
+    """Refit each outcome's scale, write the result as a run, and return that. The order of the rows' scores is kept.
 
-    The weights stay as they are, and so does the order of the rows' scores.
+    Args:
+        run: A run or its folder.
+        inputs: Labelled raw rows that it was not trained on.
+        out: The run folder to write.
+
+    Example:
+        >>> calibrated = dp.calibrate("runs/first", "today.csv", "runs/calibrated")
     """
     options, out = CalibrateOptions.parse(keywords), files.as_path(out, "--out")
     source = _finished_run(load(run, gpu=options.gpu))

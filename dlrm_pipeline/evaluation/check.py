@@ -62,9 +62,17 @@ def _as_entries(findings: Sequence[Finding]) -> list[Json]:
 
 @with_options(CheckOptions)
 def check(run: Any, inputs: Any, **keywords: Any) -> Check:
-    """Compare raw rows, with or without labels, with those that a run or an export was trained on.
+    """Compare new rows with those that a model was trained on.
 
-    The result displays itself. It has `.healthy`, the names of the `.broken` columns, and `.to_json()`.
+    Args:
+        run: A run, an export, or the folder of either.
+        inputs: Raw rows, with or without labels.
+
+    Returns:
+        A result that displays itself, with `.healthy`, the names of the `.broken` columns, and `.to_json()`.
+
+    Example:
+        >>> broken_columns = dp.check("runs/first", "today.csv").broken
     """
     options = CheckOptions.parse(keywords)
     scorer = load(run, gpu=options.gpu)

@@ -50,10 +50,19 @@ class Comparison(GateResult):
 
 @with_options(CompareOptions)
 def compare(*runs: Any, on: Any = None, **keywords: Any) -> Comparison:
-    """Compare runs with the first of them: on the labelled raw rows `on`, or else on their own held-out rows.
+    """Compare runs with the first of them, with a paired interval on each difference.
 
-    With `on`, exports are taken too. `scores` may also be a dict from names to files, DataFrames or arrays.
-    The result displays itself, and has the DataFrames `.metrics`, `.differences` and `.options`.
+    Args:
+        runs: Runs or their folders. With `on`, exports are taken too.
+        on: Labelled raw rows that none was trained on. By default the runs' own held-out rows are used.
+
+    The option `scores` may also be a dict from names to files, DataFrames or arrays.
+
+    Returns:
+        A result that displays itself, with the DataFrames `.metrics`, `.differences` and `.options`.
+
+    Example:
+        >>> differences = dp.compare("runs/first", baseline=True).differences
     """
     scores = dict(keywords.pop("scores")) if isinstance(keywords.get("scores"), Mapping) else None
     options = CompareOptions.parse(keywords)

@@ -30,9 +30,19 @@ _Rows = tuple[Arrays, np.ndarray, dict[str, Any]]
 
 @with_options(EvaluateOptions)
 def evaluate(run: Any, inputs: Any = None, *, data: Any = None, **keywords: Any) -> Evaluation:
-    """Measure a run, an export or a `DLRM` on labelled raw `inputs`, or else on a dataset's held-out rows.
+    """Measure a model on labelled rows.
 
-    The dataset is `data`, or by default the one that the run was trained on.
+    Args:
+        run: A run, an export, the folder of either, or a `DLRM`.
+        inputs: Labelled raw rows. By default a dataset's held-out rows are used.
+        data: That dataset. By default it is the one that the run was trained on.
+
+    Returns:
+        A result that displays itself, with `.metrics`, `.slices`, `.group`, `.by_new_ids` and `.frame()`.
+
+    Example:
+        >>> dp.evaluate("runs/first", "today.csv", by="site").metrics["auc"]
+        0...
     """
     options = EvaluateOptions.parse(keywords)
     if options.k and not options.group:

@@ -31,9 +31,19 @@ def explain(
 ) -> Any:
     """Give each column of each raw row its share of the row's logit, or of its predicted amount.
 
-    The columns are those of `keep`, then `logit` (or `amount`), `base`, and the shares, which sum with `base` to the
-    logit. With `out`, a .csv or .parquet file, they are written there and its path is returned. Without it they are
-    returned as a DataFrame. `background` gives raw rows to compare with, in place of those that the run holds.
+    Args:
+        run: A run, an export, the folder of either, or a `DLRM`.
+        inputs: The raw rows to explain.
+        out: A .csv or .parquet file to write.
+        background: Raw rows to compare with, in place of those that the run holds.
+
+    Returns:
+        A DataFrame, or with `out`, the path of the file. Its columns are those of `keep`, then `logit` (or `amount`),
+        `base`, and the shares, which sum with `base` to the logit.
+
+    Example:
+        >>> list(dp.explain("runs/first", "today.csv", samples=2, quiet=True))[:2]
+        ['logit', 'base']
     """
     options = ExplainOptions.parse(keywords)
     scorer = load(run, gpu=options.gpu)
@@ -75,7 +85,7 @@ def _logits(scorer: Scorer, index: int, rows: Arrays) -> np.ndarray:
 
 
 def _names(keep: Sequence[str], columns: list[str], is_regression: bool) -> tuple[list[str], list[str]]:
-    """Of the kept columns and of the numbers. The shares always bear the columns' own names, and the rest give way."""
+    """The output's names for the kept columns and for the numbers. In a clash, the shares keep theirs."""
     if len(set(keep)) < len(keep):
         raise PipelineError("--keep names a column twice. Name it once.")
     taken = {*columns, *keep}

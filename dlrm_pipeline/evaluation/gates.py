@@ -66,7 +66,7 @@ class NewRows:
 
     @property
     def sample(self) -> Arrays:
-        """Of the encoded rows, with their predictions."""
+        """A sample of the encoded rows, with their predictions."""
         return self._sample.rows()
 
     def outcomes(self) -> list[SampledOutcome]:

@@ -31,9 +31,12 @@ _HEX = np.frombuffer(b"0123456789abcdef", np.uint8)
 
 @with_options(GenerateOptions)
 def generate(out: files.PathLike, **keywords: Any) -> Path:
-    """Write generated rows to the file `out`, or with `shop=True` a shop's three tables to the folder `out`.
+    """Write generated rows to the file `out`, or with `shop=True` a shop's three tables to that folder. Returns `out`.
 
     In Criteo's layout, clicks depend on each value, on curves of the numbers, and on pairs of columns.
+
+    Example:
+        >>> path = dp.generate("rows.txt", rows=100, quiet=True)
     """
     options, out = GenerateOptions.parse(keywords), files.as_path(out, "The output")
     (_write_shop if options.shop else _write_criteo)(out, options, Console(options.quiet))

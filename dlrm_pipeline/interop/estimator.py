@@ -25,6 +25,7 @@ from dlrm_pipeline.jobs.train import train
 from dlrm_pipeline.options.preprocessing import PreprocessOptions
 from dlrm_pipeline.preprocessing.job import plan_job
 from dlrm_pipeline.scoring.run import Run
+from dlrm_pipeline.storage import migrations
 from dlrm_pipeline.storage.run_records import RUN
 
 _LABEL, _WEIGHT = "(label)", "(weight)"
@@ -54,6 +55,9 @@ class DLRMClassifier(ClassifierMixin, BaseEstimator):
     `validation_fraction` of the rows choose the best weights: the latest ones if there is a time column, and else
     random ones. `preprocess_options` and `train_options` are dicts of any other options. After `fit`, `run_` is the
     run, in a temporary folder.
+
+    Example:
+        >>> probabilities = dp.DLRMClassifier(trials=1, epochs=1).fit(features, clicked).predict_proba(features)
     """
 
     def __init__(
@@ -188,7 +192,7 @@ class DLRMClassifier(ClassifierMixin, BaseEstimator):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"trials": None, "members": None} | state)  # The first release had neither.
+        super().__setstate__(migrations.estimator_state(state))
         if "run_" in state:
             folder = _temporary_folder()
             _extract_run(state["run_"], folder / "run")
@@ -209,7 +213,7 @@ def _as_invalid_input() -> Iterator[None]:
 
 
 def _runs_in_time(rows: Any, out: Path, options: dict[str, Any]) -> bool:
-    """Only the rows can tell whether a time column is when they happened, so these are preprocessed twice."""
+    """Whether a time column says when the rows happened. Only they can tell, so they are preprocessed twice."""
     with warnings.catch_warnings(action="ignore"):
         has_time_column = plan_job(rows, None, None, PreprocessOptions.parse(options)).time
         return bool(has_time_column and preprocess(rows, out, **options).record.cut.time)
@@ -255,7 +259,7 @@ def _remove_folder(folder: Path, owner: int) -> None:
 
 
 def _extract_run(archive: bytes, folder: Path) -> None:
-    """Only regular files under a run's own names are written, so no entry can land outside the folder."""
+    """Unpack a pickled run. Only regular files with a run's own names are written, so none lands outside it."""
     with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
         for entry in tar:
             name = entry.name.removeprefix("run/")

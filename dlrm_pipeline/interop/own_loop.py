@@ -17,7 +17,12 @@ from dlrm_pipeline.training.recipes import choose_recipe
 
 
 class DLRM(Network):
-    """An ordinary `nn.Module` that gives logits, sized for a dataset."""
+    """An ordinary `nn.Module` that gives logits. It is sized for the dataset `data`, and takes train's model options.
+
+    Example:
+        >>> dp.DLRM(data, embedding_dim=8)(dp.collate(data.train[:5])).shape
+        torch.Size([5])
+    """
 
     @with_options(ModelOptions)
     def __init__(self, data: Data, **keywords: Any) -> None:

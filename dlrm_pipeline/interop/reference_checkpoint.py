@@ -37,7 +37,15 @@ StateDict = dict[str, Tensor]
 
 @with_options(ImportOptions)
 def import_checkpoint(checkpoint: files.PathLike, out: files.PathLike, **keywords: Any) -> Run:
-    """Write the file that the reference's --save-model made as the run folder `out`. No pickled code is run."""
+    """Turn a checkpoint of facebookresearch/dlrm into a run, and return that. No pickled code is run.
+
+    Args:
+        checkpoint: The file that its --save-model wrote.
+        out: The run folder to write.
+
+    Example:
+        >>> run = dp.import_checkpoint("model.pt", "runs/imported", dictionaries="input")  # doctest: +SKIP
+    """
     options, out = ImportOptions.parse(keywords), files.as_path(out, "--out")
     if (options.dictionaries is None) != (options.max_ind_range is None):
         raise PipelineError("--dictionaries and --max-ind-range go together: no file records the range. Give both.")

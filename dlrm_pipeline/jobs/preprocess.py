@@ -37,10 +37,17 @@ _WORKING_BYTES_PER_BYTE = 1.35
 def preprocess(
     inputs: Any = None, out: files.PathLike = DEFAULT_DATA, *, val: Any = None, test: Any = None, **keywords: Any
 ) -> Data:
-    """Turn raw logs into the dataset folder `out`, and open it.
+    """Turn raw logs into a dataset folder, and return the open dataset.
 
-    `inputs`, `val` and `test` each take a path, a glob, a folder, a DataFrame, or a list of them. With no
-    inputs, the logs in data/raw are read; if there are none, generated rows are.
+    Args:
+        inputs: A path, a glob, a folder, a DataFrame, or a list of them. By default the logs in data/raw are read, and
+            if there are none, generated rows.
+        out: The dataset folder to write.
+        val: Inputs that hold the validation rows. By default those are cut from `inputs`.
+        test: Inputs that hold the test rows, likewise.
+
+    Example:
+        >>> data = dp.preprocess("clicks.csv", "data/clicks", label="clicked", quiet=True)
     """
     if hasattr(keywords.get("extend"), "folder"):  # An open dataset or run.
         keywords["extend"] = keywords["extend"].current_path()
@@ -129,7 +136,7 @@ def _boot_id() -> str:
 
 @contextmanager
 def _working_files(out: Path, signature: str, budget: int, console: Console) -> Iterator[WorkingFiles]:
-    """They are in memory if there is a budget for that.
+    """The job's working files, which are in memory if there is a budget for that.
 
     Otherwise they are in a hidden folder that outlives a kill or an interrupt, so that the same job can resume.
     """

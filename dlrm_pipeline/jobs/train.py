@@ -33,9 +33,17 @@ from dlrm_pipeline.training.world import World, join_world
 
 @with_options(TrainOptions)
 def train(data: Data | files.PathLike | None = None, out: files.PathLike | None = None, **keywords: Any) -> Run:
-    """Train on a dataset (default: data/processed), and write the run folder `out` (default: runs/<time>).
+    """Train a model, write its run folder, and return the open run.
 
-    `interaction` may also be a module from [B, F, D] to [B, K], or a class that makes one from F and D.
+    Args:
+        data: A dataset or its folder. The default is data/processed.
+        out: The run folder to write. The default is runs/<time>.
+
+    The option `interaction` may also be a module from [B, F, D] to [B, K], or a class that makes one from F and D.
+
+    Example:
+        >>> dp.train(data, "runs/quick", trials=1, epochs=1, quiet=True).metrics["test"]["auc"]
+        0...
     """
     started, custom = time.monotonic(), pop_custom_interaction(keywords)
     if isinstance(keywords.get("init_from"), Run):

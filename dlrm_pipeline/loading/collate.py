@@ -16,6 +16,8 @@ Tensors = dict[str, Tensor]
 
 
 class Batch(NamedTuple):
+    """Some rows as tensors: B rows, with N numbers and S slots of ids."""
+
     dense: Tensor
     """float32 [B, N], as stored: NaN is missing"""
     sparse: Tensor
@@ -56,7 +58,12 @@ def outcome_columns(batch: Tensors) -> Tensor:
 
 
 def collate(rows: Sequence[Any]) -> Batch:
-    """A `Batch` from gathered rows or from a list of `(dense, sparse, label)`."""
+    """Return a `Batch` of gathered rows, or of a list of `(dense, sparse, label)`.
+
+    Example:
+        >>> dp.collate(data.train[:8]).sparse.dtype
+        torch.int64
+    """
     arrays = _stacked(rows)
     return Batch(
         _tensor(arrays["dense"], np.float32),
@@ -67,20 +74,32 @@ def collate(rows: Sequence[Any]) -> Batch:
 
 
 def collate_outcomes(rows: Sequence[Any]) -> Batch:
-    """As `collate`, with every outcome in `label`: [B, K], as a model's logits are. An empty cell is NaN."""
+    """As `collate`, with every outcome in `label`: [B, K], as a model's logits are. An empty cell is NaN.
+
+    Example:
+        >>> loader = dp.make_loader(data.train, collate_fn=dp.collate_outcomes)
+    """
     arrays = _stacked(rows)
     outcomes = to_tensors({name: arrays[name] for name in ("labels", "outcomes") if name in arrays})
     return collate(GatheredRows(arrays))._replace(label=outcome_columns(outcomes).squeeze(1))
 
 
 def collate_offsets(rows: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """As facebookresearch/dlrm: logged dense [B, N], offsets [S, B], indices [S, B] and labels [B, 1]."""
+    """Return rows as facebookresearch/dlrm does: logged dense [B, N], offsets [S, B], indices [S, B], labels [B, 1].
+
+    Example:
+        >>> dense, offsets, indices, labels = dp.collate_offsets(data.train[:8])
+    """
     dense, indices, labels = _reference_parts(rows)
     return dense, torch.arange(indices.shape[1]).repeat(len(indices), 1), indices, labels
 
 
 def collate_lengths(rows: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """As `collate_offsets`, with int32 lengths [S, B] in place of the offsets."""
+    """As `collate_offsets`, with int32 lengths [S, B] in place of the offsets.
+
+    Example:
+        >>> dense, lengths, indices, labels = dp.collate_lengths(data.train[:8])
+    """
     dense, indices, labels = _reference_parts(rows)
     return dense, torch.ones(indices.shape, dtype=torch.int32), indices, labels
 

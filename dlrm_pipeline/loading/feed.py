@@ -44,7 +44,7 @@ class Feeds:
             yield from batches if device.type == "cpu" else (to_device(batch, device) for batch in batches)
 
     def on_host(self, workers: int = 0) -> Feed:
-        """It starts no thread, which would take a core from the step."""
+        """Batches in host memory. This starts no thread, which would take a core from the step."""
         yield from self._from_chunks(to_tensors(arrays, FEED_IDS) for arrays in self._host_chunks(workers))
 
     @property

@@ -58,10 +58,19 @@ def make_loader(
     collate_fn: Callable[[Any], Any] | None = None,
     **keywords: Any,
 ) -> DataLoader[Any]:
-    """A DataLoader of `Batch`es, the same for any count of workers, in a new order each epoch.
+    """Return a DataLoader of `Batch`es, which are the same for any count of workers, and in a new order each epoch.
 
-    `batch_size` is 2048 by default. `shuffle` is by default true for training rows that were written with
-    `--randomize total`. Other keywords, such as `pin_memory`, go to the DataLoader.
+    Args:
+        dataset: A split of a dataset, or a `StreamingDataset`.
+        batch_size: The rows in a batch. The default is 2048.
+        shuffle: By default true for training rows that were written with `--randomize total`.
+        seed: Seeds the order of the rows.
+
+    Other arguments, such as `sampler` and `pin_memory`, have their meanings in torch's DataLoader.
+
+    Example:
+        >>> next(iter(dp.make_loader(data.train, batch_size=64))).label.shape
+        torch.Size([64])
     """
     # Without a generator of its own, a DataLoader draws from torch's global one on each pass.
     keywords.setdefault("generator", torch.Generator().manual_seed(seed))
@@ -105,7 +114,11 @@ def ignore_signals_in_worker(_: int) -> None:
 
 
 def cycle(loader: Iterable[Item]) -> Iterator[Item]:
-    """Pass over `loader` again and again. No batch is kept, and no thread is started."""
+    """Yield the items of `loader` again and again. No batch is kept, and no thread is started.
+
+    Example:
+        >>> batch = next(dp.cycle(dp.make_loader(data.train)))
+    """
     while True:
         empty = True
         for batch in loader:

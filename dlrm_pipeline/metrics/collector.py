@@ -17,7 +17,7 @@ from dlrm_pipeline.storage.run_folder import MAX_SAMPLED_SCORES, scores_stride
 
 
 class RandomSample:
-    """At most `most` rows, in their order. Which ones does not depend on how the rows were cut into blocks."""
+    """A sample of at most `most` rows, in their order. It does not depend on how they were cut into blocks."""
 
     def __init__(self, most: int) -> None:
         self.most, self._random = most, np.random.default_rng(0)
@@ -34,7 +34,7 @@ class RandomSample:
                 self._trim()
 
     def rows(self) -> Arrays:
-        """Empty if none were added."""
+        """The sampled rows, or an empty dict if none were added."""
         self._trim()
         return self._parts[0] if self._parts else {}
 
@@ -70,7 +70,7 @@ class ScoreCollector:
     """Takes scored rows a block at a time. The metrics cover all of them."""
 
     def __init__(self, outcomes: Sequence[Outcome], split_rows: int | None = None, first_row: int = 0) -> None:
-        """Of a stored split with `split_rows` rows, the sample is evenly spaced. Of other rows it is random.
+        """The sample is evenly spaced if `split_rows` gives the size of a stored split, and else random.
 
         `first_row` is where in the split this collector's rows begin.
         """
@@ -131,7 +131,7 @@ class NewIdAccumulator:
             part.add(scores.take(own))
 
     def result(self) -> dict[str, dict[str, Any]]:
-        """Empty unless both parts have enough rows to tell."""
+        """The metrics of each part, or nothing unless both have enough rows to tell."""
         metrics = {name: part.result() for name, part in self.parts.items()}
         return metrics if min(own["rows"] for own in metrics.values()) >= _MIN_ROWS else {}
 

@@ -21,7 +21,7 @@ _DROPPED_BITS, _FIRST_BIN, BINS = 7, (127 - 32) << 16, (32 << 16) + 1
 
 
 class Predictions(NamedTuple):
-    """Of a label."""
+    """The predicted probabilities of a label, beside its values and weights."""
 
     probabilities: np.ndarray
     labels: np.ndarray
@@ -58,7 +58,7 @@ class Predictions(NamedTuple):
 
 
 class RegressionPredictions(Predictions):
-    """Of a target: `probabilities` are the predicted amounts, and `labels` the observed ones."""
+    """The predictions of a target. `probabilities` holds the predicted amounts, and `labels` the observed ones."""
 
     __slots__ = ()
 

@@ -60,7 +60,7 @@ class Task:
         return predicted, observed, table[_WEIGHTS]
 
     def within(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        """Its own metrics, from those of a split."""
+        """This task's metrics, from those of a split."""
         own = metrics["outcomes"][self.outcome.name] if self.index else metrics
         own = own["given"] if self.is_conditional else own
         return {key: value for key, value in own.items() if key not in ("outcomes", "given")}
@@ -160,7 +160,7 @@ class OutcomeAccumulator:
 
 
 def outcome_index(schema: Schema, name: str | None) -> int:
-    """None stands for the first."""
+    """The position of an outcome. The name None stands for the first."""
     names = [outcome.name for outcome in schema.outcomes]
     if name is not None and name not in names:
         raise PipelineError(f"The model has no outcome {name!r}. {suggestion(str(name), names)}")

@@ -86,7 +86,7 @@ class Architecture:
 
     @cached_property
     def pooled_features(self) -> list[Feature]:
-        """Those that give the body one vector each: all that have a vocabulary of their own."""
+        """The features that give the body one vector each: all that have a vocabulary of their own."""
         return [feature for feature in self.schema.features if not feature.is_borrowing]
 
     @cached_property
@@ -127,7 +127,7 @@ class Architecture:
 
     @cached_property
     def tables(self) -> list[Table]:
-        """Their slots run through the columns of sparse.npy, and then through the buckets of each number."""
+        """The embedding tables. Their slots run through the columns of sparse.npy, and then each number's buckets."""
         recipe, slots_of = self.recipe, defaultdict[str, list[int]](list)
         for slot, vocabulary in enumerate(self.schema.slot_vocabularies):
             slots_of[vocabulary].append(slot)

@@ -46,7 +46,7 @@ def describe_device(device: torch.device) -> str:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """On a CPU, torch raises a plain RuntimeError."""
+    """Whether an error means that memory ran out. On a CPU, torch raises a plain RuntimeError for that."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 

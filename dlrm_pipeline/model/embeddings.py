@@ -89,7 +89,7 @@ class Embeddings(nn.Module):
         return sparse if buckets is None else torch.cat([sparse, buckets], 1)
 
     def combine(self, rows: list[Tensor], sparse: Tensor, parts: Sequence[NetworkPart]) -> Tensor:
-        """From each group's rows [B, own slots, width] to one vector for each feature and each bucketed number."""
+        """Pool each group's rows [B, own slots, width] into one vector for each feature and each bucketed number."""
         for part in parts:
             rows = part.adapt_rows(self.groups, rows)
         vectors = rows[0] if len(rows) == 1 else torch.cat(rows, 1).index_select(1, self.order)

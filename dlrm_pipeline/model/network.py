@@ -55,7 +55,7 @@ class ClickModel(nn.Module):
         return self.logits_with({"dense": dense, "sparse": sparse}, self.plain_lookups())
 
     def predictions(self, logits: Tensor) -> Tensor:
-        """This model's logits to [B, K]: each label's probability, and each target."""
+        """Turn this model's logits into predictions [B, K]: each label's probability, and each target."""
         return self.networks[0].outputs.predictions(logits)
 
     def plain_lookups(self) -> list[Lookup]:
@@ -70,7 +70,7 @@ class ClickModel(nn.Module):
         return self.networks[0].numeric.mean.device
 
     def use_fast_paths(self, fast: bool) -> None:
-        """They give the same results up to rounding, and cannot be traced or differentiated twice."""
+        """Switch the layers' fast paths. They agree up to rounding, and cannot be traced or differentiated twice."""
         for module in self.modules():
             if isinstance(module, HasFastPath):
                 module.fast = fast
@@ -178,7 +178,7 @@ class Network(ClickModel):
         return {name: value for name, value in self.state_dict().items() if not name.startswith(apart)}
 
     def part(self, name: str) -> Any:
-        """None if the network has no such part."""
+        """The part with this name, or None if the network has none."""
         return self._modules.get(name)
 
 

@@ -96,13 +96,13 @@ class Outputs(nn.Module):
         return self._by_kind(columns.sigmoid(), columns)
 
     def mean(self, logits: Tensor) -> Tensor:
-        """From the stacked logits of several models, the logits of their mean prediction."""
+        """The logits of the mean prediction of several models, whose logits are stacked."""
         # Both sums are taken, since 1 - p would lose its digits near 1.
         odds = logits.sigmoid().sum(0).clamp(min=1e-30).log() - (-logits).sigmoid().sum(0).clamp(min=1e-30).log()
         return self._by_kind(as_columns(odds), as_columns(logits.mean(0))).squeeze(1) if self.amounts else odds
 
     def _by_kind(self, for_labels: Tensor, for_amounts: Tensor) -> Tensor:
-        """Both are [B, K]. The labels come first among the outcomes."""
+        """Take the labels' columns from one tensor [B, K], and the targets' from the other. The labels come first."""
         labels = len(self.outcomes) - len(self.amounts)
         return torch.cat([for_labels[:, :labels], for_amounts[:, labels:]], 1) if self.amounts else for_labels
 

@@ -72,7 +72,7 @@ class NetworkPart(nn.Module):
         return rows
 
     def adapt_slots(self, vectors: Tensor) -> Tensor:
-        """Those rows in the order of their slots, [B, slots, D]."""
+        """Change the looked-up rows once they are in the order of their slots, [B, slots, D]."""
         return vectors
 
     def pool_borrowed(self, rows: Mapping[Feature, Tensor], sparse: Tensor) -> list[Tensor]:

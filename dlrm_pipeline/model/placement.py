@@ -20,7 +20,7 @@ _MIN_MAPPED_BYTES = 64 << 20
 
 
 def free_device_memory(device: torch.device) -> int | None:
-    """None where the device uses the host's memory."""
+    """The device's free bytes, or None if it uses the host's memory."""
     if device.type != "cuda":
         return None
     gc.collect()

@@ -36,7 +36,7 @@ def write_header(path: Path, tensors: Mapping[str, tuple[np.dtype, tuple[int, ..
 
 
 def was_split(path: Path) -> bool:
-    """False for a file that cannot be read, which whoever loads it then reports."""
+    """Whether ranks wrote this table's file together. An unreadable file gives False, and loading reports it."""
     with suppress(OSError, SafetensorError), safe_open(path, "numpy") as file:
         return bool(file.metadata() == _SPLIT)
     return False

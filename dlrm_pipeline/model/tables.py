@@ -78,7 +78,7 @@ class TableGroup(nn.Module):
         return nn.functional.embedding(self.rows(indices), self.weight).to(indices.device)
 
     def held(self, whole: np.ndarray) -> np.ndarray:
-        """Of an array with an entry for each row of a table, the entries of the rows that this rank holds."""
+        """This rank's entries of an array that has one for each row of a table."""
         return whole[self._first :: self._step]
 
     def local_part(self, table: Table, tensor: Tensor) -> Tensor:
@@ -123,7 +123,7 @@ class Lookup:
         self.groups = groups
 
     def __call__(self, indices: Tensor) -> list[Tensor]:
-        """For a batch's table indices, each group's embeddings [B, own slots, its width]."""
+        """Look up a batch's table indices. Returns each group's embeddings [B, own slots, its width]."""
         return [group(indices) for group in self.groups]
 
 

@@ -58,7 +58,7 @@ def table_tensors(table: Table, group: TableGroup, state: Mapping[str, Tensor]) 
 
 
 def save_tables(folder: Path, model: Network, state: TableState = _no_state, replicated_too: bool = True) -> list[str]:
-    """Those that this rank holds whole."""
+    """Write the tables that this rank holds whole."""
     names = []
     for table, group in model.embeddings.local_tables():
         if group.place.owner is not None or (replicated_too and group.place.is_replicated):
@@ -98,7 +98,7 @@ def mapped_table(
 
 
 def split_tables(snapshot: Snapshot, architecture: Architecture) -> list[Table]:
-    """Those that were split by rows when the snapshot was saved."""
+    """The tables that were split by rows when the snapshot was saved."""
     folder = snapshot.folder.path / snapshot.name
     return [table for table in architecture.tables if table_files.was_split(folder / table_file(architecture, table))]
 

@@ -102,7 +102,7 @@ class Options:
 
     @classmethod
     def parse(cls, keywords: Mapping[str, Any]) -> Self:
-        """None stands for an option's default."""
+        """Convert and check keywords. A value of None stands for the option's default."""
         return cls(**cls._convert(keywords))
 
     @classmethod

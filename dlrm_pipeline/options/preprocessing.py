@@ -33,7 +33,7 @@ class JoinSpec:
 
 
 def parse_joins(value: Any) -> tuple[JoinSpec, ...]:
-    """From `"FILE:KEY"`, a pair of table and key, a list of those, or a mapping from keys to tables."""
+    """Parse `"FILE:KEY"`, a pair of table and key, a list of those, or a mapping from keys to tables."""
     if isinstance(value, Mapping):
         return tuple(_from_item(*item) for item in value.items())
     is_several = isinstance(value, list | tuple) and not _is_pair(value)

@@ -112,7 +112,7 @@ def _lowest_affordable_count(counts: np.ndarray, room: int) -> int:
 
 
 def _best_candidates(absent: np.ndarray, dictionary: Dictionary, counts: np.ndarray, room: int, day: int) -> np.ndarray:
-    """At most `room` of the earlier candidates that are absent today and of the counted codes, sorted by key."""
+    """Choose at most `room` candidates, sorted by key, from the counted codes and those that are absent today."""
     best, step = _most_promising(absent, room, day), max(room, _CODES_AT_ONCE)
     for start in range(0, len(counts), step):
         codes = start + np.flatnonzero(counts[start : start + step])
@@ -123,7 +123,7 @@ def _best_candidates(absent: np.ndarray, dictionary: Dictionary, counts: np.ndar
 
 
 def _most_promising(candidates: np.ndarray, room: int, day: int) -> np.ndarray:
-    """They rank by count / (1 + days absent), so that values which have stopped coming make way.
+    """Rank candidates by count / (1 + days absent), so that values which have stopped coming make way.
 
     Ties go by a hash that changes each day, so that no value loses every time.
     """

@@ -87,7 +87,10 @@ class Job:
 
     @cached_property
     def digest(self) -> str:
-        """Of all that decides the output. An option at its default is left out, so that a new one changes no digest."""
+        """A digest of all that decides the output.
+
+        Options at their defaults are left out, so a new one changes none.
+        """
         options = {name: value for name, value in self.recorded_options.items() if self.options.changed_flags(name)}
         split_times = [reader.split_time for reader in self.readers]
         earlier = self.earlier.digest(with_archive=True) if self.earlier else None

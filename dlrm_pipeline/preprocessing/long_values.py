@@ -37,7 +37,7 @@ class Texts(NamedTuple):
 
 
 def distinct_texts(values: KeyText, dictionary: Dictionary) -> Texts | None:
-    """None if no value is over 8 bytes long. `dictionary` is room to work in."""
+    """The text of each distinct value of over 8 bytes, or None if there is none. `dictionary` is scratch space."""
     if not len(keys := values.keys()):
         return None
     dictionary.clear()

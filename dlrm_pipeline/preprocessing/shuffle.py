@@ -58,7 +58,7 @@ class Shuffle:
 
     @property
     def word_arrays(self) -> dict[str, ArraySpec]:
-        """Those whose values are copied as they are: all but the ids and a label."""
+        """The arrays whose values are copied as they are: all but the ids and a label."""
         return {name: spec for name, spec in self.arrays.items() if spec.dtype == "float32" or name == PLACES}
 
     @property

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 
 class InputFile(ABC):
-    """It is pickled for a cluster's workers, and several threads open it at once."""
+    """A file to read. It is pickled for a cluster's workers, and several threads open it at once."""
 
     name: str
     """What messages call it."""

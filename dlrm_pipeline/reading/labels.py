@@ -76,7 +76,7 @@ class LabelRule(ABC):
 
     @property
     def may_skip(self) -> bool:
-        """False where the cells that do not fit are plainly outcomes, so that skipping them would drop a class."""
+        """Whether unfit cells may be skipped. They may not if they are plainly outcomes, as that would drop a class."""
         return True
 
     def _positive_flag(self, *values: str) -> str:
@@ -271,7 +271,7 @@ class OutcomeReader:
         return weights
 
     def _label(self, name: str, conversion: Conversion, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """Its values, and whether each cell is empty."""
+        """A label's values, and whether each cell is empty."""
         cells, rule = conversion.cells, self.rules[name]
         written = cells.keys[self._key_rows[name]] if name in self._key_rows else conversion.text(rule.label)
         labels, empty, unfit = rule.apply(written, weights, cells.notes)
@@ -289,7 +289,7 @@ class OutcomeReader:
         return labels
 
     def _amounts(self, conversion: Conversion) -> np.ndarray:
-        """Of a target that is the first outcome, which every row must have."""
+        """The values of a target that is the first outcome, which every row must have."""
         target = self.schema.label
         amounts = np.ascontiguousarray(conversion.parse(target.as_number())[:, 0])
         problem = RowProblem(
@@ -307,7 +307,7 @@ class OutcomeReader:
 
 
 def _apply_condition(column: Label, values: np.ndarray, condition: np.ndarray, cells: Cells) -> None:
-    """Without its condition an outcome is known to be 0, and any other value cannot be learned from."""
+    """Set an outcome to 0 where its condition is absent. Any other value there is impossible, and becomes empty."""
     absent = condition == 0
     impossible = absent & (np.nan_to_num(values) != 0)
     values[absent] = np.where(impossible[absent], np.nan, 0)

@@ -36,7 +36,7 @@ def find_objects(scheme: str, pattern: str) -> dict[str, dict[str, InputFile]]:
 
 
 def is_folder(url: str) -> bool:
-    """False too where the credentials may read objects and not list them."""
+    """Whether an address is a folder. The answer is no if the credentials may read objects and not list them."""
     try:
         return bool(_with_retries(url, lambda store: store.isdir(url.partition("://")[2])))
     except (FileNotFoundError, PipelineError):

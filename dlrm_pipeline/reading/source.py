@@ -164,7 +164,7 @@ def is_criteo(names: list[str]) -> bool:
 
 
 def is_valid_unicode(text: str) -> bool:
-    """False for text with a lone surrogate, as bytes that were decoded with the wrong encoding leave."""
+    """Whether text has no lone surrogate, such as decoding with the wrong encoding leaves."""
     return text.encode(errors="replace").decode() == text
 
 
@@ -217,7 +217,7 @@ class WrappedSource(Source):
         self.decimal, self.grouping = self.inner.decimal, self.inner.grouping
 
     def own(self, fields: Sequence[int]) -> list[int]:
-        """Those of some fields that `inner` has."""
+        """The fields among these that `inner` has."""
         return [field for field in fields if field < self.width]
 
     def own_request(self, request: FieldRequest) -> FieldRequest:

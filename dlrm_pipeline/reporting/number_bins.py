@@ -18,7 +18,7 @@ class NumberBins:
 
     @classmethod
     def fit(cls, sample: np.ndarray, count: int) -> "NumberBins":
-        """At most `count` bins with equal shares of the rows. The rest share what a very common value leaves."""
+        """Make at most `count` bins with equal shares of the rows, or of those that a very common value leaves."""
         values, counts = np.unique(sample[~np.isnan(sample)], return_counts=True)
         ends, starts = np.cumsum(counts), [0]
         for left in range(count, 1, -1):
@@ -40,7 +40,7 @@ class NumberBins:
 
     @property
     def names(self) -> list[str]:
-        """Of the bins in order, and last of the rows with no value."""
+        """The name of each bin in order, and last that of the rows with no value."""
         edges = [format_number(edge) for edge in self.edges]
         if not edges:
             return ["any", ""]

@@ -163,7 +163,7 @@ class Inspection(NamedTuple):
 
 
 def inspect_held_out(data: Data, results: Results, importance: Importance) -> Inspection:
-    """It uses the scores that the run already has."""
+    """Count the values of some held-out rows and find their worst segments, from the run's own scores."""
     counts, scores = ValueCounts(data.encoder), results.scores
     if not results.split:
         return Inspection(counts, {})

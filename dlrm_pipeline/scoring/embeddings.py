@@ -29,9 +29,19 @@ _MARK = b"dlrm-pipeline embeddings"
 
 @with_options(EmbeddingsOptions)
 def embeddings(run: Any, column: str, out: files.PathLike | None = None, **keywords: Any) -> Any:
-    """The vector that a run has learned for each value of a column: `value`, `id`, `count`, `key` and `vector`.
+    """Give the vector that a run has learned for each value of a column.
 
-    With `out`, a .parquet file, they are written there and its path is returned. Without it they are a DataFrame.
+    Args:
+        run: A run or its folder.
+        column: The name of a column that has ids.
+        out: A .parquet file to write.
+
+    Returns:
+        A DataFrame, or with `out`, the path of the file.
+
+    Example:
+        >>> list(dp.embeddings("runs/first", "site", quiet=True))
+        ['value', 'id', 'count', 'key', 'vector']
     """
     options, path = EmbeddingsOptions.parse(keywords), None if out is None else files.as_path(out, "--out")
     if not isinstance(source := load(run), Run):
@@ -86,7 +96,7 @@ def _open(snapshots: list[Snapshot], name: str, member: int, console: Console) -
 
 
 def _vector_reader(snapshot: Snapshot, architecture: Architecture, name: str) -> Callable[[np.ndarray], np.ndarray]:
-    """From ids to the vectors that the model's body gets. The mappings outlive the removal of the snapshot."""
+    """A function from ids to the vectors that the body gets. It still works once the snapshot is removed."""
     tables, saved = architecture.tables_of(name), []
     for table in tables:
         with weights.mapped_table(snapshot, architecture, table) as arrays:

@@ -16,10 +16,18 @@ _WRAPPERS = ("OptimizedModule", "DistributedDataParallel")
 
 
 def load(path: Any, *, gpu: bool = False, interaction: Any = None, threads: int | None = None, join: Any = None) -> Any:
-    """Open a run folder or an export. A run with a custom interaction needs that module again.
+    """Open a model, and return an object whose `predict` scores raw rows.
 
-    A `DLRM` is taken too, and gets the same `predict` method. `threads` is the most that one call may use.
-    `join` replaces side tables that the model was trained with, as in `join="items.csv:item_id"`.
+    Args:
+        path: A run, an export, the folder of either, or a `DLRM`.
+        gpu: Whether a run scores on a GPU.
+        interaction: The custom interaction that the run was trained with, if any.
+        threads: The most threads that one call may use.
+        join: Side tables to use in place of the saved ones, as in `"items.csv:item_id"`.
+
+    Example:
+        >>> dp.load("runs/first").predict("today.csv").dtype
+        dtype('float32')
     """
     scorer = _open(path, gpu, interaction, threads)
     return scorer.with_joins(join) if join else scorer

@@ -22,10 +22,19 @@ from dlrm_pipeline.scoring.scorer import PROBABILITY, Context, Scorer
 
 @with_options(PredictOptions)
 def predict(run: Any, inputs: Any, out: files.PathLike | None = None, context: Context = None, **keywords: Any) -> Any:
-    """Score paths, a DataFrame or a list of dicts with a run, an export or a `DLRM`: one probability per row.
+    """Score raw rows.
 
-    With `out`, a .csv or .parquet file, the scores are written there and its path is returned. Without it
-    they are returned as an array. The file has a column for each outcome, and the array holds the first.
+    Args:
+        run: A run, an export, the folder of either, or a `DLRM`.
+        inputs: Paths, a DataFrame or a list of dicts.
+        out: A .csv or .parquet file to write, with a column for each outcome.
+        context: The values that all rows in memory share.
+
+    Returns:
+        An array with the first outcome's prediction for each row, or with `out`, the path of the file.
+
+    Example:
+        >>> probabilities = dp.predict("runs/first", "today.csv", quiet=True)
     """
     options = PredictOptions.parse(keywords)
     scorer = load(run, gpu=options.gpu)

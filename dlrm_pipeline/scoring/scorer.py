@@ -73,7 +73,7 @@ class Scorer(ABC):
         return {name: value for name, value in vars(self).items() if name not in ("_request_encoder", "_compiled")}
 
     def with_joins(self, join: Any) -> Self:
-        """This model with other side tables, given as for the option `join`."""
+        """A copy of this model with other side tables, given as for the option `join`."""
         scorer = copy.copy(self)
         Scorer.__init__(scorer, self.encoder.with_options(ReadOptions.parse({"join": join})), self.threads)
         return scorer
@@ -88,7 +88,7 @@ class Scorer(ABC):
 
     @property
     def required_columns(self) -> tuple[str, ...]:
-        """Those that a request must have, if only as None. Side tables and saved histories give the others."""
+        """The columns that a request must have, if only as None. Side tables and saved histories give the others."""
         return tuple(registry.find(registry.REQUIRED_COLUMNS)(self.encoder))
 
     def training_data(self) -> Data:

@@ -19,7 +19,7 @@ from dlrm_pipeline.options.preprocessing import ReadOptions
 
 
 class _OwnPiece(NamedTuple):
-    """Of its rows, a rank takes `first_row::sharers`."""
+    """A piece of a file, of whose rows this rank takes `first_row::sharers`."""
 
     piece: Any
     first_row: int = 0
@@ -39,13 +39,20 @@ def _rank_and_count(rank: int | None, ranks: int | None) -> tuple[int, int]:
 
 
 class StreamingDataset(torch.utils.data.IterableDataset[Batch]):
-    """Yields each row of `files` once per pass, in `Batch`es. Use it with `make_loader`, or `batch_size=None`.
+    """Yields each row of raw files once per pass, in `Batch`es. Use it with `make_loader`, or `batch_size=None`.
 
-    Rows are mixed in a buffer of `shuffle_buffer` rows, anew on each pass; 0 keeps their order. Each rank, and each
-    worker within it, reads its own parts of the files, and may end with a short batch. `rank` and `ranks` are by
-    default those of torch.distributed or torchrun; pass `ranks=1` if each rank has files of its own. Other keywords
-    describe the files, as for `preprocess`: `delimiter`, `header`, `quoting`, `decimal` and `chunk_size`. With
-    `collate_fn=collate_outcomes`, a batch's `label` holds every outcome.
+    Args:
+        files: Labelled raw files. Each rank, and each worker in it, reads its own parts, and may end with a short batch.
+        encoder: A dataset's or a run's `.encoder`.
+        shuffle_buffer: The rows that are mixed together, anew on each pass. With 0 they keep their order.
+        rank: This process's number. By default it is that of torch.distributed or torchrun.
+        ranks: The count of processes, likewise. Pass 1 if each has files of its own.
+        collate_fn: With `collate_outcomes`, a batch's `label` holds every outcome.
+
+    Other keywords describe the files, as for `preprocess`: `delimiter`, `header`, `quoting`, `decimal`, `chunk_size`.
+
+    Example:
+        >>> batch = next(iter(dp.StreamingDataset("today.csv", data.encoder, batch_size=64)))
     """
 
     def __init__(

@@ -46,7 +46,7 @@ def allowed_seconds(first_recipe_seconds: float) -> float:
 
 
 def estimated_seconds(architecture: Architecture, data: Data) -> float:
-    """Of training and validating one model. The constants were fitted to the DLRM in torch, on one x86 core.
+    """The time to train and validate one model. The constants were fitted to torch's DLRM on one x86 core.
 
     The fused step takes about half as long. All back ends get the same trials, so that they give the same model.
     """
@@ -65,7 +65,7 @@ def estimated_seconds(architecture: Architecture, data: Data) -> float:
 
 
 def _pooled_cost(architecture: Architecture, data: Data) -> float:
-    """In slots a row. With a history, padding is skipped and ids are pooled as they are read."""
+    """The cost of a row with a history, in slots. Its padding is skipped, and ids are pooled as they are read."""
     sparse = data.splits["train"].sample(_SAMPLE_ROWS, in_runs=True)["sparse"]
     vectors = architecture.vectors + sum(history.max_length for history in data.schema.having("history"))
     return _POOLED_ID_COST * int(np.count_nonzero(sparse)) / len(sparse) + _POOLED_VECTOR_COST * vectors

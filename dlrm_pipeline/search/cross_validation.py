@@ -22,7 +22,7 @@ def needs_folds(data: Data) -> bool:
 
 
 def rows_of_rarer_class(data: Data, split: str) -> int:
-    """Of the first outcome. A target tells about as much as an even label."""
+    """Count the rows of the first outcome's rarer class. A target tells about as much as an even label."""
     rows, clicks = data.rows[split], data.record.clicks[split]
     return rows // 2 if data.schema.outcomes[0].is_regression else min(clicks, rows - clicks)
 

@@ -1,4 +1,7 @@
-"""The `auto` preset's first guess at a recipe, from measurements of the dataset. docs/reference/accuracy.md has the evidence."""
+"""The `auto` preset's first guess at a recipe, from measurements of the dataset.
+
+docs/reference/accuracy.md has the evidence.
+"""
 
 import dataclasses
 import math
@@ -180,7 +183,7 @@ def hours_in_use(data: Data) -> float:
 
 
 def measure_data(data: Data) -> DataProfile:
-    """Of the validation rows only the times are read, and of the test rows nothing."""
+    """Measure the training rows. Of the validation rows only the times are read, and of the test rows nothing."""
     schema, encoder, selection = data.schema, data.encoder, select_statistics(data)
     pooled = [feature for feature in schema.features if not feature.is_borrowing]
     counts = [] if encoder.hash_size else [encoder.counts(name)[FIRST_ID:] for name in encoder.vocabularies]

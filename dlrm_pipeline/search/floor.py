@@ -42,7 +42,7 @@ def is_needed(data: Data, best: Trial) -> bool:
 
 
 def regression_recipe(data: Data, first: Recipe, folds: list[Fold]) -> Recipe:
-    """Its penalty is chosen on the folds, or if there are none, on the validation rows."""
+    """The floor's recipe. Its penalty is chosen on the folds, or if there are none, on the validation rows."""
     kept = {name: getattr(first, name) for name in ("seed", "plain")}
     recipe = choose_recipe(data, {"init": "regression", **kept}, None)
     regressions = []

@@ -215,7 +215,7 @@ def _attempt(name: str, recipe: Recipe, compute: Callable[[], Result], ranks: in
 
 
 def _unvalidated(trial: Trial, data: Data) -> Recipe:
-    """With no rows left to choose the best weights, train for as long as it took to reach them, or for one epoch."""
+    """A trial's model for --refit. It trains for as long as it took to reach its best weights, or for one epoch."""
     recipe, rows = trial.recipe, data.rows["train"]
     share = min(trial.curve or [[1.0, 0.0]], key=lambda point: point[1])[0]
     steps = max(math.ceil(share * recipe.total_steps(rows)), math.ceil(rows / recipe.batch_size))
@@ -238,7 +238,7 @@ def _result(name: str, loop: Loop) -> Result:
 
 
 def with_validation_rows(data: Data) -> Data:
-    """They are down-sampled and shuffled as the training rows were, and none is left for validation."""
+    """Add the validation rows to the training rows, down-sampled and shuffled as those were."""
     train, val = (data.splits[name].view(0, data.rows[name]) for name in ("train", "val"))
     random = np.random.default_rng(data.options.seed)
     is_kept = (val["labels"] != 0) | (random.random(count_rows(val)) < data.options.keep_negatives)

@@ -93,7 +93,7 @@ class Metrics:
             self._totals[f"score_buckets/{name}"] = Counter({str(n): int(count) for n, count in enumerate(buckets)})
 
     def exposition(self, version: str) -> bytes:
-        """This worker's totals also come from its file, or the next scrape by another worker could see them fall."""
+        """The text of /metrics. This worker's totals also come from its file, or a later scrape could see them fall."""
         self.save(version)
         return bytes(generate_latest(self))
 
@@ -118,7 +118,7 @@ class Metrics:
 
 
 def served_versions(folder: Path) -> set[str]:
-    """Of the workers that are alive."""
+    """The model versions that the live workers serve."""
     return set(_add_up_workers(folder)["version"])
 
 

@@ -23,7 +23,11 @@ _WAITING_CONNECTIONS = 2048
 
 @with_options(ServeOptions)
 def serve(run: Any, **keywords: Any) -> None:
-    """Answer KServe's V1 protocol with a run or an export, until SIGTERM or Ctrl-C."""
+    """Answer KServe's V1 protocol with `run`, a run or an export, until SIGTERM or Ctrl-C.
+
+    Example:
+        >>> dp.serve("runs/first", name="ctr", port=8080)  # doctest: +SKIP
+    """
     options = ServeOptions.parse(keywords)
     for module in ("starlette", "uvicorn", "prometheus_client"):
         import_extra(module, "serve")

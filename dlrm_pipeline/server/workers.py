@@ -113,7 +113,10 @@ def _remove_dead(processes: list[BaseProcess]) -> None:
 
 
 def _try_to_replace(worker: Worker, processes: list[BaseProcess], should_stop: Callable[[], bool]) -> bool:
-    """It fails while the folder holds a model that the others do not serve. With no others, that ends the server."""
+    """Start a worker in place of a dead one.
+
+    That fails while the folder holds a model that the others do not serve. With no others, the failure ends the server.
+    """
     try:
         _start(worker, processes, should_stop)
     except PipelineError as error:

@@ -38,7 +38,7 @@ class ColumnStatistics:
 
 @dataclass(frozen=True)
 class OutcomeStatistics:
-    """Of one outcome in the rows of one split that have it."""
+    """The statistics of one outcome, in the rows of one split that have it."""
 
     rows: int
     mean: float | None = None
@@ -164,7 +164,7 @@ class Data:
 
     @property
     def click_log_odds(self) -> float:
-        """Of the training rows by their weights, as they were before any down-sampling."""
+        """The log odds of a click in the training rows, by their weights and before any down-sampling."""
         unclicked, clicked = self.record.totals_before_downsampling("train")
         half_a_row = 0.5 * (unclicked + clicked) / (self.rows["train"] + self.record.downsampled_rows) or 0.5
         return math.log((clicked + half_a_row) / (unclicked + half_a_row))
@@ -182,7 +182,7 @@ class Data:
         return self.folder.current().path
 
     def with_splits(self, splits: dict[str, Arrays]) -> "Data":
-        """This dataset with other rows, held in memory, in some of its splits. It cannot go to another process."""
+        """A copy with other rows, held in memory, in some of its splits. It cannot go to another process."""
         other = object.__new__(Data)
         other.__dict__ |= {name: value for name, value in vars(self).items() if name not in (*SPLITS, "folds")}
         other.splits = self.splits | {name: Split(arrays) for name, arrays in splits.items()}
@@ -304,7 +304,11 @@ def weight_totals(arrays: Arrays) -> list[float]:
 
 
 def open_data(path: PathLike = DEFAULT_DATA) -> Data:
-    """Open a dataset folder. No row is read, so this is instant at any size."""
+    """Open the dataset folder `path`, and return the dataset. No row is read, so this is instant at any size.
+
+    Example:
+        >>> dense, sparse, label = dp.open_data("data/processed").train[0]
+    """
     return retry_if_replaced(lambda: Data(as_path(path, "A dataset")))
 
 

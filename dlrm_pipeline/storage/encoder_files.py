@@ -39,7 +39,7 @@ class _CheckedFiles:
 
 @dataclass(frozen=True)
 class _UncheckedFiles:
-    """Those of a folder that is being built, and so has no marker to check them against."""
+    """The files of a folder that is being built, and so has no marker to check them against."""
 
     parent: Path
 

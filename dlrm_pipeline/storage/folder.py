@@ -77,7 +77,7 @@ class FolderFormat(Generic[Record]):
 
 
 def marker_checksum(content: Json) -> int:
-    """Of the values, so that it does not depend on how the JSON is laid out."""
+    """A checksum of a marker's values, which does not depend on how the JSON is laid out."""
     values = {key: value for key, value in content.items() if key != "checksum"}
     return zlib.crc32(json.dumps(values, sort_keys=True).encode())
 
@@ -137,7 +137,7 @@ class Folder(Generic[Record]):
         )
 
     def current(self) -> "Folder[Record]":
-        """This generation with its marker as it is now. Raises if the folder was replaced or removed."""
+        """The same folder with its marker as it is now. Raises if it was replaced or removed."""
         with suppress(OSError):
             if _identity((self.path / self.form.marker).stat()) == self._marker_identity:
                 return self

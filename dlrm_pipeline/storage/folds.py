@@ -38,7 +38,7 @@ class Cut:
 
     @property
     def one_class_remedy(self) -> str:
-        """For a split whose rows all have one label. A random split would leak the future of a log with a time."""
+        """What to do about a split of one class. A random split would leak the future of a log with a time."""
         if self.time:
             return "Check that the labels of the whole period have arrived, or hold out more rows with --split"
         return "If the rows are sorted by label, preprocess with --split-by random"
@@ -56,7 +56,7 @@ _SAMPLE_ROWS, _MAX_CELLS = 1 << 20, 1 << 24
 
 @dataclass(frozen=True)
 class Folds:
-    """In a log with a time they are periods with equal counts of rows, and in any other, sets of whole groups."""
+    """The folds of the training rows: periods with equal counts of rows, or with no time, sets of whole groups."""
 
     starts: tuple[int, ...] = ()
     """The place at which each period but the first begins."""
@@ -77,7 +77,7 @@ class Folds:
         return sum(places >= start for start in self.starts) if self.is_timed else places % FOLDS
 
     def trial_cuts(self, places: np.ndarray, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        """So many ways to cut the training rows again, each as masks of the rows to train on and to hold out."""
+        """Cut the training rows again in `count` ways, each as masks of the rows to train on and to hold out."""
         if not self.is_timed:
             return [(places % count != part, places % count == part) for part in range(count)]
         # The earliest two parts are always for training, so that no model is judged that has seen next to nothing.

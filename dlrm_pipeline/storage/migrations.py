@@ -26,7 +26,7 @@ _VERSION_1_OPTIONS = (
 
 
 def check_run_marker(content: dict[str, Any]) -> dict[str, Any]:
-    """With no checksum, damage to a marker of version 1 shows only in options that are absent or have no meaning."""
+    """Check a marker of version 1. It has no checksum, so damage shows only in absent or meaningless options."""
     if content["format_version"] == 1:
         declared = options_of(Recipe)
         for name in _VERSION_1_OPTIONS:
@@ -47,7 +47,7 @@ def listed_files(content: dict[str, Any], folder: Path, file_names: re.Pattern[s
 
 
 def implausible_arrays(rows: Arrays, id_counts: Sequence[int]) -> list[str]:
-    """In a dataset with no checksums, the arrays that hold a value which preprocessing never writes."""
+    """The arrays that hold a value which preprocessing never writes. This serves where there are no checksums."""
     is_valid = {
         "dense": lambda numbers: ~np.isinf(numbers),
         "sparse": lambda ids: (ids >= 0) & (ids < id_counts),
@@ -91,3 +91,8 @@ def names_interaction(recorded: str, given: object, module: object) -> bool:
 def ids_in_range(ids: np.ndarray, id_counts: np.ndarray) -> np.ndarray:
     """The ONNX graphs of version 1 do not check their ids, so one that is out of range is made rare beforehand."""
     return np.where((ids >= 0) & (ids < id_counts), ids, RARE_ID)
+
+
+def estimator_state(state: dict[str, Any]) -> dict[str, Any]:
+    """A `DLRMClassifier` that version 1 pickled lacks two of today's parameters."""
+    return {"trials": None, "members": None} | state

@@ -56,7 +56,7 @@ class Split:
         return (self.view(start, min(start + size, self.rows)) for start in range(0, self.rows, size))
 
     def sample(self, most: int, in_runs: bool = False) -> Arrays:
-        """At most so many rows, evenly spaced: one by one, or in 100 runs, which takes few reads of a large file."""
+        """Take at most `most` evenly spaced rows: one by one, or in 100 runs, which takes few reads of a large file."""
         if in_runs and self.rows > most:
             starts = np.linspace(0, self.rows - most // 100, 100).astype(np.int64)
             return self.take((starts[:, None] + np.arange(most // 100)).ravel())

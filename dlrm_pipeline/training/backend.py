@@ -33,7 +33,7 @@ class Backend:
         return step
 
     def prepare_scoring(self, step: Step) -> None:
-        """For a step that has no training left: have it score, and so round, as it would after `accelerate`."""
+        """Make a step that has no training left score, and so round, as it would after `accelerate`."""
         step.model.use_fast_paths(self.world.device.type != "mps")
 
     def feeds(self, dataset: ClickDataset, recipe: Recipe, first_step: int) -> Feeds:
@@ -43,7 +43,7 @@ class Backend:
         return HeldOutRows(data, self.world)
 
     def scoring_lookups(self, model: ClickModel) -> Sequence[Lookup]:
-        """One for each of the model's networks, for use by one thread."""
+        """A lookup for each of the model's networks, for use by one thread."""
         return model.plain_lookups()
 
 

@@ -42,7 +42,7 @@ def save(run: RunFolder, step: Step, state: TrainingState, validation_pending: b
 
 
 def _write(path: Path, step: Step, state: TrainingState, split_tables: list[str]) -> Files:
-    """This rank's part of a snapshot."""
+    """Write this rank's part of a snapshot."""
     names = weights.save_tables(path, step.model, lambda group: step.tables[group].state, step.world.is_leader)
     names += split_tables
     if step.world.is_leader:

@@ -67,7 +67,7 @@ class TrainingFeature:
         """Refuse what cannot be done, before anything is written. `earlier` belongs to the run of --init-from."""
 
     def shared_parts(self, plan: Plan, recipe: Recipe, data: Data, is_stored: bool) -> list[NetworkPart]:
-        """Its parts that are stored apart. `is_stored` is false for rows that a search has cut or joined anew."""
+        """The feature's parts that are stored apart. `is_stored` is false for rows that a search has cut anew."""
         return []
 
     def prepare(self, step: Step) -> None:

@@ -144,7 +144,7 @@ class Loop:
         return improved
 
     def restore_best(self) -> Scored:
-        """Once training is over: load the best weights, and give their validation metrics and scores."""
+        """Load the best weights once training is over, and give their validation metrics and scores."""
         if (run := self.run) and self.state.best_step not in (None, self.state.step):
             self.world.run_on_all_ranks(lambda: run.read_best(lambda best: load_weights(best[0], self.step.model)))
         if not self.data.rows["val"]:  # Nothing has shown yet that the last step left a usable model.

@@ -67,7 +67,7 @@ class FlatParameters:
         return {name: flat[self._spans[name]].view(parameter.shape) for name, parameter in self.parameters.items()}
 
     def start_of(self, parameter: Tensor) -> int:
-        """Its position in `values`."""
+        """A parameter's position in `values`."""
         return (parameter.data_ptr() - self.values.data_ptr()) // self.values.element_size()
 
     def gather(self, gradients: Iterable[Tensor]) -> Tensor:

@@ -48,7 +48,7 @@ def choose_recipe(
 
 
 def reads_option(recipe: Recipe, name: str) -> bool:
-    """False for an option of other models' bodies."""
+    """Whether an option applies to a recipe. One that belongs to another model's body does not."""
     return name not in options_of(Recipe, BODY) or name in body_class(recipe.model).options
 
 

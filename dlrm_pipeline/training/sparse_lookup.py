@@ -42,7 +42,7 @@ class SparseLookup(Lookup):
         return gather(group.weight.detach(), self.rows[group], self.dtype).to(self.device)
 
     def route_gradients(self, gradients: Sequence[Tensor]) -> RowGradients:
-        """From the gradients of `embeddings` to those of the rows that this process holds."""
+        """Turn the gradients of `embeddings` into those of the rows that this process holds."""
         return {group: self.with_rows(group, gradient) for group, gradient in zip(self.groups, gradients, strict=True)}
 
     def with_rows(self, group: TableGroup, gradient: Tensor) -> tuple[Tensor, Tensor]:

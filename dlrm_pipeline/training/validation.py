@@ -23,7 +23,7 @@ _BLOCK_ROWS = 1 << 16
 
 
 class BatchScorer(Protocol):
-    """Both methods give predictions [rows, K]. All ranks must call them together, with equally many rows."""
+    """Gives predictions [rows, K] by either method. All ranks must call it together, with equally many rows."""
 
     def score_arrays(self, arrays: Arrays) -> np.ndarray: ...
 
@@ -112,7 +112,7 @@ class Objective:
     """Empty for all 1."""
 
     def loss(self, metrics: dict[str, Any]) -> float | None:
-        """From the metrics of a split. None if there are no rows."""
+        """The loss for the metrics of a split, or None if it has no rows."""
         terms = [
             weight * (own["rows"] / metrics["rows"]) * loss
             for weight, own in self._weighted(metrics)

@@ -1,4 +1,4 @@
-"""What every model in `MODELS` must do. tests/training/test_ranks.py runs each on several ranks too."""
+"""What every model in `MODELS` must do. tests/backends/test_ranks.py runs each on several ranks too."""
 
 import itertools
 from contextlib import redirect_stdout

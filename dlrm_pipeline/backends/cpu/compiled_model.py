@@ -177,7 +177,7 @@ class CompiledNetwork:
 
 
 class CompiledModel:
-    """It holds no state of a call, so threads and forked processes can share it."""
+    """A model that the kernels score. It keeps no state of a call, so threads and forked processes can share it."""
 
     def __init__(self, schema: Schema, weights: Weights, stored: Sequence[TableRows]) -> None:
         self.statistics = Statistics.of(weights["statistics"]) if "statistics" in weights else None

@@ -46,7 +46,7 @@ def _sigmoid(logit: float) -> float:
 
 @inline
 def _logit(head: Any, value: float, parent: float) -> tuple[float, float, float]:
-    """From a head's value and its parent's logit: the outcome's logit, and its derivatives by those two."""
+    """An outcome's logit, and its derivatives by the head's value and by its parent's logit."""
     if head.kind == LABEL:
         if head.parent == NO_PARENT:
             return value, 1.0, 0.0
@@ -65,7 +65,7 @@ def _logit(head: Any, value: float, parent: float) -> tuple[float, float, float]
 
 @kernel
 def add_predictions(heads: np.ndarray, values: np.ndarray, logits: np.ndarray, out: np.ndarray) -> None:
-    """From the heads' values [rows, K], add each label's probability and each target to `out`. `logits` is scratch."""
+    """Add the predictions for the heads' values [rows, K] to `out`. `logits` is scratch space."""
     for row in range(len(values)):
         for number in range(len(heads)):
             head = heads[number]

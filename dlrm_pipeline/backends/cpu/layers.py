@@ -56,7 +56,7 @@ def dropout_forward(layer: Layer, tile: Tile, rate: float, seed: int) -> None:
 
 @inline
 def linear_backward(layer: Layer, tile: Tile, relu: bool, dropout: float, to_input: bool) -> None:
-    """From the output's delta to the gradients of the parameters and, if `to_input`, to the input's delta."""
+    """Turn the output's gradient into those of the parameters and, if `to_input`, into that of the input."""
     deltas, bias_gradient = at(tile.deltas, layer.output), at(tile.gradients, layer.bias_gradient)
     for row in range(tile.rows):
         delta = at(deltas, row * layer.output_stride)

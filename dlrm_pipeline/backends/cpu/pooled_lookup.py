@@ -109,7 +109,7 @@ def _room_for_terms(count: int) -> tuple[np.ndarray, ...]:
 
 
 def _bags(architecture: Architecture) -> np.ndarray:
-    """In the order of the vectors: the features, the buckets, then each history's items."""
+    """The slots that are pooled into each vector: the features, the buckets, then each history's items."""
     schema = architecture.schema
     spans = [(feature.start, feature.length) for feature in architecture.pooled_features]
     spans += [(schema.slot_count + number, 1) for number in range(architecture.bucketed)]

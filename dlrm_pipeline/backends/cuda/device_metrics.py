@@ -33,7 +33,7 @@ _DEVICE_SHARE_FOR_VALIDATION = 0.25
 
 
 class _DeviceRanking(Ranking):
-    """Its arrays are tensors."""
+    """A ranking whose arrays are tensors."""
 
     def at_or_above(self) -> tuple[Tensor, Tensor]:
         clicked, unclicked = (part.flip(0).cumsum(0).flip(0) for part in (self.clicked, self.unclicked))
@@ -91,7 +91,7 @@ class DeviceAccumulator:
 
 
 class DeviceCollector(ScoreCollector):
-    """For a stored split. Only the sample of its scores goes to the host."""
+    """Collects the scores of a stored split on the device. Only their sample goes to the host."""
 
     def __init__(self, outcomes: Sequence[Outcome], split_rows: int, first_row: int, device: torch.device) -> None:
         super().__init__(outcomes, split_rows, first_row)
@@ -133,7 +133,7 @@ class HeldOutRowsOnDevice(HeldOutRows):
         return collector.result() if self.world.size == 1 else self._merged(collector.to_host())
 
     def _blocks(self, split: str, own: LocalSplit) -> Generator[Tensors, None, None]:
-        """They are the same whether or not the rows fit, which may differ between ranks."""
+        """This rank's rows in blocks, which are the same whether or not the rows fit on the device."""
         size, device = rows_within(own, _BLOCK_BYTES), self.world.device
         if split == "val" and self._validation_rows is None:
             room = _DEVICE_SHARE_FOR_VALIDATION * (free_device_memory(device) or 0)

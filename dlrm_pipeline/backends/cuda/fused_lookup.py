@@ -80,7 +80,7 @@ class GatherVectors(torch.autograd.Function):
 
 
 class FusedDot(torch.autograd.Function):
-    """It takes the inputs of `GatherVectors`. The table must not change between the two passes."""
+    """The lookup and the dot products in one kernel. The table must not change between the two passes."""
 
     @staticmethod
     def forward(context: Any, computed: Tensor, _: Tensor, table: Tensor, rows: Tensor, passed: int) -> Tensor:

@@ -18,7 +18,7 @@ ROW_UPDATE, GATHER, DOT, RELU = "row update", "gather", "fused dot", "fused ReLU
 
 
 def candidates(step: Step) -> list[str]:
-    """In the order in which to try them. The list is the same on every rank."""
+    """The kernels that suit a step, in the order in which to try them. The list is the same on every rank."""
     has_device_tables = any(not group.place.on_host for group in step.lookup.groups)
     suits = {
         ROW_UPDATE: has_device_tables and step.recipe.table_optimizer != "adam",

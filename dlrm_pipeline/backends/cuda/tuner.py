@@ -76,7 +76,7 @@ class Tuner:
         return TunedStep(graphed or self.step, kernels, graphed is not None, self.timings)
 
     def _choose_kernels(self) -> list[str]:
-        """Each is added in turn to those that were kept, and stays if the step is then faster.
+        """Add each kernel in turn to those that were kept, and keep it if the step is then faster.
 
         A step of the same shape as an earlier one, as in another fold, takes that one's kernels if they are right.
         """
@@ -110,7 +110,7 @@ class Tuner:
         return None if function is None else self._seconds(function)
 
     def _graphed(self) -> StepFunction | None:
-        """After one failure, no graph is tried again."""
+        """The step as a CUDA graph, if that works. After one failure, no graph is tried again."""
         graphed = self._captured("A CUDA graph", self.capture) if self.capture else None
         if graphed is None:
             self.capture = None
@@ -149,7 +149,7 @@ class Tuner:
         return not reasons
 
     def _seconds(self, function: StepFunction) -> float:
-        """Of one step: the best of a few rounds, on the slowest rank."""
+        """The time of one step: the best of a few rounds, on the slowest rank."""
         synchronize = torch.get_device_module(self.step.world.device).synchronize
 
         def mean_of(steps: int) -> float:
@@ -169,7 +169,7 @@ class Tuner:
 
 
 def start_triton(device: torch.device) -> None:
-    """Otherwise each kernel would fail in turn for the same reason, and in the words of a compiler."""
+    """Raise if Triton cannot run here. Each kernel would otherwise fail in turn, in the words of a compiler."""
     driver = import_module("triton").runtime.driver
     if torch.cuda.get_device_capability(device) < (7, 0):
         raise _Unusable("it needs a GPU of compute capability 7.0 or later")

@@ -68,7 +68,7 @@ def upload_whole(split: Split, device: torch.device) -> Tensors:
 
 
 class _PinnedBuffer:
-    """Without a `stream`, the memory is ordinary and each copy is finished when it returns."""
+    """Host memory to copy from. Without a `stream` it is ordinary, and each copy is finished when it returns."""
 
     def __init__(self, like: Arrays, rows: int, device: torch.device, stream: torch.cuda.Stream | None) -> None:
         self._device, self._stream = device, stream

@@ -29,7 +29,7 @@ from dlrm_pipeline.training.validation import HeldOutRows
 
 
 class RankStep(Step):
-    """It learns from a `LocalBatch`, and returns this rank's part of the mean loss."""
+    """The step of one rank. It learns from a `LocalBatch`, and returns this rank's part of the mean loss."""
 
     world: Ranks
 
@@ -40,7 +40,7 @@ class RankStep(Step):
         return int(batch.local.batch_rows)
 
     def _forward_context(self, batch: Any) -> AbstractContextManager[object]:
-        """It adds some Python to every operation, so a model without batch norm and dropout goes without."""
+        """Make batch norm and dropout see the whole batch. That slows each operation, so other models go without."""
         is_needed = self._batch_norms or self.recipe.dropout or self.recipe.interaction.startswith(CUSTOM)
         return AcrossWholeBatch(self.world, batch.local) if is_needed else nullcontext()
 

@@ -86,7 +86,10 @@ class _Owned:
         return {group: self.lookup.with_rows(group, gradient) for group, gradient in received.items()}
 
     def _to_owners(self, tensors: ByGroup) -> ByGroup:
-        """From each group's tensor for this rank's rows, to each local group's for the rows of all ranks."""
+        """Send each group's tensor for this rank's rows to its owner.
+
+        Returns those of all ranks for each local group.
+        """
         by_owner = self._by_owner({group: tensor.numel() for group, tensor in tensors.items()})
         sent = torch.cat([tensor.flatten() for tensor in tensors.values()])
         received = self.world.all_to_all(sent, by_owner, [by_owner[self.world.rank]] * self.world.size)

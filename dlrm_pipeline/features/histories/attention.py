@@ -48,7 +48,10 @@ class HistoryAttention(nn.Module):
         self.register_buffer("usual_recency", -0.5 * self.positions.float().log1p(), persistent=False)
 
     def forward(self, vectors: Tensor, items: Tensor, sparse: Tensor) -> tuple[Tensor, Tensor]:
-        """From the other vectors [B, F, D] and the items' [B, L, D] to vectors [B, 2, D] and logit terms [B, K]."""
+        """Attend over `items` [B, L, D], given `vectors` [B, F, D].
+
+        Returns vectors [B, 2, D] and logit terms [B, K].
+        """
         candidate = torch.stack([vectors[:, index] for index in self.candidate_parts]).sum(0).unsqueeze(1)
         matches = torch.bmm(candidate, items.transpose(1, 2)).squeeze(1).float()
         weights = self.weights(matches, sparse[:, self.slots] != MISSING_ID)

@@ -18,7 +18,7 @@ ATTRIBUTE_ROLES = ("categorical", "list", "text")
 
 @dataclass(frozen=True)
 class History(List):
-    """Its first feature holds the items. Each further one holds an attribute, with as many slots for each item."""
+    """A list of earlier items. Its first feature holds the items, and each further one an attribute of them."""
 
     item: str = ""
     """The categorical column whose values it lists."""

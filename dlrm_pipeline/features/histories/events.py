@@ -91,7 +91,7 @@ def _fill(events: np.ndarray, users: np.ndarray, seconds: np.ndarray, items: np.
 def fill_history(
     schema: Schema, history: HistoryFeatures, events: np.ndarray, keys: np.ndarray, seconds: np.ndarray
 ) -> int:
-    """In `keys` [S, rows], give each row without a history the last items of its user from strictly before its time.
+    """Fill each empty history in `keys` [S, rows] with its user's last items from strictly before its time.
 
     Returns the count of rows that got less than a full history although their user has enough events for one.
     """

@@ -78,7 +78,7 @@ class SideTable:
         return self._own_array(self.own_key)
 
     def key_of(self, row: int) -> str:
-        """For a message."""
+        """A row's key as text, for a message."""
         return str(arrow.as_text(self.key_text.slice(row, 1))[0].as_py()[:60])
 
     def array(self, name: str) -> Any:
@@ -116,7 +116,7 @@ class SideTable:
 
     @property
     def index(self) -> Dictionary:
-        """It gives each key the number of its row, counted from 1."""
+        """A dictionary from each key to the number of its row, counted from 1."""
         index: Dictionary = self.cached("index", self._build_index)
         return index
 
@@ -136,7 +136,7 @@ class SideTable:
         return np.maximum(self.index.find(np.ascontiguousarray(keys)), 0) - 1
 
     def choose_decimal_mark(self, names: Collection[str]) -> None:
-        """From the columns that hold numbers. A table has its own, whatever the rows that it is joined to have."""
+        """Find the table's own decimal mark from these columns. It may differ from that of the rows."""
         if not self._has_decimal_mark:
             first = self.parts[0]
             first.choose_decimal_mark([first.columns.index(self.columns[name]) for name in names], False)

@@ -29,7 +29,7 @@ _LOW_COVERAGE = 0.5
 
 @dataclass(frozen=True)
 class KnownVectors:
-    """Those of a file's vectors whose values have ids."""
+    """The vectors of a file whose values have ids."""
 
     path: str
     ids: np.ndarray

@@ -95,7 +95,7 @@ def _table_blocks(source: Source, layout: _Layout, compose_accents: bool) -> Ite
     from dlrm_pipeline.cells.arrow import number_buffer
 
     numbers, texts = ([], layout.numbers) if layout.in_one_column else (layout.numbers, [])
-    # `embeddings` gives the key alone for a value whose text an earlier release did not keep.
+    # `embeddings` gives the key alone for a value whose text the encoder does not hold.
     has_keys = source.columns[layout.key] == VALUE and source.columns[-2:] == [KEY, VECTOR]
     texts = [*texts, source.columns.index(KEY)] if has_keys else texts
     request = FieldRequest(numbers, [layout.key], texts, layout.width + 1, compose_accents)

@@ -23,7 +23,7 @@ class Recency(TrainingFeature):
         return recipe
 
     def training_rows(self, recipe: Recipe, data: Data) -> Data:
-        """In time order, the rows are held in memory."""
+        """With --row-order time, the training rows sorted by time. They are then held in memory."""
         if recipe.row_order != "time":
             return data
         train = data.splits["train"]

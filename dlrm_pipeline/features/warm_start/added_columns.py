@@ -130,7 +130,7 @@ class AddedColumns:
                 module.vector_norm.weight.zero_()
 
     def _renumber_frequent_values(self, saved: Mapping[str, Tensor]) -> None:
-        """Their keys begin with the position of their column."""
+        """Give the frequent numbers' keys their columns' new positions, with which each key begins."""
         if self.model.numeric.frequent_values and (keys := saved.get("numeric.frequent_values.keys")) is not None:
             columns, codes = np.divmod(keys[keys >= 0].numpy(), 1 << CODE_BITS)
             self.model.numeric.frequent_values.fill((self.scalars.numpy()[columns] << CODE_BITS) + codes)

@@ -31,7 +31,7 @@ class RowSample:
 
 
 def sample_rows(chunks: list[Chunk]) -> RowSample:
-    """The same rows for any size of chunks. A raw row that is stored twice, with its clicks and without, comes once."""
+    """A sample that is the same for any size of chunks. A raw row that is stored twice comes once."""
     schema, first, total = chunks[0].schema, chunks[0].first_row, sum(chunk.rows for chunk in chunks)
     length = min(_MAX_ROWS, _MAX_CELLS // (len(schema.dense) + schema.slot_count)) // _STRETCHES + 1
     starts = np.linspace(0, total - length, _STRETCHES).astype(np.int64)
@@ -176,7 +176,7 @@ def _has_copies(sample: RowSample, counts: dict[str, np.ndarray]) -> bool:
 
 
 def _consecutive_rows(sample: RowSample, name: str, counts: np.ndarray) -> Grouping | None:
-    """In a log with a time, the rows must also have the same: a file that is sorted by user holds many visits."""
+    """Find groups in runs of one value. They must share any time too, since a user's rows hold many visits."""
     if _stickiness(sample.keys[name]) < max(_MIN_STICKINESS, _TIMES_CHANCE * (counts @ counts) / len(sample.rows) ** 2):
         return None
     columns = (name, SECOND) if SECOND in sample.keys else (name,)

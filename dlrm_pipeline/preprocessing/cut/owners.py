@@ -48,7 +48,7 @@ def _consecutive_owners(chunks: list[Chunk], grouping: Grouping) -> Owners:
 
 
 def _scattered_owners(chunks: list[Chunk], grouping: Grouping, input_rows: int) -> Owners:
-    """This holds about 40 bytes for each group in memory.
+    """Find the owners of groups whose rows are not consecutive. This holds about 40 bytes for each group.
 
     The owner is a row drawn at random, from the inputs if the group has one there. A large group's first row tends to
     come early, so first rows would leave only the small groups to hold out.

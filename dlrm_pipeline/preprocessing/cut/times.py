@@ -24,7 +24,7 @@ _ATTRIBUTE_NAME = re.compile(
 
 
 def likeliest_time(names: list[str], open_reader: Callable[[str], Reader]) -> str | None:
-    """Of several time columns: by a plain name, then by sorting the first rows, then by having the most values."""
+    """Choose among time columns: by a plain name, then by being sorted, then by having the most values."""
 
     def likelihood(name: str) -> tuple[bool, bool, int]:
         block = open_reader(name).first_block()

@@ -123,7 +123,7 @@ def _quoted(cells: Iterable[str], most: int = 8) -> str:
 
 
 def _occurring(sample: Sample, name: str, wanted: set[int]) -> set[int]:
-    """Those of some keys that the column holds anywhere, since clicks may be too rare for the sample."""
+    """The wanted keys that the column holds anywhere. Clicks may be too rare to be in the sample."""
     found: set[int] = set()
     for source in sample.sources:
         request = FieldRequest([], [source.columns.index(name)], [], len(source.columns), compose_accents=True)

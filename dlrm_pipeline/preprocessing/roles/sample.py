@@ -130,7 +130,7 @@ def _blocks(source: Source, pieces: list[Piece], names: list[str], most_rows: in
 
 
 def _texts(array: Any, rows: np.ndarray) -> list[str]:
-    """Empty for a type that has no text form. Reading it later gives the error."""
+    """An array's values as text. A type with no text form gives none, and reading it later gives the error."""
     import pyarrow as pa
 
     if array.type == pa.large_string() and not array.null_count and len(array):

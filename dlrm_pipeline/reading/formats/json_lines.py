@@ -124,7 +124,7 @@ def _parse_with_arrow(lines: list[str], types: Any) -> dict[str, Any] | None:
 
 
 def _is_plain(array: Any) -> bool:
-    """False for lists of lists or of objects, and for ids that lost digits because they were taken for floats."""
+    """Whether Arrow's reading can be used. It cannot for nested lists, or for ids that lost digits as floats."""
     items = array.flatten() if arrow.is_list(array) else array
     return not pa.types.is_nested(items.type) and not arrow.count_imprecise(items)
 

@@ -74,7 +74,7 @@ class Arrangement:
             self.gaps = _narrowest(np.concatenate([self.gaps, other.gaps]))
 
     def field_names(self, by_position_too: bool) -> list[str]:
-        """Empty unless the rows are those of several one-hot fields."""
+        """The names of the rows' one-hot fields, or none if they do not have several."""
         if not 1 < self.longest <= _MAX_FIELDS:
             return []
         starts = [0]

@@ -43,7 +43,7 @@ def _group_of(column: str) -> str:
 
 
 def _known_columns(files: Sequence[tuple[LineFile, Parser]], request: OpenRequest) -> list[Column]:
-    """Empty if the first rows have nothing of the schema, so that a wrong file is reported as lacking its columns."""
+    """The schema's columns. If the first rows have nothing of it there are none, so a wrong file is reported."""
     if not request.known:
         return []
     lines, parser = files[0]
@@ -82,7 +82,7 @@ class SparseSource(LineSource):
         super().__init__(lines, self.names, options)
 
     def choose_decimal_mark(self, number_fields: Sequence[int], dot_is_ambiguous: bool) -> None:
-        """These formats always have a point."""
+        """Keep the point, which these formats always have."""
 
     def parse(self, lines: list[str], request: FieldRequest) -> ParsedLines:
         parsed, rows, notes = self.parser(lines), len(lines), Counter[str]()

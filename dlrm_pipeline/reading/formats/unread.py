@@ -94,7 +94,7 @@ def check_text(name: str, head: str) -> None:
 
 
 def check_folder(name: str, files: Collection[str]) -> None:
-    """These tables keep files of removed rows beside the current ones. `files` are paths below the folder."""
+    """Refuse tables that keep removed rows beside the current ones. `files` are paths below the folder."""
     for pattern, what in _BY_FOLDER.items():
         if any(map(re.compile(pattern).fullmatch, files)):
             raise refusal(name, what, "Export its current rows as Parquet, or pass them as an Arrow table")

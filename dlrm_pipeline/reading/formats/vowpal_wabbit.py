@@ -70,7 +70,7 @@ def _leading(texts: Any) -> tuple[dict[str, Any], np.ndarray]:
 
 
 def _names_and_values(words: Any) -> tuple[Any, np.ndarray, np.ndarray]:
-    """Also which words are bad. Text after a colon stays in the name."""
+    """Each word's name and value, and whether it is bad. Text after a colon stays in the name."""
     pairs = SplitLines.of(pc.split_pattern(words, ":", max_splits=1, reverse=True))
     texts = pairs.part(1)
     values = to_numbers(texts)

@@ -113,7 +113,7 @@ class TextFile:
 
     @classmethod
     def decompressed(cls, file: InputFile) -> "TextFile":
-        """Its compression is detected, and its bytes may be anything."""
+        """Open a file with its compression detected. Its bytes may be anything."""
         return cls(file, detect(cls(file).head(8)))
 
     @classmethod

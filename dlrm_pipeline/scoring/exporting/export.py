@@ -48,7 +48,15 @@ TOLERANCE = 1e-5
 
 @with_options(ExportOptions)
 def export(run: Any, out: files.PathLike, **keywords: Any) -> Export:
-    """Write a run, its folder or a `DLRM` as ONNX, with its encoder and sample rows, and open the result."""
+    """Write a model as ONNX, with its encoder and test vectors, and return the open export.
+
+    Args:
+        run: A run, its folder or a `DLRM`.
+        out: The folder to write.
+
+    Example:
+        >>> probabilities = dp.export("runs/first", "model", quiet=True).predict("today.csv")
+    """
     options, out = ExportOptions.parse(keywords), files.as_path(out, "--out")
     import_onnx_runtime()
     for module in ("onnx", "onnxscript"):

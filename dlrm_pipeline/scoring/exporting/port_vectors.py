@@ -82,7 +82,7 @@ def _cell_vector(case: Case, cell: Any) -> Vector:
 
 
 def _numbers(values: np.ndarray) -> list[float | None]:
-    """Each is exactly a float32, with null for missing."""
+    """Numbers for JSON. Each is exactly a float32, and a missing one is null."""
     return [None if np.isnan(value) else value for value in values.tolist()]
 
 

@@ -142,7 +142,7 @@ def _category(column: Any, number: int, keys: np.ndarray | None) -> str:
 
 
 def text_of_key(column: Any, key: int) -> str | None:
-    """None where the key does not hold it: those of text over 8 bytes are hashes."""
+    """The text that a key holds, or None if it is the hash of over 8 bytes."""
     if key and column.form == "hex":
         return f"{key - 1:08x}"
     text = key.to_bytes(8, "little").rstrip(b"\0").decode("ascii", "replace")

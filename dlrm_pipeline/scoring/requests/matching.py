@@ -42,7 +42,7 @@ class RequestPlan(NamedTuple):
 
 
 def required_columns(encoder: Encoder) -> list[str]:
-    """Those that neither a side table nor a saved history gives."""
+    """The columns that a request must have, since neither a side table nor a saved history gives them."""
     joined = {name for table in side_tables(encoder) for name in table.columns}
     names = [column.name for column in encoder.schema.inputs if not column.is_computed]
     return [name for name in dict.fromkeys([*names, *(one.key for one in side_tables(encoder))]) if name not in joined]

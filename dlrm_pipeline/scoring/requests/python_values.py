@@ -27,7 +27,7 @@ def is_pandas_null(value: Any) -> bool:
 
 
 def _float_text(value: float) -> str:
-    """It may have been a float32 in a DataFrame, so only those that read alike at both widths are usual."""
+    """A float as text. It may have been a float32, so it counts as usual only if it reads alike at both widths."""
     if math.isnan(value):
         return ""
     if value.is_integer() and abs(value) <= _LARGEST_EXACT_FLOAT32:
@@ -102,7 +102,7 @@ def to_keys(values: Sequence[Any], compose_accents: bool) -> np.ndarray:
 
 @kernel
 def _parse_numbers(data: np.ndarray, out: np.ndarray) -> bool:
-    """Empty cells leave `out` as it is. Returns whether the data held just so many cells."""
+    """Parse cells into `out`, which empty ones leave as it is. Returns whether there were just so many cells."""
     start = 0
     for index in range(len(out)):
         end = _cell_end(data, start)

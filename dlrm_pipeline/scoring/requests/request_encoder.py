@@ -28,7 +28,7 @@ _NO_CONTEXT = ContextRecord([{}])
 
 
 class RequestEncoder:
-    """It holds no state of a call, so threads can share it."""
+    """Turns rows in memory into a model's arrays. It keeps no state of a call, so threads can share it."""
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder, self.schema = encoder, encoder.schema
