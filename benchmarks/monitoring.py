@@ -20,7 +20,7 @@ from benchmarks.measure import parser, workspace
 from dlrm_pipeline.base.console import format_table
 from dlrm_pipeline.checks.drift import ValueCounts
 from dlrm_pipeline.encoding.row_encoder import RowEncoder
-from dlrm_pipeline.evaluation import comparison_rule as verdicts
+from dlrm_pipeline.evaluation import compare as verdicts
 from dlrm_pipeline.evaluation.slices import Measured
 from dlrm_pipeline.metrics.definitions import Predictions, measure
 from dlrm_pipeline.metrics.scores import tasks_of

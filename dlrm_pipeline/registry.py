@@ -63,8 +63,8 @@ TRAINING_FEATURES = {
     "narrow": "features.small_tables.mixed_widths.MixedWidths",
     "click_statistics": "features.statistics.counting.StatisticsTraining",
     "fits_regression": "features.regression.fitting.RegressionTraining",
-    "pretrained": "features.pretrained.starting.Pretrained",
-    "freeze": "features.pretrained.freezing.Freezing",
+    "pretrained": "features.pretrained.tables.Pretrained",
+    "freeze": "features.pretrained.tables.Freezing",
     "new_ids": "features.recency.new_ids.NewIds",
     "follows_time": "features.recency.weighting.Recency",
 }

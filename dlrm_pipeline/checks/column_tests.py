@@ -13,8 +13,10 @@ from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.checks.distances import (
     LIMITS,
     STANDARD_ERRORS,
+    ColumnProfile,
     Difference,
     Distance,
+    Quantiles,
     format_number,
     histogram_distance,
     histogram_of,
@@ -23,7 +25,6 @@ from dlrm_pipeline.checks.distances import (
     share_distance,
     share_of,
 )
-from dlrm_pipeline.checks.profile_file import ColumnProfile, Quantiles
 from dlrm_pipeline.columns.schema import FIRST_ID, MISSING_ID, RARE_ID
 from dlrm_pipeline.encoding.encoder import Encoder
 

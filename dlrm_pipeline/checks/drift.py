@@ -1,4 +1,4 @@
-"""Rows that are grossly unlike those that the encoder was fitted on.
+"""Counts of missing, unseen and far-off values, which show rows that are grossly unlike those of training.
 
 Scoring, the review of a dataset and the report all compare columns through `ValueCounts`. `check` looks more closely.
 """
@@ -13,6 +13,7 @@ from dlrm_pipeline.base.arrays import Arrays, concatenate_rows, count_rows
 from dlrm_pipeline.columns.schema import FIRST_ID, MISSING_ID, RARE_ID, Schema
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.errors import Finding, listing, typed, warn
+from dlrm_pipeline.jit.compiling import kernel
 from dlrm_pipeline.options.preprocessing import PreprocessOptions
 from dlrm_pipeline.storage.dataset import Manifest
 from dlrm_pipeline.storage.split import Split
@@ -235,3 +236,32 @@ def _is_new(ids: np.ndarray, keys: np.ndarray, earlier_keys: np.ndarray) -> np.n
     had_id = (ids >= FIRST_ID) & ~is_new
     is_new[had_id] = keys[ids[had_id] - FIRST_ID] != earlier_keys[ids[had_id] - FIRST_ID]
     return is_new
+
+
+@kernel
+def _count(dense: np.ndarray, sparse: np.ndarray, spans: np.ndarray, numeric: int, out: np.ndarray) -> None:
+    """The first `numeric` spans are columns of `dense`, and the others of `sparse`."""
+    for row in range(len(dense)):
+        for feature in range(len(spans)):
+            is_missing, is_unseen = True, False
+            for slot in range(spans[feature, 0], spans[feature, 1]):
+                if feature < numeric:
+                    is_missing &= math.isnan(dense[row, slot])
+                else:
+                    is_missing &= sparse[row, slot] == MISSING_ID
+                    is_unseen |= sparse[row, slot] == RARE_ID
+            out[0, feature] += is_missing
+            out[1, feature] += is_unseen
+
+
+class FeatureCounter:
+    def __init__(self, schema: Schema) -> None:
+        numeric, categorical = (schema.arrays[name].columns for name in ("dense", "sparse"))
+        self.names, self._numeric = (*numeric, *categorical), len(numeric)
+        self._spans = np.array([(slots.start, slots.stop) for slots in (numeric | categorical).values()], np.int64)
+
+    def __call__(self, arrays: Arrays) -> np.ndarray:
+        """int64 [2, features]: the missing, and the unseen."""
+        counts = np.zeros((2, len(self.names)), np.int64)
+        _count(arrays["dense"], arrays["sparse"], self._spans, self._numeric, counts)
+        return counts

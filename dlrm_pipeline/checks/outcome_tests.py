@@ -11,11 +11,11 @@ from dlrm_pipeline.checks.distances import (
     STANDARD_ERRORS,
     Difference,
     Distance,
+    OutcomeProfile,
     format_number,
     quantile_distance,
     quantiles_of,
 )
-from dlrm_pipeline.checks.profile_file import OutcomeProfile
 from dlrm_pipeline.columns.schema import Outcome
 from dlrm_pipeline.metrics.definitions import EPSILON, Predictions
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays, count_rows, take_rows
 from dlrm_pipeline.checks.column_tests import sampled_columns
+from dlrm_pipeline.checks.distances import ColumnProfile, OutcomeProfile, Profile
 from dlrm_pipeline.checks.outcome_tests import ObservedOutcome, SampledOutcome
-from dlrm_pipeline.checks.profile_file import ColumnProfile, OutcomeProfile, Profile
 from dlrm_pipeline.columns.schema import Schema
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.metrics.collector import Scored, ScoreFunction

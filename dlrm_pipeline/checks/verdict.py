@@ -6,9 +6,9 @@ import numpy as np
 
 from dlrm_pipeline.checks.drift import ValueCounts
 from dlrm_pipeline.errors import Finding, listing, typed
+from dlrm_pipeline.metrics.collector import Results
 from dlrm_pipeline.metrics.definitions import EPSILON, Predictions, entropy
 from dlrm_pipeline.metrics.intervals import NORMAL_QUANTILE, format_estimate
-from dlrm_pipeline.metrics.results import Results
 from dlrm_pipeline.metrics.scores import Task
 
 # A run has several checks of calibration, so each limit must be passed by the 99% interval: this many 95% ones.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dlrm_pipeline.cells import markers
+from dlrm_pipeline.cells.numbers import keys_of
 from dlrm_pipeline.columns.column import Input
 
 
@@ -22,7 +22,7 @@ class Category(Input):
 
     def adjust(self, values: np.ndarray) -> None:
         if self.missing:
-            values[(values[:, None] == markers.keys_of(self.missing)).any(1)] = 0
+            values[(values[:, None] == keys_of(self.missing)).any(1)] = 0
         if self.form == "hex":
             values[:] = hex_keys(values, self.modulo)
 

@@ -14,8 +14,8 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 
 from dlrm_pipeline import registry
-from dlrm_pipeline.cells import markers
 from dlrm_pipeline.cells.key_text import KeyText
+from dlrm_pipeline.cells.numbers import with_nulls
 from dlrm_pipeline.columns.guessing import Values
 from dlrm_pipeline.errors import PipelineError, listing, suggestion, typed
 
@@ -94,7 +94,7 @@ class TextCells:
         from dlrm_pipeline.cells import arrow  # Plain text files are read without Arrow, which is slow to import.
 
         values, by_row = arrow.values_and_rows(self.texts[name])
-        return markers.with_nulls(values, missing), by_row
+        return with_nulls(values, missing), by_row
 
 
 class Columns(Protocol):

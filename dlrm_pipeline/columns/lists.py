@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from dlrm_pipeline.cells import accents, markers
+from dlrm_pipeline.cells import accents
 from dlrm_pipeline.cells.key_text import KeyTextInArrow
+from dlrm_pipeline.cells.numbers import keys_of, with_nulls
 from dlrm_pipeline.columns.column import Columns, Feature, Flag, Guess, Input, TextCells
 from dlrm_pipeline.columns.guessing import ONE_NUMBER, Values, holds_fractions
 from dlrm_pipeline.columns.number import Number
@@ -153,13 +154,13 @@ def _item_keys(array: Any, column: Items, compose_accents: bool) -> tuple[np.nda
 
     is_split = arrow.is_list(array) and column.role != "text"
     if not is_split:
-        text = arrow.as_text(markers.with_nulls(array, column.missing))
+        text = arrow.as_text(with_nulls(array, column.missing))
         array = _split_items(text, column) if isinstance(column, List) else _split_words(text)
     items = array.flatten() if is_split else pc.utf8_trim(array.flatten(), " '\"")
     rows = np.repeat(np.arange(len(array)), pc.list_value_length(array).fill_null(0))
     items = accents.compose(items) if compose_accents else items
     keys = arrow.to_keys([items], len(items))[0][0]
-    wanted = (keys != 0) & ~np.isin(keys, markers.keys_of(column.missing)) if column.missing else keys != 0
+    wanted = (keys != 0) & ~np.isin(keys, keys_of(column.missing)) if column.missing else keys != 0
     return keys[wanted], rows[wanted], KeyTextInArrow(items, keys)
 
 

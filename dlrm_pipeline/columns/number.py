@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from dlrm_pipeline import registry
-from dlrm_pipeline.cells import markers
 from dlrm_pipeline.cells.numbers import (
     DURATION,
     GROUP_MARKS,
@@ -17,6 +16,7 @@ from dlrm_pipeline.cells.numbers import (
     SPACES,
     detect_decimal,
     duration_seconds,
+    numbers_of,
     parse_amounts,
 )
 from dlrm_pipeline.cells.parsing import MAX_FLOAT32, NOT_A_NUMBER
@@ -68,12 +68,12 @@ class Number(Input):
 
     @property
     def is_scanned(self) -> bool:
-        has_words = bool(self.missing) and bool(np.isinf(markers.numbers_of(self.missing)).any())
+        has_words = bool(self.missing) and bool(np.isinf(numbers_of(self.missing)).any())
         return not has_words and not self.form.startswith(("amount", "duration"))
 
     def adjust(self, values: np.ndarray) -> None:
         if self.missing:
-            values[(values[:, None] == markers.numbers_of(self.missing)).any(1)] = np.nan
+            values[(values[:, None] == numbers_of(self.missing)).any(1)] = np.nan
         if self.form == "clipped":
             np.fmax(values, 0, out=values)
 
@@ -93,7 +93,7 @@ class Number(Input):
         is_bad = np.abs(numbers) > MAX_FLOAT32
         cells.reject(self.name, is_bad[by_row], problem)
         numbers = np.where(is_bad, 0, numbers).astype(np.float32)
-        numbers[np.isin(numbers, markers.numbers_of(self.missing))] = np.nan
+        numbers[np.isin(numbers, numbers_of(self.missing))] = np.nan
         return np.asarray(numbers[by_row, None])
 
 

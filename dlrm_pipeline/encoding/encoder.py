@@ -1,14 +1,15 @@
-"""The encoder: a schema, and for each categorical feature the mapping from keys to ids."""
+"""The encoder: a schema, each categorical feature's mapping from keys to ids, and the `Enricher`s that add to rows."""
 
 import copy
 import hashlib
 import re
-from collections.abc import Callable, Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
@@ -18,6 +19,29 @@ from dlrm_pipeline.columns.schema import FIRST_ID, Schema
 from dlrm_pipeline.encoding.lookups import SlotLookups, Vocabulary
 from dlrm_pipeline.errors import PipelineError, suggestion
 from dlrm_pipeline.options.preprocessing import ReadOptions
+from dlrm_pipeline.reading.source import Source
+
+
+class Enricher:
+    """By default it adds nothing. `registry.ENRICHERS` lists the subclasses."""
+
+    name: ClassVar[str]
+    open_inputs: Callable[..., list[list[Source]]] | None = None
+    """Takes the place of `reading.inputs.open_inputs`, to give the sources further columns."""
+
+    @classmethod
+    def saved(cls, encoder: Any, earlier: Mapping[str, Any]) -> Self:
+        """Read it from an `Encoder`. `earlier` holds the enrichers that are applied before it, by name."""
+        raise NotImplementedError
+
+    def with_options(self, options: ReadOptions, keep: Collection[str], earlier: Mapping[str, Any]) -> "Enricher":
+        """As a call's options change it. `keep` names the columns that the call passes through."""
+        return self
+
+    def fill(self, keys: np.ndarray, seconds: np.ndarray | None, labelled: bool) -> Counter[str]:
+        """Fill in slots of the parsed keys [S, rows]. Returns counts for warnings, as `RowBlock.notes` holds them."""
+        return Counter()
+
 
 _VOCABULARY_FILE = re.compile(r"(keys|counts)-\d+\.npy")
 _ARCHIVED_FILE = re.compile(r"(candidates|seen|text)-.*")

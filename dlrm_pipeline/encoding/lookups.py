@@ -1,15 +1,135 @@
-"""The two ways from keys to ids: a vocabulary, or hashing."""
+"""From keys to ids: a compiled dictionary of 64-bit keys, the vocabulary that is built on it, and hashing."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from dlrm_pipeline.columns.schema import FIRST_ID, MISSING_ID, RARE_ID
-from dlrm_pipeline.encoding.dictionary import Dictionary, find_at
-from dlrm_pipeline.jit.compiling import kernel
-from dlrm_pipeline.jit.intrinsics import mix, mix_array
+from dlrm_pipeline.jit.compiling import inline, kernel
+from dlrm_pipeline.jit.intrinsics import address_of, mix, mix_array, pointer_to, prefetch
 
-_BLOCK_ROWS, _LOOKAHEAD = 512, 16
+_LOOKAHEAD = 16
+# The slots of fewer keys than this stay in the cache, and prefetching them only costs time.
+_CACHED_KEYS = 1 << 15
+
+
+@inline
+def _hash_slot(key: np.uint64, shift: np.uint64) -> np.uint64:
+    return (key ^ (key >> np.uint64(29))) * np.uint64(0x9E3779B97F4A7C15) >> shift
+
+
+@inline
+def _probe(slots: np.ndarray, keys: np.ndarray, shift: np.uint64, key: np.uint64) -> np.uint64:
+    """The slot that holds the key's code, or else the free one where it belongs."""
+    slot = _hash_slot(key, shift)
+    while slots[slot] >= 0 and keys[np.uint32(slots[slot])] != key:
+        slot = (slot + np.uint64(1)) & (~np.uint64(0) >> shift)
+    return slot
+
+
+@kernel
+def _add(
+    slots: np.ndarray, keys: np.ndarray, shift: np.uint64, size: int, queries: np.ndarray, codes: np.ndarray
+) -> int:
+    for index in range(len(queries)):
+        if size > _CACHED_KEYS:
+            prefetch(slots, np.int64(_hash_slot(queries[min(index + _LOOKAHEAD, len(queries) - 1)], shift)))
+        slot = _probe(slots, keys, shift, queries[index])
+        code = slots[slot]
+        if code < 0:
+            code = slots[slot] = size
+            keys[size] = queries[index]
+            size += 1
+        codes[index] = code
+    return size
+
+
+@kernel
+def _find(slots: np.ndarray, keys: np.ndarray, shift: np.uint64, queries: np.ndarray, codes: np.ndarray) -> None:
+    for index in range(len(queries)):
+        prefetch(slots, np.int64(_hash_slot(queries[min(index + _LOOKAHEAD, len(queries) - 1)], shift)))
+        codes[index] = slots[_probe(slots, keys, shift, queries[index])]
+
+
+@inline
+def find_at(addresses: np.ndarray, key: np.uint64, upcoming: np.uint64) -> int:
+    """As `find`, for one key, given `Dictionary.addresses`. The slot of an upcoming key is fetched meanwhile."""
+    slots, keys = pointer_to(addresses[0], np.int32), pointer_to(addresses[1], np.uint64)
+    shift = np.uint64(addresses[2])
+    prefetch(slots, np.int64(_hash_slot(upcoming, shift)))
+    return int(slots[_probe(slots, keys, shift, key)])
+
+
+@kernel
+def _index(slots: np.ndarray, keys: np.ndarray, shift: np.uint64, size: int) -> None:
+    for code in range(size):
+        prefetch(slots, np.int64(_hash_slot(keys[min(code + _LOOKAHEAD, size - 1)], shift)))
+        if keys[code] or not code:
+            slots[_probe(slots, keys, shift, keys[code])] = code
+
+
+class Dictionary:
+    """Open addressing over a dense array of keys: at most 10 bytes of key and 16 of slots for each.
+
+    Code 0 always belongs to key 0, the missing value.
+    """
+
+    def __init__(self) -> None:
+        self.size = 1
+        self._keys = np.zeros(1, np.uint64)
+        self._slots = np.empty(0, np.int32)
+        self._reserve(0)
+
+    @classmethod
+    def of(cls, keys: np.ndarray) -> "Dictionary":
+        """`keys[i]` gets the code i + 1. They are distinct, except that a 0 leaves its code unused."""
+        dictionary = cls()
+        dictionary._keys, dictionary.size = np.concatenate([dictionary.keys, keys]), 1 + len(keys)
+        dictionary._reserve(0)
+        return dictionary
+
+    @property
+    def keys(self) -> np.ndarray:
+        return self._keys[: self.size].copy()
+
+    @property
+    def addresses(self) -> tuple[int, ...]:
+        """For `find_at`. They hold until a key is added."""
+        return address_of(self._slots), address_of(self._keys), int(self._shift)
+
+    def keys_of(self, codes: np.ndarray) -> np.ndarray:
+        return self._keys[codes]
+
+    def add(self, queries: np.ndarray, codes: np.ndarray | None = None) -> np.ndarray:
+        """The code of each query. New keys get the next codes."""
+        codes = np.empty(len(queries), np.int32) if codes is None else codes
+        self._reserve(len(queries))
+        self.size = _add(self._slots, self._keys, self._shift, self.size, queries, codes)
+        return codes
+
+    def find(self, queries: np.ndarray) -> np.ndarray:
+        """The code of each query, or -1."""
+        codes = np.empty(len(queries), np.int32)
+        _find(self._slots, self._keys, self._shift, queries, codes)
+        return codes
+
+    def clear(self) -> None:
+        self.size = 1
+        self._slots.view(np.int8).fill(-1)  # Bytes are filled several times as fast.
+        self._slots[0] = 0
+
+    def _reserve(self, more: int) -> None:
+        needed = self.size + more
+        if needed > len(self._keys):
+            self._keys.resize(needed + needed // 4, refcheck=False)  # In place: no second copy is held.
+        if 2 * needed > len(self._slots):
+            bits = (2 * needed - 1).bit_length()
+            del self._slots
+            self._slots, self._shift = np.full(1 << bits, -1, np.int32), np.uint64(64 - bits)
+            _index(self._slots, self._keys, self._shift, self.size)
+
+
+_BLOCK_ROWS = 512
 
 
 class Vocabulary:

@@ -1,25 +1,27 @@
-"""`calibrate`: refit a run's predictions on recent labelled rows, into a new run."""
+"""`calibrate`: fit a line from each outcome's logits to corrected ones, and write the result as a new run."""
 
 import dataclasses
 import shutil
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.optimize
+import scipy.special
 import torch
 
 from dlrm_pipeline.base import files
 from dlrm_pipeline.base.arrays import count_rows
 from dlrm_pipeline.base.console import DisplayTable
+from dlrm_pipeline.checks.distances import PROFILE_FILE, Profile, save_profile
+from dlrm_pipeline.checks.outcome_tests import ObservedOutcome
 from dlrm_pipeline.checks.profile import profile_columns, profile_scores
-from dlrm_pipeline.checks.profile_file import PROFILE_FILE, Profile, save_profile
+from dlrm_pipeline.columns.schema import Outcome
 from dlrm_pipeline.errors import PipelineError, listing
-from dlrm_pipeline.evaluation.calibration_fit import MIN_SLOPE, Line, fit_line, logits_of, why_not_fitted
 from dlrm_pipeline.evaluation.gates import GateResult, NewRows
-from dlrm_pipeline.metrics.collector import score_split
-from dlrm_pipeline.metrics.definitions import format_metric, measure
-from dlrm_pipeline.metrics.results import Results
+from dlrm_pipeline.metrics.collector import Results, score_split
+from dlrm_pipeline.metrics.definitions import EPSILON, Predictions, format_metric, measure
 from dlrm_pipeline.metrics.scores import OutcomeAccumulator, Scores, as_arrays
 from dlrm_pipeline.model.outputs import Calibration
 from dlrm_pipeline.options.declaration import with_options
@@ -32,6 +34,84 @@ from dlrm_pipeline.scoring.run import Run
 from dlrm_pipeline.scoring.scorer import find_profile
 from dlrm_pipeline.storage import run_records, writing
 from dlrm_pipeline.storage.run_records import METRICS_FILE, REPORT_FILE, RUN, SCORES_FILE, CalibrationRecord
+
+MIN_SLOPE = 0.05
+"""A positive slope keeps the order of the rows."""
+_MIN_ROWS, _MIN_ROWS_PER_CLASS = 30, 10
+# Few rows can tell a shift but not a slope. A normal prior around 1, of this deviation, then holds the slope there.
+_SLOPE_DEVIATION = 0.25
+
+
+class Line(NamedTuple):
+    slope: float = 1.0
+    shift: float = 0.0
+
+    def after(self, earlier: "Line") -> "Line":
+        return Line(self.slope * earlier.slope, self.slope * earlier.shift + self.shift)
+
+
+def logits_of(probabilities: np.ndarray) -> np.ndarray:
+    return np.asarray(
+        scipy.special.logit(probabilities.astype(np.float64).clip(np.finfo(np.float32).tiny, 1 - EPSILON))
+    )
+
+
+def why_not_fitted(rows: ObservedOutcome | None) -> str | None:
+    values = np.empty(0) if rows is None else rows.sample.labels[rows.sample.weights > 0]
+    if rows is None or (rows.sample.is_regression and len(values) < _MIN_ROWS):
+        return f"it takes {_MIN_ROWS} rows with a value, and there are {len(values)}"
+    counts = np.bincount(
+        values > 0, rows.sample.weights[rows.sample.weights > 0] if rows.counts_impressions else None, 2
+    )
+    if not rows.sample.is_regression and counts.min() < _MIN_ROWS_PER_CLASS:
+        return f"it takes {_MIN_ROWS_PER_CLASS} rows of each class, and one has {counts.min():.0f}"
+    return None
+
+
+def fit_line(outcome: Outcome, rows: ObservedOutcome, min_slope: float) -> Line:
+    """The result predicts the rows' weighted mean exactly."""
+    weights = rows.sample.weights.astype(np.float64)
+    weights *= rows.trials / weights.sum()
+    if outcome.is_regression:
+        return _fit_target(rows.sample, weights, min_slope, scale_only=outcome.given is not None)
+    return _fit_label(rows.sample, weights, min_slope)
+
+
+def _fit_label(rows: Predictions, weights: np.ndarray, min_slope: float) -> Line:
+    """Logistic regression on the logit (Platt scaling)."""
+    logits, total = logits_of(rows.probabilities), weights.sum()
+    centre = weights @ logits / total
+    centred, scale = logits - centre, min(weights @ rows.labels, weights @ (1 - rows.labels))
+
+    def loss_and_gradient(parameters: np.ndarray) -> tuple[float, np.ndarray]:
+        slope, fitted = parameters[0], parameters[0] * centred + parameters[1]
+        errors = weights * (scipy.special.expit(fitted) - rows.labels)
+        loss = weights @ (np.logaddexp(0, fitted) - rows.labels * fitted) + ((slope - 1) / _SLOPE_DEVIATION) ** 2 / 2
+        return loss / scale, np.array([errors @ centred + (slope - 1) / _SLOPE_DEVIATION**2, errors.sum()]) / scale
+
+    bounds, tolerances = [(min_slope, None), (None, None)], {"ftol": 1e-14, "gtol": 1e-8}
+    slope, shift = scipy.optimize.minimize(
+        loss_and_gradient, [1, centre], jac=True, bounds=bounds, options=tolerances
+    ).x
+    return Line(float(slope), float(shift - slope * centre))
+
+
+def _fit_target(rows: Predictions, weights: np.ndarray, min_slope: float, scale_only: bool) -> Line:
+    """Least squares. A target that follows a label, or that a shift could make negative, is only scaled."""
+    predicted, observed = rows.probabilities.astype(np.float64), rows.labels.astype(np.float64)
+    predicted_mean, observed_mean = np.average([predicted, observed], 1, weights).tolist()
+    spread, deviations = predicted - predicted_mean, observed - observed_mean
+    variance, covariance = weights @ spread**2, weights @ (spread * deviations)
+    errors = np.average((deviations - spread * covariance / (variance or 1)) ** 2, weights=weights)
+    prior = errors / _SLOPE_DEVIATION**2
+    slope = max(float((covariance + prior) / (variance + prior)) if variance + prior else 1.0, min_slope)
+    line = Line(slope, observed_mean - slope * predicted_mean)
+    # Other rows may well get half the lowest prediction of these.
+    turns_negative = min(observed.min(), predicted.min()) >= 0 > line.slope * predicted.min() / 2 + line.shift
+    if (scale_only or turns_negative) and predicted_mean * observed_mean > 0:
+        return Line(observed_mean / predicted_mean, 0.0)
+    return line
+
 
 Json = dict[str, Any]
 

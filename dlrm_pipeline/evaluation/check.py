@@ -5,9 +5,8 @@ from typing import Any
 
 from dlrm_pipeline.base.console import DisplayTable, percent
 from dlrm_pipeline.checks.column_tests import SampledColumn, sampled_columns
-from dlrm_pipeline.checks.distances import Difference, format_number, median
+from dlrm_pipeline.checks.distances import ColumnProfile, Difference, OutcomeProfile, Profile, format_number, median
 from dlrm_pipeline.checks.outcome_tests import SampledOutcome
-from dlrm_pipeline.checks.profile_file import ColumnProfile, OutcomeProfile, Profile
 from dlrm_pipeline.columns.schema import Schema
 from dlrm_pipeline.errors import AbsentColumns, BadValue, Finding, PipelineError, listing, suggestion
 from dlrm_pipeline.evaluation.gates import GateResult, NewRows
@@ -15,7 +14,7 @@ from dlrm_pipeline.options.declaration import with_options
 from dlrm_pipeline.options.scoring import CheckOptions
 from dlrm_pipeline.scoring.load import load
 from dlrm_pipeline.scoring.onnx_scorer import Export
-from dlrm_pipeline.scoring.requests.side_tables import side_tables
+from dlrm_pipeline.scoring.requests.matching import side_tables
 from dlrm_pipeline.scoring.scorer import Scorer, find_profile
 
 _FEW_ROWS = 200

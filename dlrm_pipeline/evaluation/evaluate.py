@@ -13,8 +13,7 @@ from dlrm_pipeline.cells.arrow import kept_text, to_numbers
 from dlrm_pipeline.columns.schema import Schema
 from dlrm_pipeline.errors import PipelineError, listing, typed, warn
 from dlrm_pipeline.evaluation.evaluation_tables import Evaluation
-from dlrm_pipeline.evaluation.slices import Measured, break_down, fit_bins, measure_groups
-from dlrm_pipeline.evaluation.spill import ScoredBlock, Spill
+from dlrm_pipeline.evaluation.slices import Measured, ScoredBlock, Spill, break_down, fit_bins, measure_groups
 from dlrm_pipeline.metrics.collector import NewIdAccumulator, ScoreCollector
 from dlrm_pipeline.metrics.scores import Scores, tasks_of
 from dlrm_pipeline.options.declaration import with_options

@@ -5,7 +5,7 @@ from typing import Any
 from dlrm_pipeline.errors import PipelineError, warn
 from dlrm_pipeline.features.statistics.counting import fit_statistics
 from dlrm_pipeline.model.architecture import Architecture
-from dlrm_pipeline.model.bodies.custom import pop_custom_interaction
+from dlrm_pipeline.model.bodies.body import pop_custom_interaction
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.tables import Placement
 from dlrm_pipeline.options.declaration import with_options

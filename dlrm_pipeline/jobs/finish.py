@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlrm_pipeline.base import files, records
+from dlrm_pipeline.checks.distances import PROFILE_FILE, Profile, save_profile
 from dlrm_pipeline.checks.leaks import find_suspicious_metrics
 from dlrm_pipeline.checks.profile import build_profile
-from dlrm_pipeline.checks.profile_file import PROFILE_FILE, Profile, save_profile
 from dlrm_pipeline.errors import warn
 from dlrm_pipeline.evaluation.background import save_background
-from dlrm_pipeline.metrics.collector import NewIdAccumulator, Scored, ScoreFunction
-from dlrm_pipeline.metrics.results import Results
+from dlrm_pipeline.metrics.collector import NewIdAccumulator, Results, Scored, ScoreFunction
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.devices import describe_device
 from dlrm_pipeline.model.network import combine

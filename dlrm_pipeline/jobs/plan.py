@@ -11,7 +11,7 @@ from dlrm_pipeline.base import files
 from dlrm_pipeline.encoding.encoder import added_inputs
 from dlrm_pipeline.errors import PipelineError, listing, warn
 from dlrm_pipeline.model.architecture import Architecture
-from dlrm_pipeline.model.bodies.custom import CustomInteraction
+from dlrm_pipeline.model.bodies.body import CustomInteraction
 from dlrm_pipeline.options.declaration import flag, options_of
 from dlrm_pipeline.options.preprocessing import DEFAULT_DATA
 from dlrm_pipeline.options.presets import OPTIMIZER_OPTIONS

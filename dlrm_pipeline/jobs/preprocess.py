@@ -16,10 +16,15 @@ from dlrm_pipeline.checks.review import review
 from dlrm_pipeline.errors import PipelineError, listing, warn
 from dlrm_pipeline.options.declaration import with_options
 from dlrm_pipeline.options.preprocessing import DEFAULT_DATA, PreprocessOptions
-from dlrm_pipeline.preprocessing.executor import ClusterFailure, open_executor
+from dlrm_pipeline.preprocessing.executor import (
+    ClusterFailure,
+    FilesInMemory,
+    WorkingFiles,
+    memory_budget,
+    open_executor,
+)
 from dlrm_pipeline.preprocessing.job import Job, plan_job
 from dlrm_pipeline.preprocessing.stages import Stages
-from dlrm_pipeline.preprocessing.working_files import FilesInMemory, WorkingFiles, memory_budget
 from dlrm_pipeline.reading.inputs import logs_in, named_files
 from dlrm_pipeline.storage import writing
 from dlrm_pipeline.storage.dataset import DATASET, SCHEMA_FILE, SKIPPED_FILE, SPLITS, Data, open_data

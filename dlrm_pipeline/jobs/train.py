@@ -16,7 +16,7 @@ from dlrm_pipeline.jobs.finish import finish_ensemble, finish_single
 from dlrm_pipeline.jobs.plan import default_run_path, make_plan, pending_replacement
 from dlrm_pipeline.metrics.collector import describe_parts
 from dlrm_pipeline.metrics.definitions import describe_metrics
-from dlrm_pipeline.model.bodies.custom import pop_custom_interaction
+from dlrm_pipeline.model.bodies.body import pop_custom_interaction
 from dlrm_pipeline.model.devices import is_out_of_memory
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.options.declaration import with_options

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.model.architecture import Architecture
-from dlrm_pipeline.model.bodies.body import Body, body_class
-from dlrm_pipeline.model.bodies.custom import CustomInteraction, build_custom_interaction
+from dlrm_pipeline.model.bodies.body import Body, CustomInteraction, body_class, build_custom_interaction
 from dlrm_pipeline.model.bodies.dlrm import DLRMBody
 from dlrm_pipeline.model.devices import note_threads_in_use
 from dlrm_pipeline.model.embeddings import Embeddings

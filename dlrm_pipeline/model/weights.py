@@ -1,8 +1,14 @@
-"""Weights in a snapshot folder: one file for the dense layers, and one for each table."""
+"""Weights in a snapshot folder, as safetensors files: one for the dense layers, and one for each table.
 
+The library writes only tensors that are whole in memory. For torch it maps a file writable, which the system refuses if
+there is not enough memory to copy it.
+"""
+
+import json
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +20,54 @@ from torch import Tensor
 from dlrm_pipeline.base.arrays import Arrays, write_at
 from dlrm_pipeline.base.process import free_host_memory
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.model import table_files
 from dlrm_pipeline.model.architecture import Architecture, Table
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.tables import TableGroup
 from dlrm_pipeline.options.recipe import CUSTOM
 from dlrm_pipeline.storage import migrations
 from dlrm_pipeline.storage.run_folder import Snapshot
+
+_TYPES = {"F32": np.dtype("<f4"), "I32": np.dtype("<i4")}
+_LENGTH_BYTES, _CACHE_LINE = 8, 64
+_SPLIT = {"trained": "split by rows"}
+
+
+def write_header(path: Path, tensors: Mapping[str, tuple[np.dtype, tuple[int, ...]]], is_split: bool) -> dict[str, int]:
+    """Begin the file of a table, for tensors of these types and shapes. Returns where each is to be written."""
+    codes, starts, end = {dtype: code for code, dtype in _TYPES.items()}, {}, 0
+    entries: dict[str, object] = {"__metadata__": _SPLIT} if is_split else {}
+    for name, (dtype, shape) in tensors.items():
+        starts[name], end = end, end + dtype.itemsize * math.prod(shape)
+        entries[name] = {"dtype": codes[dtype], "shape": shape, "data_offsets": [starts[name], end]}
+    header = json.dumps(entries).encode()
+    header += b" " * (-(_LENGTH_BYTES + len(header)) % _CACHE_LINE)
+    header = len(header).to_bytes(_LENGTH_BYTES, "little") + header
+    path.unlink(missing_ok=True)  # A save that was killed may have left one.
+    write_at(path, 0, [np.frombuffer(header, np.uint8)])
+    return {name: len(header) + start for name, start in starts.items()}
+
+
+def was_split(path: Path) -> bool:
+    """Whether ranks wrote this table's file together. An unreadable file gives False, and loading reports it."""
+    with suppress(OSError, SafetensorError), safe_open(path, "numpy") as file:
+        return bool(file.metadata() == _SPLIT)
+    return False
+
+
+def map_tensors(path: Path, writable: bool = False) -> Arrays:
+    """Each tensor as an array that is read from the file as it is used. Writing to one never changes the file."""
+    with safe_open(path, "numpy") as checked:  # It refuses a header that does not fit the file.
+        names = checked.keys()
+    content = np.asarray(np.memmap(path, np.uint8, "c" if writable else "r"))
+    data_start = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES].tobytes(), "little")
+    entries, data = json.loads(content[_LENGTH_BYTES:data_start].tobytes()), content[data_start:]
+    return {
+        name: data[slice(*entries[name]["data_offsets"])]
+        .view(_TYPES[entries[name]["dtype"]])
+        .reshape(entries[name]["shape"])
+        for name in names
+    }
+
 
 TableState = Callable[[TableGroup], Mapping[str, Tensor]]
 """An optimizer's tensors for a group, each with an entry for every row."""
@@ -70,7 +117,7 @@ def save_tables(folder: Path, model: Network, state: TableState = _no_state, rep
 def _save_in_chunks(path: Path, tensors: Mapping[str, Tensor]) -> None:
     """A table on a GPU may be larger than the host's free memory."""
     layout = {name: (tensor[:0].cpu().numpy().dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
-    for name, start in table_files.write_header(path, layout, is_split=False).items():
+    for name, start in write_header(path, layout, is_split=False).items():
         chunks = tensors[name].flatten().split(_CHUNK_BYTES // tensors[name].itemsize)
         write_at(path, start, (chunk.cpu().numpy() for chunk in chunks))
 
@@ -93,14 +140,14 @@ def mapped_table(
     """A saved table's `weight` and optimizer state. Within the block, a failure to use them is reported as damage."""
     errors = (SafetensorError, RuntimeError, KeyError)
     with snapshot.folder.reading(f"{snapshot.name}/{table_file(architecture, table)}", errors) as path:
-        arrays = table_files.map_tensors(path, writable)
+        arrays = map_tensors(path, writable)
         yield {name.removeprefix(f"{table.name}/"): array for name, array in arrays.items()}
 
 
 def split_tables(snapshot: Snapshot, architecture: Architecture) -> list[Table]:
     """The tables that were split by rows when the snapshot was saved."""
     folder = snapshot.folder.path / snapshot.name
-    return [table for table in architecture.tables if table_files.was_split(folder / table_file(architecture, table))]
+    return [table for table in architecture.tables if was_split(folder / table_file(architecture, table))]
 
 
 def load_weights(snapshot: Snapshot, model: Network, state: TableState = _no_state) -> None:

@@ -14,12 +14,12 @@ import numpy as np
 
 from dlrm_pipeline.base.arrays import write_at
 from dlrm_pipeline.columns.schema import ArraySpec, Schema
-from dlrm_pipeline.encoding.dictionary import Dictionary
+from dlrm_pipeline.encoding.lookups import Dictionary
 from dlrm_pipeline.jit.compiling import kernel
 from dlrm_pipeline.jit.intrinsics import mix
+from dlrm_pipeline.preprocessing.executor import WorkingFiles
 from dlrm_pipeline.preprocessing.long_values import write_texts
 from dlrm_pipeline.preprocessing.splits import DOWNSAMPLED, TEST, TRAIN, VAL, Splitter
-from dlrm_pipeline.preprocessing.working_files import WorkingFiles
 from dlrm_pipeline.reading.reader import Reader, RowBlock
 from dlrm_pipeline.reading.source import Piece
 from dlrm_pipeline.storage.dataset import is_clicked

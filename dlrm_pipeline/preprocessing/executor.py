@@ -1,12 +1,18 @@
-"""Where tasks run: on this machine's threads or on a Dask cluster.
+"""Where tasks run, on threads or on Dask, and the files that they hand to later tasks, on the disk or in memory.
+
+The stages are the same either way, and so are the bytes of the result.
 
 A task is a function that reads and writes working files and returns JSON. It may run twice. Where those files are
 on the disk, its result is saved beside them, so that a job that was killed does not repeat it.
 """
 
 import json
+import math
+import mmap
 import os
+import threading
 import uuid
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -15,11 +21,115 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from dlrm_pipeline.base.arrays import as_bytes, read_at, read_into, write_at
 from dlrm_pipeline.base.console import Console
-from dlrm_pipeline.base.process import reuse_large_buffers
+from dlrm_pipeline.base.process import free_host_memory, reuse_large_buffers
 from dlrm_pipeline.errors import PipelineError, import_extra
 from dlrm_pipeline.options.preprocessing import PreprocessOptions
-from dlrm_pipeline.preprocessing.working_files import WorkingFiles
+
+_DEFAULT_BUDGET = 10**9
+_HUGE_PAGE_BYTES = 2 << 20
+
+
+def memory_budget(options: PreprocessOptions) -> int:
+    """Bytes. A cluster's workers share nothing but the disk."""
+    if options.cluster:
+        return 0
+    return min(_DEFAULT_BUDGET, free_host_memory() // 4) if options.work_memory is None else options.work_memory * 10**6
+
+
+class WorkingFiles:
+    """Each read lies within one earlier write. Nobody changes an array that was read."""
+
+    durable = True
+    """Whether the files outlive the process, so that a later job can go on from them."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def write(self, name: str, offset: int, arrays: Sequence[np.ndarray]) -> None:
+        write_at(self.folder / name, offset, arrays)
+
+    def buffer(self, dtype: Any, *shape: int) -> np.ndarray:
+        """An empty array to fill and then write. In memory, it becomes the file with no copy."""
+        return np.empty(shape, dtype)
+
+    def read(self, name: str, offset: int, dtype: Any, *shape: int) -> np.ndarray:
+        return read_at(self.folder / name, offset, dtype, *shape)
+
+    def read_into(self, name: str, offset: int, out: np.ndarray) -> None:
+        read_into(self.folder / name, offset, out)
+
+    def discard_before(self, name: str, offset: int) -> None:
+        """Say that the start of a file will not be read again. On the disk that changes nothing."""
+
+    def remove(self, name: str) -> None:
+        (self.folder / name).unlink(missing_ok=True)
+
+
+class FilesInMemory(WorkingFiles):
+    """What is written beyond the budget goes to the disk, so memory is bounded even if the job was underestimated."""
+
+    durable = False
+
+    def __init__(self, folder: Path, budget: int) -> None:
+        super().__init__(folder)
+        self._room, self._lock = budget, threading.Lock()
+        self._writes: dict[str, list[tuple[int, np.ndarray]]] = {}
+        """For each file, the offset and the bytes of each write that is in memory, in the order of the offsets."""
+
+    def write(self, name: str, offset: int, arrays: Sequence[np.ndarray]) -> None:
+        size = sum(array.nbytes for array in arrays)
+        with self._lock:
+            if fits := size <= self._room:
+                self._room -= size
+        if not fits:
+            return super().write(name, offset, arrays)
+        if len(arrays) == 1 and isinstance(arrays[0].base, mmap.mmap):
+            data = np.ndarray(size, np.uint8, arrays[0].base)
+        else:
+            data = np.concatenate(list(map(as_bytes, arrays)), out=self.buffer(np.uint8, size))
+        self._writes.setdefault(name, []).append((offset, data))
+
+    def buffer(self, dtype: Any, *shape: int) -> np.ndarray:
+        """Large arrays are mapped, in huge pages where there are some: `malloc` would keep their memory after use."""
+        if (size := np.dtype(dtype).itemsize * math.prod(shape)) < _HUGE_PAGE_BYTES:
+            return np.empty(shape, dtype)
+        mapping = mmap.mmap(-1, size + -size % _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE, 0, size - size % _HUGE_PAGE_BYTES)
+        return np.ndarray(shape, dtype, mapping)
+
+    def _held(self, name: str, offset: int, size: int) -> np.ndarray | None:
+        writes = self._writes.get(name, [])
+        if not (index := bisect_right(writes, offset, key=lambda write: write[0])):
+            return None
+        start, data = writes[index - 1]
+        return data[offset - start :][:size] if offset + size <= start + len(data) else None
+
+    def read(self, name: str, offset: int, dtype: Any, *shape: int) -> np.ndarray:
+        held = self._held(name, offset, np.dtype(dtype).itemsize * math.prod(shape))
+        return super().read(name, offset, dtype, *shape) if held is None else held.view(dtype).reshape(shape)
+
+    def read_into(self, name: str, offset: int, out: np.ndarray) -> None:
+        if (held := self._held(name, offset, out.nbytes)) is None:
+            return super().read_into(name, offset, out)
+        as_bytes(out)[:] = held
+
+    def discard_before(self, name: str, offset: int) -> None:
+        """The pages go back to the system at once, which uses them for the arrays that are being written."""
+        for start, data in self._writes.get(name, []):
+            length = min(offset - start, len(data)) // _HUGE_PAGE_BYTES * _HUGE_PAGE_BYTES
+            if length > 0 and isinstance(data.base, mmap.mmap):
+                data.base.madvise(mmap.MADV_DONTNEED, 0, length)
+
+    def remove(self, name: str) -> None:
+        with self._lock:
+            self._room += sum(len(data) for _, data in self._writes.pop(name, []))
+        super().remove(name)
+
 
 Task = Callable[[], Any]
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from dlrm_pipeline.base.arrays import save_array
 from dlrm_pipeline.columns.schema import FIRST_ID, RARE_ID
-from dlrm_pipeline.encoding.dictionary import Dictionary
 from dlrm_pipeline.encoding.encoder import Encoder
+from dlrm_pipeline.encoding.lookups import Dictionary
 from dlrm_pipeline.jit.compiling import kernel
 from dlrm_pipeline.jit.intrinsics import mix_array
 from dlrm_pipeline.options.preprocessing import SMALL_VOCABULARY, USUAL_MIN_COUNT

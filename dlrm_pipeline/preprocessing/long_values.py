@@ -14,13 +14,12 @@ import numpy as np
 from dlrm_pipeline.base.arrays import npy_header, save_array, write_at
 from dlrm_pipeline.cells.key_text import KeyText
 from dlrm_pipeline.columns.schema import FIRST_ID
-from dlrm_pipeline.encoding.dictionary import Dictionary
 from dlrm_pipeline.encoding.encoder import Encoder
-from dlrm_pipeline.encoding.lookups import Vocabulary
+from dlrm_pipeline.encoding.lookups import Dictionary, Vocabulary
 from dlrm_pipeline.encoding.value_text import stored_text, text_files
 from dlrm_pipeline.jit.compiling import kernel
 from dlrm_pipeline.jit.intrinsics import prefetch
-from dlrm_pipeline.preprocessing.working_files import WorkingFiles
+from dlrm_pipeline.preprocessing.executor import WorkingFiles
 from dlrm_pipeline.storage.encoder_files import encoder_file
 
 _IDS_AT_ONCE = 1 << 18

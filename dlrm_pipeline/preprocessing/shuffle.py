@@ -1,5 +1,9 @@
 """The on-disk shuffle: every row is moved to its final position, in two passes of large reads and writes.
 
+An NFS client writes whole pages, so two machines that write adjacent bytes can undo each other's work. A task
+therefore writes only the pages that lie wholly within its rows, and leaves its two ends in the working folder.
+One last task writes all those ends, and the headers.
+
 The output is cut into buckets that each fit in memory. `partition_rows` encodes some chunks and writes their rows,
 sorted by bucket, to a spill file. `write_bucket` reads its part of every spill file and puts the rows in order.
 """
@@ -12,18 +16,64 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlrm_pipeline.base.arrays import Arrays
+from dlrm_pipeline.base.arrays import Arrays, as_bytes, npy_header, save_array, write_at
+from dlrm_pipeline.base.files import start_writeback
 from dlrm_pipeline.columns.schema import ArraySpec, Schema
 from dlrm_pipeline.jit.compiling import kernel
 from dlrm_pipeline.jit.intrinsics import mix, mix_array, prefetch
-from dlrm_pipeline.preprocessing.array_writer import ArrayWriter
 from dlrm_pipeline.preprocessing.chunks import Chunk
+from dlrm_pipeline.preprocessing.executor import WorkingFiles
 from dlrm_pipeline.preprocessing.splits import Destinations, Splitter
 from dlrm_pipeline.preprocessing.vocabulary import ids_file
-from dlrm_pipeline.preprocessing.working_files import WorkingFiles
 from dlrm_pipeline.storage.dataset import SPLITS
 from dlrm_pipeline.storage.folds import PLACES
-from dlrm_pipeline.storage.split import block_checksums, checksum_block_rows
+from dlrm_pipeline.storage.split import CHECKSUMS_FILE, block_checksums, checksum_block_rows
+
+# The largest page size in common use.
+PAGE_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class ArrayWriter:
+    arrays: dict[str, ArraySpec]
+    rows: int
+    folder: Path
+    """The split's folder."""
+    work: Path
+
+    def write_rows(self, first_row: int, arrays: Arrays) -> None:
+        for name, array in arrays.items():
+            data, offset = as_bytes(array), len(self._header(name)) + first_row * array[:1].nbytes
+            head = min(-offset % PAGE_BYTES, len(data))
+            tail = head + (len(data) - head) // PAGE_BYTES * PAGE_BYTES
+            if head < tail:
+                write_at(self.folder / f"{name}.npy", offset + head, [data[head:tail]])
+                start_writeback(self.folder / f"{name}.npy")
+            for start, stop in ((0, head), (tail, len(data))):
+                if start < stop:
+                    write_at(self._ends / f"{name}-{offset + start}", 0, [data[start:stop]])
+
+    def prepare(self) -> None:
+        self.folder.mkdir(exist_ok=True)
+        self._ends.mkdir(exist_ok=True)
+
+    def finish(self, checksums: list[list[int]]) -> None:
+        """Task: complete the files, once all rows are written."""
+        for name in self.arrays:
+            write_at(self.folder / f"{name}.npy", 0, [np.frombuffer(self._header(name), np.uint8)])
+        for end in self._ends.iterdir():
+            name, _, offset = end.name.rpartition("-")
+            write_at(self.folder / f"{name}.npy", int(offset), [np.fromfile(end, np.uint8)])
+        save_array(self.folder / CHECKSUMS_FILE, np.array(checksums, np.uint32).reshape(-1, len(self.arrays)))
+
+    @property
+    def _ends(self) -> Path:
+        return self.work / f"ends-{self.folder.name}"
+
+    def _header(self, name: str) -> bytes:
+        spec = self.arrays[name]
+        return npy_header(spec.dtype, (self.rows, *spec.row_shape))
+
 
 BUCKET_BYTES = 16 << 20
 MIN_READ_BYTES = 128 << 10

@@ -9,16 +9,14 @@ from typing import Any
 import numpy as np
 
 from dlrm_pipeline.columns.schema import FIRST_ID, MISSING_ID, RARE_ID, Schema
-from dlrm_pipeline.encoding.dictionary import Dictionary
 from dlrm_pipeline.encoding.encoder import Encoder, EncoderRecord
-from dlrm_pipeline.encoding.lookups import Hashing, Vocabulary
+from dlrm_pipeline.encoding.lookups import Dictionary, Hashing, Vocabulary
 from dlrm_pipeline.preprocessing.chunks import Chunk
-from dlrm_pipeline.preprocessing.executor import Executor
+from dlrm_pipeline.preprocessing.executor import Executor, WorkingFiles
 from dlrm_pipeline.preprocessing.frequency_filter import FrequencyFilter, VocabularyState, add_day
 from dlrm_pipeline.preprocessing.job import Job
 from dlrm_pipeline.preprocessing.long_values import Texts, earlier_texts, read_texts, save_texts
 from dlrm_pipeline.preprocessing.splits import TRAIN, VAL
-from dlrm_pipeline.preprocessing.working_files import WorkingFiles
 from dlrm_pipeline.storage.encoder_files import complete_encoder
 
 _BATCH_KEYS = 1 << 17

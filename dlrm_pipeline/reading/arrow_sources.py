@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dlrm_pipeline.cells import accents, arrow, nested
-from dlrm_pipeline.cells.arrow import is_text
+from dlrm_pipeline.cells import accents, arrow
+from dlrm_pipeline.cells.arrow import flatten, is_text
 from dlrm_pipeline.cells.key_text import KeyTextInArrow
 from dlrm_pipeline.cells.parsing import NOT_A_NUMBER
 from dlrm_pipeline.columns.column import make_column
@@ -158,7 +158,7 @@ class MemorySource(ArrowSource):
     @classmethod
     def from_arrow(cls, data: Any, options: ReadOptions) -> "MemorySource":
         """`data` is an Arrow table, a Polars frame, or anything else that gives a stream of Arrow batches."""
-        table = nested.flatten(pa.table(data))
+        table = flatten(pa.table(data))
         source = cls("the table", list(zip(table.column_names, table.columns, strict=True)), len(table), options)
         typed = zip(source.columns, table.schema.types, strict=True)
         source.declared = tuple(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline.cells import markers
+from dlrm_pipeline.cells.numbers import with_nulls
 from dlrm_pipeline.columns.column import Input, TextCells
 from dlrm_pipeline.columns.outcomes import OutcomeColumn
 from dlrm_pipeline.reading.binding import Binding, ColumnRequest
@@ -60,7 +60,7 @@ class Conversion:
         return column.parse(self.text_cells, self.schema)
 
     def text(self, column: OutcomeColumn) -> Any:
-        return markers.with_nulls(self.text_cells.texts[column.name], column.missing)
+        return with_nulls(self.text_cells.texts[column.name], column.missing)
 
     def group_keys(self, name: str) -> np.ndarray:
         """uint64 [rows]"""

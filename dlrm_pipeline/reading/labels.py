@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays
-from dlrm_pipeline.cells.markers import composed_key, key_of, keys_of
-from dlrm_pipeline.cells.numbers import as_number, parse_amounts, present
+from dlrm_pipeline.cells.numbers import as_number, composed_key, key_of, keys_of, parse_amounts, present
 from dlrm_pipeline.cells.parsing import MISSING_SPELLINGS
 from dlrm_pipeline.columns.outcomes import Label
 from dlrm_pipeline.columns.schema import Schema

@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from dlrm_pipeline.columns.schema import Outcome
+from dlrm_pipeline.metrics.collector import Results
 from dlrm_pipeline.metrics.definitions import Predictions, Ranking, RegressionPredictions
-from dlrm_pipeline.metrics.results import Results
 from dlrm_pipeline.storage.run_records import Validation
 
 _BLUE, _ORANGE, _GREY = "#2563eb", "#ea580c", "#9ca3af"

@@ -11,9 +11,9 @@ from dlrm_pipeline.base.console import DisplayTable, percent
 from dlrm_pipeline.base.records import to_json
 from dlrm_pipeline.checks.leaks import find_suspicious_metrics
 from dlrm_pipeline.checks.verdict import find_problems, gain_over_constant, heading_of
+from dlrm_pipeline.metrics.collector import Results
 from dlrm_pipeline.metrics.definitions import METRICS, REGRESSION_METRICS, format_metric
 from dlrm_pipeline.metrics.intervals import format_estimate
-from dlrm_pipeline.metrics.results import Results
 from dlrm_pipeline.metrics.scores import Task
 from dlrm_pipeline.options.declaration import flag
 from dlrm_pipeline.options.recipe import Recipe

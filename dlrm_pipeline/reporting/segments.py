@@ -12,10 +12,10 @@ from dlrm_pipeline.checks.drift import ValueCounts
 from dlrm_pipeline.columns.schema import MISSING_ID, RARE_ID
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.encoding.value_text import value_texts
+from dlrm_pipeline.metrics.collector import Results
 from dlrm_pipeline.metrics.definitions import Predictions, measure
 from dlrm_pipeline.metrics.intervals import margins
 from dlrm_pipeline.metrics.ranking import group_aucs
-from dlrm_pipeline.metrics.results import Results
 from dlrm_pipeline.metrics.scores import Scores, Task
 from dlrm_pipeline.reporting.importance import Importance
 from dlrm_pipeline.reporting.number_bins import NumberBins

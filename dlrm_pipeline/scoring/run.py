@@ -13,11 +13,11 @@ import torch
 from dlrm_pipeline import registry
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.base.records import to_json
+from dlrm_pipeline.metrics.collector import Results
 from dlrm_pipeline.metrics.definitions import describe_metrics
-from dlrm_pipeline.metrics.results import Results
 from dlrm_pipeline.model import inference
 from dlrm_pipeline.model.architecture import Architecture
-from dlrm_pipeline.model.bodies.custom import CustomInteraction, build_custom_interaction
+from dlrm_pipeline.model.bodies.body import CustomInteraction, build_custom_interaction
 from dlrm_pipeline.model.devices import choose_device, using_threads
 from dlrm_pipeline.model.network import ClickModel, Network, combine
 from dlrm_pipeline.model.outputs import Calibration

@@ -15,10 +15,9 @@ import numpy as np
 
 from dlrm_pipeline import registry
 from dlrm_pipeline.base.arrays import Arrays, count_rows
-from dlrm_pipeline.checks.drift import MIN_ROWS, DriftWatch, ValueCounts
+from dlrm_pipeline.checks.distances import Profile, read_profile
+from dlrm_pipeline.checks.drift import MIN_ROWS, DriftWatch, FeatureCounter, ValueCounts
 from dlrm_pipeline.checks.profile import build_profile
-from dlrm_pipeline.checks.profile_file import Profile, read_profile
-from dlrm_pipeline.checks.value_counts import FeatureCounter
 from dlrm_pipeline.columns.schema import Schema
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.encoding.row_encoder import EncodedBlock, RowEncoder

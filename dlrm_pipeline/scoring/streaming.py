@@ -42,7 +42,7 @@ class StreamingDataset(torch.utils.data.IterableDataset[Batch]):
     """Yields each row of raw files once per pass, in `Batch`es. Use it with `make_loader`, or `batch_size=None`.
 
     Args:
-        files: Labelled raw files. Each rank, and each worker in it, reads its own parts, and may end with a short batch.
+        files: Labelled raw files. Each rank and worker reads its own parts, and may end with a short batch.
         encoder: A dataset's or a run's `.encoder`.
         shuffle_buffer: The rows that are mixed together, anew on each pass. With 0 they keep their order.
         rank: This process's number. By default it is that of torch.distributed or torchrun.

@@ -19,8 +19,7 @@ from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.options.scoring import ServeOptions
 from dlrm_pipeline.server.app import build_app
 from dlrm_pipeline.server.prometheus import Metrics, served_versions
-from dlrm_pipeline.server.service import ModelSource, Service
-from dlrm_pipeline.server.watcher import Watcher
+from dlrm_pipeline.server.service import ModelSource, Service, Watcher
 
 # On SIGTERM, open connections are first asked to close, and requests under way then get this long. Together that is
 # under the 30 s that Kubernetes allows by default.

@@ -21,8 +21,7 @@ from dlrm_pipeline.model.weights import load_weights
 from dlrm_pipeline.storage.run_folder import RunFolder
 from dlrm_pipeline.storage.run_records import Validation
 from dlrm_pipeline.training import checkpoints
-from dlrm_pipeline.training.pauses import Pauses
-from dlrm_pipeline.training.schedule import Schedule, TrainingState
+from dlrm_pipeline.training.schedule import Pauses, Schedule, TrainingState
 from dlrm_pipeline.training.step import Step, StepFunction
 from dlrm_pipeline.training.unseen_ids import UnseenIds
 from dlrm_pipeline.training.validation import HeldOutRows, Objective

@@ -7,8 +7,7 @@ from typing import Any
 from dlrm_pipeline import registry
 from dlrm_pipeline.errors import PipelineError, listing, suggestion
 from dlrm_pipeline.model.architecture import Architecture
-from dlrm_pipeline.model.bodies.body import body_class
-from dlrm_pipeline.model.bodies.custom import CustomInteraction, recorded_name
+from dlrm_pipeline.model.bodies.body import CustomInteraction, body_class, recorded_name
 from dlrm_pipeline.options import presets
 from dlrm_pipeline.options.declaration import flag, options_of
 from dlrm_pipeline.options.preprocessing import USUAL_MIN_COUNT

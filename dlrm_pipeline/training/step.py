@@ -20,8 +20,7 @@ from dlrm_pipeline.model.tables import TableGroup
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.training.loss import Loss
-from dlrm_pipeline.training.optimizers import DenseOptimizer, FlatParameters
-from dlrm_pipeline.training.row_optimizers import DenseAdam, RowOptimizer
+from dlrm_pipeline.training.optimizers import DenseAdam, DenseOptimizer, FlatParameters, RowOptimizer
 from dlrm_pipeline.training.sparse_lookup import SparseLookup
 from dlrm_pipeline.training.world import World
 

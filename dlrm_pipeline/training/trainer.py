@@ -17,7 +17,7 @@ from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.metrics.scores import Scores
 from dlrm_pipeline.model import devices
 from dlrm_pipeline.model.architecture import Architecture
-from dlrm_pipeline.model.bodies.custom import CustomInteraction
+from dlrm_pipeline.model.bodies.body import CustomInteraction
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.placement import PlacementPlanner, free_device_memory
 from dlrm_pipeline.model.tables import Placement
@@ -31,8 +31,7 @@ from dlrm_pipeline.training import checkpoints
 from dlrm_pipeline.training.backend import choose_backend, uses_bf16, uses_tf32
 from dlrm_pipeline.training.feature import BatchChange, Plan
 from dlrm_pipeline.training.loop import Loop
-from dlrm_pipeline.training.pauses import Pauses
-from dlrm_pipeline.training.schedule import TrainingState
+from dlrm_pipeline.training.schedule import Pauses, TrainingState
 from dlrm_pipeline.training.step import Step
 from dlrm_pipeline.training.world import World
 

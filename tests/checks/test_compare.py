@@ -11,7 +11,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 import dlrm_pipeline as dp
 from dlrm_pipeline.columns.schema import Outcome
 from dlrm_pipeline.evaluation.candidates import TaskResult
-from dlrm_pipeline.evaluation.comparison_rule import changes, judge
+from dlrm_pipeline.evaluation.compare import changes, judge
 from dlrm_pipeline.metrics.definitions import Predictions, measure
 from dlrm_pipeline.metrics.scores import tasks_of
 from tests.checks.conftest import OUTCOMES, day

@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.preprocessing import array_writer, shuffle
+from dlrm_pipeline.preprocessing import shuffle
+from dlrm_pipeline.preprocessing import shuffle as array_writer
 from dlrm_pipeline.storage import split as stored_split
 from tests.support import AS_READ, CRITEO, assert_same_arrays, criteo_frame, files_of, own_log
 

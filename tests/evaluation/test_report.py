@@ -12,7 +12,7 @@ import dlrm_pipeline as dp
 from dlrm_pipeline.checks.verdict import find_problems, heading_of
 from dlrm_pipeline.columns.column import make_column
 from dlrm_pipeline.columns.schema import Outcome
-from dlrm_pipeline.metrics.results import Results
+from dlrm_pipeline.metrics.collector import Results
 from dlrm_pipeline.metrics.scores import OutcomeAccumulator, Scores
 from dlrm_pipeline.reporting.segments import worst_segments
 from dlrm_pipeline.storage.run_records import Validation

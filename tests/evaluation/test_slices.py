@@ -6,7 +6,8 @@ import pytest
 from sklearn.metrics import mean_absolute_error, ndcg_score, roc_auc_score
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.evaluation import evaluate, slices, spill
+from dlrm_pipeline.evaluation import evaluate, slices
+from dlrm_pipeline.evaluation import slices as spill
 from dlrm_pipeline.metrics.collector import RandomSample
 from dlrm_pipeline.reporting.number_bins import NumberBins
 from tests.support import own_log

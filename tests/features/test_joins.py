@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.cells.markers import key_of
+from dlrm_pipeline.cells.numbers import key_of
 from dlrm_pipeline.cli.main import main
 from dlrm_pipeline.encoding.row_encoder import RowEncoder
 from dlrm_pipeline.encoding.value_text import value_texts

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.cells.markers import key_of
+from dlrm_pipeline.cells.numbers import key_of
 from dlrm_pipeline.features.pretrained.vector_files import read_vectors
 from dlrm_pipeline.loading.collate import to_device, to_tensors
 from dlrm_pipeline.model.architecture import Architecture

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.backends.cuda import device_metrics, upload
+from dlrm_pipeline.backends.cuda import device_metrics
+from dlrm_pipeline.backends.cuda import feeds as upload
 from dlrm_pipeline.backends.cuda.device_metrics import HeldOutRowsOnDevice
 from dlrm_pipeline.backends.cuda.feeds import DeviceFeeds
 from dlrm_pipeline.loading import feed, order

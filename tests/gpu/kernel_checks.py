@@ -9,16 +9,16 @@ import dlrm_pipeline as dp
 from dlrm_pipeline.backends.cuda import fused_lookup
 from dlrm_pipeline.backends.cuda import kernel_choice as kernels
 from dlrm_pipeline.backends.cuda.fused_relu import linear_relu
-from dlrm_pipeline.backends.cuda.rehearsal import loss_and_updates
 from dlrm_pipeline.backends.cuda.row_kernels import TritonRowOptimizer
+from dlrm_pipeline.backends.cuda.tuner import loss_and_updates
 from dlrm_pipeline.loading.collate import to_device, to_tensors
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.bodies.dlrm import Dot
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.tables import Place, Placement
 from dlrm_pipeline.options.presets import PRESETS
+from dlrm_pipeline.training.optimizers import RowOptimizer
 from dlrm_pipeline.training.recipes import choose_recipe
-from dlrm_pipeline.training.row_optimizers import RowOptimizer
 from dlrm_pipeline.training.step import Step
 from dlrm_pipeline.training.world import World
 

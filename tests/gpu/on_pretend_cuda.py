@@ -15,8 +15,7 @@ import torch
 import dlrm_pipeline as dp
 from dlrm_pipeline.backends.cuda import device_metrics, fused_lookup
 from dlrm_pipeline.backends.cuda import tuner as choice
-from dlrm_pipeline.backends.cuda.feeds import DeviceFeeds
-from dlrm_pipeline.backends.cuda.upload import upload_whole
+from dlrm_pipeline.backends.cuda.feeds import DeviceFeeds, upload_whole
 from dlrm_pipeline.backends.distributed.local_batches import RankFeeds
 from dlrm_pipeline.cli.main import main
 from dlrm_pipeline.loading import order

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
+from dlrm_pipeline.backends.cuda.feeds import upload_blocks
 from dlrm_pipeline.backends.cuda.tuner import Tuner
-from dlrm_pipeline.backends.cuda.upload import upload_blocks
 from dlrm_pipeline.loading.collate import to_device, to_tensors
 from dlrm_pipeline.model.tables import fill_uniform
 from dlrm_pipeline.storage.split import Split

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.backends.cuda import feeds as device_feeds
-from dlrm_pipeline.backends.cuda.feeds import DeviceFeeds
-from dlrm_pipeline.backends.cuda.upload import copy_uncached
+from dlrm_pipeline.backends.cuda.feeds import DeviceFeeds, copy_uncached
 from dlrm_pipeline.loading import order
 from tests.gpu.checks import check_feeds
 from tests.support import AS_READ, numbered

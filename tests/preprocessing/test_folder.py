@@ -16,9 +16,10 @@ from distributed import Client, LocalCluster, WorkerPlugin
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.base import files
-from dlrm_pipeline.preprocessing import shuffle, stages, vocabulary, working_files
+from dlrm_pipeline.preprocessing import executor as working_files
+from dlrm_pipeline.preprocessing import shuffle, stages, vocabulary
 from dlrm_pipeline.preprocessing.chunks import scan_piece
-from dlrm_pipeline.preprocessing.working_files import WorkingFiles
+from dlrm_pipeline.preprocessing.executor import WorkingFiles
 from dlrm_pipeline.reading.arrow_sources import MemorySource
 from tests.support import assert_same_arrays, files_of, numbered, own_log, start
 

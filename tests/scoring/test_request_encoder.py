@@ -18,7 +18,7 @@ from dlrm_pipeline.options.preprocessing import ReadOptions
 from dlrm_pipeline.reading.arrow_sources import MemorySource
 from dlrm_pipeline.reading.binding import ColumnRequest
 from dlrm_pipeline.reading.reader import Reader
-from dlrm_pipeline.scoring.exporting.cell_cases import CASES
+from dlrm_pipeline.scoring.exporting.port_vectors import CASES
 from dlrm_pipeline.scoring.requests import request_encoder as fallback
 from dlrm_pipeline.scoring.requests.request_encoder import RequestEncoder
 from dlrm_pipeline.scoring.requests.shapes import as_request

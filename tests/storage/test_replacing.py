@@ -12,7 +12,8 @@ import pytest
 import dlrm_pipeline as dp
 from dlrm_pipeline.base import files
 from dlrm_pipeline.model import weights
-from dlrm_pipeline.preprocessing import array_writer, shuffle
+from dlrm_pipeline.preprocessing import shuffle
+from dlrm_pipeline.preprocessing import shuffle as array_writer
 from dlrm_pipeline.storage import split as stored_split
 from tests.support import SMALL, Interrupting, checkpoint, files_of, numbered, own_log, start, wait_until
 

@@ -7,7 +7,7 @@ import pytest
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.backends.cpu.fused_step import FusedStep
-from dlrm_pipeline.training import pauses
+from dlrm_pipeline.training import schedule as pauses
 from tests.support import SMALL, Interrupting, assert_same_weights, checkpoint, own_log
 
 

@@ -8,9 +8,9 @@ import safetensors.torch
 import torch
 
 import dlrm_pipeline as dp
-from dlrm_pipeline.backends.cpu.row_updates import NumbaRowOptimizer
+from dlrm_pipeline.backends.cpu.updates import NumbaRowOptimizer
 from dlrm_pipeline.options.presets import PRESETS
-from dlrm_pipeline.training.row_optimizers import RowOptimizer
+from dlrm_pipeline.training.optimizers import RowOptimizer
 from tests.support import AS_READ, assert_same_weights, own_log
 
 SHAPE = {"embedding_dim": 8, "bottom_mlp": "16", "top_mlp": "32"}

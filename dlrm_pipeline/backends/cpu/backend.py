@@ -7,7 +7,7 @@ from numba.core import event
 
 from dlrm_pipeline.backends.cpu.fused_step import FusedStep
 from dlrm_pipeline.backends.cpu.pooled_lookup import PooledLookup, PooledSparseLookup, can_pool
-from dlrm_pipeline.backends.cpu.row_updates import NumbaRowOptimizer
+from dlrm_pipeline.backends.cpu.updates import NumbaRowOptimizer
 from dlrm_pipeline.backends.ported import PORTED_OPTIONS, has_only, is_built_in_dlrm
 from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.loading.collate import Tensors

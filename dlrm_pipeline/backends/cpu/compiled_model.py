@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlrm_pipeline.backends.cpu.compiled_body import CompiledMLP, Heads, build_body
-from dlrm_pipeline.backends.cpu.compiled_tables import Tables, as_lists, attend
+from dlrm_pipeline.backends.cpu.compiled_layers import CompiledMLP, Heads, Tables, as_lists, attend, build_body
 from dlrm_pipeline.backends.cpu.heads import add_predictions, describe_heads
 from dlrm_pipeline.backends.cpu.inputs import Numbers, Statistics, bucket_rows, transform_rows, write_scoring_statistics
 from dlrm_pipeline.backends.cpu.products import TILE_HEIGHT

@@ -18,22 +18,26 @@ import torch
 from torch import Tensor
 
 from dlrm_pipeline.backends.cpu import tiles
-from dlrm_pipeline.backends.cpu.dot_products import DotScratch
 from dlrm_pipeline.backends.cpu.heads import describe_heads
 from dlrm_pipeline.backends.cpu.inputs import HASHED_FOLD, Numbers, Statistics
 from dlrm_pipeline.backends.cpu.layers import Tile
 from dlrm_pipeline.backends.cpu.layout import DOT, Layout, lay_out
-from dlrm_pipeline.backends.cpu.row_updates import RowScratch, RowSettings, RowState, row_state, update_rows
+from dlrm_pipeline.backends.cpu.products import DotScratch
 from dlrm_pipeline.backends.cpu.shared_weights import coded_columns, numeric_weights, statistics_weights, target_weights
 from dlrm_pipeline.backends.cpu.team import ARRIVALS, FOREVER, NEXT_TASK, STEPS_BEGUN, Team, fetch_and_add, wait_for
 from dlrm_pipeline.backends.cpu.tiles import Encoding
-from dlrm_pipeline.backends.cpu.weight_updates import (
+from dlrm_pipeline.backends.cpu.updates import (
     BLOCK_OUTPUTS,
     OPTIMIZERS,
     Parameters,
+    RowScratch,
+    RowSettings,
+    RowState,
     pack_block,
     rates_at,
+    row_state,
     update_block,
+    update_rows,
 )
 from dlrm_pipeline.base.arrays import aligned_zeros
 from dlrm_pipeline.jit.compiling import kernel

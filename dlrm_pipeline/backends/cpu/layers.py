@@ -4,9 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlrm_pipeline.backends.cpu.dot_products import DotScratch, dot_row, dot_row_backward
 from dlrm_pipeline.backends.cpu.layout import NO_BIAS, Layer, Layout
-from dlrm_pipeline.backends.cpu.products import multiply_by_panels, multiply_transposed
+from dlrm_pipeline.backends.cpu.products import (
+    DotScratch,
+    dot_row,
+    dot_row_backward,
+    multiply_by_panels,
+    multiply_transposed,
+)
 from dlrm_pipeline.jit.compiling import inline
 from dlrm_pipeline.jit.intrinsics import mix
 from dlrm_pipeline.jit.simd import Pointer, add_scaled, at, copy_scaled, mask_scaled, rectify

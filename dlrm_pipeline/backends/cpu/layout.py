@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from dlrm_pipeline.backends.cpu.dot_products import SPARE_VECTORS
-from dlrm_pipeline.backends.cpu.products import SPARE_ROWS
+from dlrm_pipeline.backends.cpu.products import SPARE_ROWS, SPARE_VECTORS
 from dlrm_pipeline.base.arrays import FLOATS_PER_LINE, round_up
 from dlrm_pipeline.jit.simd import PANEL_WIDTH
 from dlrm_pipeline.model.network import Network

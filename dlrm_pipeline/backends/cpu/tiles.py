@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlrm_pipeline.backends.cpu.dot_products import DotScratch
 from dlrm_pipeline.backends.cpu.heads import row_loss
 from dlrm_pipeline.backends.cpu.inputs import (
     Numbers,
@@ -26,6 +25,7 @@ from dlrm_pipeline.backends.cpu.layers import (
     linear_forward,
 )
 from dlrm_pipeline.backends.cpu.layout import CROSS, DOT, Layout
+from dlrm_pipeline.backends.cpu.products import DotScratch
 from dlrm_pipeline.base.arrays import FLOATS_PER_LINE
 from dlrm_pipeline.columns.schema import MISSING_ID, RARE_ID
 from dlrm_pipeline.jit.compiling import inline

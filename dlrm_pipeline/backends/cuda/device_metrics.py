@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dlrm_pipeline.backends.cuda.upload import upload_blocks, upload_whole
+from dlrm_pipeline.backends.cuda.feeds import upload_blocks, upload_whole
 from dlrm_pipeline.columns.schema import Outcome
 from dlrm_pipeline.loading.collate import Tensors, cast_batch, split_batches
 from dlrm_pipeline.loading.feed import FEED_IDS

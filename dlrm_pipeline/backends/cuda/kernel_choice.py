@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from functools import partial
 
-from dlrm_pipeline.backends.cpu.row_updates import NumbaRowOptimizer
+from dlrm_pipeline.backends.cpu.updates import NumbaRowOptimizer
 from dlrm_pipeline.backends.cuda import fused_lookup
 from dlrm_pipeline.backends.cuda.fused_relu import linear_relu
 from dlrm_pipeline.backends.cuda.row_kernels import TritonRowOptimizer

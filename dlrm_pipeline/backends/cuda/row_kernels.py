@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dlrm_pipeline.training.row_optimizers import RowOptimizer, segment
+from dlrm_pipeline.training.optimizers import RowOptimizer, segment
 
 BLOCK_SIZE = 16
 

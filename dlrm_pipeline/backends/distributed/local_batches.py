@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from dlrm_pipeline.backends.cuda.upload import upload
+from dlrm_pipeline.backends.cuda.feeds import upload
 from dlrm_pipeline.loading import order
 from dlrm_pipeline.loading.collate import Tensors, cast_batch, to_device, to_tensors
 from dlrm_pipeline.loading.dataset import ClickDataset

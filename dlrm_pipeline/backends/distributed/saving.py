@@ -16,7 +16,7 @@ from torch import Tensor
 from dlrm_pipeline.backends.distributed.exchanges import Ranks
 from dlrm_pipeline.base.arrays import as_bytes, write_at
 from dlrm_pipeline.base.files import fsync
-from dlrm_pipeline.model.table_files import write_header
+from dlrm_pipeline.model.weights import write_header
 
 # Chunks begin at multiples of this, so no two ranks write to the same page at once, which NFS would not keep apart.
 _CHUNK_BYTES = 8 << 20

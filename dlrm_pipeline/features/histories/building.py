@@ -22,14 +22,14 @@ from dlrm_pipeline.base.files import replacing
 from dlrm_pipeline.columns.column import Column, Flag, Guess
 from dlrm_pipeline.columns.lists import list_column, list_flag
 from dlrm_pipeline.columns.schema import Schema
-from dlrm_pipeline.encoding.dictionary import Dictionary
 from dlrm_pipeline.encoding.encoder import Encoder
+from dlrm_pipeline.encoding.lookups import Dictionary
 from dlrm_pipeline.errors import PipelineError, typed, warn
-from dlrm_pipeline.features.histories.attributes import ItemAttributes
 from dlrm_pipeline.features.histories.column import ATTRIBUTE_ROLES, History, HistoryFeatures, histories_of
 from dlrm_pipeline.features.histories.events import (
     EVENT,
     WORDS_PER_EVENT,
+    ItemAttributes,
     as_events,
     fill_history,
     first_of_user,
@@ -41,12 +41,11 @@ from dlrm_pipeline.features.joins.joins import JoinPreprocessing
 from dlrm_pipeline.jit.intrinsics import mix_array
 from dlrm_pipeline.options.preprocessing import PreprocessOptions
 from dlrm_pipeline.preprocessing.chunks import Chunk, rewrite_chunk
-from dlrm_pipeline.preprocessing.executor import Executor
+from dlrm_pipeline.preprocessing.executor import Executor, WorkingFiles
 from dlrm_pipeline.preprocessing.feature import PreprocessingFeature
 from dlrm_pipeline.preprocessing.frequency_filter import VocabularyState
 from dlrm_pipeline.preprocessing.roles.choice import Roles
 from dlrm_pipeline.preprocessing.roles.flags import named_times
-from dlrm_pipeline.preprocessing.working_files import WorkingFiles
 from dlrm_pipeline.reading.binding import ColumnRequest, spelled_as
 from dlrm_pipeline.storage.encoder_files import encoder_file
 

@@ -1,19 +1,71 @@
-"""Histories that are built from earlier rows. Preprocessing and scoring both look a row's up among sorted events."""
+"""Filling in a row's history: its items from among sorted events, and their attributes from the side tables."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
-from dlrm_pipeline.columns.schema import Schema
-from dlrm_pipeline.encoding.encoder import Encoder
-from dlrm_pipeline.encoding.enricher import Enricher
-from dlrm_pipeline.features.histories.attributes import ItemAttributes
+from dlrm_pipeline.cells.key_text import KeyText
+from dlrm_pipeline.columns.schema import Schema, schema_of_inputs
+from dlrm_pipeline.encoding.encoder import Encoder, Enricher
+from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.features.histories.column import HistoryFeatures, histories_of
+from dlrm_pipeline.features.joins.joined_source import JoinedKeyText
+from dlrm_pipeline.features.joins.joins import Joins
+from dlrm_pipeline.features.joins.side_table import SideTable
 from dlrm_pipeline.jit.compiling import inline, kernel
 from dlrm_pipeline.jit.intrinsics import mix, mix_array
 from dlrm_pipeline.options.preprocessing import ReadOptions
+from dlrm_pipeline.reading.reader import RowBlock
+
+
+class ItemAttributes:
+    def __init__(self, schema: Schema, joins: Joins | None) -> None:
+        self.schema, self.joins = schema, joins or Joins((), schema, True)
+        self.histories = [history for history in histories_of(schema) if history.attributes]
+        for column in schema.having("history"):
+            reached = self.joins.columns_reached([column.item])
+            if lacking := [name for name in column.attributes if name not in reached]:
+                raise PipelineError(
+                    f"The items of the history {column.name} bring along {listing(lacking)}, which no table that is "
+                    f"joined on {column.item} has. Pass --join FILE:{column.item}."
+                )
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_parsed"}
+
+    @cached_property
+    def _parsed(self) -> dict[str, tuple[SideTable, np.ndarray]]:
+        """For each attribute's column: its table, and the keys [slots, rows + 1] of that table's rows."""
+        found = {}
+        for name in (candidate.name for history in self.histories for _, candidate in history.attributes):
+            table = self.joins.table_with(name)
+            found[name] = table, self.joins.parsed(table, schema_of_inputs([self.schema.column(name)])).keys
+        return found
+
+    def fill(self, keys: np.ndarray) -> dict[str, KeyText]:
+        """Fill in the attributes' slots of the uint64 keys [S, rows]. Returns the text behind them."""
+        texts: dict[str, KeyText] = {}
+        for history in self.histories:
+            items, table_rows = keys[history.items.slots], {}
+            if (items == items[:, :1]).all():  # The rows of a request share their history, so it is looked up once.
+                items = items[:, :1]
+            for feature, candidate in history.attributes:
+                (table, values), length = self._parsed[candidate.name], feature.length // history.items.length
+                if table not in table_rows:
+                    table_rows[table] = self.joins.follow(history.candidate.name, items.ravel(), table)
+                rows = table_rows[table].reshape(items.shape)
+                for slot in range(length):
+                    keys[feature.start + slot : feature.slots.stop : length] = values[slot, rows]
+                column = self.schema.column(candidate.name)
+                texts[feature.name] = JoinedKeyText(None, table, column, rows, self.joins.compose_accents)
+        return texts
+
+    def fill_block(self, block: RowBlock) -> None:
+        block.key_text |= self.fill(block.keys)
+
 
 EVENT = np.dtype([("user", np.uint64), ("seconds", np.float64), ("item", np.uint64)])
 """A positive row. `user` is `mix` of the user's key, so that equal ranges of it hold about as many users.

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from dlrm_pipeline.cells import accents, arrow
-from dlrm_pipeline.encoding.dictionary import Dictionary
+from dlrm_pipeline.encoding.lookups import Dictionary
 from dlrm_pipeline.errors import BadValue, PipelineError
 from dlrm_pipeline.options.preprocessing import ReadOptions
 from dlrm_pipeline.reading.input_file import LocalFile

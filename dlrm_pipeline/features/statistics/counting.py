@@ -8,8 +8,8 @@ import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.columns.schema import RARE_ID
-from dlrm_pipeline.encoding.dictionary import Dictionary
 from dlrm_pipeline.encoding.encoder import Encoder, reassigned_ids
+from dlrm_pipeline.encoding.lookups import Dictionary
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.features.statistics.layer import (
     ClickStatistics,

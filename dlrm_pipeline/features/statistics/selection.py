@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from dlrm_pipeline.base.arrays import Arrays
-from dlrm_pipeline.encoding.dictionary import Dictionary
+from dlrm_pipeline.encoding.lookups import Dictionary
 from dlrm_pipeline.features.statistics.layer import MAX_STATISTICS, RowCodes, clicks_of, column_names, log_odds
 from dlrm_pipeline.loading.collate import to_tensors
 from dlrm_pipeline.model.constants import CODE_BITS

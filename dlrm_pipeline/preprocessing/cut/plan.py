@@ -20,8 +20,8 @@ from dlrm_pipeline.preprocessing.cut.groups import (
     cuts_through,
     find_grouping,
     sample_rows,
+    write_owners,
 )
-from dlrm_pipeline.preprocessing.cut.owners import write_owners
 from dlrm_pipeline.preprocessing.executor import Executor
 from dlrm_pipeline.preprocessing.job import Job
 from dlrm_pipeline.preprocessing.splits import Splitter

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from dlrm_pipeline.cells.markers import composed_key
-from dlrm_pipeline.cells.numbers import as_number
+from dlrm_pipeline.cells.numbers import as_number, composed_key
 from dlrm_pipeline.columns.column import Guess, make_column
 from dlrm_pipeline.columns.guessing import Values
 from dlrm_pipeline.columns.number import is_number

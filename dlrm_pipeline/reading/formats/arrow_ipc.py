@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from dlrm_pipeline.cells.nested import leaves
+from dlrm_pipeline.cells.arrow import leaves
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.options.preprocessing import ReadOptions
 from dlrm_pipeline.reading.arrow_sources import ArrowSource

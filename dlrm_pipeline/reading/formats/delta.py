@@ -27,7 +27,8 @@ def current_files(name: str, files: Mapping[str, InputFile]) -> list[tuple[Input
         raise PipelineError(f"{name} is a Delta table. {error}") from error
     import pyarrow as pa
 
-    from dlrm_pipeline.cells import arrow, nested
+    from dlrm_pipeline.cells import arrow
+    from dlrm_pipeline.cells.arrow import leaves
 
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -35,7 +36,7 @@ def current_files(name: str, files: Mapping[str, InputFile]) -> list[tuple[Input
             table = deltalake.DeltaTable(folder)
             _check_features(name, table)
             actions = pa.table(table.get_add_actions(flatten=True))
-            empty = {leaf.name: "" for leaf in nested.leaves(pa.schema(table.schema().to_arrow()))}
+            empty = {leaf.name: "" for leaf in leaves(pa.schema(table.schema().to_arrow()))}
             partitions = {
                 column: arrow.kept_text(actions[f"partition.{column}"].combine_chunks(), column).to_pylist()
                 for column in (table.metadata().partition_columns if len(actions) else ())

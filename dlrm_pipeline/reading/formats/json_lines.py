@@ -13,7 +13,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.json
 
-from dlrm_pipeline.cells import arrow, nested
+from dlrm_pipeline.cells import arrow
+from dlrm_pipeline.cells.arrow import flatten
 from dlrm_pipeline.columns.column import MAX_COLUMNS, Input
 from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.reading.formats import unread
@@ -115,7 +116,7 @@ def _parse_with_arrow(lines: list[str], types: Any) -> dict[str, Any] | None:
             pyarrow.json.ParseOptions(explicit_schema=types, unexpected_field_behavior="error"),
         )
         table.validate(full=True)
-        table = nested.flatten(table)
+        table = flatten(table)
     except pa.ArrowException:
         return None
     columns = {name: column.combine_chunks() for name, column in zip(table.column_names, table.columns, strict=True)}

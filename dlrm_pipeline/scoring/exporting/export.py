@@ -15,7 +15,7 @@ from dlrm_pipeline.backends.cpu.weights_file import save_weights
 from dlrm_pipeline.base import files
 from dlrm_pipeline.base.arrays import Arrays, take_rows
 from dlrm_pipeline.base.console import Console, format_bytes
-from dlrm_pipeline.checks.profile_file import save_profile
+from dlrm_pipeline.checks.distances import save_profile
 from dlrm_pipeline.errors import PipelineError, import_extra
 from dlrm_pipeline.metrics.collector import score_split
 from dlrm_pipeline.model import inference

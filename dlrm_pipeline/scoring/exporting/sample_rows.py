@@ -10,7 +10,7 @@ import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.cells.arrow import as_text
-from dlrm_pipeline.cells.markers import composed_key, key_of
+from dlrm_pipeline.cells.numbers import composed_key, key_of
 from dlrm_pipeline.columns.schema import FIRST_ID, MISSING_ID
 from dlrm_pipeline.columns.time import DAY_SECONDS, EXCEL_DAYS_TO_1970
 from dlrm_pipeline.encoding.encoder import Encoder
@@ -18,8 +18,7 @@ from dlrm_pipeline.features.histories.column import HistoryFeatures, histories_o
 from dlrm_pipeline.features.vectors.projection import Projection
 from dlrm_pipeline.jit.intrinsics import mix_array
 from dlrm_pipeline.model.network import Network
-from dlrm_pipeline.scoring.requests.matching import required_columns
-from dlrm_pipeline.scoring.requests.side_tables import side_tables
+from dlrm_pipeline.scoring.requests.matching import required_columns, side_tables
 from dlrm_pipeline.scoring.score_files import escape_formula
 
 _ROWS = 64

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlrm_pipeline.cells import markers
+from dlrm_pipeline.cells.numbers import keys_of
 from dlrm_pipeline.columns.column import Column, Input
 from dlrm_pipeline.columns.time import epoch_seconds, hour_and_weekday
 from dlrm_pipeline.encoding.encoder import EncoderRecord
@@ -127,13 +127,13 @@ class ListReader(ColumnReader):
         return () if self._is_marker(text) else self._WORD.findall(text.lower())
 
     def _is_marker(self, text: str) -> bool:
-        return bool(self.column.missing) and parse.to_keys([text], False)[0] in markers.keys_of(self.column.missing)
+        return bool(self.column.missing) and parse.to_keys([text], False)[0] in keys_of(self.column.missing)
 
     def read(self, values: list[Any], out: RawRows) -> None:
         column, lists = self.column, list(map(self._items, values))
         keys = parse.to_keys(list(chain.from_iterable(lists)), self.record.composed_accents)
         if column.missing:
-            keys[(keys[:, None] == markers.keys_of(column.missing)).any(1)] = 0
+            keys[(keys[:, None] == keys_of(column.missing)).any(1)] = 0
         lengths = np.array(list(map(len, lists)), np.int64)
         slots = out.keys[self.slots][: column.max_length]
         if _keep_items(keys, lengths, column.last, slots) and column.role != "history":

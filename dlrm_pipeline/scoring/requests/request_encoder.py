@@ -19,10 +19,16 @@ from dlrm_pipeline.reading.binding import ColumnRequest
 from dlrm_pipeline.reading.reader import Reader
 from dlrm_pipeline.reading.source import Piece, is_valid_unicode
 from dlrm_pipeline.scoring.requests.column_readers import RawRows
-from dlrm_pipeline.scoring.requests.matching import RequestBinding, RequestPlan, plan_request
+from dlrm_pipeline.scoring.requests.matching import (
+    Given,
+    RequestBinding,
+    RequestJoins,
+    RequestPlan,
+    plan_request,
+    side_tables,
+)
 from dlrm_pipeline.scoring.requests.python_values import Unusual, to_numbers
 from dlrm_pipeline.scoring.requests.shapes import ContextRecord, Records, RequestRows
-from dlrm_pipeline.scoring.requests.side_tables import Given, RequestJoins, side_tables
 
 _NO_CONTEXT = ContextRecord([{}])
 

@@ -177,7 +177,7 @@ def _begins_as_positional(*keys: Hashable) -> bool:
 def _from_arrow(data: Any) -> RequestRows:
     import pyarrow as pa
 
-    from dlrm_pipeline.cells.nested import flatten
+    from dlrm_pipeline.cells.arrow import flatten
 
     table = flatten(pa.table(data))
     columns = ColumnDict(dict(zip(table.column_names, table.columns, strict=True)))
