@@ -136,9 +136,8 @@ def python(code, *arguments):
 def start(function, *arguments, **keywords):
     """Call a function in a process of its own, which starts with the library already imported."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["dlrm_pipeline.jobs.train", "dlrm_pipeline.backends.cpu.fused_step", "dlrm_pipeline.jobs.preprocess"]
-    )
+    modules = "jobs.preprocess", "jobs.train", "backends.cpu.backend", "backends.distributed.ranks", "search.search"
+    context.set_forkserver_preload([f"dlrm_pipeline.{module}" for module in modules])
     process = context.Process(target=_as_a_script_would, args=(function, arguments, keywords))
     process.start()
     return process

@@ -81,6 +81,7 @@ def test_the_docs_name_only_flags_and_pages_that_exist():
         "--retry-delay",
         "--retry-connrefused",
         "--no-triton",
+        "--save-model",
         "--largest-allocation",
     }
     for page in [*ROOT.glob("*.md"), ROOT / "data/README.md", *(ROOT / "docs").rglob("*.md")]:

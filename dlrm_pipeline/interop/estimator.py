@@ -49,6 +49,13 @@ class InvalidInput(PipelineError, ValueError):
     """scikit-learn's tools expect a ValueError for bad input."""
 
 
+class _TorchRun(Run):
+    """The kernels' last bit depends on a row's place in its batch, which scikit-learn's checks do not allow."""
+
+    def compiled_model(self) -> None:
+        return None
+
+
 class DLRMClassifier(ClassifierMixin, BaseEstimator):
     """A DLRM for two classes. Parameters are the options of `preprocess` and `train`; None is their default.
 
@@ -117,7 +124,7 @@ class DLRMClassifier(ClassifierMixin, BaseEstimator):
             raise
         shutil.rmtree(folder / "data")
         self.classes_ = classes
-        self._own(run, folder)
+        self._own(_TorchRun(run.path, run.device.type != "cpu", run.interaction), folder)
         return self
 
     def _options(self, names: tuple[str, ...], others: dict[str, Any] | None) -> dict[str, Any]:
@@ -197,7 +204,7 @@ class DLRMClassifier(ClassifierMixin, BaseEstimator):
             folder = _temporary_folder()
             _extract_run(state["run_"], folder / "run")
             interaction = (self.train_options or {}).get("interaction", self.interaction)
-            self._own(Run(folder / "run", interaction=interaction if callable(interaction) else None), folder)
+            self._own(_TorchRun(folder / "run", interaction=interaction if callable(interaction) else None), folder)
 
 
 # Pickles then name the public path, which stays the same when this file moves.

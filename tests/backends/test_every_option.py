@@ -10,8 +10,8 @@ from dlrm_pipeline.backends.cpu.fused_step import FusedStep
 from dlrm_pipeline.loading.collate import to_tensors
 from dlrm_pipeline.options.declaration import option, options_of
 from dlrm_pipeline.options.recipe import MODEL, Recipe
-from tests.backends.test_compiled import assert_compiled_agrees, random_model
 from tests.backends.test_fused import make_step
+from tests.scoring.test_compiled import assert_compiled_agrees, random_model
 from tests.support import accelerated
 
 # For each option that has no list of choices, a value that changes the model, with any option that it needs.
