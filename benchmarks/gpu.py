@@ -131,7 +131,9 @@ def measure_ours(
         if rates:
             print_rates("kernels, as timed at start-up", rates, "none")
     ways = {"on the host": HeldOutRows(data, step.world), "on the device": HeldOutRowsOnDevice(data, step.world)}
-    contenders = {name: partial(on_device, device, partial(rows.score, step, "val")) for name, rows in ways.items()}
+    contenders = {
+        name: partial(on_device, device, partial(rows.score, step.scorer, "val")) for name, rows in ways.items()
+    }
     rounds = in_turn(contenders, options.repeats + 1)
     rates = {name: [data.rows["val"] / seconds for seconds in own[1:]] for name, own in rounds.items()}
     print_rates("validation, with its rows and metrics", rates, "on the host")

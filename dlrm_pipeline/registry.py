@@ -75,8 +75,7 @@ BACKENDS = {"cpu": "backends.cpu.backend.CpuBackend", "cuda": "backends.cuda.bac
 # Single functions and classes that only some jobs call.
 PLAN_SEARCH = "search.budget.plan_search"
 SEARCH = "search.search.Search"
-REQUEST_ENCODER = "scoring.requests.request_encoder.RequestEncoder"
-REQUIRED_COLUMNS = "scoring.requests.matching.required_columns"
+
 COMPILE_MODEL = "backends.cpu.conversion.compile_model"
 FIRST_GUESS = "search.first_guess.first_guess"
 WARM_START = "features.warm_start.restoring.start_from"

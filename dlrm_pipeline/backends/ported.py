@@ -16,7 +16,7 @@ from dlrm_pipeline.options.recipe import CUSTOM
 PORTED_OPTIONS = frozenset((
     "preset", "model", "seed", "replica", "epochs", "max_steps", "batch_size", "precision", "plain",
     "embedding_dim", "bottom_mlp", "top_mlp", "interaction", "cross_layers", "cross_rank", "dropout", "batch_norm",
-    "numeric", "numeric_buckets", "numeric_values", "click_statistics", "min_count", "leave_out",
+    "experts", "numeric", "numeric_buckets", "numeric_values", "click_statistics", "min_count", "leave_out",
     "init", "regression_l2", "unseen_ids", "pretrained", "freeze",
     "new_ids", "new_id_hours", "half_life_hours", "row_order",
     "max_ids", "qr_above", "qr_collisions", "mixed_widths", "narrow", "task_weights",

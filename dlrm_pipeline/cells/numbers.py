@@ -66,11 +66,6 @@ class Marks(NamedTuple):
         return mark or ".", (mark or ".") in self.grouped
 
 
-def detect_decimal(name: str, columns: dict[str, list[str]], dot_is_ambiguous: bool) -> tuple[str, bool]:
-    """`Marks.choose`, for some numeric columns alone."""
-    return Marks.of(columns).choose(name, dot_is_ambiguous)
-
-
 SPACES = " \u00a0\u202f"
 DURATION = r"(?:(?P<hours>\d{1,6}):)?(?P<minutes>\d{1,6}):(?P<seconds>[0-5]\d(?:\.\d+)?)"
 GROUP_MARKS = SPACES + "'\u2019"

@@ -67,7 +67,6 @@ def profile_columns(encoder: Encoder, rows: Arrays, held_out: Arrays | None = No
 
 
 def profile_scores(schema: Schema, scores: Scores) -> dict[str, OutcomeProfile]:
-
     raw = raw_rows(schema, as_arrays(scores))
     return profile_outcomes(sampled_outcomes(schema, raw["predictions"], Scored(measure_scores(scores), scores)))
 

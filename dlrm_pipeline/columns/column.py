@@ -20,6 +20,9 @@ from dlrm_pipeline.columns.guessing import Values
 from dlrm_pipeline.errors import PipelineError, listing, suggestion, typed
 
 MAX_COLUMNS = 10_000
+# A schema may keep these for a column whose role has no use for them, as when a label is changed to `ignore`.
+_SETTINGS_LEFT_BEHIND = ("positive", "modulo")
+_IDLE_SETTINGS: Any = (("max_length", 1), ("missing", []), ("last", False), ("unit", ""), ("brackets", "[]"))
 
 
 class Guess(NamedTuple):
@@ -101,7 +104,6 @@ class Columns(Protocol):
     """What a column may ask of the schema that it is in."""
 
     def column(self, name: str) -> Any: ...
-
     def role_of(self, name: str) -> str | None: ...
 
     @property
@@ -229,7 +231,9 @@ def make_column(name: str, role: str, form: str = "", **settings: Any) -> Any:
         raise PipelineError(f"Column {name!r} has the role {role!r}. {suggestion(role, registry.ROLES)}")
     kind = role_class(role)
     for setting in settings.keys() - {one.name for one in dataclasses.fields(kind)}:
-        raise _unfit_setting(name, role, setting, settings[setting])
+        value = settings.pop(setting)
+        if setting not in _SETTINGS_LEFT_BEHIND and (setting, value) not in _IDLE_SETTINGS:
+            raise _unfit_setting(name, role, setting, value)
     return kind(name, form, **settings)
 
 

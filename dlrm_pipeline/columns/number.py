@@ -14,7 +14,7 @@ from dlrm_pipeline.cells.numbers import (
     GROUP_MARKS,
     NUMBER,
     SPACES,
-    detect_decimal,
+    Marks,
     duration_seconds,
     numbers_of,
     parse_amounts,
@@ -229,5 +229,5 @@ def amount_column(values: Values, any_unit: bool) -> Number | None:
     elif unit in ("$", "£", "¥", "USD", "GBP") and not any(re.search(r",\d\d?$", number) for number in numbers):
         has_comma = False
     else:
-        has_comma = detect_decimal("The input", {values.name: numbers}, unit in ("€", "EUR"))[0] == ","
+        has_comma = Marks.of({values.name: numbers}).choose("The input", unit in ("€", "EUR"))[0] == ","
     return Number(values.name, "amount-comma" if has_comma else "amount", unit=unit)

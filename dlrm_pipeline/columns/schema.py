@@ -74,7 +74,7 @@ class Schema:
         if self.slot_count > MAX_COLUMNS:
             raise PipelineError(
                 f"The lists and categories take {self.slot_count:,} ids a row, over the limit of "
-                f"{MAX_COLUMNS:,}. Give shorter maximum lengths."
+                f"{MAX_COLUMNS:,}. Give shorter maximum lengths with --list or --history."
             )
 
     def _check_outcomes(self) -> None:

@@ -308,11 +308,5 @@ def doubt_about(column: Column, values: Values) -> str:
 def is_date_alone(column: Column, values: Values) -> bool:
     if column.form == "excel":
         return values.mostly(re.compile(r"\d+([.,]0+)?").fullmatch, 1)
-    return column.form not in (
-        "clock",
-        "compact",
-        "short-compact",
-        "epoch",
-        "yymmddhh",
-        "web-server",
-    ) and not values.share(_TIME_OF_DAY.search)
+    has_hour = column.form in ("clock", "compact", "short-compact", "epoch", "yymmddhh", "web-server")
+    return not has_hour and not values.share(_TIME_OF_DAY.search)

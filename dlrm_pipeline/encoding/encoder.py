@@ -92,9 +92,10 @@ class Encoder:
         self.schema, self.table_sizes = record.schema, record.table_sizes
         self.hash_size, self.min_count = record.hash_size, record.min_count
         self._given: dict[str, Any] = {}
+        """The enrichers that options have put in place of the saved ones. A pickle holds these alone."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Encoder, (self.record, self.files), self._given and self._given | {"_given": self._given}
+        return Encoder, (self.record, self.files), {"_given": self._given}
 
     def __repr__(self) -> str:
         return (
@@ -143,7 +144,6 @@ class Encoder:
 
     @cached_property
     def _lookups(self) -> Callable[[np.ndarray], np.ndarray]:
-
         if self.hash_size:
             return SlotLookups([], self.hash_size)
         own = {name: Vocabulary(self.keys(name)) for name in self.vocabularies}
@@ -153,8 +153,8 @@ class Encoder:
     def enrichers(self) -> dict[str, Any]:
         """Each `Enricher` that raw rows need, by its name, in the order that they are applied."""
         found: dict[str, Any] = {}
-        for kind in registry.find_wanted(registry.ENRICHERS, None, self.feature_keys):
-            found[kind.name] = kind.saved(self, found)
+        for kind in registry.find_wanted(registry.ENRICHERS, None, {*self.feature_keys, *self._given}):
+            found[kind.name] = self._given.get(kind.name) or kind.saved(self, found)
         return found
 
     @property
@@ -164,13 +164,13 @@ class Encoder:
 
     def with_options(self, options: ReadOptions, keep: Collection[str] = ()) -> "Encoder":
         """A copy whose enrichers follow the options of one call. The encoder's files stay as they are."""
-        if not registry.find_wanted(registry.ENRICHERS, options):
+        if not (changed := registry.find_wanted(registry.ENRICHERS, options)):
             return self
         encoder, found = copy.copy(self), dict[str, Any]()
-        for kind in registry.find_wanted(registry.ENRICHERS, options, self.feature_keys):
+        for kind in registry.find_wanted(registry.ENRICHERS, options, {*self.feature_keys, *self._given}):
             own = self.enrichers.get(kind.name) or kind.saved(self, found)
             found[kind.name] = own.with_options(options, keep, found)
-        encoder.enrichers, encoder._given = found, {"enrichers": found}
+        encoder.enrichers, encoder._given = found, self._given | {kind.name: found[kind.name] for kind in changed}
         return encoder
 
     def load(self) -> None:

@@ -46,7 +46,7 @@ class _Evaluation(NamedTuple):
 def finish_single(trainer: Trainer, loop: Loop) -> Results:
     assert loop.run is not None
     scored = {"val": loop.restore_best(), "test": loop.score_split("test")}
-    evaluation = _evaluate(trainer, loop.step.score_arrays, scored, loop.step.recipe, loop.state)
+    evaluation = _evaluate(trainer, loop.step.scorer.score_arrays, scored, loop.step.recipe, loop.state)
     trainer.world.run_on_leader(partial(_commit, trainer, loop.run, evaluation))
     return evaluation.results
 

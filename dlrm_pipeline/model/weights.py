@@ -140,8 +140,10 @@ def mapped_table(
     """A saved table's `weight` and optimizer state. Within the block, a failure to use them is reported as damage."""
     errors = (SafetensorError, RuntimeError, KeyError)
     with snapshot.folder.reading(f"{snapshot.name}/{table_file(architecture, table)}", errors) as path:
-        arrays = map_tensors(path, writable)
-        yield {name.removeprefix(f"{table.name}/"): array for name, array in arrays.items()}
+        saved = {name.removeprefix(f"{table.name}/"): array for name, array in map_tensors(path, writable).items()}
+        if saved["weight"].shape != (table.rows, table.width):
+            raise ValueError("it and run.json disagree on its shape")
+        yield saved
 
 
 def split_tables(snapshot: Snapshot, architecture: Architecture) -> list[Table]:
@@ -150,10 +152,16 @@ def split_tables(snapshot: Snapshot, architecture: Architecture) -> list[Table]:
     return [table for table in architecture.tables if was_split(folder / table_file(architecture, table))]
 
 
+@torch.no_grad()
 def load_weights(snapshot: Snapshot, model: Network, state: TableState = _no_state) -> None:
-    """Fill the model, and whatever optimizer state the snapshot has."""
+    """Fill the model and any optimizer state. Each rank copies its own rows, however the saved tables were placed."""
     load_dense(snapshot, model)
-    load_tables(snapshot, model, state)
+    for table, group in model.embeddings.local_tables():
+        if group.place.is_mapped:
+            _map_weight(snapshot, model.architecture, table, group)
+        else:
+            with mapped_table(snapshot, model.architecture, table) as saved:
+                copy_table(saved, table, group, state(group))
 
 
 @torch.no_grad()
@@ -165,19 +173,6 @@ def load_dense(snapshot: Snapshot, model: Network) -> None:
                 raise PipelineError(f"The saved weights do not fit the layer {name}. Give the same interaction.")
             raise snapshot.folder.damaged(f"{snapshot.name}/{DENSE_FILE}", f"it and run.json disagree on {name}")
         wanted[name].copy_(saved[name])
-
-
-@torch.no_grad()
-def load_tables(snapshot: Snapshot, model: Network, state: TableState = _no_state) -> None:
-    """Each rank copies the rows that it holds, however the tables were placed when they were saved."""
-    for table, group in model.embeddings.local_tables():
-        if group.place.is_mapped:
-            _map_weight(snapshot, model.architecture, table, group)
-        else:
-            with mapped_table(snapshot, model.architecture, table) as saved:
-                if saved["weight"].shape != (table.rows, table.width):
-                    raise ValueError("it and run.json disagree on its shape")
-                copy_table(saved, table, group, state(group))
 
 
 def copy_table(saved: Arrays, table: Table, group: TableGroup, state: Mapping[str, Tensor]) -> None:
@@ -198,8 +193,6 @@ def _copy_rows(target: Tensor, source: np.ndarray) -> None:
 def _map_weight(snapshot: Snapshot, architecture: Architecture, table: Table, group: TableGroup) -> None:
     """The table can be changed, as a user's own training would, only if there is the memory to copy it."""
     writable = 4 * table.rows * table.width < free_host_memory() // 4
-    with mapped_table(snapshot, architecture, table, writable) as saved:
-        if saved["weight"].shape != (table.rows, table.width):
-            raise ValueError("it and run.json disagree on its shape")
-        with warnings.catch_warnings(action="ignore"):  # torch warns of any array that is read-only.
-            group.weight = torch.nn.Parameter(torch.from_numpy(saved["weight"]), requires_grad=writable)
+    # torch warns of any array that is read-only.
+    with mapped_table(snapshot, architecture, table, writable) as saved, warnings.catch_warnings(action="ignore"):
+        group.weight = torch.nn.Parameter(torch.from_numpy(saved["weight"]), requires_grad=writable)

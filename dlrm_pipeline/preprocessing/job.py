@@ -104,7 +104,7 @@ def plan_job(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> Jo
     options = _complete_options(options, earlier)
     stated = read_columns(Path(options.schema)) if options.schema else ()
     known = earlier.schema.columns if earlier else stated
-    present = earlier.feature_keys if earlier else {column.role for column in stated}
+    present = {column.role for column in stated} | (earlier.feature_keys if earlier else set())
     kinds = registry.find_wanted(registry.PREPROCESSING_FEATURES, options, present)
     features = [kind(options, earlier, known) for kind in kinds]
     opener = next((feature.open_inputs for feature in features if feature.open_inputs), open_inputs)

@@ -122,7 +122,7 @@ def _batches(
         yield pa.record_batch([texts, block.astype(np.int32), counts[block], keys[block - FIRST_ID], vectors], schema)
     if unknown:
         warn(
-            f"{unknown:,} values of {name} are given by their key alone: their dataset kept no text over 8 bytes.  "
+            f"{unknown:,} values of {name} are given by their key alone: their dataset kept no text over 8 bytes. "
             "--extend adds the text of those that it sees again."
         )
 

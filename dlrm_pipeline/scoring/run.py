@@ -1,5 +1,6 @@
 """Scoring with torch: a run folder, or a model in memory."""
 
+import copy
 import dataclasses
 from abc import abstractmethod
 from functools import cached_property
@@ -30,6 +31,8 @@ from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.run_folder import Snapshot, open_run_folder
 from dlrm_pipeline.training.backend import choose_backend
 from dlrm_pipeline.training.world import World
+
+_MAX_COPIED_BYTES = 64 << 20
 
 
 class TorchScorer(Scorer):
@@ -106,7 +109,10 @@ class Run(TorchScorer):
 
         It is a copy, so changing it leaves the run's own scores as they are. To score with it, pass it to `load`.
         """
-        return self._load_model()
+        own = self.scoring_model
+        if self.device.type != "cpu" or sum(parameter.nbytes for parameter in own.parameters()) > _MAX_COPIED_BYTES:
+            return self._load_model()  # This finds room for the tables, or leaves them in their files.
+        return copy.deepcopy(own, {id(network.architecture): network.architecture for network in own.networks})
 
     @cached_property
     def scoring_model(self) -> ClickModel:

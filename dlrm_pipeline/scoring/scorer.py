@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from dlrm_pipeline import registry
 from dlrm_pipeline.base.arrays import Arrays, count_rows
 from dlrm_pipeline.checks.distances import Profile, read_profile
 from dlrm_pipeline.checks.drift import MIN_ROWS, DriftWatch, FeatureCounter, ValueCounts
@@ -23,6 +22,8 @@ from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.encoding.row_encoder import EncodedBlock, RowEncoder
 from dlrm_pipeline.errors import PipelineError, warn
 from dlrm_pipeline.options.preprocessing import ReadOptions
+from dlrm_pipeline.scoring.requests.matching import required_columns
+from dlrm_pipeline.scoring.requests.request_encoder import RequestEncoder
 from dlrm_pipeline.scoring.requests.shapes import RequestRows, as_request
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.run_folder import RunFolder
@@ -43,7 +44,6 @@ def output_names(schema: Schema) -> tuple[str, ...]:
 
 class CompiledScorer(Protocol):
     def score_outcomes(self, arrays: Arrays) -> np.ndarray: ...
-
     def warm(self, row: Arrays) -> None: ...
 
 
@@ -88,7 +88,7 @@ class Scorer(ABC):
     @property
     def required_columns(self) -> tuple[str, ...]:
         """The columns that a request must have, if only as None. Side tables and saved histories give the others."""
-        return tuple(registry.find(registry.REQUIRED_COLUMNS)(self.encoder))
+        return tuple(required_columns(self.encoder))
 
     def training_data(self) -> Data:
         raise PipelineError("This model knows no dataset. Give labelled files, or a dataset with --data.")
@@ -175,12 +175,12 @@ class Scorer(ABC):
             self.drift.warn(seen)
 
     @cached_property
-    def _request_encoder(self) -> Any:
-        return registry.find(registry.REQUEST_ENCODER)(self.encoder)
+    def _request_encoder(self) -> RequestEncoder:
+        return RequestEncoder(self.encoder)
 
     def _encode(self, table: RequestRows, context: Context, options: ReadOptions | None) -> Arrays:
         if options and options.join:
-            encoder = registry.find(registry.REQUEST_ENCODER)(self.encoder.with_options(options))
+            encoder = RequestEncoder(self.encoder.with_options(options))
         else:
             encoder = self._request_encoder
         arrays, notes = encoder.encode(table, context, options and dataclasses.replace(options, join=()))

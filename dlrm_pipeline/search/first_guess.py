@@ -42,10 +42,6 @@ class DataProfile:
     hours_in_use: float = 0.0
 
 
-def first_guess(data: Data) -> Recipe:
-    return automatic(measure_data(data))
-
-
 # Below so many rows: epochs, the tables' rate, their L2 times the rows, and the top MLP. Few rows need more
 # passes to take enough steps, and so a lower rate and a higher penalty.
 _BY_SIZE = (
@@ -62,7 +58,8 @@ _MAX_ROWS_FOR_STATISTICS = 5_000_000
 _MIN_ROWS_FOR_DRIFT, _ROWS_FOR_ONE_EPOCH = 30_000, 300_000
 
 
-def automatic(data: DataProfile) -> Recipe:
+def first_guess(dataset: Data) -> Recipe:
+    data = measure_data(dataset)
     rows = data.rows
     _, epochs, table_rate, table_penalty, top_mlp = next(stage for stage in _BY_SIZE if rows < stage[0])
     batch_size = 2 ** min(max(round(math.log2(1.3 * math.sqrt(rows))), 5), 16)

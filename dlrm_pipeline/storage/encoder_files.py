@@ -29,7 +29,6 @@ class _CheckedFiles:
 
     @property
     def names(self) -> list[str]:
-
         paths = (name for name in self.folder.files if re.fullmatch(f"{_FOLDER}/{_FILE_NAME}", name))
         return sorted(name.removeprefix(f"{_FOLDER}/") for name in paths)
 

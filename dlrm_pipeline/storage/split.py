@@ -70,7 +70,6 @@ class StoredSplit(Split):
     """`arrays` are the mapped files. Reading them directly checks nothing."""
 
     def __init__(self, folder: Folder[Any], name: str, encoder: Encoder) -> None:
-
         rows, block_rows = folder.record.rows[name], folder.record.checksum_block_rows
         super().__init__(
             {

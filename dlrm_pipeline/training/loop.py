@@ -108,7 +108,7 @@ class Loop:
         return float(np.mean(values))
 
     def score_split(self, split: str, before_block: Callable[[], None] | None = None) -> Scored:
-        scored = self.held_out.score(self.step, split, before_block)
+        scored = self.held_out.score(self.step.scorer, split, before_block)
         self._require_finite(np.array(self.objective.loss(scored.metrics) or 0.0))
         return scored
 
@@ -148,7 +148,7 @@ class Loop:
             self.world.run_on_all_ranks(lambda: run.read_best(lambda best: load_weights(best[0], self.step.model)))
         if not self.data.rows["val"]:  # Nothing has shown yet that the last step left a usable model.
             rows = self.data.splits["train"].view(0, min(self.data.rows["train"], 1024))
-            self._require_finite(self.step.score_arrays(rows))
+            self._require_finite(self.step.scorer.score_arrays(rows))
         return self._best_validation or self.score_split("val")
 
     def _save(self) -> None:

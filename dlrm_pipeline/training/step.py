@@ -8,11 +8,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.model import inference
 from dlrm_pipeline.model.network import Network
@@ -22,6 +20,7 @@ from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.training.loss import Loss
 from dlrm_pipeline.training.optimizers import DenseAdam, DenseOptimizer, FlatParameters, RowOptimizer
 from dlrm_pipeline.training.sparse_lookup import SparseLookup
+from dlrm_pipeline.training.validation import ModelScorer
 from dlrm_pipeline.training.world import World
 
 StepFunction = Callable[[Tensors], Tensor]
@@ -110,15 +109,9 @@ class Step:
         # A cache of cast weights would outlive the capture of a graph.
         return torch.autocast(self.world.device.type, self.dtype, cache_enabled=False)
 
-    def score_arrays(self, arrays: Arrays) -> np.ndarray:
-        """The predictions [rows, K] of all these rows, in float32, on every rank."""
-        with inference.evaluating(self.model):
-            return inference.predictions(self.model, arrays, [self.scoring_lookup])
-
-    def score_tensors(self, batch: Tensors) -> Tensor:
-        """As `score_arrays`, for rows on the device."""
-        with inference.evaluating(self.model):
-            return inference.predictions_on_device(self.model, batch, [self.scoring_lookup])
+    @property
+    def scorer(self) -> ModelScorer:
+        return ModelScorer(self.model, [self.scoring_lookup])
 
     def dense_optimizer_state(self) -> dict[str, Tensor]:
         state = {

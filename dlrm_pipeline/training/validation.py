@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -22,26 +22,20 @@ from dlrm_pipeline.training.world import World
 _BLOCK_ROWS = 1 << 16
 
 
-class BatchScorer(Protocol):
-    """Gives predictions [rows, K] by either method. All ranks must call it together, with equally many rows."""
-
-    def score_arrays(self, arrays: Arrays) -> np.ndarray: ...
-
-    def score_tensors(self, batch: Tensors) -> Tensor: ...
-
-
 @dataclass(frozen=True)
 class ModelScorer:
-    """Scores with a model that is in evaluation mode."""
+    """Gives float32 predictions [rows, K]. All ranks must call it together, with equally many rows."""
 
     model: ClickModel
     lookups: Sequence[Lookup]
 
     def score_arrays(self, arrays: Arrays) -> np.ndarray:
-        return inference.predictions(self.model, arrays, self.lookups)
+        with inference.evaluating(self.model):
+            return inference.predictions(self.model, arrays, self.lookups)
 
     def score_tensors(self, batch: Tensors) -> Tensor:
-        return inference.predictions_on_device(self.model, batch, self.lookups)
+        with inference.evaluating(self.model):
+            return inference.predictions_on_device(self.model, batch, self.lookups)
 
 
 class LocalSplit(Split):
@@ -72,7 +66,7 @@ class HeldOutRows:
     def __init__(self, data: Data, world: World) -> None:
         self.data, self.world, self.outcomes = data, world, data.schema.outcomes
 
-    def score(self, scorer: BatchScorer, split: str, before_block: Callable[[], None] | None = None) -> Scored:
+    def score(self, scorer: ModelScorer, split: str, before_block: Callable[[], None] | None = None) -> Scored:
         """`before_block` may raise, to abandon the scoring."""
         own = LocalSplit(self.data.splits[split], self.world.rank, self.world.size)
         collector = ScoreCollector(self.outcomes, own.whole.rows, own.start + own.repeated)

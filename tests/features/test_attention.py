@@ -141,7 +141,7 @@ def test_the_fast_step_equals_the_plain_one(shop, table_optimizer, shape, pools)
         batch = to_tensors(shop.train[rows].arrays)
         torch.testing.assert_close(take_step(batch), plain(batch))
     torch.testing.assert_close(fast.model.state_dict(), plain.model.state_dict(), atol=1e-5, rtol=1e-4)
-    np.testing.assert_allclose(*(step.score_arrays(shop.val[:99].arrays) for step in (fast, plain)), atol=1e-5)
+    np.testing.assert_allclose(*(step.scorer.score_arrays(shop.val[:99].arrays) for step in (fast, plain)), atol=1e-5)
 
 
 def test_a_quotient_table_serves_the_history_as_it_serves_the_candidate(shop):

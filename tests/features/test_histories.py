@@ -10,7 +10,7 @@ import dlrm_pipeline as dp
 from dlrm_pipeline.encoding.row_encoder import RowEncoder
 from dlrm_pipeline.features.histories import building as histories
 from dlrm_pipeline.options.preprocessing import ReadOptions
-from tests.support import files_of
+from tests.support import files_of, own_log
 
 LENGTH = 4
 BUILT = {"history": f"seen=item:{LENGTH}", "per": "user", "time": "at", "categorical": "user,item", "min_count": 1}
@@ -189,3 +189,13 @@ def test_built_histories_have_the_attributes_that_given_ones_would(prepare, tmp_
     given = prepare(log.assign(seen=["|".join(items) for items in expected(log, log)]), **options | {"per": None})
     assert stored(built, "train", "seen.brand") == stored(given, "train", "seen.brand")
     assert (np.array(stored(built, "train", "seen.brand")) > 0).sum() == np.count_nonzero(stored(built, "train")) > 0
+
+
+def test_a_schema_that_adds_a_history_to_an_extension_fills_it_as_the_flags_do(prepare, tmp_path):
+    rows = own_log(600).assign(when=np.arange(600) * 60 + 1_700_000_000)[["when", "user_id", "site", "clicked"]]
+    first = prepare(rows[:300], time="when")
+    by_flags = prepare(rows[300:], extend=first, history="past=site:3", per="user_id")
+    by_schema = prepare(rows[300:], extend=first, schema=by_flags.path / "schema.toml")
+    assert by_flags.train.sparse[:, by_flags.schema.feature("past").slots].any()
+    np.testing.assert_array_equal(by_schema.train.sparse, by_flags.train.sparse)
+    by_schema.encoder.load()

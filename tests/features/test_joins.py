@@ -167,7 +167,7 @@ def test_parsed_tables_hold_what_joined_rows_get(joined):
     expected, schema = encoded(joined.encoder, events), joined.schema
     joins = joined.encoder.enrichers["join"]
     items = joins.parsed(joins.tables[1], schema)
-    rows = items.rows(np.array([key_of(str(item)) for item in events.item_id], np.uint64))
+    rows = items.table.rows(np.array([key_of(str(item)) for item in events.item_id], np.uint64))
     keys = np.zeros((schema.slot_count, len(rows)), np.uint64)
     keys[items.slots] = items.keys[:, rows]
     np.testing.assert_array_equal(joined.encoder.ids(keys)[:, items.slots], expected["sparse"][:, items.slots])

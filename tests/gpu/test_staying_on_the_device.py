@@ -34,7 +34,7 @@ def test_a_split_with_no_rows_or_no_click_has_undefined_metrics(prepare, monkeyp
 def test_scoring_a_block_and_adding_it_up_read_nothing_back(own_data, rows):
     step = Step(Network(dp.DLRM(own_data).architecture, Placement(META)), World(META), own_data)
     block = to_device(to_tensors(own_data.val[:64].arrays, torch.int32), META)
-    scores = step.score_tensors(block)
+    scores = step.scorer.score_tensors(block)
     DeviceCollector(own_data.schema.outcomes, rows, 0, META).add_tensors(scores, block)
     assert scores.is_meta and len(scores) == 64
 

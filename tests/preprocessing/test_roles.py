@@ -227,3 +227,10 @@ def test_roles_come_from_the_whole_file(prepare, pack):
     )
     found = roles(prepare(pack(frame.to_csv(index=False))))
     assert list(found.values()) == ["label", "dense", "dense", "categorical", "list"]
+
+
+def test_a_schema_may_keep_settings_that_a_changed_role_has_no_use_for(prepare, tmp_path):
+    columns = 'clicked = {role = "label"}\nsite = {role = "categorical", max_length = 1}\n'
+    (tmp_path / "s.toml").write_text(f'[columns]\n{columns}price = {{role = "ignore", positive = "yes"}}\n')
+    data = prepare(own_log(200)[["clicked", "site", "price"]], schema=tmp_path / "s.toml")
+    assert [column.name for column in data.schema.inputs] == ["site"]

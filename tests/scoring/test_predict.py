@@ -122,3 +122,12 @@ def test_a_list_scores_the_same_whatever_form_the_other_rows_have(own_run):
     for tags in ([None, "a"], ["a", "b"], []):
         alone = own_run.predict([row | {"tags": tags}])[0]
         assert own_run.predict([row | {"tags": tags}, other | {"tags": "[b, c]"}])[0] == pytest.approx(alone, abs=1e-6)
+
+
+@pytest.mark.parametrize("reads_model_first", [False, True])
+def test_a_run_that_has_read_its_weights_needs_no_folder_for_its_model_or_scores(own_run, tmp_path, reads_model_first):
+    run, rows = dp.load(shutil.copytree(own_run.path, tmp_path / "run")), own_log(9)
+    run.encoder.load()
+    _ = run.model if reads_model_first else run.predict(rows)
+    shutil.rmtree(run.path)
+    np.testing.assert_allclose(dp.load(run.model).predict(rows), run.predict(rows), atol=1e-6)

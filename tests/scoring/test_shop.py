@@ -1,5 +1,6 @@
 """Scoring a model that has side tables, a saved history and several outcomes."""
 
+import pickle
 import shutil
 
 import numpy as np
@@ -86,3 +87,11 @@ def test_an_outcome_may_have_the_name_of_a_value_inside_the_graph(shop_export):
     _name_outputs(model.graph, names)
     onnx.checker.check_model(model)
     assert [output.name for output in model.graph.output] == names
+
+
+def test_a_pickled_encoder_holds_a_replaced_table_and_not_the_saved_histories(shop_run, shop_files):
+    encoder = dp.load(shop_run.path, join={"item_id": pd.read_csv(shop_files / "items.csv")}).encoder
+    (events,) = encoder.enrichers["history"].events.values()
+    pickled = pickle.dumps(encoder)
+    assert events[:4].tobytes() not in pickled and b"item-00012" in pickled
+    assert pickle.loads(pickled).enrichers.keys() == {"join", "history"}

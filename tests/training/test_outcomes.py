@@ -116,7 +116,7 @@ def test_a_step_reads_nothing_back(outcomes):
     device = torch.device("meta")
     step = Step(Network(dp.DLRM(outcomes, model="ple").architecture, Placement(device)), World(device), outcomes)
     batch = to_device(to_tensors(outcomes.train[:64].arrays, torch.int32), device)
-    assert step(batch).is_meta and step.score_tensors(batch).shape == (64, 6)
+    assert step(batch).is_meta and step.scorer.score_tensors(batch).shape == (64, 6)
 
 
 @pytest.mark.parametrize("kept", [1, 0.25])

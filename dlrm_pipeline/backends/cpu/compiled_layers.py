@@ -59,7 +59,6 @@ def _add_row(target: Any, width: int, table: Any, number: int, share: np.float32
 
 @kernel
 def _embed(ids: np.ndarray, lists: np.ndarray, tables: np.ndarray, out: np.ndarray) -> None:
-
     rows, count, width = out.shape
     for number in range(len(lists)):
         items = lists[number]

@@ -1,6 +1,7 @@
 """A torch model as the plain arrays that the kernels read."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -26,9 +27,6 @@ from dlrm_pipeline.model.constants import CLIP_DEVIATIONS
 from dlrm_pipeline.model.mlp import MLP
 from dlrm_pipeline.model.network import ClickModel, Network
 
-Locate = Callable[[Network, Table], tuple[int, int]]
-"""Gives the number of the stored array that holds a table, and the table's first row in it."""
-
 
 def can_compile(model: ClickModel) -> bool:
     parts = "projections", "widening", "quotients", "histories", "statistics"
@@ -39,23 +37,15 @@ def compile_model(model: ClickModel) -> CompiledModel | None:
     """The result reads the model's own tables. A model that the kernels cannot compute gives None."""
     if not can_compile(model):
         return None
-    stored, locate = grouped_tables(model)
-    return CompiledModel(model.encoder.schema, model_weights(model, locate), stored)
+    stored = [TableRows(numpy_view(group.weight)) for network in model.networks for group in network.embeddings.groups]
+    return CompiledModel(model.encoder.schema, model_weights(model), stored)
 
 
-def grouped_tables(model: ClickModel) -> tuple[list[TableRows], Locate]:
-    """The model's own groups of tables, without a copy, in the order of its networks."""
-    groups = [(network, group) for network in model.networks for group in network.embeddings.groups]
-    places = {
-        (network, table): (number, span.start)
-        for number, (network, group) in enumerate(groups)
-        for table, span in group.spans.items()
-    }
-    return [TableRows(numpy_view(group.weight)) for _, group in groups], lambda *key: places[key]
+def model_weights(model: ClickModel) -> Weights:
+    """Each table is given by the number of its group, counted through the networks, and its first row in that."""
+    groups = count()
 
-
-def model_weights(model: ClickModel, locate: Locate) -> Weights:
-    weights = {"version": VERSION, "networks": _numbered(_network(one, locate) for one in model.networks)}
+    weights = {"version": VERSION, "networks": _numbered(_network(one, groups) for one in model.networks)}
     if statistics := next(
         (one.part("statistics") for one in model.networks if one.part("statistics") is not None), None
     ):
@@ -69,8 +59,13 @@ def _numbered(parts: Iterable[Weights]) -> Weights:
     return {str(number): part for number, part in enumerate(parts)}
 
 
-def _network(network: Network, locate: Locate) -> Weights:
+def _network(network: Network, group_numbers: Iterator[int]) -> Weights:
     architecture = network.architecture
+    places = {
+        table: {"stored": number, "first": span.start, "rows": table.rows}
+        for group, number in zip(network.embeddings.groups, group_numbers, strict=False)
+        for table, span in group.spans.items()
+    }
     tables = [table for table in architecture.tables if table.kind != "remainder"]
     table_of = {slot: number for number, table in enumerate(tables) for slot in table.slots}
     features = [
@@ -82,7 +77,7 @@ def _network(network: Network, locate: Locate) -> Weights:
         "numbers": numeric_weights(network.numeric),
         "reads_statistics": network.part("statistics") is not None,
         "projections": _numbered(map(_projection, network.part("projections") or ())),
-        "tables": _numbered(_table(network, table, locate) for table in tables),
+        "tables": _numbered(_table(network, table, places) for table in tables),
         "features": _lists(features),
         "buckets": _lists([(column, len(tables) - 1, column, 1) for column in range(architecture.bucketed)]),
         "histories": _numbered(
@@ -98,12 +93,8 @@ def _lists(rows: Sequence[tuple[int, int, int, int]]) -> np.ndarray:
     return np.array(rows, np.int64).reshape(-1, 4)
 
 
-def _table(network: Network, table: Table, locate: Locate) -> Weights:
-    def place(table: Table) -> Weights:
-        stored, first = locate(network, table)
-        return {"stored": stored, "first": first, "rows": table.rows}
-
-    architecture, weights = network.architecture, {"place": place(table), "ids": table.rows, "wraps": False}
+def _table(network: Network, table: Table, places: dict[Table, Weights]) -> Weights:
+    architecture, weights = network.architecture, {"place": places[table], "ids": table.rows, "wraps": False}
     if table.kind == "buckets":
         return weights
     feature = next(index for index, one in enumerate(architecture.schema.features) if one.start == table.slots[0])
@@ -113,7 +104,7 @@ def _table(network: Network, table: Table, locate: Locate) -> Weights:
     if network.part("widening") and table in network.part("widening").matrix_of:
         weights["projection"] = numpy_view(network.part("widening").matrices[network.part("widening").matrix_of[table]])
     if table.kind == "quotient":
-        weights["remainders"] = place(architecture.tables_of(table.feature)[1])
+        weights["remainders"] = places[architecture.tables_of(table.feature)[1]]
     return weights
 
 

@@ -11,6 +11,7 @@ from dlrm_pipeline.model.key_table import KeyTable
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.numeric import NumericInput
 
+# An export states the constants too, since the scorer of format version 2 may read them from it.
 _CODES = {"code_bits": CODE_BITS, "code_prime": CODE_PRIME}
 
 

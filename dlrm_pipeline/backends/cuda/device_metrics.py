@@ -26,7 +26,7 @@ from dlrm_pipeline.metrics.definitions import (
 from dlrm_pipeline.metrics.scores import nest, table_rows, tasks_of
 from dlrm_pipeline.model.placement import free_device_memory
 from dlrm_pipeline.storage.split import rows_within
-from dlrm_pipeline.training.validation import BatchScorer, HeldOutRows, LocalSplit
+from dlrm_pipeline.training.validation import HeldOutRows, LocalSplit, ModelScorer
 
 _BLOCK_BYTES = 32 << 20
 _DEVICE_SHARE_FOR_VALIDATION = 0.25
@@ -122,7 +122,7 @@ class HeldOutRowsOnDevice(HeldOutRows):
 
     _validation_rows: Tensors | None = None
 
-    def score(self, scorer: BatchScorer, split: str, before_block: Callable[[], None] | None = None) -> Scored:
+    def score(self, scorer: ModelScorer, split: str, before_block: Callable[[], None] | None = None) -> Scored:
         own = LocalSplit(self.data.splits[split], self.world.rank, self.world.size)
         collector = DeviceCollector(self.outcomes, own.whole.rows, own.start + own.repeated, self.world.device)
         with closing(self._blocks(split, own)) as blocks:

@@ -129,10 +129,11 @@ class RankStep(Step):
 class RanksBackend(Backend):
     """Leaves the speed of each rank to the back end of its device."""
 
+    world: Ranks
     step_class = RankStep
 
     def __init__(self, world: Ranks, own: Backend) -> None:
-        self.world, self._ranks, self._own = world, world, own
+        self.world, self._own = world, own
 
     def accelerate(self, step: Step, batch: Tensors, console: Console) -> StepFunction:
         return self._own.accelerate(step, batch, console)
@@ -144,4 +145,4 @@ class RanksBackend(Backend):
         return self._own.held_out_rows(data)
 
     def scoring_lookups(self, model: ClickModel) -> Sequence[Lookup]:
-        return [ShardedLookup(network.embeddings.groups, self._ranks, torch.float32) for network in model.networks]
+        return [ShardedLookup(network.embeddings.groups, self.world, torch.float32) for network in model.networks]

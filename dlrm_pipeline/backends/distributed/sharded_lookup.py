@@ -48,7 +48,6 @@ class _Exchange(Protocol):
     """How the ranks share the tables of one kind of place. It leaves the local rows that it read in `lookup.rows`."""
 
     def fetch(self, indices: Tensor) -> ByGroup: ...
-
     def route_gradients(self, gradients: ByGroup) -> RowGradients: ...
 
 

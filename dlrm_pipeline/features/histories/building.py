@@ -54,6 +54,9 @@ PARTITION_ROWS = 1 << 20
 MIN_READ_ROWS = 1 << 12
 
 
+_NO_EVENTS = np.empty(0, EVENT)
+
+
 class HistoryPreprocessing(PreprocessingFeature):
     def __init__(self, options: PreprocessOptions, earlier: Encoder | None, known: Sequence[Column]) -> None:
         super().__init__(options, earlier, known)
@@ -65,10 +68,11 @@ class HistoryPreprocessing(PreprocessingFeature):
         per, is_any_built = self.options.per, False
         for name, item in self.flags:
             is_built = bool(per and not roles.matches(name))
-            name, is_any_built = name if is_built else roles.resolve(name, "--history")[0], is_any_built or is_built
-            roles.claim(name, "history")
-            if not self._repeats_earlier(name, item):
-                roles.assign(Guess(self._column(roles, name, item, is_built), "--history"))
+            is_any_built |= is_built
+            for column in [name] if is_built else roles.resolve(name, "--history"):
+                roles.claim(column, "history")
+                if not self._repeats_earlier(column, item):
+                    roles.assign(Guess(self._column(roles, column, item, is_built), "--history"))
             roles.take_as_category(item.name, "--history")
         if per and not is_any_built:
             raise PipelineError(
@@ -129,7 +133,7 @@ class HistoryPreprocessing(PreprocessingFeature):
 
 def _parse_flag(entry: str) -> tuple[str, Flag]:
     name, _, rest = entry.partition("=")
-    if not name or not (item := list_flag(rest, "history")) or re.search(r":(first|last)(:|$)", rest):
+    if not name or not (item := list_flag(rest, "history")) or re.search(r":(first|last)(:|$)", rest[len(item.name) :]):
         raise PipelineError(
             "--history takes the column, the column of its items and its maximum length, as in viewed=item_id:20 or "
             f"viewed=item_id:20:space, not {entry!r}."
@@ -166,7 +170,7 @@ class _EventSort:
         return _saved_events(self.earlier, self.history)
 
     def sorted_events(self) -> np.ndarray:
-        return np.asarray(np.memmap(self.sorted_path, EVENT, "r")) if self.sorted_path.stat().st_size else _no_events()
+        return np.asarray(np.memmap(self.sorted_path, EVENT, "r")) if self.sorted_path.stat().st_size else _NO_EVENTS
 
     def bounds(self, events: np.ndarray) -> list[int]:
         """Where each partition begins among events that are sorted by user, and then their count."""
@@ -174,13 +178,11 @@ class _EventSort:
         return [*(first_of_user(events, user) for user in users), len(events)]
 
 
-def _no_events() -> np.ndarray:
-    return np.empty(0, EVENT)
-
-
 def _saved_events(encoder: Encoder | None, history: HistoryFeatures) -> np.ndarray:
-    saved = encoder.enrichers["history"].events.items() if encoder and encoder.schema.event_time else ()
-    return next((events for one, events in saved if one.items.name == history.items.name), _no_events())
+    for earlier in histories_of(encoder.schema) if encoder else ():
+        if encoder and earlier.per and earlier.items.name == history.items.name:
+            return as_events(encoder.array(saved_file(encoder.schema, earlier)))
+    return _NO_EVENTS
 
 
 def _forget_users(encoder: Encoder, earlier: Encoder, out: Path) -> None:

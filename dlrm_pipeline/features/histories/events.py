@@ -90,10 +90,6 @@ def saved_file(schema: Schema, history: HistoryFeatures) -> str:
     return f"history-{histories_of(schema).index(history)}.npy"
 
 
-def user_slot(schema: Schema, history: HistoryFeatures) -> int:
-    return next(feature.start for feature in schema.features if feature.name == history.per)
-
-
 @inline
 def _first_from(events: np.ndarray, user: np.uint64, seconds: float) -> int:
     low, high = 0, len(events)
@@ -147,7 +143,7 @@ def fill_history(
 
     Returns the count of rows that got less than a full history although their user has enough events for one.
     """
-    return _fill(events, keys[user_slot(schema, history)], seconds, keys[history.items.slots])
+    return _fill(events, keys[schema.feature(history.per).start], seconds, keys[history.items.slots])
 
 
 class SavedHistories(Enricher):

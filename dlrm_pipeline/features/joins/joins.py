@@ -46,13 +46,6 @@ class ParsedTable:
     unfit: np.ndarray
     """bool [rows + 1]: whether a row has a value that cannot be read, which is an error in a row joined to it."""
 
-    @property
-    def key(self) -> str:
-        return self.table.key
-
-    def rows(self, keys: np.ndarray) -> np.ndarray:
-        return self.table.rows(keys)
-
 
 def parse_table(table: SideTable, schema: Schema, compose_accents: bool) -> ParsedTable:
     """The table is joined to its own keys, and read as any rows are."""
@@ -104,7 +97,6 @@ class Joins(Enricher):
 
     def with_options(self, options: ReadOptions, keep: Collection[str], earlier: Mapping[str, Any]) -> "Joins":
         """With the tables of --join in place of those that they replace."""
-
         tables = open_tables(options, self.tables, self.schema.columns)
         used = self._used_columns(tables, keep)
         if idle := [table for table in tables if table not in self.tables and not used & table.columns.keys()]:
@@ -119,7 +111,6 @@ class Joins(Enricher):
         return names | {*keep, *(table.key for table in tables)}
 
     def parsed(self, table: SideTable, schema: Schema) -> ParsedTable:
-
         parsed: ParsedTable = table.cached(schema, partial(parse_table, table, schema, self.compose_accents))
         return parsed
 

@@ -225,6 +225,3 @@ class PartlyFrozen(RowOptimizer):
         self.inner.update_batch(rows, gradient.masked_fill(is_frozen.unsqueeze(-1), 0))
         for span, values in kept:
             self.weight[span] = values
-
-    def update(self, rows: Tensor, gradient: Tensor) -> None:
-        self.update_batch(rows.unsqueeze(1), gradient.unsqueeze(1))

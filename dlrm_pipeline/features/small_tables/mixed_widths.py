@@ -8,7 +8,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.errors import PipelineError, suggestion, warn
 from dlrm_pipeline.model.architecture import Architecture, Table
 from dlrm_pipeline.model.part import NetworkPart
@@ -20,26 +19,6 @@ from dlrm_pipeline.training.feature import TrainingFeature
 # The defaults of facebookresearch/dlrm: a table's width falls as its rows to the power of -0.3, from 200 rows on.
 _FULL_WIDTH_ROWS, _EXPONENT = 200, 0.3
 _MIN_WIDTH = 2
-
-
-def with_mixed_widths(recipe: Recipe, encoder: Encoder) -> Recipe:
-    """Check `narrow`, or fill it in for `mixed_widths`. The recipe then fixes the widths, however the tables grow."""
-    if not recipe.mixed_widths and not recipe.narrow:
-        return recipe
-    sizes = _narrowable_tables(Architecture.of(dataclasses.replace(recipe, narrow=()), encoder))
-    for name in recipe.width_divisors.keys() - sizes.keys():
-        raise PipelineError(
-            f"--narrow cannot take {name!r}: it needs a column with a table that is not shared with a history "
-            f"or split by --qr-above. {suggestion(name, sizes)}"
-        )
-    if recipe.narrow:
-        return recipe
-    most = max(recipe.embedding_dim // _MIN_WIDTH, 1)
-    divisors = {name: min(_divisor(rows), most) for name, rows in sizes.items()}
-    narrow = tuple(f"{name}:{divisor}" for name, divisor in divisors.items() if divisor > 1)
-    if not narrow:
-        warn("--mixed-widths changes nothing, since no table that it may narrow is large enough.")
-    return dataclasses.replace(recipe, narrow=narrow)
 
 
 def _divisor(rows: int) -> int:
@@ -89,4 +68,20 @@ class Widening(NetworkPart):
 
 class MixedWidths(TrainingFeature):
     def complete_recipe(self, recipe: Recipe, data: Data, is_continued: bool) -> Recipe:
-        return recipe if is_continued else with_mixed_widths(recipe, data.encoder)
+        """Check `narrow`, or fill it in for `mixed_widths`. The widths then stay, however the tables grow."""
+        if is_continued:
+            return recipe
+        sizes = _narrowable_tables(Architecture.of(dataclasses.replace(recipe, narrow=()), data.encoder))
+        for name in recipe.width_divisors.keys() - sizes.keys():
+            raise PipelineError(
+                f"--narrow cannot take {name!r}: it needs a column with a table that is not shared with a history "
+                f"or split by --qr-above. {suggestion(name, sizes)}"
+            )
+        if recipe.narrow:
+            return recipe
+        most = max(recipe.embedding_dim // _MIN_WIDTH, 1)
+        divisors = {name: min(_divisor(rows), most) for name, rows in sizes.items()}
+        narrow = tuple(f"{name}:{divisor}" for name, divisor in divisors.items() if divisor > 1)
+        if not narrow:
+            warn("--mixed-widths changes nothing, since no table that it may narrow is large enough.")
+        return dataclasses.replace(recipe, narrow=narrow)

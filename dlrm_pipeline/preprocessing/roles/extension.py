@@ -9,7 +9,7 @@ from dlrm_pipeline.columns.schema import Schema
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.options.preprocessing import PreprocessOptions
 from dlrm_pipeline.preprocessing.roles.choice import Roles
-from dlrm_pipeline.reading.binding import find_column
+from dlrm_pipeline.reading.binding import spelled_as
 from dlrm_pipeline.reading.source import Source
 
 _EARLIER = "as before"
@@ -23,7 +23,7 @@ class ExtendedRoles(Roles):
     ) -> None:
         self.earlier, self.earlier_names = earlier, [column.name for column in earlier.columns]
         super().__init__(sources, options, features)
-        chosen = {self._earlier_name(column.name): column for column in self.schema.columns}
+        chosen = {spelled_as(column.name, self.earlier_names): column for column in self.schema.columns}
         kept = [self._checked(old, chosen.pop(old.name, old)) for old in earlier.columns]
         added = [
             self._checked(make_column(name, "ignore"), new) for name, new in chosen.items() if new.role != "ignore"
@@ -34,10 +34,6 @@ class ExtendedRoles(Roles):
         added = [column for column in self.schema.inputs if column not in self.earlier.columns]
         lines = [f"Adding {column.name} with the role {column.role}." for column in added]
         return "\n".join([f"The columns and ids are those of {self.options.extend}, extended.", *lines])
-
-    def _earlier_name(self, name: str) -> str:
-        index = find_column(name, self.earlier_names)
-        return name if index is None else self.earlier_names[index]
 
     def _checked(self, old: Column, new: Column) -> Column:
         new = dataclasses.replace(new, name=old.name)
@@ -55,8 +51,7 @@ class ExtendedRoles(Roles):
         for name in self.first.columns:
             self.assign(Guess(make_column(name, "ignore"), _EARLIER))
         for column in self.earlier.columns:
-            index = find_column(column.name, self.first.columns)
-            name = column.name if index is None else self.first.columns[index]
+            name = spelled_as(column.name, self.first.columns)
             self.markers.setdefault(name, [])
             self.assign(Guess(dataclasses.replace(column, name=name), _EARLIER))
 

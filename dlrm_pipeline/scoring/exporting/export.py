@@ -96,7 +96,7 @@ def _write(source: Scorer, model: ClickModel, folder: Path, int8: bool) -> Expor
     module, sample = ExportModule(model, int8), sample_arrays(model.networks[0])
     layout = write_model(module, sample, source.output_names, folder)
     if conversion.can_compile(model):
-        save_weights(folder / WEIGHTS_FILE, conversion.model_weights(model, conversion.grouped_tables(model)[1]))
+        save_weights(folder / WEIGHTS_FILE, conversion.model_weights(model))
     save_encoder(source.encoder, folder, with_archive=False)
     if profile := find_profile(source):
         save_profile(profile, folder)

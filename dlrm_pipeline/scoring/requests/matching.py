@@ -43,8 +43,8 @@ class RequestJoins:
             raise Unusual
         joined: list[tuple[SideTable, np.ndarray]] = []
         for parsed in self.tables:
-            if (keys := _keys_to_join(parsed.key, given, joined)) is not None:
-                joined.append((parsed.table, parsed.rows(keys)))
+            if (keys := _keys_to_join(parsed.table.key, given, joined)) is not None:
+                joined.append((parsed.table, parsed.table.rows(keys)))
                 self._copy_rows(parsed, keys, joined[-1][1], given, out)
 
     def _copy_rows(self, parsed: "ParsedTable", keys: np.ndarray, rows: np.ndarray, given: Given, out: RawRows) -> None:
@@ -62,7 +62,7 @@ class RequestJoins:
         for target, values, is_own in own:
             np.copyto(target, values, where=is_own)
         if ((rows < 0) & (keys != 0) & needs_table).any():
-            lacks = f"rows have a value of {parsed.key} that {parsed.table.name} lacks"
+            lacks = f"rows have a value of {parsed.table.key} that {parsed.table.name} lacks"
             out.notes.add(f"{lacks}, and its columns are read as missing")
 
 
