@@ -96,19 +96,23 @@ def _value_code(value: Any) -> int:
 
 
 @inline
-def bucket_row(numbers: Numbers, column: int, value: Any) -> int:
-    """Within the table of buckets."""
-    columns, buckets = numbers.edges.shape
+def _quantile_row(numbers: Numbers, column: int, value: Any) -> int:
+    buckets = numbers.edges.shape[1]
     edges, reached, remaining = at(numbers.edges, column * buckets), 0, buckets
     while remaining > 1:  # A binary search with no branch on the value.
         half = remaining >> 1
         reached += half * (value >= edges[reached + half])
         remaining -= half
-    row = column * (buckets + 1) + reached + (value >= edges[reached])
-    if len(numbers.frequent_values.keys) == 1:
-        return int(row)
-    entry = _find(numbers.frequent_values, _value_code(value) + (column << CODE_BITS))
-    return int(columns * (buckets + 1) + entry - 1 if entry else row)
+    return int(column * (buckets + 1) + reached + (value >= edges[reached]))
+
+
+@inline
+def bucket_row(numbers: Numbers, column: int, value: Any) -> int:
+    """A number's row in the table of buckets: its own if it is frequent, and else that of its quantile."""
+    columns, buckets = numbers.edges.shape
+    has_frequent_values = len(numbers.frequent_values.keys) > 1
+    entry = _find(numbers.frequent_values, _value_code(value) + (column << CODE_BITS)) if has_frequent_values else 0
+    return int(columns * (buckets + 1) + entry - 1 if entry else _quantile_row(numbers, column, value))
 
 
 @inline

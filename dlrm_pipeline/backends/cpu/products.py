@@ -173,8 +173,11 @@ def dot_rows(vectors: np.ndarray, passed: int, work: np.ndarray, out: np.ndarray
     products, transposed = work[:stride], work[stride : stride + (width + _TILE_WIDTH)]
     scratch, own = DotScratch(transposed, products, products, products), at(work, stride * (stride + len(transposed)))
     for row in range(rows):
-        copy_scaled(own, at(vectors, row * count * width), count * width, 1)
-        dot_row(at(out, row * out.shape[1]), own, count, width, passed, scratch)
+        source = at(vectors, row * count * width)
+        if (rows - 1 - row) * count < SPARE_VECTORS:  # Later rows serve as the spare vectors, until too few are left.
+            copy_scaled(own, source, count * width, 1)
+            source = own
+        dot_row(at(out, row * out.shape[1]), source, count, width, passed, scratch)
 
 
 def dot_features(vectors: np.ndarray, passed: int) -> np.ndarray:
