@@ -21,23 +21,21 @@ _MIN_CHANGE_OF_LOSS = 0.01
 # A loss that falls at each of so many validations does not do so by chance, and a smaller change counts.
 _STEADY_VALIDATIONS, _MIN_STEADY_CHANGE = 5, 0.001
 _MORE_UNSEEN, _NEARLY_ALL_UNSEEN, _MIN_VALUES = 0.2, 0.8, 50
-_CALIBRATE = "Refit the predictions on recent labelled rows: dlrm-pipeline calibrate RUN recent.csv --out NEW_RUN"
+_CALIBRATE = "Refit the predictions on recent labelled rows: calibrate RUN recent.csv --out NEW_RUN"
 
 
-def find_problems(results: Results, held_out: ValueCounts) -> list[Finding]:
-    """`held_out` has counted some of the held-out rows. The gravest problems come first."""
+def find_problems(results: Results, held_out: ValueCounts, is_frozen: bool = False) -> list[Finding]:
+    """The gravest problems come first.
+
+    `held_out` has counted some of the held-out rows. A frozen model, such as the regression, has no use for more steps.
+    """
     return [
         *(problem for task in results.tasks for problem in _unmeasured(results, task)),
-        *worse_than_constant(results),
-        *(
-            problem
-            for check in (_constant, _miscalibrated)
-            for task in results.tasks
-            for problem in check(results, task)
-        ),
+        *compare_with_constant(results),
+        *(problem for task in results.tasks for problem in _miscalibrated(results, task)),
         *_unseen_ids(held_out, results.split),
         *_overfitting(results),
-        *_still_improving(results),
+        *(() if is_frozen else _still_improving(results)),
     ]
 
 
@@ -73,23 +71,21 @@ def _unmeasured(results: Results, task: Task) -> Iterator[Finding]:
         )
 
 
-def worse_than_constant(results: Results) -> list[Finding]:
-    """A problem for each outcome whose loss is above a constant's, by more than chance."""
+def compare_with_constant(results: Results) -> list[Finding]:
+    """A problem for each outcome that is predicted worse than by a constant, and then for each that is no better."""
     remedy = (
         "Do not use this model. It has learned what does not hold in the held-out rows. Train with no options, which "
         "falls back to a simpler model, and check that the held-out rows are logged as the training rows are."
     )
-    return [
+    worse = [
         _finding("worse than a constant", _named(results, task), _against_constant(results, task), remedy)
         for task in results.tasks
         if _is_worse_than_constant(results, task)
     ]
+    return worse + [problem for task in results.tasks for problem in _no_better_than_constant(results, task)]
 
 
 def _is_worse_than_constant(results: Results, task: Task) -> bool:
-    metrics = results.held_out_metrics(task)
-    if (metrics.get("r2") or 0) >= 0 and (metrics.get("normalized_entropy") or 0) <= 1:  # The intervals take time.
-        return False
     gain, margin = gain_over_constant(results, task) or (0, 0)
     return gain < -max(margin, _MIN_CHANGE_OF_LOSS)
 
@@ -103,7 +99,7 @@ def _against_constant(results: Results, task: Task) -> str:
     )
 
 
-def _constant(results: Results, task: Task) -> Iterator[Finding]:
+def _no_better_than_constant(results: Results, task: Task) -> Iterator[Finding]:
     found = gain_over_constant(results, task)
     if found is None or found[0] > found[1] or _is_worse_than_constant(results, task):
         return

@@ -22,6 +22,7 @@ from dlrm_pipeline.errors import PipelineError, listing, suggestion, typed
 MAX_COLUMNS = 10_000
 # A schema may keep these for a column whose role has no use for them, as when a label is changed to `ignore`.
 _SETTINGS_LEFT_BEHIND = ("positive", "modulo")
+# A column of any role may state these default values.
 _IDLE_SETTINGS: Any = (("max_length", 1), ("missing", []), ("last", False), ("unit", ""), ("brackets", "[]"))
 
 

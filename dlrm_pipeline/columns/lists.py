@@ -250,6 +250,10 @@ def _usual_length(values: Values, column: Items) -> int:
     return int(min(lengths[lengths <= limit].max(), MAX_LIST_LENGTH))
 
 
+def _share_of_ids(items: Counter[str]) -> float:
+    return sum(count for item, count in items.items() if _ID.fullmatch(item)) / max(items.total(), 1)
+
+
 class _Split:
     """The cells of a column, split at one mark."""
 
@@ -261,9 +265,8 @@ class _Split:
         self.others = Counter(item for row in self.rows for item in row[1:])
         self.items = self.firsts + self.others
         self.varies_in_length = len({len(row) for row in self.rows}) > 1
-        self.are_ids = (
-            sum(count for item, count in self.items.items() if _ID.fullmatch(item)) > 0.95 * self.items.total()
-        )
+        # The later items are asked too, because a column of single ids may hold a value such as "house ad".
+        self.are_ids = _share_of_ids(self.items) > 0.95 and _share_of_ids(self.others) > 0.5
 
     @property
     def mixing(self) -> float:

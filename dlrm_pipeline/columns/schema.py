@@ -163,7 +163,7 @@ class Schema:
         return tuple(dataclasses.replace(one, start=start) for one, start in zip(features, starts, strict=False))
 
     @cached_property
-    def places(self) -> dict[str, tuple[str, slice]]:
+    def array_slices(self) -> dict[str, tuple[str, slice]]:
         """For each column that has values of its own in an array, that array and its adjacent columns there."""
         places = {name: ("dense", slots) for name, slots in self.arrays["dense"].columns.items()}
         for name, features in groupby(self.features, lambda feature: feature.column):

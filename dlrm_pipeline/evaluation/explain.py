@@ -36,7 +36,7 @@ class Explainer:
     def __init__(
         self, schema: Schema, value: Callable[[Arrays], np.ndarray], background: Arrays, walks: int | None = None
     ) -> None:
-        self._places, self._value = list(schema.places.values()), value
+        self._places, self._value = list(schema.array_slices.values()), value
         self._background = {name: background[name] for name in schema.input_arrays}
         self._background_values = value(self._background)
         self.base = float(self._background_values.mean())
@@ -111,7 +111,7 @@ def explain(
     scorer = load(run, gpu=options.gpu)
     schema, console = scorer.encoder.schema, Console(options.quiet)
     index = outcome_index(schema, options.outcome)
-    columns = list(schema.places)
+    columns = list(schema.array_slices)
     kept, numbers = _names(options.keep, columns, schema.outcomes[index].is_regression)
     if out is not None:
         out = files.as_path(out, "--out")

@@ -168,8 +168,9 @@ def _working_files(out: Path, signature: str, budget: int, console: Console) -> 
 
 def _announce(job: Job, rows: int, working: WorkingFiles, console: Console) -> None:
     needed = int((1 + _WORKING_BYTES_PER_BYTE * working.durable) * rows * row_bytes(job.schema))
+    rounded = round(rows, 2 - len(str(rows)))
     console.say(
-        f"Reading {listing((reader.source.name for reader in job.readers), 3)}: about {rows:,} rows, which need "
+        f"Reading {listing((reader.source.name for reader in job.readers), 3)}: about {rounded:,} rows, which need "
         f"{format_bytes(needed)} of disk space at the peak."
     )
     written = sum(path.stat().st_size for path in working.folder.rglob("*"))

@@ -10,7 +10,7 @@ from typing import Any
 from dlrm_pipeline import registry
 from dlrm_pipeline.base import files
 from dlrm_pipeline.base.console import Console
-from dlrm_pipeline.checks.verdict import heading_of, worse_than_constant
+from dlrm_pipeline.checks.verdict import compare_with_constant, heading_of
 from dlrm_pipeline.errors import PipelineError, warn
 from dlrm_pipeline.jobs.finish import finish_ensemble, finish_single
 from dlrm_pipeline.jobs.plan import default_run_path, make_plan, pending_replacement
@@ -80,7 +80,7 @@ def _train_and_finish(trainer: Trainer) -> None:
         else:
             results = finish_single(trainer, loop)
     metrics, speed = results.metrics, results.metrics["train"]
-    if "search" not in speed:
+    if "search" not in speed and plan.record.recipe.schedule != "frozen":
         console.say(
             f"Trained in {speed['seconds']:.1f} s at {speed['rows_per_second']:,.0f} rows/s. "
             f"Kept the weights of step {speed['best_step']:,}."
@@ -96,7 +96,7 @@ def _train_and_finish(trainer: Trainer) -> None:
         console.say(f"  {line}")
     report = "." if trainer.options.no_report else f". Open {plan.out / REPORT_FILE} to judge it."
     console.say(f"Wrote {plan.out}{report}")
-    for problem in worse_than_constant(results) if trainer.world.is_leader else ():
+    for problem in compare_with_constant(results) if trainer.world.is_leader else ():
         warn(f"{heading_of(problem)}. {problem.message}")
 
 

@@ -12,7 +12,7 @@ from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.loading.dataset import ROW_PARTS, GatheredRows, Sample
 
 Tensors = dict[str, Tensor]
-"""A batch inside the package: a tensor for each name in `Schema.arrays`."""
+"""A batch inside the package: `dense`, `sparse`, `labels`, the rest of `Schema.arrays`, and any that a feature adds."""
 
 
 class Batch(NamedTuple):

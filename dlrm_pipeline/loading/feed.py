@@ -58,7 +58,7 @@ class Feeds:
         return epoch, batches * self.batch_size
 
     def _epochs(self, device: torch.device | None) -> Iterator[tuple[EpochOrder, int]]:
-        """Each epoch's order, and the position in it to start from."""
+        """For the back ends' feeds: each epoch's order, and the position in it to start from."""
         first, start = self._position
         for epoch in itertools.count(first):
             rows, shuffle = len(self.dataset), self.dataset.shuffles
@@ -85,7 +85,8 @@ class Feeds:
     def _from_chunks(self, chunks: Iterable[Tensors]) -> Iterator[Tensors]:
         """`chunks` begin with the one that holds the first step's batch."""
         batches = (batch for chunk in chunks for batch in split_batches(chunk, self.batch_size))
-        return itertools.islice(batches, self._position[1] % self._chunk_rows // self.batch_size, None)
+        batches_done = self._position[1] % self._chunk_rows // self.batch_size
+        return itertools.islice(batches, batches_done, None)
 
 
 def _for_sharing(rows: GatheredRows) -> Tensors:

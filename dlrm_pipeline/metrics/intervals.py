@@ -19,6 +19,7 @@ from dlrm_pipeline.metrics.definitions import (
 from dlrm_pipeline.metrics.scores import Scores, Task
 
 NORMAL_QUANTILE = 1.959964
+_FEW_OF_A_CLASS = 30
 
 
 def _influences(predictions: Predictions) -> dict[str, np.ndarray]:
@@ -79,7 +80,17 @@ def margins(
     if counts_clicks and share == 1:  # A sample holds no whole pairs.
         unclicked = predictions.labels == 0
         effects = {name: np.bincount(np.cumsum(unclicked) - unclicked, own) for name, own in effects.items()}
-    return {name: NORMAL_QUANTILE * float(np.sqrt(share * (own**2).sum())) for name, own in effects.items()}
+    variances = {name: float((own**2).sum()) for name, own in effects.items()}
+    if "auc" in variances and baseline is None:
+        variances["auc"] = max(variances["auc"], _least_auc_variance(predictions.labels))
+    return {name: NORMAL_QUANTILE * (share * variance) ** 0.5 for name, variance in variances.items()}
+
+
+def _least_auc_variance(labels: np.ndarray) -> float:
+    """A handful of clicks may happen to rank alike, so their spread is taken to be at least that of random ranks."""
+    clicks = np.count_nonzero(labels)
+    others = len(labels) - clicks
+    return (len(labels) + 1) / (12 * clicks * others) if min(clicks, others) < _FEW_OF_A_CLASS else 0.0
 
 
 def task_margins(sample: Scores, metrics: dict[str, Any]) -> dict[Task, dict[str, float]]:

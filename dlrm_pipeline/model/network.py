@@ -85,7 +85,7 @@ class Network(ClickModel):
         custom: CustomInteraction | None = None,
         shared: Sequence[NetworkPart] = (),
     ) -> None:
-        """`shared` holds the parts that are stored apart."""
+        """`shared` holds the parts that all of a run's models share, such as the click statistics."""
         super().__init__()
         note_threads_in_use()
         self.architecture, recipe = architecture, architecture.recipe

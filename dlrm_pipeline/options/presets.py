@@ -87,10 +87,11 @@ def with_regression_shape(given: Mapping[str, Any], outcomes: int) -> dict[str, 
     layers = {"model": "dlrm", "interaction": "concat", "embedding_dim": 2 * outcomes, "bottom_mlp": (), "top_mlp": ()}
     inputs = {"numeric": "standard", "numeric_buckets": 0, "click_statistics": 0, "min_count": 1}
     shape = layers | inputs | {"qr_above": None, "mixed_widths": False, "narrow": (), "batch_norm": False}
-    if others := [flag(name) for name, value in shape.items() if given.get(name, value) != value]:
-        raise PipelineError(f"--init regression sets the model's shape. Leave out {listing(others)}.")
     # A run ends with a checkpoint, and so with a step. This one changes nothing.
-    return {"max_steps": 1, "schedule": "frozen", "new_ids": (), **shape, **given}
+    length = {"max_steps": 1, "epochs": None}
+    if others := [flag(name) for name, value in (shape | length).items() if given.get(name, value) != value]:
+        raise PipelineError(f"--init regression sets the model's shape and length. Leave out {listing(others)}.")
+    return {"schedule": "frozen", "new_ids": (), **length, **shape, **given}
 
 
 def warmup_steps(recipe: Recipe, rows: int) -> int:

@@ -70,12 +70,13 @@ class Job:
         return self.readers[0].wanted.group
 
     @property
-    def groups(self) -> list[list[Reader]]:
+    def file_sets(self) -> list[list[Reader]]:
+        """The readers of each input, then those of --val, and then those of --test."""
         return [*self.inputs, self.val, self.test]
 
     @property
     def readers(self) -> list[Reader]:
-        return [reader for group in self.groups for reader in group]
+        return [reader for readers in self.file_sets for reader in readers]
 
     @property
     def recorded_options(self) -> dict[str, Any]:
@@ -83,7 +84,7 @@ class Job:
 
     @cached_property
     def identities(self) -> list[list[Any]]:
-        return [[reader.source.identity() for reader in group] for group in self.groups]
+        return [[reader.source.identity() for reader in readers] for readers in self.file_sets]
 
     @cached_property
     def digest(self) -> str:

@@ -76,7 +76,7 @@ class Splitter:
     by: str = "order"
     cut: Cut = dataclasses.field(default_factory=Cut)
     moves_groups: bool = False
-    """Whether each row goes where the one that stands for its group does."""
+    """Whether all rows of a group go to the same split."""
     divides_ties: bool = False
     """Whether rows of the same time are cut by their order."""
 
@@ -114,7 +114,7 @@ class Splitter:
     def assign(self, first_row: int, labels: np.ndarray, owners: np.ndarray, seconds: np.ndarray) -> np.ndarray:
         """The split of each of some consecutive rows, all from the inputs or all from given files.
 
-        `owners` has the row that each must share its split with, and `seconds` has the time of that one.
+        A row's owner is the row that represents its group, or else itself. `seconds` has the time of each row's owner.
         """
         if first_row >= self.day_ends[-1]:
             return np.full(len(labels), VAL if first_row < self.val_end else TEST, np.uint8)

@@ -72,8 +72,8 @@ class Stages:
 
     def _scan(self) -> list[list[Chunk]]:
         pieces = [
-            (group, reader, piece)
-            for group, readers in enumerate(self.job.groups)
+            (file_set, reader, piece)
+            for file_set, readers in enumerate(self.job.file_sets)
             for reader in readers
             for piece in reader.source.pieces(self.options.chunk_size)
         ]
@@ -82,22 +82,22 @@ class Stages:
             partial(scan_piece, reader, piece, fillers, self.files, f"chunk-{number}", not self.options.hash_size)
             for number, (_, reader, piece) in enumerate(pieces)
         ]
-        groups: list[list[Chunk]] = [[] for _ in self.job.groups]
+        chunks_by_set: list[list[Chunk]] = [[] for _ in self.job.file_sets]
         notes, first_row, results = Counter[str](), 0, self.executor.run("read", tasks)
-        for (group, reader, _), result in zip(pieces, results, strict=True):
+        for (file_set, reader, _), result in zip(pieces, results, strict=True):
             notes.update(result["notes"])
             for found in (found for found in result["chunks"] if found["rows"]):
                 described = found | {"timed": bool(reader.time_column), "grouped": bool(reader.wanted.group)}
-                groups[group].append(Chunk(self.files, **described, schema=self.schema, first_row=first_row))
+                chunks_by_set[file_set].append(Chunk(self.files, **described, schema=self.schema, first_row=first_row))
                 first_row += found["rows"]
         report_notes(notes)
         self._gather_skipped(results)
-        for readers, chunks in zip(self.job.groups, groups, strict=True):
+        for readers, chunks in zip(self.job.file_sets, chunks_by_set, strict=True):
             if readers and not chunks:
                 names = listing((reader.source.name for reader in readers), 3)
                 remedy = "Run without --skip-bad-rows to see why all are bad" if self.skipped else "Leave it out"
                 raise PipelineError(f"{names} is empty: it holds no rows. {remedy}.")
-        return groups
+        return chunks_by_set
 
     def _gather_skipped(self, results: list[dict[str, Any]]) -> None:
         self.skipped = sum(result["skipped"] for result in results)

@@ -61,7 +61,7 @@ def render(
 <title>Run {escape(name)}</title><style>{_STYLE}</style></head><body>
 <h1>Run {escape(name)}</h1>
 <p>Trained on {data.rows["train"]:,} rows of {escape(data.path)}.</p>
-<h2>Verdict</h2>{_verdict(results, inspection, data, importance)}
+<h2>Verdict</h2>{_verdict(recipe, results, inspection, data, importance)}
 {_review(data)}<h2>Metrics</h2>{_metrics(results)}
 <h2>Learning curves and calibration</h2>{_charts(results)}
 <h2>Worst segments</h2>{_segments(results, inspection)}
@@ -80,9 +80,11 @@ def _heading(results: Results, task: Task) -> str:
     return f"<h3>{escape(task.name)}</h3>" if len(results.tasks) > 1 else ""
 
 
-def _verdict(results: Results, inspection: Inspection, data: DataReference, importance: Importance) -> str:
+def _verdict(
+    recipe: Recipe, results: Results, inspection: Inspection, data: DataReference, importance: Importance
+) -> str:
     leak = find_suspicious_metrics(results.metrics, data, importance)
-    problems = [*([leak] if leak else []), *find_problems(results, inspection.counts)]
+    problems = [*([leak] if leak else []), *find_problems(results, inspection.counts, recipe.schedule == "frozen")]
     if problems:
         items = [f"<b>{escape(heading_of(one))}.</b> {escape(one.message)}" for one in problems]
         return _list("warnings", items)

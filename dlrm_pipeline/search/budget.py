@@ -72,7 +72,7 @@ def _pooled_cost(architecture: Architecture, data: Data) -> float:
 
 
 # Any other option of the user's describes a network, and every trial must have it.
-_KEEPING_THE_FLOOR = {"seed", "precision", "plain"}
+_KEEPING_THE_BASELINE = {"seed", "precision", "plain"}
 
 
 def plan_search(options: TrainOptions, data: Data, starts: list[Member]) -> SearchSettings | None:
@@ -87,7 +87,7 @@ def plan_search(options: TrainOptions, data: Data, starts: list[Member]) -> Sear
     # An earlier run may have been trained on the rows that a fold holds out.
     uses_folds = needs_folds(data) and data.has_both_classes("train") and not options.init_from
     may_search = recipe.preset == "auto" and not (recipe.max_steps or options.init_from or options.trials)
-    describes_network = options.choices.keys() - _KEEPING_THE_FLOOR or recipe.interaction.startswith(CUSTOM)
+    describes_network = options.choices.keys() - _KEEPING_THE_BASELINE or recipe.interaction.startswith(CUSTOM)
     can_judge = data.has_both_classes("val") or (uses_folds and data.rows["val"] > 0)
     is_free = may_search and not (describes_network or options.members)
     tries_regression = is_free and can_judge and is_affordable(data)

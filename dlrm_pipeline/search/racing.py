@@ -6,7 +6,7 @@ import numpy as np
 
 from dlrm_pipeline.metrics.scores import Scores
 from dlrm_pipeline.options.recipe import Recipe
-from dlrm_pipeline.search.floor import is_clearly_better
+from dlrm_pipeline.search.linear_baseline import is_clearly_better
 from dlrm_pipeline.search.trials import Trial, best_trial, ranked
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.training.validation import Objective
@@ -58,17 +58,17 @@ def choose_members(trials: list[Trial], load: Callable[[Trial], Scores], count: 
             break
         members.append(best)
         waiting.remove(best)
-    for linear in (trial for trial in ranked(trials) if is_floor(trial.recipe)):
+    for linear in (trial for trial in ranked(trials) if is_linear_baseline(trial.recipe)):
         if not is_clearly_better(Scores.mean([scores[trial.name] for trial in members]), load(linear), data):
             return [linear]
     return members
 
 
-def is_floor(recipe: Recipe) -> bool:
+def is_linear_baseline(recipe: Recipe) -> bool:
     return recipe.init == "regression"
 
 
 def candidates(trials: list[Trial], members: int | None) -> list[Trial]:
     """The trials that may become members, and so keep their weights."""
     best = ranked(trials)[: max(_CANDIDATES, members or 0)]
-    return best + [trial for trial in ranked(trials)[len(best) :] if is_floor(trial.recipe)]
+    return best + [trial for trial in ranked(trials)[len(best) :] if is_linear_baseline(trial.recipe)]

@@ -8,6 +8,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from dlrm_pipeline.metrics.scores import Scores, measure_scores
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.devices import is_out_of_memory
 from dlrm_pipeline.options.recipe import Recipe
-from dlrm_pipeline.search import budget, floor, racing
+from dlrm_pipeline.search import budget, linear_baseline, racing
 from dlrm_pipeline.search.cross_validation import make_folds, pool
 from dlrm_pipeline.search.proposals import Proposer
 from dlrm_pipeline.search.summary import describe_trial, repeating_flags, summarize
@@ -63,8 +64,9 @@ class Search:
                 members.append(self._train_member(f"member-{number}", member))
         else:
             self._race(first)
-            if self.settings.tries_regression and floor.is_needed(self.data, best_trial(self.trials)):
-                self._try(self.world.run_on_leader(lambda: floor.regression_recipe(self.data, self.first, self.folds)))
+            if self.settings.tries_regression and linear_baseline.is_needed(self.data, best_trial(self.trials)):
+                choose = partial(linear_baseline.regression_recipe, self.data, self.first, self.folds)
+                self._try(self.world.run_on_leader(choose))
             members = self._choose_members(first)
         flags = repeating_flags(members[0].recipe, self.run.record)
         if self.settings.trials != 1:
@@ -133,7 +135,7 @@ class Search:
         if len(chosen) > 1:
             self.console.say(f"Keeping the mean of trials {names}.")
         else:
-            reason = ", the linear model: no network is clearly better" if racing.is_floor(recipes[0]) else ""
+            reason = ", the linear model: no network is clearly better" if racing.is_linear_baseline(recipes[0]) else ""
             self.console.say(f"Keeping trial {names}{reason}.")
         return members
 
@@ -181,7 +183,7 @@ class Search:
                 scores.append(self.trainer.train_on(fold.data, self._as_member(recipe), f"fold {number}"))
                 metrics = measure_scores(pooled := pool(self.folds, scores))
                 curve.append([number / len(self.folds), objective.loss(metrics) or 0.0])
-                may_drop = self.trials and number < len(self.folds) and not racing.is_floor(recipe)
+                may_drop = self.trials and number < len(self.folds) and not racing.is_linear_baseline(recipe)
                 if may_drop and racing.loses_on_folds(curve, self.trials):
                     raise _Dropped(curve)
             return Trial(name, recipe, "finished", curve[-1][1], metrics.get("auc"), curve, metrics), pooled

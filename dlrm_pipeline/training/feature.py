@@ -88,7 +88,10 @@ class TrainingFeature:
         return data
 
     def batch_change(self, plan: Plan, model: Network, data: Data) -> BatchChange | None:
-        """A batch holds the array `places` too, if the dataset has it."""
+        """A function that edits each training batch before the step. Validation and scoring do not call it.
+
+        The batch then still holds `places`, each row's time or group, if the dataset has that array.
+        """
         return None
 
 

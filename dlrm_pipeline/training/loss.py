@@ -48,7 +48,8 @@ class Loss:
         further = torch.where(values[:, 0] > 0, self._clicked_weight, self._unclicked_weight) if self.logit_shift else 1
         factors: list[Tensor | float] = [further] * len(filled)
         for number, parent in self.outputs.parents.items():
-            # A cell is never empty where the parent is 0. Those rows would outweigh the others, and lower the outcome.
+            # With no click, a purchase is a known 0, but after a click it may not be known yet. The rows with no
+            # click are therefore weighted down alike, or they would lower the predicted rate of purchases.
             factors[number] = factors[parent] * torch.where(values[:, parent] == 0, self._filled_shares[number], 1.0)
         factors[0] = 1
         parts = zip(self.task_weights, factors, filled, strict=True)

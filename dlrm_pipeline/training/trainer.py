@@ -55,7 +55,7 @@ class Trainer:
         self.plan, self.data, self.options, self.world = plan, data, options, world
         self.custom, self.console, self.started = custom, console, started
         self._stored_data = data
-        """`data` may come to hold other rows, in this process's memory."""
+        """The dataset on disk. A refit replaces `self.data` with rows in memory."""
         self.rows_trained = 0
         """By all models of this job. A job that resumes counts from 0 again."""
         self._tensorboard = import_extra("torch.utils.tensorboard", "tensorboard") if options.tensorboard else None
@@ -248,6 +248,7 @@ def _warn_if_worse(starting_loss: float, best_loss: float, recipe: Recipe) -> No
 
 
 def _prepared(changes: list[BatchChange], batch: Tensors) -> Tensors:
+    """Let each feature edit the batch. The rows' times or groups are for them alone, so the step gets none."""
     for change in changes:
         change(batch)
     batch.pop(PLACES, None)

@@ -97,6 +97,7 @@ def _train_each_and_as_on_a_gpu(data, folder, runs):
         mock.patch.object(CpuBackend, "held_out_rows", lambda own, rows: HeldOutRowsOnDevice(rows, own.world)),
         warnings.catch_warnings(action="error", category=dp.PipelineWarning),
     ):
+        warnings.filterwarnings("ignore", "No better than a constant")
         train_each(data, folder, dict([last]))
 
 

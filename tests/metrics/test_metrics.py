@@ -73,3 +73,10 @@ def test_intervals_agree_with_a_bootstrap_of_weighted_rows():
 def test_the_scale_of_the_weights_changes_no_interval(factor):
     scored = sample(500, 0)
     assert margins(scored._replace(weights=scored.weights * factor), 500) == pytest.approx(margins(scored, 500))
+
+
+def test_two_clicks_that_rank_alike_do_not_prove_that_a_model_beats_chance():
+    labels, scores = np.zeros(300, np.float32), np.linspace(0.01, 0.99, 300, dtype=np.float32)
+    labels[[200, 204]] = 1
+    predictions = Predictions(scores, labels, np.ones(300, np.float32))
+    assert margins(predictions, 300)["auc"] == pytest.approx(0.4, abs=0.01)

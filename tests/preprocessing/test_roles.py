@@ -234,3 +234,9 @@ def test_a_schema_may_keep_settings_that_a_changed_role_has_no_use_for(prepare, 
     (tmp_path / "s.toml").write_text(f'[columns]\n{columns}price = {{role = "ignore", positive = "yes"}}\n')
     data = prepare(own_log(200)[["clicked", "site", "price"]], schema=tmp_path / "s.toml")
     assert [column.name for column in data.schema.inputs] == ["site"]
+
+
+@pytest.mark.parametrize("odd_value", ["house ad", "Paris, France", "none;yet"])
+def test_one_value_of_several_words_does_not_turn_a_column_of_ids_into_lists(prepare, odd_value):
+    items = [odd_value if row % 30 == 0 else f"item-{row % 200}" for row in range(600)]
+    assert roles(prepare(pd.DataFrame({"clicked": [0, 1] * 300, "item": items})))["item"] == "categorical"

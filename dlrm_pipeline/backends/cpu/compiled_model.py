@@ -130,7 +130,7 @@ class CompiledNetwork:
             statistics = statistics if weights["reads_statistics"] else None
             self.parts.append(BottomPart(schema, weights["bottom"], numbers, statistics))
         for vector, own in zip(schema.having("vector"), weights.get("projections", {}).values(), strict=True):
-            self.parts.append(ProjectionPart(schema, own, schema.places[vector.name][1]))
+            self.parts.append(ProjectionPart(schema, own, schema.array_slices[vector.name][1]))
         for name, source in (("features", None), ("buckets", numbers)):
             if len(weights[name]):
                 self.parts.append(EmbeddedPart(schema, weights[name], tables, source))

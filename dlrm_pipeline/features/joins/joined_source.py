@@ -147,9 +147,8 @@ class JoinedSource(WrappedSource):
             needs_table |= empty
         unmatched = (rows < 0) & (keys != 0) & needs_table
         unmatched[list(own.problems)] = False
-        cells.notes[
-            f"rows have a value of {table.key} that {table.name} lacks, and its columns are read as missing"
-        ] += int(np.count_nonzero(unmatched))
+        lacks = f"rows have a value of {table.key} that {table.name} lacks, and its columns are read as missing"
+        cells.notes[f"{lacks}. To fill them in, --join a table that has those keys"] += int(np.count_nonzero(unmatched))
         cells.key_text = written
         cells.values = lambda row: self._values(own, rows, row)
         cells.origin = lambda row, field: self._origin(own, rows, row, field)

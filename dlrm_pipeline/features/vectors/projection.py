@@ -49,7 +49,7 @@ class Projections(NetworkPart, nn.ModuleList):
         return [column.name for column in architecture.schema.having("vector")]
 
     def __init__(self, architecture: Architecture) -> None:
-        places, width = architecture.schema.places, architecture.recipe.embedding_dim
+        places, width = architecture.schema.array_slices, architecture.recipe.embedding_dim
         super().__init__(Projection(places[name][1], width) for name in self.leading_vectors(architecture))
 
     def fit(self, training_rows: Split) -> None:

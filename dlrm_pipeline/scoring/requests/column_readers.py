@@ -36,8 +36,8 @@ class RawRows(NamedTuple):
 class ColumnReader:
     def __init__(self, record: EncoderRecord, columns: Sequence[Any]) -> None:
         self.record, self.columns, self.column = record, columns, columns[0]
-        self.slots = record.schema.places[self.column.name][1]
-        self.starts = np.array([record.schema.places[column.name][1].start for column in columns])
+        self.slots = record.schema.array_slices[self.column.name][1]
+        self.starts = np.array([record.schema.array_slices[column.name][1].start for column in columns])
         self._adjusted = [(index, one) for index, one in enumerate(columns) if one.settings()]
 
     def read(self, values: list[Any], out: RawRows) -> None:

@@ -55,7 +55,7 @@ class RequestJoins:
             is_empty = np.array([_is_empty(column, value) for value in given[column.name]()])
             needs_table = needs_table | is_empty
             if column.role != "clock":
-                values = (out.keys if column.feature_names else out.dense.T)[self.schema.places[column.name][1]]
+                values = (out.keys if column.feature_names else out.dense.T)[self.schema.array_slices[column.name][1]]
                 own.append((values, values.copy(), ~is_empty))
         out.keys[parsed.slots] = parsed.keys.take(rows, 1)
         out.dense[:, parsed.dense_columns] = parsed.dense[rows]

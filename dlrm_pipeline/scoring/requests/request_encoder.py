@@ -153,8 +153,8 @@ def read_columns(
         raise BadValue(_REMEDY_BY_FLAG.sub(".", str(error)), error.column) from None
     for block in blocks:
         rows, start = slice(start, start + len(block)), start + len(block)
-        for name, (array, slots) in schema.places.items():
-            first = record.schema.places[name][1].start
+        for name, (array, slots) in schema.array_slices.items():
+            first = record.schema.array_slices[name][1].start
             target = slice(first, first + slots.stop - slots.start)
             if array == "dense":
                 out.dense[rows, target] = block.arrays["dense"][:, slots]

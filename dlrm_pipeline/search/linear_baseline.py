@@ -1,6 +1,6 @@
-"""The floor of the default search: a linear model, which is kept unless a network is clearly better.
+"""The linear model that the default search also fits, and which is kept unless a network is clearly better.
 
-Its strongest penalty leaves next to nothing but the intercept, so it is also the floor of a constant.
+Its strongest penalty leaves next to nothing but the intercept, so it can also be as plain as a constant.
 """
 
 import dataclasses
@@ -42,7 +42,7 @@ def is_needed(data: Data, best: Trial) -> bool:
 
 
 def regression_recipe(data: Data, first: Recipe, folds: list[Fold]) -> Recipe:
-    """The floor's recipe. Its penalty is chosen on the folds, or if there are none, on the validation rows."""
+    """The baseline's recipe. Its penalty is chosen on the folds, or if there are none, on the validation rows."""
     kept = {name: getattr(first, name) for name in ("seed", "plain")}
     recipe = choose_recipe(data, {"init": "regression", **kept}, None)
     regressions = []
@@ -69,8 +69,8 @@ def regression_recipe(data: Data, first: Recipe, folds: list[Fold]) -> Recipe:
     return dataclasses.replace(recipe, regression_l2=two_digits(math.sqrt(nearest * min(best, 100 * nearest))))
 
 
-def is_clearly_better(scores: Scores, floor: Scores, data: Data) -> bool:
-    return _lead(scores, floor) > (_CLEAR_LEAD if is_worth_searching(data) else _CLEAR_LEAD_ON_FEW_ROWS)
+def is_clearly_better(scores: Scores, baseline: Scores, data: Data) -> bool:
+    return _lead(scores, baseline) > (_CLEAR_LEAD if is_worth_searching(data) else _CLEAR_LEAD_ON_FEW_ROWS)
 
 
 def _lead(scores: Scores, other: Scores) -> float:

@@ -100,9 +100,19 @@ def test_a_regression_goes_on_learning_the_next_day(prepare, tmp_path):
     assert log_loss(rows.label, second.predict(rows)) < log_loss(rows.label, first.predict(rows)) - 0.01
 
 
-def test_a_shape_that_is_no_regression_is_refused(own_data, tmp_path):
-    with pytest.raises(dp.PipelineError, match="Leave out --top-mlp"):
-        dp.train(own_data, tmp_path / "run", init="regression", top_mlp="8")
+def test_a_shape_or_a_length_that_is_no_regression_is_refused(own_data, tmp_path):
+    with pytest.raises(dp.PipelineError, match="Leave out --top-mlp, --epochs"):
+        dp.train(own_data, tmp_path / "run", init="regression", top_mlp="8", epochs=5)
+
+
+def test_a_regression_is_not_said_to_need_more_epochs(own_data, tmp_path):
+    run = dp.train(own_data, tmp_path / "run", init="regression", quiet=True)
+    assert "Still improving" not in (run.path / "report.html").read_text()
+
+
+def test_a_model_that_has_learned_nothing_ends_with_a_warning(prepare, fit):
+    with pytest.warns(dp.PipelineWarning, match="No better than a constant"):
+        fit(prepare(additive_log(3000, seed=0, strength=0)))
 
 
 def test_a_model_that_is_worse_than_a_constant_ends_with_a_warning_and_no_advice_to_calibrate(prepare, fit):
