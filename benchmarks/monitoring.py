@@ -21,7 +21,7 @@ from dlrm_pipeline.base.console import format_table
 from dlrm_pipeline.checks.drift import ValueCounts
 from dlrm_pipeline.encoding.row_encoder import RowEncoder
 from dlrm_pipeline.evaluation import compare as verdicts
-from dlrm_pipeline.evaluation.slices import Measured
+from dlrm_pipeline.evaluation.candidates import TaskResult
 from dlrm_pipeline.metrics.definitions import Predictions, measure
 from dlrm_pipeline.metrics.scores import tasks_of
 from dlrm_pipeline.options.preprocessing import ReadOptions
@@ -181,7 +181,7 @@ def measure_compare(runs: list[Any], rows: Frame, tally: Tally) -> None:
 
     def is_worse(before: np.ndarray, after: np.ndarray, day: np.ndarray) -> bool:
         samples = [Predictions.of(scores[day], labels[day]) for scores in (before, after)]
-        pair = [Measured(tasks_of(outcomes)[0], measure(sample), sample) for sample in samples]
+        pair = [TaskResult(tasks_of(outcomes)[0], measure(sample), sample) for sample in samples]
         return verdicts.judge(pair[0], verdicts.changes(*pair), CompareOptions.tolerance)[0] == verdicts.WORSE
 
     for size, _ in itertools.product(DAY_ROWS, range(COMPARED_DAYS)):

@@ -15,7 +15,7 @@ import torch
 import dlrm_pipeline as dp
 from benchmarks import floor, peer_models
 from benchmarks.measure import generated, in_turn, parser, print_rates, seconds_of, workspace
-from dlrm_pipeline.backends.cpu import backend as choice
+from dlrm_pipeline.backends.cpu import backend as cpu_backend
 from dlrm_pipeline.model.devices import CPU, supports_bf16
 from dlrm_pipeline.storage.dataset import Data
 
@@ -64,7 +64,7 @@ def training(data: Data, out: Path, name: str, reference: Path | None, repeats: 
     ours = partial(our_rate, data, out, threads=torch.get_num_threads(), **options)
     contenders: dict[str, Any] = floors | {
         "ours": partial(ours, rows, precision="float32"),
-        "ours, not fused": mock.patch.object(choice, "can_fuse", lambda _: False)(
+        "ours, not fused": mock.patch.object(cpu_backend, "can_fuse", lambda _: False)(
             lambda: ours(rows // 3, precision="float32")
         ),
     }
