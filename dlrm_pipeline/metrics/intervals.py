@@ -82,15 +82,14 @@ def margins(
         effects = {name: np.bincount(np.cumsum(unclicked) - unclicked, own) for name, own in effects.items()}
     variances = {name: float((own**2).sum()) for name, own in effects.items()}
     if "auc" in variances and baseline is None:
-        variances["auc"] = max(variances["auc"], _least_auc_variance(predictions.labels))
+        variances["auc"] = max(variances["auc"], _least_auc_variance(predictions, counts_clicks))
     return {name: NORMAL_QUANTILE * (share * variance) ** 0.5 for name, variance in variances.items()}
 
 
-def _least_auc_variance(labels: np.ndarray) -> float:
+def _least_auc_variance(predictions: Predictions, counts_clicks: bool) -> float:
     """A handful of clicks may happen to rank alike, so their spread is taken to be at least that of random ranks."""
-    clicks = np.count_nonzero(labels)
-    others = len(labels) - clicks
-    return (len(labels) + 1) / (12 * clicks * others) if min(clicks, others) < _FEW_OF_A_CLASS else 0.0
+    others, clicks = np.bincount(predictions.labels > 0, predictions.weights if counts_clicks else None).tolist()
+    return (clicks + others + 1) / (12 * clicks * others) if min(clicks, others) < _FEW_OF_A_CLASS else 0.0
 
 
 def task_margins(sample: Scores, metrics: dict[str, Any]) -> dict[Task, dict[str, float]]:

@@ -80,3 +80,10 @@ def test_two_clicks_that_rank_alike_do_not_prove_that_a_model_beats_chance():
     labels[[200, 204]] = 1
     predictions = Predictions(scores, labels, np.ones(300, np.float32))
     assert margins(predictions, 300)["auc"] == pytest.approx(0.4, abs=0.01)
+
+
+def test_a_few_rows_that_count_many_clicks_are_not_taken_for_a_few_clicks():
+    rates = np.linspace(0.01, 0.2, 20)
+    counts = np.stack([rates, 1 - rates], 1).ravel() * 10_000
+    predictions = Predictions.of(rates.repeat(2), np.tile([1, 0], 20), counts)
+    assert margins(predictions, 40, counts_clicks=True)["auc"] < 0.1
