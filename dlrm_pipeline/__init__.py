@@ -32,6 +32,7 @@ _MODULES = {
     "open_data": "storage.dataset",
     "predict": "scoring.predict",
     "preprocess": "jobs.preprocess",
+    "refresh": "scoring.refresh",
     "serve": "server.serve",
     "train": "jobs.train",
 }

@@ -16,6 +16,7 @@ ROLES = {
     "categorical": "columns.category.Category",
     "text": "columns.lists.Text",
     "history": "features.histories.column.History",
+    "counter": "features.counters.column.Counter",
     "clock": "columns.time.Clock",
     "label": "columns.outcomes.Label",
     "target": "columns.outcomes.Target",
@@ -43,10 +44,17 @@ PREPROCESSING_FEATURES = {
     "join": "features.joins.joins.JoinPreprocessing",
     "history": "features.histories.building.HistoryPreprocessing",
     "per": "features.histories.building.HistoryPreprocessing",
+    "event_delay": "features.counters.building.CounterPreprocessing",
+    "counters": "features.counters.building.CounterPreprocessing",
+    "counter": "features.counters.building.CounterPreprocessing",
 }
 
 # Subclasses of `Enricher`. An encoder also gets one if it holds files whose names begin with the key.
-ENRICHERS = {"join": "features.joins.joins.Joins", "history": "features.histories.events.SavedHistories"}
+ENRICHERS = {
+    "join": "features.joins.joins.Joins",
+    "history": "features.histories.events.SavedHistories",
+    "counter": "features.counters.state.SavedCounters",
+}
 
 # Subclasses of `NetworkPart`.
 NETWORK_PARTS = {
@@ -67,6 +75,7 @@ TRAINING_FEATURES = {
     "freeze": "features.pretrained.tables.Freezing",
     "new_ids": "features.recency.new_ids.NewIds",
     "follows_time": "features.recency.weighting.Recency",
+    "counter": "features.counters.dropout.CounterDropout",
 }
 
 # Subclasses of `Backend`, by the type of the device. Any other device gets the plain one.

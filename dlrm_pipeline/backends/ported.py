@@ -18,7 +18,7 @@ PORTED_OPTIONS = frozenset((
     "embedding_dim", "bottom_mlp", "top_mlp", "interaction", "cross_layers", "cross_rank", "dropout", "batch_norm",
     "experts", "numeric", "numeric_buckets", "numeric_values", "click_statistics", "min_count", "leave_out",
     "init", "regression_l2", "unseen_ids", "pretrained", "freeze",
-    "new_ids", "new_id_hours", "half_life_hours", "row_order",
+    "new_ids", "new_id_hours", "half_life_hours", "row_order", "counter_dropout",
     "max_ids", "qr_above", "qr_collisions", "mixed_widths", "narrow", "task_weights",
     "optimizer", "learning_rate", "weight_decay", "table_optimizer", "table_learning_rate", "table_l2",
     "schedule", "warmup_steps", "validations_per_epoch", "patience",

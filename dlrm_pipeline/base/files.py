@@ -63,6 +63,16 @@ def files_below(folder: Path) -> list[str]:
     return names
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    """Both names may then be those of one file, so it must only ever be replaced, and never changed in place."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:  # As between two file systems.
+        shutil.copyfile(source, target)
+        fsync(target)
+
+
 def crc32_of(path: Path) -> int:
     checksum = 0
     with path.open("rb", buffering=0) as file:

@@ -187,11 +187,13 @@ def sampled_columns(encoder: Encoder, rows: Arrays, tables: Sequence[Any] = ()) 
     keys = {name: table.key for table in tables for name in table.columns}
     for column in schema.inputs:
         cycle = math.inf if column.role == "time" else _cycle(column.name, column.array == "dense")
+        if column.is_computed:
+            continue
         if column.array == "dense":
             numbers = rows["dense"][:, schema.arrays["dense"].columns[column.name]].astype(np.float64)
             cells = numbers if column.is_scalar else np.linalg.norm(numbers, axis=1, keepdims=True)
             columns.append(SampledColumn(column.name, cells, None, cycle, keys.get(column.name)))
-        elif column.feature_names and not column.is_computed:
+        elif column.feature_names:
             feature, size = features[column.feature_names[0]]
             known = None if encoder.hash_size or column.role == "time" else size - FIRST_ID
             cells = rows["sparse"][:, feature.slots]

@@ -42,10 +42,10 @@ def review(job: Job, manifest: Manifest, folder: Path) -> Manifest:
         )
         for split, rows in manifest.rows.items()
     }
-    if job.schema.weight:
+    if manifest.schema.weight:
         totals = {name: weight_totals(split.arrays) for name, split in splits.items()}
         manifest = dataclasses.replace(manifest, weight_totals=totals)
-    manifest = dataclasses.replace(manifest, outcomes=describe_outcomes(job.schema, splits))
+    manifest = dataclasses.replace(manifest, outcomes=describe_outcomes(manifest.schema, splits))
     encoder = _complete_encoder(job, manifest, folder, splits["train"])
     found = _findings(job, manifest, encoder, splits) if splits["train"].rows >= _MIN_ROWS else []
     return dataclasses.replace(
@@ -54,7 +54,7 @@ def review(job: Job, manifest: Manifest, folder: Path) -> Manifest:
 
 
 def _findings(job: Job, manifest: Manifest, encoder: Encoder, splits: dict[str, Split]) -> list[Finding]:
-    schema, train, record = job.schema, splits["train"], encoder.record
+    schema, train, record = manifest.schema, splits["train"], encoder.record
     samples, leaks = zip(*(_leaks(job, manifest, train, index) for index in range(len(schema.outcomes))), strict=True)
     filled_rows = {name: share * train.rows for name, share in record.filled_shares.items()}
     first_leaks: dict[tuple[str, ...], Finding] = {}
@@ -77,9 +77,9 @@ def _findings(job: Job, manifest: Manifest, encoder: Encoder, splits: dict[str, 
 
 def _leaks(job: Job, manifest: Manifest, train: Split, index: int) -> tuple[list[SampledInput], list[Finding]]:
     """The rows that one outcome is reviewed on, and the columns that give it away."""
-    outcome = job.schema.outcomes[index]
+    outcome = manifest.schema.outcomes[index]
     if outcome.is_regression:
-        inputs = inputs_of(job.schema, rows := train.sample(2 * rows_per_class(train), in_runs=True))
+        inputs = inputs_of(manifest.schema, rows := train.sample(2 * rows_per_class(train), in_runs=True))
         return inputs, list(find_restated_targets(inputs, outcome_values(rows, index), outcome.name))
     if index:
         statistics = manifest.outcomes[outcome.name]["train"]
@@ -91,15 +91,19 @@ def _leaks(job: Job, manifest: Manifest, train: Split, index: int) -> tuple[list
         rate = clicked / (unclicked + clicked)
     is_shuffled = job.options.randomize == "total"
     rows = both_classes(train, outcome_values(train.arrays, index), min(clicks, known - clicks), is_shuffled)
-    inputs = inputs_of(job.schema, rows)
+    inputs = inputs_of(manifest.schema, rows)
     return inputs, list(
         find_leaks(inputs, rows, outcome_values(rows, index) > 0, rate, outcome.name if index else None)
     )
 
 
 def _complete_encoder(job: Job, manifest: Manifest, folder: Path, train: Split) -> Encoder:
-    schema, encoder = job.schema, unfinished_encoder(folder)
-    first_parts = {name: schema.dense[slots.start] for name, slots in schema.arrays["dense"].columns.items()}
+    schema, encoder = manifest.schema, unfinished_encoder(folder)
+    first_parts = {
+        name: schema.dense[slots.start]
+        for name, slots in schema.arrays["dense"].columns.items()
+        if not schema.column(name).is_computed
+    }
     first_parts |= {feature.name: feature.name for feature in schema.features}
     unseen_shares = _shares_of_rare_values(encoder)
     if unseen_shares and PLACES in train.arrays:

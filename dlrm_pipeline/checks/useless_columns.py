@@ -42,8 +42,11 @@ class SampledInput:
 
 
 def inputs_of(schema: Schema, rows: Arrays) -> list[SampledInput]:
-    """The model's inputs in some rows. A history gives only its items, since their attributes follow from those."""
-    numbers = schema.arrays["dense"].columns.items()
+    """The model's inputs in some rows. A history gives only its items, since their attributes follow from those.
+
+    Numbers that we compute are left out: a user could not mend what is found in them.
+    """
+    numbers = [(one.name, schema.array_slices[one.name][1]) for one in schema.numeric if not one.is_computed]
     features = (one for one in schema.features if not one.is_borrowing or one.name == one.column)
     return [
         *(SampledInput(name, name, rows["dense"][:, slots]) for name, slots in numbers),

@@ -15,6 +15,7 @@ from dlrm_pipeline.options.scoring import (
     ExportOptions,
     ImportOptions,
     PredictOptions,
+    RefreshOptions,
     ServeOptions,
 )
 from dlrm_pipeline.options.training import TrainOptions
@@ -27,6 +28,8 @@ class Command:
     arguments: dict[str, dict[str, Any]]
     """The function's own parameters, as argparse takes them. Names without dashes are passed by position."""
     prints_result: bool = False
+    function: str = ""
+    """What to call, as the registry would name it, if not the library's function of the command's name."""
 
 
 _RUN = {"metavar": "RUN", "help": "a run folder or an export"}
@@ -114,6 +117,16 @@ COMMANDS = {
             "--out": {"required": True, "metavar": "RUN", "help": "the run folder to write"},
         },
         prints_result=True,
+    ),
+    "refresh": Command(
+        "Add new events to a model's counters and histories, without training.",
+        RefreshOptions,
+        {
+            "run": _RUN,
+            "events": {"nargs": "+", "metavar": "EVENTS", "help": "labelled raw files, folders or globs"},
+            "--out": {"required": True, "metavar": "RUN", "help": "the folder to write, which may be RUN itself"},
+        },
+        function="scoring.refresh.write_refreshed",
     ),
     "export": Command(
         "Write a run as ONNX, with its encoder, to score without torch.",

@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 import dlrm_pipeline
+from dlrm_pipeline import registry
 from dlrm_pipeline.base.console import printable
 from dlrm_pipeline.cli.commands import COMMANDS, Command
 from dlrm_pipeline.errors import PipelineError, PipelineWarning, suggestion, warn
@@ -134,7 +135,8 @@ def _call(name: str, command: Command, keywords: dict[str, Any]) -> None:
         if argument[2:] in keywords and argument[0] == "-"
     }
     command.options.parse(keywords)  # A wrong value is reported before the slow imports.
-    result = getattr(dlrm_pipeline, name)(*by_position, **named, **keywords)
+    function = registry.find(command.function) if command.function else getattr(dlrm_pipeline, name)
+    result = function(*by_position, **named, **keywords)
     if keywords.get("json"):
         print(json.dumps(result.to_json(), indent=2, allow_nan=False))
     elif command.prints_result:

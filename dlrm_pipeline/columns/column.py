@@ -106,6 +106,7 @@ class Columns(Protocol):
 
     def column(self, name: str) -> Any: ...
     def role_of(self, name: str) -> str | None: ...
+    def having(self, *roles: str) -> list[Any]: ...
 
     @property
     def label(self) -> Any: ...
@@ -184,6 +185,8 @@ class Input(Column):
     """Where its values are stored: `sparse` for ids, `dense` for numbers, or nowhere if this is empty."""
     is_scalar: ClassVar[bool] = False
     """Whether it is a single number, which the bottom MLP reads."""
+    feeds_bottom: ClassVar[bool] = False
+    """Whether it is several numbers that the bottom MLP reads. Unlike a scalar, they get no embeddings."""
     reads_markers: ClassVar[bool] = False
     """Whether cells such as ? and #DIV/0! are taken for no value, without the user saying so."""
 

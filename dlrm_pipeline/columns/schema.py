@@ -143,8 +143,14 @@ class Schema:
 
     @cached_property
     def numeric(self) -> list[Input]:
-        """The columns of dense.npy: the single numbers, and then those that take several places."""
-        return sorted((one for one in self.inputs if one.array == "dense"), key=lambda column: not column.is_scalar)
+        """The columns of dense.npy: the single numbers, the others that the bottom MLP reads, and then the rest."""
+        columns = (column for column in self.inputs if column.array == "dense")
+        return sorted(columns, key=lambda column: (not column.is_scalar, not column.feeds_bottom))
+
+    @cached_property
+    def bottom_numbers(self) -> tuple[str, ...]:
+        """The first of `dense`: those that the bottom MLP reads."""
+        return self.dense[: sum(one.number_count for one in self.numeric if one.is_scalar or one.feeds_bottom)]
 
     @cached_property
     def scalars(self) -> tuple[str, ...]:

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from dlrm_pipeline.base.durations import DAY
 from dlrm_pipeline.cells.numbers import DURATION, as_number
 from dlrm_pipeline.columns.column import Column, Columns, Flag, Guess, Input, TextCells, with_markers
 from dlrm_pipeline.columns.guessing import Values, hinted_role, hints_at_time
 from dlrm_pipeline.columns.number import Number
 from dlrm_pipeline.errors import PipelineError, listing, typed
 
-DAY_SECONDS = 86_400
 EXCEL_DAYS_TO_1970 = 25_569
 _MAX_EXCEL_DAY = 2_958_466
 # As in C's strptime, the years 69 to 99 are those of the 1900s.
@@ -90,8 +90,8 @@ class Time(Input):
         if self.clock:
             clock = _parse_seconds(schema.column(self.clock), "clock", cells)
             # A clock cell may also hold a whole timestamp, as pandas and Excel make of one.
-            clock = np.where(np.abs(clock) < 2 * DAY_SECONDS, clock, clock % DAY_SECONDS)
-            seconds, has_hour = seconds - seconds % DAY_SECONDS + np.nan_to_num(clock), ~np.isnan(clock)
+            clock = np.where(np.abs(clock) < 2 * DAY, clock, clock % DAY)
+            seconds, has_hour = seconds - seconds % DAY + np.nan_to_num(clock), ~np.isnan(clock)
         cells.seconds[self.name] = seconds
         keys = hour_and_weekday(seconds)
         keys[0] *= has_hour
@@ -129,7 +129,7 @@ def to_seconds(array: Any, form: str) -> np.ndarray:
     if form == "excel":
         days = np.where(np.isinf(numbers), arrow.to_numbers(array, decimal=","), numbers)
         valid = (days >= 0) & (days < _MAX_EXCEL_DAY)
-        seconds[valid] = np.round((days[valid] - EXCEL_DAYS_TO_1970) * DAY_SECONDS)
+        seconds[valid] = np.round((days[valid] - EXCEL_DAYS_TO_1970) * DAY)
     text = pc.utf8_trim_whitespace(arrow.as_text(array))
     # ISO dates are never ambiguous, and are how other tools hand any date back.
     for pattern in dict.fromkeys([*PATTERNS.get(form, ()), *PATTERNS["iso"]]):
@@ -174,7 +174,7 @@ def _parse(text: Any, pattern: str, always_2000s: bool) -> np.ndarray:
     half = position("half", ("am", "pm"))
     hour = np.where(half > 0, hour % 12 + 12 * (half - 1), hour)
     zone = (number("zone_hour") * 60 + number("zone_minute")) * np.where(position("sign", ("-",)), -60, 60)
-    return np.where(valid, date.astype(np.int64) * DAY_SECONDS + hour * 3600 + minute * 60 + second - zone, np.inf)
+    return np.where(valid, date.astype(np.int64) * DAY + hour * 3600 + minute * 60 + second - zone, np.inf)
 
 
 _NUMBER_KEYS = np.array([int.from_bytes(str(number).encode(), "little") for number in range(24)], np.uint64)

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,9 +16,11 @@ import numpy as np
 from dlrm_pipeline import registry
 from dlrm_pipeline.base.arrays import map_array
 from dlrm_pipeline.columns.schema import FIRST_ID, Schema
+from dlrm_pipeline.encoding.log_record import LogRecord
 from dlrm_pipeline.encoding.lookups import SlotLookups, Vocabulary
 from dlrm_pipeline.errors import PipelineError, suggestion
 from dlrm_pipeline.options.preprocessing import ReadOptions
+from dlrm_pipeline.reading.reader import RowBlock
 from dlrm_pipeline.reading.source import Source
 
 
@@ -28,6 +30,8 @@ class Enricher:
     name: ClassVar[str]
     open_inputs: Callable[..., list[list[Source]]] | None = None
     """Takes the place of `reading.inputs.open_inputs`, to give the sources further columns."""
+    follows_events = False
+    """Whether it holds earlier rows of the log, so that `refresh` can add newer ones."""
 
     @classmethod
     def saved(cls, encoder: Any, earlier: Mapping[str, Any]) -> Self:
@@ -38,13 +42,29 @@ class Enricher:
         """As a call's options change it. `keep` names the columns that the call passes through."""
         return self
 
-    def fill(self, keys: np.ndarray, seconds: np.ndarray | None, labelled: bool) -> Counter[str]:
-        """Fill in slots of the parsed keys [S, rows]. Returns counts for warnings, as `RowBlock.notes` holds them."""
+    def load(self) -> None:
+        """Read now whatever it would read on first use."""
+
+    def fill(self, keys: np.ndarray, dense: np.ndarray, seconds: np.ndarray | None, labelled: bool) -> Counter[str]:
+        """Fill in parts of the parsed keys [S, rows] and numbers [rows, N]. Returns counts for warnings."""
         return Counter()
+
+    @property
+    def latest_second(self) -> float:
+        """If it follows events, the time of the latest that it holds."""
+        raise NotImplementedError
+
+    def with_events(self, blocks: Sequence[RowBlock], notes: Counter[str]) -> "Enricher":
+        """If it follows events, a copy that also holds these labelled rows. `notes` takes counts for warnings."""
+        raise NotImplementedError
+
+    def save_changes(self, path_of: Callable[[str], Path]) -> list[str]:
+        """Write what `with_events` has changed. Returns the names of its earlier files that still hold."""
+        raise NotImplementedError
 
 
 _VOCABULARY_FILE = re.compile(r"(keys|counts)-\d+\.npy")
-_ARCHIVED_FILE = re.compile(r"(candidates|seen|text)-.*")
+_ARCHIVED_FILE = re.compile(r"(candidates|seen|text|learned)-.*")
 
 
 class EncoderFiles(Protocol):
@@ -54,8 +74,8 @@ class EncoderFiles(Protocol):
     def names(self) -> list[str]:
         """Sorted, and without the record's own file."""
 
-    def reading(self, name: str, errors: tuple[type[Exception], ...] = ()) -> AbstractContextManager[Path]:
-        """Yield the path of a checked file. A failure to read it, or one of `errors`, is reported as damage."""
+    def reading(self, name: str, verify: bool = True) -> AbstractContextManager[Path]:
+        """Yield the path of a file, whose size and, with `verify`, whose checksum are right."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +98,7 @@ class EncoderRecord:
     """The `ids_digest` of each encoder that this one extends, oldest first. Their count numbers the day."""
     keeps_text: bool = False
     """Whether every value over 8 bytes has its text saved. An extension takes this from its ancestor."""
+    log: LogRecord | None = None
 
     def __post_init__(self) -> None:
         if len(self.table_sizes) != len(self.schema.features):
@@ -116,12 +137,14 @@ class Encoder:
 
     @property
     def archive(self) -> list[str]:
-        """The names of the files that only --extend and `embeddings` read. An export leaves them out."""
+        """The names of the files that scoring does not need. An export leaves them out."""
         return list(filter(_ARCHIVED_FILE.fullmatch, self.files.names))
 
-    def array(self, name: str, dtype: Any = None, shape: tuple[int, ...] | None = None) -> np.ndarray:
+    def array(
+        self, name: str, dtype: Any = None, shape: tuple[int, ...] | None = None, verify: bool = True
+    ) -> np.ndarray:
         """Map one of the encoder's .npy files, which must have the dtype and shape if they are given."""
-        with self.files.reading(name) as path:
+        with self.files.reading(name, verify) as path:
             return np.asarray(np.load(path, "r")) if shape is None else map_array(path, dtype, shape)
 
     def keys(self, name: str) -> np.ndarray:
@@ -173,9 +196,22 @@ class Encoder:
         encoder.enrichers, encoder._given = found, self._given | {kind.name: found[kind.name] for kind in changed}
         return encoder
 
+    @property
+    def latest_event(self) -> float | None:
+        """The time of the latest event that its counters and histories hold, or None if it has neither."""
+        return max((one.latest_second for one in self.enrichers.values() if one.follows_events), default=None)
+
+    def with_enrichers(self, changed: Mapping[str, Enricher]) -> "Encoder":
+        """A copy that has these in place of its own of the same names."""
+        encoder = copy.copy(self)
+        encoder.enrichers, encoder._given = self.enrichers | dict(changed), self._given | dict(changed)
+        return encoder
+
     def load(self) -> None:
         """Read the vocabularies now, so that the folder is no longer needed."""
-        _ = self._lookups, self.enrichers
+        _ = self._lookups
+        for enricher in self.enrichers.values():
+            enricher.load()
 
     def ids(self, keys: np.ndarray) -> np.ndarray:
         """uint64 keys [S, rows] to int32 ids [rows, S]."""

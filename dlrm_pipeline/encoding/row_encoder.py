@@ -9,7 +9,7 @@ from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.options.preprocessing import ReadOptions
 from dlrm_pipeline.reading.binding import ColumnRequest
 from dlrm_pipeline.reading.inputs import open_inputs
-from dlrm_pipeline.reading.reader import Reader, report_notes, share_decimal_marks
+from dlrm_pipeline.reading.reader import Reader, RowBlock, report_notes, share_decimal_marks
 from dlrm_pipeline.reading.source import Piece
 
 
@@ -17,6 +17,7 @@ class EncodedBlock(NamedTuple):
     arrays: Arrays
     kept: list[Any]
     """An Arrow array for each column that is passed through."""
+    parsed: RowBlock
 
 
 class InputPiece(NamedTuple):
@@ -41,6 +42,7 @@ class RowEncoder:
             record.decimal_comma,
             record.composed_accents,
             needs_all_outcomes=False,
+            time=record.log.time if record.log else None,
         )
         # A name that a spreadsheet would run has an apostrophe before it in the files that we write.
         self._names = [*keep, *(f"'{column.name}" for column in encoder.schema.columns)]
@@ -65,6 +67,6 @@ class RowEncoder:
             for block in reader.read(piece):
                 notes.update(block.notes)
                 for enricher in encoder.enrichers.values():
-                    notes.update(enricher.fill(block.keys, block.seconds, self.wanted.labelled))
-                yield EncodedBlock(block.arrays | {"sparse": self.encoder.ids(block.keys)}, block.kept)
+                    notes.update(enricher.fill(block.keys, block.arrays["dense"], block.seconds, self.wanted.labelled))
+                yield EncodedBlock(block.arrays | {"sparse": self.encoder.ids(block.keys)}, block.kept, block)
         report_notes(notes)

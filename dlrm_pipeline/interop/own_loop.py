@@ -43,5 +43,5 @@ class DLRM(Network):
         super().__init__(Architecture.of(recipe, data.encoder), Placement(), custom, shared)
         self.data_reference = data.reference
         self.initialize(data)
-        for feature in TrainingFeatures().of(recipe):
+        for feature in TrainingFeatures(data.schema).of(recipe):
             feature.start(self, data, is_continued=False)

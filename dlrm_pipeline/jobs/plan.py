@@ -59,7 +59,7 @@ def make_plan(given_data: Any, out: Path, options: TrainOptions, custom: CustomI
 
 def _plan_new(data: Data, out: Path, options: TrainOptions, custom: CustomInteraction | None) -> Plan:
     _check_training_rows(data)
-    features, earlier = TrainingFeatures(), None
+    features, earlier = TrainingFeatures(data.schema), None
     choices = features.complete_choices(options.choices, data.schema, None if options.init_from else data)
     options = dataclasses.replace(options, choices=choices)
     if options.init_from is None:
@@ -124,7 +124,7 @@ def _plan_resumed(run: RunFolder, given_data: Any, out: Path, options: TrainOpti
     if not record.data:
         raise PipelineError(f"{run.path} was imported, so there is nothing to resume. Use --init-from.")
     data = as_data(record.data.path if given_data is None else given_data)
-    features = TrainingFeatures()
+    features = TrainingFeatures(data.schema)
     changes = _changes(record.recipe, features.complete_choices(options.choices, run.encoder.schema))
     if data.fingerprint != record.data.fingerprint:
         changes.append(f"--data: {data.path} holds other data than the run was trained on")

@@ -33,7 +33,7 @@ from dlrm_pipeline.storage.split import row_bytes
 RAW_FOLDER = Path("data/raw")
 _GENERATED = Path("data/generated.txt")
 # Increment this when the working files change, so that a job never goes on from those of an earlier layout.
-_WORK_LAYOUT = 5
+_WORK_LAYOUT = 6
 # At their peak the working files hold each row once, beside the keys of each chunk and their ids.
 _WORKING_BYTES_PER_BYTE = 1.35
 
@@ -73,7 +73,12 @@ def preprocess(
         data = open_data(out)
     if data.record.skipped_rows:
         warn(f"Skipped {data.record.skipped_rows:,} bad rows. They are in {out / SKIPPED_FILE}.")
-    console.say(f"\n{data.summary()}\n\nWrote {out} in {time.monotonic() - started:.1f} s.")
+    console.say(f"\n{data.summary()}\n")
+    if job.time and not (data.record.cut.doubt or data.schema.having("counter")):
+        console.say(
+            "If new events can reach the scorer, say how soon, as in --event-delay 10m, to add counters of them."
+        )
+    console.say(f"Wrote {out} in {time.monotonic() - started:.1f} s.")
     return _with_findings_shown(data, job)
 
 
@@ -122,7 +127,7 @@ def _build(job: Job, out: Path, console: Console) -> None:
         built.mkdir(exist_ok=True)
         with files.flushing(built):
             manifest = review(job, Stages(job, executor, built).run(), built)
-        (built / SCHEMA_FILE).write_text(job.schema.to_toml(), encoding="utf-8")
+        (built / SCHEMA_FILE).write_text(manifest.schema.to_toml(), encoding="utf-8")
         # The results of finished tasks describe files that are about to move, so no later job may reuse them.
         (work / "signature").unlink(missing_ok=True)
         arrays = [f"{split}/{name}.npy" for split in SPLITS for name in manifest.arrays]

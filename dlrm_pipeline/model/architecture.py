@@ -97,7 +97,7 @@ class Architecture:
 
     @property
     def bottom_inputs(self) -> int:
-        return len(self.schema.scalars) + sum(int(part.number_count(self)) for part in self.parts)
+        return len(self.schema.bottom_numbers) + sum(int(part.number_count(self)) for part in self.parts)
 
     @property
     def bucketed(self) -> int:

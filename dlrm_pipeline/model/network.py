@@ -143,7 +143,7 @@ class Network(ClickModel):
         return computed, self.embeddings.combine(rows, inputs["sparse"], self.parts) if rows else None
 
     def bottom_input(self, inputs: Tensors) -> Tensor:
-        numbers = [self.numeric(inputs["dense"])] if self.architecture.schema.scalars else []
+        numbers = [self.numeric(inputs["dense"])] if self.architecture.schema.bottom_numbers else []
         return torch.cat([*numbers, *(more for part in self.parts for more in part.numbers(inputs))], 1)
 
     def with_known_ids(self, inputs: Tensors) -> Tensors:

@@ -23,19 +23,16 @@ class NumericInput(nn.Module):
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        columns, buckets = (
-            architecture.schema.numeric[: len(architecture.schema.scalars)],
-            architecture.recipe.numeric_buckets,
-        )
+        schema, buckets = architecture.schema, architecture.recipe.numeric_buckets
+        columns, count = schema.scalars, len(schema.bottom_numbers)
         self.standard = architecture.recipe.numeric == "standard"
-        logged = [column.form == "logged" for column in columns]
-        self.any_logged = any(logged)
-        self.left_out = [index for index, one in enumerate(columns) if one.name in architecture.recipe.leave_out]
-        self.has_wider_columns = len(architecture.schema.dense) > len(columns)
+        logged = [one.form == "logged" for one in schema.numeric for _ in range(one.number_count)][:count]
+        self.any_logged, self.dense_width = any(logged), len(schema.dense)
+        self.left_out = [index for index, name in enumerate(columns) if name in architecture.recipe.leave_out]
         self.register_buffer("logged", torch.tensor(logged, dtype=torch.bool), persistent=False)
         self.register_buffer("first_bucket", torch.arange(len(columns)) * (buckets + 1), persistent=False)
-        self.register_buffer("mean", torch.zeros(len(columns)))
-        self.register_buffer("scale", torch.ones(len(columns)))
+        self.register_buffer("mean", torch.zeros(count))
+        self.register_buffer("scale", torch.ones(count))
         # NaN is at or above no edge, and any number is above the first: bucket 0 is for missing values.
         self.register_buffer("edges", torch.full((len(columns), buckets), torch.inf))
         self.edges[:, :1] = -torch.inf
@@ -52,38 +49,43 @@ class NumericInput(nn.Module):
             sample[:, index], self.scale[index] = np.nan, 0
         logs = self._log(torch.from_numpy(sample).to(self.mean.device)).cpu().numpy().astype(np.float64)
         if self.frequent_values:
-            self.frequent_values.fill(frequent_value_keys(sample)[: len(self.frequent_values.keys) - 1])
+            self.frequent_values.fill(
+                frequent_value_keys(sample[:, : len(self.edges)])[: len(self.frequent_values.keys) - 1]
+            )
         for index, column in enumerate(sample.T):
             present = ~np.isnan(column)
             if not present.any():
                 continue
             deviation = logs[present, index].std()
+            if index >= len(self.edges) and not deviation:  # Left as it is, it tells whether a row has it at all.
+                continue
             self.mean[index], self.scale[index] = (
                 logs[present, index].mean(),
                 1 / deviation if deviation > 1e-30 else 1,
             )
-            edges = _edges(column[present], self.edges.shape[1])
-            self.edges[index, 1 : 1 + len(edges)] = torch.from_numpy(edges)
+            if index < len(self.edges):
+                edges = _edges(column[present], self.edges.shape[1])
+                self.edges[index, 1 : 1 + len(edges)] = torch.from_numpy(edges)
 
     def _log(self, dense: Tensor) -> Tensor:
         # asinh grows as a logarithm does, and also keeps signs and very small numbers.
         logs = torch.asinh(dense) if self.standard else torch.log(dense.clamp(min=0) + 1)
         return torch.where(self.logged, dense, logs) if self.any_logged else logs
 
-    def _scalars(self, dense: Tensor) -> Tensor:
-        return dense[:, : len(self.mean)] if self.has_wider_columns else dense
+    def _first(self, dense: Tensor, count: int) -> Tensor:
+        return dense[:, :count] if count < self.dense_width else dense
 
     def forward(self, dense: Tensor) -> Tensor:
-        """[B, N] of the numeric columns, with 0 for missing values."""
-        dense = self._scalars(dense)
+        """[B, N] of the schema's `bottom_numbers`, with 0 for missing values."""
+        dense = self._first(dense, len(self.mean))
         values = self._log(dense)
         if self.standard:
             values = ((values - self.mean) * self.scale).clamp(-CLIP_DEVIATIONS, CLIP_DEVIATIONS)
         return values.masked_fill(dense.isnan(), 0)
 
     def buckets(self, dense: Tensor) -> Tensor:
-        """[B, N] to rows of the buckets' table. Raw values are compared, so every runtime agrees exactly."""
-        dense = self._scalars(dense)
+        """Each scalar's row in the buckets' table. Raw values are compared, so every runtime agrees exactly."""
+        dense = self._first(dense, len(self.edges))
         rows = (dense.unsqueeze(2) >= self.edges).sum(2, dtype=torch.int32) + self.first_bucket
         if self.frequent_values is None:
             return rows
@@ -99,7 +101,7 @@ def frequent_value_keys(sample: np.ndarray) -> np.ndarray:
 
 
 def even_sample(split: Split, columns: int) -> np.ndarray:
-    """The first `columns` of dense.npy, which leaves out those that belong to wider columns."""
+    """The first `columns` of dense.npy."""
     return np.ascontiguousarray(split.sample(_SAMPLE_ROWS, in_runs=True)["dense"][:, :columns])
 
 

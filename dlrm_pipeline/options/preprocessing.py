@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from dlrm_pipeline.base.durations import format_duration, parse_duration
 from dlrm_pipeline.errors import PipelineError, suggestion
 from dlrm_pipeline.options.declaration import Options, option
 
@@ -174,6 +175,13 @@ class PreprocessOptions(ReadOptions):
     hash_size: int | None = option(
         None, "hash each column to this many ids, with no vocabulary", least=1, most=2**31 - 3, tags=(RECORDED,)
     )
+    event_delay: str | None = option(
+        None,
+        "how soon an event reaches the scorer, as in 10m. Each row then gets counters of the events before that",
+        metavar="TIME",
+        tags=(RECORDED,),
+        parse=lambda given: format_duration(parse_duration(given, "--event-delay")),
+    )
     overwrite: bool = option(False, "replace a dataset made from other inputs or options")
 
     split: str | None = option(
@@ -265,6 +273,13 @@ class PreprocessOptions(ReadOptions):
         "columns",
         metavar="COL",
         tags=(ADDS_COLUMNS,),
+    )
+    counters: Names = option(
+        (),
+        "with --event-delay, the columns and pairs of columns to count (default: those that help)",
+        "columns",
+        metavar="COL,COL+COL,..",
+        tags=(RECORDED,),
     )
     vector: Names = option(
         (), "columns that hold a fixed count of numbers", "columns", metavar="COL,..", tags=(ADDS_COLUMNS,)

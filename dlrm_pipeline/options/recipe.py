@@ -175,6 +175,14 @@ class Recipe:
     half_life_hours: float = option(
         0.0, "a row has half the weight of one that is so much later; 0 for equal weights", "drift", least=0
     )
+    counter_dropout: float = option(
+        0.2,
+        "share of training rows that get no counters, so that the model can do without stale ones (default: 0.2)",
+        "drift",
+        least=0,
+        most=1,
+        tags=(INHERITED,),
+    )
     row_order: str = option(
         "stored",
         "time takes the training rows from the earliest to the latest, and holds them in memory",

@@ -110,6 +110,11 @@ class CalibrateOptions(DailyOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RefreshOptions(ReadOptions):
+    overwrite: bool = option(False, "replace another run or export in --out")
+
+
+@dataclass(frozen=True, kw_only=True)
 class EmbeddingsOptions(Options):
     member: int = option(1, "which model of an ensemble to take them from; 1 is the best", least=1)
     overwrite: bool = option(False, "replace a file that this command did not write")

@@ -128,6 +128,16 @@ class Chunk:
         codes = self.files.read(self._rows_file, offset, self._code_type, feature.length, self.rows)
         return self.keys(index)[codes[:, rows]]
 
+    def block(self, rows: np.ndarray | slice = slice(None)) -> RowBlock:
+        """These rows as they were read."""
+        arrays = {name: self.array(name)[rows] for name in _stored_arrays(self.schema)}
+        keys = [self.slot_keys(feature.name, rows) for feature in self.schema.features]
+        keys.append(np.empty((0, len(arrays["labels"])), np.uint64))
+        seconds = self.seconds()[rows] if self.timed else None
+        return RowBlock(
+            arrays, np.concatenate(keys), [], Counter(), seconds, self.group_keys()[rows] if self.grouped else None
+        )
+
     def counts(self, feature: int, split: int) -> np.ndarray:
         """How often each key comes in the training rows, or in the validation rows."""
         offset = 4 * (split * self.key_starts[-1] + self.key_starts[feature])
@@ -180,10 +190,9 @@ def scan_piece(
     return {"chunks": chunks, "notes": notes, "skipped": skipped}
 
 
-def rewrite_chunk(chunk: Chunk, keys: np.ndarray) -> dict[str, Any]:
-    """Write the chunk's next version, with these keys [S, rows]. Returns the fields of the chunk that change."""
-    arrays, version = {name: chunk.array(name) for name in _stored_arrays(chunk.schema)}, chunk.version + 1
-    block = RowBlock(arrays, keys, [], Counter(), chunk.seconds(), chunk.group_keys() if chunk.grouped else None)
+def rewrite_chunk(chunk: Chunk, block: RowBlock) -> dict[str, Any]:
+    """Write the chunk's next version, with these rows. Returns the fields of the chunk that change."""
+    version = chunk.version + 1
     key_starts = _write_rows(block, chunk.schema, Dictionary(), chunk.files, _rows_file(chunk.name, version))
     return {"key_starts": key_starts, "version": version}
 

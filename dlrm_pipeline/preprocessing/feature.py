@@ -1,17 +1,31 @@
 """`PreprocessingFeature`: the places at which a feature takes part in preprocessing."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from dlrm_pipeline.columns.column import Column
 from dlrm_pipeline.encoding.encoder import Encoder
+from dlrm_pipeline.encoding.log_record import LogRecord
 from dlrm_pipeline.options.preprocessing import PreprocessOptions
 from dlrm_pipeline.preprocessing.chunks import Chunk
 from dlrm_pipeline.preprocessing.executor import Executor
 from dlrm_pipeline.preprocessing.roles.choice import Roles
+from dlrm_pipeline.preprocessing.splits import Splitter
 from dlrm_pipeline.reading.binding import ColumnRequest
 from dlrm_pipeline.reading.reader import RowBlock
 from dlrm_pipeline.reading.source import Source
+
+
+@dataclass(frozen=True)
+class Work:
+    """What is settled once all rows are read."""
+
+    executor: Executor
+    splitter: Splitter
+    log: LogRecord
+    out: Path
+    """The dataset's folder."""
 
 
 class PreprocessingFeature:
@@ -26,6 +40,8 @@ class PreprocessingFeature:
     """Completes each block of rows as it is read. It runs in a task, so it must pickle."""
     named_columns: Sequence[str] = ()
     """The columns that its options mention, which help to tell a header from a row."""
+    follows_time = False
+    """Whether using it says that the log has a time, whatever the rows look like."""
 
     def __init__(self, options: PreprocessOptions, earlier: Encoder | None, known: Sequence[Column]) -> None:
         """`earlier` is the encoder of --extend, and `known` holds its columns or else those of --schema."""
@@ -40,8 +56,8 @@ class PreprocessingFeature:
     def start(self, wanted: ColumnRequest, features: Sequence["PreprocessingFeature"]) -> None:
         """The schema is settled, and no row is read yet. `features` are all those of the job."""
 
-    def build(self, chunks: list[Chunk], executor: Executor, out: Path) -> list[Chunk]:
-        """All rows are read, and none is counted yet. Returns the chunks to go on with. `out` is the dataset."""
+    def build(self, chunks: list[Chunk], work: Work) -> list[Chunk]:
+        """All rows are read, and none is counted yet. Returns the chunks to go on with, which may have more columns."""
         return chunks
 
     def finish(self, encoder: Encoder, out: Path) -> None:

@@ -15,6 +15,7 @@ from dlrm_pipeline.base.files import as_path
 from dlrm_pipeline.columns.column import Column
 from dlrm_pipeline.columns.schema import Schema, read_columns
 from dlrm_pipeline.encoding.encoder import Encoder
+from dlrm_pipeline.encoding.log_record import LogRecord
 from dlrm_pipeline.errors import Finding, PipelineError, listing, suggestion, warn
 from dlrm_pipeline.options.declaration import options_of
 from dlrm_pipeline.options.preprocessing import ADDS_COLUMNS, NO_GROUPS, RECORDED, ROLE, PreprocessOptions
@@ -62,7 +63,17 @@ class Job:
 
     @property
     def is_time_stated(self) -> bool:
-        return bool(self.options.split_by == "time" or self.schema.event_time)
+        by_features = self.schema.event_time or any(feature.follows_time for feature in self.features)
+        return bool(self.options.split_by == "time" or by_features)
+
+    @property
+    def log(self) -> LogRecord:
+        """How rows are told apart. An extension keeps its ancestor's way, so that it recognises those rows."""
+        if self.earlier and (log := self.earlier.record.log):
+            return LogRecord(log.columns, log.time if log.time == self.time else None)
+        source, borrowing = self.readers[0].source, {one.column for one in self.schema.features if one.is_borrowing}
+        own = (one for one in self.schema.inputs if one.array and not (one.is_computed or source.table_of(one.name)))
+        return LogRecord(tuple(column.name for column in own if column.name not in borrowing), self.time)
 
     @property
     def group(self) -> str | None:
@@ -131,14 +142,20 @@ def plan_job(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> Jo
         compose_accents=not earlier or earlier.record.composed_accents,
         group=_group_column(sources, options),
     )
-    for feature in features:
-        feature.start(wanted, features)
     share_decimal_marks(sources, wanted)
 
     def time_reader(name: str) -> Reader:
         return Reader(sources[0], dataclasses.replace(wanted, time=name), skip_bad_rows=options.skip_bad_rows)
 
-    wanted = dataclasses.replace(wanted, time=likeliest_time(_time_columns(schema, options, sources[0]), time_reader))
+    times, known_time = (
+        _time_columns(schema, options, sources[0]),
+        earlier and earlier.record.log and earlier.record.log.time,
+    )
+    wanted = dataclasses.replace(
+        wanted, time=likeliest_time([name for name in times if name == known_time] or times, time_reader)
+    )
+    for feature in features:
+        feature.start(wanted, features)
     split_time = wanted.time if options.split_by == "time" else None
 
     def readers(sources: list[Source], split_time: str | None = None) -> list[Reader]:

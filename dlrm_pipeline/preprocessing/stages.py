@@ -14,6 +14,7 @@ from dlrm_pipeline.errors import PipelineError, listing, warn
 from dlrm_pipeline.preprocessing.chunks import Chunk, count_chunk, scan_piece, write_kept
 from dlrm_pipeline.preprocessing.cut.plan import CutPlan
 from dlrm_pipeline.preprocessing.executor import Executor
+from dlrm_pipeline.preprocessing.feature import Work
 from dlrm_pipeline.preprocessing.job import Job
 from dlrm_pipeline.preprocessing.shuffle import ChunkPosition, Shuffle, discard_spilled, partition_rows, write_bucket
 from dlrm_pipeline.preprocessing.splits import DOWNSAMPLED, TEST, TRAIN, VAL, Destinations, Splitter
@@ -37,8 +38,10 @@ class Stages:
         chunks = [chunk for group in groups for chunk in group]
         plan = CutPlan(self.job, groups, self.executor)
         splitter = plan.splitter
+        work = Work(self.executor, splitter, self.job.log, self.out)
         for feature in self.job.features:
-            chunks = feature.build(chunks, self.executor, self.out)
+            chunks = feature.build(chunks, work)
+        self.schema = chunks[0].schema
         counts = self.executor.run("count", [partial(count_chunk, chunk, splitter) for chunk in chunks])
         rows, clicks, missing = (
             np.sum([counted[name] for counted in counts], axis=0) for name in ("rows", "clicks", "missing")
@@ -47,7 +50,7 @@ class Stages:
         self._check_weights(rows, np.max([counted["largest_weights"] for counted in counts], axis=0))
         training, lacking = _holding(TRAIN, chunks, counts), missing[len(self.schema.dense) :].tolist()
 
-        encoder, features = fit_encoder(self.job, chunks, training, lacking, self.executor, self.out)
+        encoder, features = fit_encoder(self.job, chunks, training, lacking, work)
         for feature in self.job.features:
             feature.finish(encoder, self.out)
         self._write_kept(chunks, splitter, counts)

@@ -12,7 +12,8 @@ from dlrm_pipeline.columns.schema import FIRST_ID, MISSING_ID, RARE_ID, Schema
 from dlrm_pipeline.encoding.encoder import Encoder, EncoderRecord
 from dlrm_pipeline.encoding.lookups import Dictionary, Hashing, Vocabulary
 from dlrm_pipeline.preprocessing.chunks import Chunk
-from dlrm_pipeline.preprocessing.executor import Executor, WorkingFiles
+from dlrm_pipeline.preprocessing.executor import WorkingFiles
+from dlrm_pipeline.preprocessing.feature import Work
 from dlrm_pipeline.preprocessing.frequency_filter import FrequencyFilter, VocabularyState, add_day
 from dlrm_pipeline.preprocessing.job import Job
 from dlrm_pipeline.preprocessing.long_values import Texts, earlier_texts, read_texts, save_texts
@@ -41,16 +42,17 @@ def ids_file(feature: int) -> str:
 
 
 def fit_encoder(
-    job: Job, chunks: list[Chunk], training_chunks: list[Chunk], missing: list[int], executor: Executor, out: Path
+    job: Job, chunks: list[Chunk], training_chunks: list[Chunk], missing: list[int], work: Work
 ) -> tuple[Encoder, list[dict[str, Any]]]:
     """Write the encoder, and each feature's ids to a working file. Also returns each feature's statistics.
 
     `missing` has, for each feature, the count of training rows without a value.
     """
-    options, features, earlier = job.options, job.schema.features, job.earlier
+    options, schema, earlier, executor = job.options, chunks[0].schema, job.earlier, work.executor
+    features = schema.features
     ancestors = (*earlier.record.ancestors, earlier.ids_digest) if earlier else ()
     rule = FrequencyFilter(options.min_count, options.forget_after, day=len(ancestors))
-    shared = VocabularyJob(job.schema, chunks, training_chunks, rule, options.hash_size, earlier, out)
+    shared = VocabularyJob(schema, chunks, training_chunks, rule, options.hash_size, earlier, work.out)
     groups = [
         [owner, *(index for index, other in enumerate(features) if other.vocabulary == one.name and index != owner)]
         for owner, one in enumerate(features)
@@ -72,9 +74,16 @@ def fit_encoder(
     comma = any(reader.source.decimal == "," for reader in job.readers)
     sizes, keeps_text = [one["size"] for one in statistics], not earlier or earlier.record.keeps_text
     record = EncoderRecord(
-        job.schema, options.hash_size, options.min_count, comma, sizes, ancestors=ancestors, keeps_text=keeps_text
+        schema,
+        options.hash_size,
+        options.min_count,
+        comma,
+        sizes,
+        ancestors=ancestors,
+        keeps_text=keeps_text,
+        log=work.log,
     )
-    return complete_encoder(out, record), statistics
+    return complete_encoder(work.out, record), statistics
 
 
 def fit_vocabulary(

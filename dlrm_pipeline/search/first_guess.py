@@ -9,13 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dlrm_pipeline.base.durations import HOUR
 from dlrm_pipeline.columns.schema import FIRST_ID
 from dlrm_pipeline.features.statistics.selection import select_statistics
 from dlrm_pipeline.model.numeric import even_sample, frequent_value_keys
 from dlrm_pipeline.options.preprocessing import USUAL_MIN_COUNT
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.storage.folds import FOLDS, HOUR, PLACES
+from dlrm_pipeline.storage.folds import FOLDS, PLACES
 from dlrm_pipeline.storage.split import Split
 
 
@@ -36,6 +37,7 @@ class DataProfile:
     """The share of the rest that those of pairs of columns remove."""
     useful_statistics: int = 0
     has_history: bool = False
+    has_counters: bool = False
     is_timed: bool = False
     columns_with_turnover: tuple[str, ...] = ()
     """Those whose ids come and go, with time or with the groups of rows."""
@@ -55,7 +57,7 @@ _FEW_VECTORS = 16
 _MAX_FREQUENT_VALUES = 4096
 _STRONG_SIGNAL, USEFUL_GAIN, _MANY_RARE_IDS = 0.2, 0.02, 0.01
 _MAX_ROWS_FOR_STATISTICS = 5_000_000
-_MIN_ROWS_FOR_DRIFT, _ROWS_FOR_ONE_EPOCH = 30_000, 300_000
+_MIN_ROWS_FOR_DRIFT, _ROWS_FOR_ONE_EPOCH, _ROWS_FOR_TWO_EPOCHS = 30_000, 300_000, 1_000_000
 
 
 def first_guess(dataset: Data) -> Recipe:
@@ -98,6 +100,8 @@ def first_guess(dataset: Data) -> Recipe:
         recipe = _for_strong_signal(recipe, data)
     if can_learn_drift:
         recipe = _for_drift(recipe, data)
+    if data.has_counters:
+        recipe = _for_counters(recipe, data, epochs)
     return _for_history(recipe, data) if data.has_history and data.vectors <= _FEW_VECTORS else recipe
 
 
@@ -125,6 +129,12 @@ def _for_drift(recipe: Recipe, data: DataProfile) -> Recipe:
     # The statistics hold each id's own rate. Its embedding need only follow what many of its rows show beyond that.
     rate = min(2 * recipe.table_learning_rate, 0.2)
     return dataclasses.replace(recipe, table_learning_rate=rate, table_l2=two_digits(3 * recipe.table_l2))
+
+
+def _for_counters(recipe: Recipe, data: DataProfile, usual_epochs: int) -> Recipe:
+    """Most of the signal is then in the numbers. The MLPs need more steps to learn it, and memorise little."""
+    epochs = max(usual_epochs, 3) if data.rows < _ROWS_FOR_TWO_EPOCHS else usual_epochs
+    return dataclasses.replace(recipe, epochs=epochs, weight_decay=two_digits(recipe.weight_decay / 4))
 
 
 def _for_history(recipe: Recipe, data: DataProfile) -> Recipe:
@@ -189,7 +199,7 @@ def measure_data(data: Data) -> DataProfile:
         rows=data.rows["train"],
         validation_rows=data.rows["val"],
         vectors=1
-        + len(schema.numeric[len(schema.scalars) :])
+        + len(schema.having("vector"))
         + len(pooled)
         + len(schema.scalars)
         + 2 * len(schema.having("history")),
@@ -199,6 +209,7 @@ def measure_data(data: Data) -> DataProfile:
         pair_gain=selection.pair_gain,
         useful_statistics=selection.useful,
         has_history=bool(schema.having("history")),
+        has_counters=bool(schema.having("counter")),
         is_timed=data.folds.is_timed,
         columns_with_turnover=columns_with_turnover(data),
         hours_in_use=hours_in_use(data),

@@ -59,7 +59,7 @@ class _Routes:
 
     async def metrics(self, request: Request) -> Response:
         self._authorize(request)
-        return Response(self.service.metrics.exposition(self.service.model.version), media_type=CONTENT_TYPE_LATEST)
+        return Response(self.service.metrics.exposition(*self.service.model.labels), media_type=CONTENT_TYPE_LATEST)
 
     async def predict(self, request: Request) -> Response:
         started, status = time.perf_counter(), 500

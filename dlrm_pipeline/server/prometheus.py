@@ -68,10 +68,11 @@ class Metrics:
             counts[1] += missing
             counts[2] += unseen
 
-    def save(self, version: str) -> None:
+    def save(self, version: str, latest_event: float | None) -> None:
         with self._lock:
             self._fold_arrays()
             self._totals["version"] = Counter({version: 1})
+            self._totals["latest_event"] = Counter({} if latest_event is None else {str(latest_event): 1})
             partial = self._folder / f"{os.getpid()}.partial"
             with suppress(OSError):  # A full disk must not stop the scoring.
                 self._folder.mkdir(exist_ok=True)
@@ -92,9 +93,9 @@ class Metrics:
         for name, buckets in self._score_buckets.items():
             self._totals[f"score_buckets/{name}"] = Counter({str(n): int(count) for n, count in enumerate(buckets)})
 
-    def exposition(self, version: str) -> bytes:
+    def exposition(self, version: str, latest_event: float | None) -> bytes:
         """The text of /metrics. This worker's totals also come from its file, or a later scrape could see them fall."""
-        self.save(version)
+        self.save(version, latest_event)
         return bytes(generate_latest(self))
 
     def collect(self) -> Iterator[Metric]:
@@ -115,6 +116,10 @@ class Metrics:
             yield _with_samples(GaugeMetricFamily(f"dlrm_column_{kind}_share", meaning, labels=["column"]), shares)
         workers = GaugeMetricFamily("dlrm_model_workers", "Workers that serve each version.", labels=["version"])
         yield _with_samples(workers, totals["version"])
+        if totals["latest_event"]:
+            meaning = "Since the latest event in the counters and histories, for the worker that is furthest behind."
+            age = time.time() - min(map(float, totals["latest_event"]))
+            yield GaugeMetricFamily("dlrm_state_age_seconds", meaning, age)
 
 
 def served_versions(folder: Path) -> set[str]:
@@ -128,7 +133,7 @@ def _add_up_workers(folder: Path) -> Totals:
     for path in sorted(folder.glob("*.json")):
         is_alive = psutil.pid_exists(int(path.stem))
         for metric, values in json.loads(path.read_text()).items():
-            if is_alive or not metric.startswith(("recent_", "version")):
+            if is_alive or not metric.startswith(("recent_", "version", "latest_event")):
                 totals[metric].update(values)
     return totals
 

@@ -42,6 +42,11 @@ class ServedModel:
     version: str
     """A digest of the folder's marker and of any tables that replace its own, so copies have the same version."""
 
+    @property
+    def labels(self) -> tuple[str, float | None]:
+        """What the metrics say of the model: its version, and the time of the latest event that it holds."""
+        return self.version, self.scorer.encoder.latest_event
+
     def empty_request(self) -> PredictRequest:
         """One row with no value in any column."""
         return PredictRequest([dict.fromkeys(self.scorer.required_columns)])

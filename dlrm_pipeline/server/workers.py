@@ -42,7 +42,7 @@ class Worker:
         service = Service(self.source.load(), Metrics(self.metrics_folder), self.options.max_rows)
         if (others := served_versions(self.metrics_folder)) and service.model.version not in others:
             raise PipelineError(f"{self.source.path} now holds another model than the other workers serve.")
-        service.metrics.save(service.model.version)
+        service.metrics.save(*service.model.labels)
         config = uvicorn.Config(
             build_app(service, self.name, self.options, self.token),
             log_level="warning",
@@ -59,7 +59,7 @@ class Worker:
 
         def each_second() -> None:
             while not stop.wait(1):
-                service.metrics.save(service.model.version)
+                service.metrics.save(*service.model.labels)
                 if should_stop():
                     server.should_exit = True
 

@@ -32,8 +32,8 @@ class _CheckedFiles:
         paths = (name for name in self.folder.files if re.fullmatch(f"{_FOLDER}/{_FILE_NAME}", name))
         return sorted(name.removeprefix(f"{_FOLDER}/") for name in paths)
 
-    def reading(self, name: str, errors: tuple[type[Exception], ...] = ()) -> AbstractContextManager[Path]:
-        return self.folder.reading(f"{_FOLDER}/{name}", errors)
+    def reading(self, name: str, verify: bool = True) -> AbstractContextManager[Path]:
+        return self.folder.reading(f"{_FOLDER}/{name}", largest=np.inf if verify else 0)
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class _UncheckedFiles:
     def names(self) -> list[str]:
         return sorted(path.name for path in (self.parent / _FOLDER).iterdir() if re.fullmatch(_FILE_NAME, path.name))
 
-    def reading(self, name: str, errors: tuple[type[Exception], ...] = ()) -> AbstractContextManager[Path]:
+    def reading(self, name: str, verify: bool = True) -> AbstractContextManager[Path]:
         return nullcontext(self.parent / _FOLDER / name)
 
 

@@ -148,11 +148,11 @@ class Folder(Generic[Record]):
         )
 
     @contextmanager
-    def reading(self, name: str, errors: tuple[type[Exception], ...] = ()) -> Iterator[Path]:
-        """Yield the path of a checked file. A failure to read it, or one of `errors`, is reported as damage."""
+    def reading(self, name: str, errors: tuple[type[Exception], ...] = (), largest: float = np.inf) -> Iterator[Path]:
+        """Yield the path of a file after `check`. A failure to read it, or one of `errors`, is reported as damage."""
         signs_of_damage: tuple[type[Exception], ...] = (OSError, ValueError, EOFError, *errors)
         try:
-            self._check(name)
+            self._check(name, largest)
             yield self.path / name
         except signs_of_damage as error:
             raise self._failure(name, error) from error

@@ -13,8 +13,6 @@ import numpy as np
 from dlrm_pipeline.columns.schema import MISSING_ID, RARE_ID, ArraySpec, Schema
 from dlrm_pipeline.storage.split import Split
 
-HOUR = 3600
-
 PLACES = "places"
 """An int32 for each row: its second, counted from `Cut.origin`, or else a hash of its group."""
 
@@ -31,6 +29,8 @@ class Cut:
     """The numeric columns that count something for each id, and so outgrow the range that training sees."""
     doubt: str = ""
     """For a time column that is not the log's time, a sentence that says why."""
+    copies: float = 0.0
+    """The share of rows that equal another in their time and all inputs."""
 
     def arrays(self, schema: Schema) -> dict[str, ArraySpec]:
         """The arrays of each split. Independent rows need no places."""

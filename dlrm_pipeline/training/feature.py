@@ -96,13 +96,14 @@ class TrainingFeature:
 
 
 class TrainingFeatures:
-    """The features of one job. Each is made when a recipe first calls for it."""
+    """The features of one job. Each is made when a recipe or a column first calls for it."""
 
-    def __init__(self) -> None:
+    def __init__(self, schema: Schema) -> None:
+        self._roles = {column.role for column in schema.columns}
         self._made: dict[type, TrainingFeature] = {}
 
     def of(self, recipe: Recipe) -> list[TrainingFeature]:
-        kinds = registry.find_wanted(registry.TRAINING_FEATURES, recipe)
+        kinds = registry.find_wanted(registry.TRAINING_FEATURES, recipe, self._roles)
         return [self._made.setdefault(kind, kind()) for kind in kinds]
 
     def complete_choices(self, choices: dict[str, Any], schema: Schema, data: Data | None = None) -> dict[str, Any]:

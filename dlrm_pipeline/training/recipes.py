@@ -38,7 +38,7 @@ def choose_recipe(
     check_columns("--leave-out", recipe.leave_out, [*id_columns(data), *data.schema.scalars])
     if recipe.numeric == "log" and (numbers := [name for name in recipe.leave_out if name in data.schema.scalars]):
         raise PipelineError(f"--leave-out takes numbers, such as {listing(numbers)}, only with --numeric standard.")
-    for feature in TrainingFeatures().of(recipe):
+    for feature in TrainingFeatures(data.schema).of(recipe):
         recipe = feature.complete_recipe(recipe, data, bool(inherited))
     if custom is not None:
         vectors = Architecture.of(recipe, data.encoder).vectors

@@ -8,6 +8,7 @@ import pytest
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.encoding.row_encoder import RowEncoder
+from dlrm_pipeline.features.events import sorting
 from dlrm_pipeline.features.histories import building as histories
 from dlrm_pipeline.options.preprocessing import ReadOptions
 from tests.support import files_of, own_log
@@ -61,8 +62,8 @@ def stored(data, split, name="seen"):
 
 @pytest.fixture
 def small_partitions(monkeypatch):
-    monkeypatch.setattr(histories, "PARTITION_ROWS", 150)
-    monkeypatch.setattr(histories, "MIN_READ_ROWS", 1)
+    monkeypatch.setattr(sorting, "PARTITION_EVENTS", 150)
+    monkeypatch.setattr(sorting, "MIN_READ_EVENTS", 1)
 
 
 def test_no_row_sees_itself_or_its_future(prepare, small_partitions):

@@ -41,7 +41,7 @@ def as_trained(data, earlier=None, **choices):
     model = mock.Mock(architecture=Architecture.of(recipe, data.encoder), device=torch.device("cpu"))
     plan = mock.Mock(origin_with_other_rows=lambda: earlier and mock.Mock(encoder=earlier))
     batch = to_tensors(data.train[:].arrays, torch.int32)
-    for feature in TrainingFeatures().of(recipe):
+    for feature in TrainingFeatures(data.schema).of(recipe):
         if change := feature.batch_change(plan, model, data):
             change(batch)
     return batch

@@ -97,7 +97,7 @@ class EmbeddedPart(Part):
             lists["vector"] = np.arange(len(lists))
         ids = inputs.sparse
         if self.numbers:
-            bucket_rows(self.numbers, inputs.dense, ids := np.empty((len(ids), len(self.numbers.mean)), np.int32))
+            bucket_rows(self.numbers, inputs.dense, ids := np.empty((len(ids), len(self.numbers.edges)), np.int32))
         return self.tables.embed(ids, lists), None
 
 

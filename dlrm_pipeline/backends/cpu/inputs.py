@@ -202,7 +202,7 @@ def transform_rows(numbers: Numbers, dense: np.ndarray, out: np.ndarray) -> None
 @kernel
 def bucket_rows(numbers: Numbers, dense: np.ndarray, out: np.ndarray) -> None:
     for row in range(len(dense)):
-        for column in range(len(numbers.mean)):
+        for column in range(len(numbers.edges)):
             is_repeated = row > 0 and dense[row, column] == dense[row - 1, column]
             out[row, column] = out[row - 1, column] if is_repeated else bucket_row(numbers, column, dense[row, column])
 

@@ -1,17 +1,17 @@
 """Histories in preprocessing: taking --history and --per, and building a history from the earlier rows.
 
 They are built between reading and splitting, so that every row of every input takes part. The positive rows are sorted
-by user and time into one file, in two passes like those of the shuffle. Each chunk then looks its rows up in a mapping
-of that file, and is written again with their histories.
+by user and time into one file. Each chunk then looks its rows up in a mapping of that file, and is written again with
+their histories.
 """
 
 import dataclasses
-import math
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, chain
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,40 +21,32 @@ from dlrm_pipeline.base.arrays import npy_header, write_at
 from dlrm_pipeline.base.files import replacing
 from dlrm_pipeline.columns.column import Column, Flag, Guess
 from dlrm_pipeline.columns.lists import list_column, list_flag
-from dlrm_pipeline.columns.schema import Schema
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.encoding.lookups import Dictionary
-from dlrm_pipeline.errors import PipelineError, typed, warn
+from dlrm_pipeline.errors import PipelineError, typed
+from dlrm_pipeline.features.events.retention import retained_from
+from dlrm_pipeline.features.events.sorting import PARTITION_EVENTS, EventSort, as_events, map_events, sort_events
 from dlrm_pipeline.features.histories.column import ATTRIBUTE_ROLES, History, HistoryFeatures, histories_of
 from dlrm_pipeline.features.histories.events import (
     EVENT,
-    WORDS_PER_EVENT,
     ItemAttributes,
-    as_events,
     fill_history,
-    first_of_user,
-    make_events,
-    mark_known,
+    find_events,
+    latest_events,
+    merged,
+    positive_events,
     saved_file,
 )
 from dlrm_pipeline.features.joins.joins import JoinPreprocessing
 from dlrm_pipeline.jit.intrinsics import mix_array
 from dlrm_pipeline.options.preprocessing import PreprocessOptions
 from dlrm_pipeline.preprocessing.chunks import Chunk, rewrite_chunk
-from dlrm_pipeline.preprocessing.executor import Executor, WorkingFiles
-from dlrm_pipeline.preprocessing.feature import PreprocessingFeature
+from dlrm_pipeline.preprocessing.feature import PreprocessingFeature, Work
 from dlrm_pipeline.preprocessing.frequency_filter import VocabularyState
 from dlrm_pipeline.preprocessing.roles.choice import Roles
 from dlrm_pipeline.preprocessing.roles.flags import named_times
 from dlrm_pipeline.reading.binding import ColumnRequest, spelled_as
 from dlrm_pipeline.storage.encoder_files import encoder_file
-
-PARTITION_ROWS = 1 << 20
-# Each partition reads from each spill file. To keep so many rows in a read, partitions grow as the root of the data.
-MIN_READ_ROWS = 1 << 12
-
-
-_NO_EVENTS = np.empty(0, EVENT)
 
 
 class HistoryPreprocessing(PreprocessingFeature):
@@ -94,6 +86,7 @@ class HistoryPreprocessing(PreprocessingFeature):
     def _column(self, roles: Roles, name: str, item: Flag, is_built: bool) -> History:
         settings: dict[str, Any] = {"max_length": item.max_length, "item": roles.resolve(item.name, "--history")[0]}
         if is_built:
+            settings["delay"] = self.options.event_delay or next((one.delay for one in roles.having("counter")), "")
             return History(name, per=roles.resolve(self.options.per or "", "--per")[0], **settings)
         listed = list_column(roles.values(name), item.form, item.max_length)
         return History(name, listed.form, listed.missing, brackets=listed.brackets, **settings)
@@ -113,17 +106,23 @@ class HistoryPreprocessing(PreprocessingFeature):
         self.schema, self.attributes = wanted.schema, ItemAttributes(wanted.schema, joins)
         self.fill_block = None if self.schema.event_time else self.attributes.fill_block
 
-    def build(self, chunks: list[Chunk], executor: Executor, out: Path) -> list[Chunk]:
+    def build(self, chunks: list[Chunk], work: Work) -> list[Chunk]:
         """Write the chunks again with their histories, and save each user's latest events."""
-        built = [
-            _EventSort(self.schema, one, executor.files, self.earlier) for one in histories_of(self.schema) if one.per
-        ]
-        if not (sorts := [_sort_events(sort, chunks, executor, out) for sort in built]):
+        executor, sorted_paths = work.executor, {}
+        for history in (history for history in histories_of(self.schema) if history.per):
+            file, exact_from = Path(saved_file(self.schema, history)), np.inf
+            if history.delay:  # A row reads the last items before the delay, which need not be the user's last.
+                (retained,) = executor.run(f"{file.stem}-retain", [partial(retained_from, chunks, work.splitter)])
+                exact_from = retained - history.delay
+            sorted_paths[history] = executor.files.folder / file
+            outputs = [sorted_paths[history], encoder_file(work.out, file.name)]
+            sort_events(_HistorySort(history, self.earlier, exact_from), file.stem, chunks, executor, outputs)
+        if not sorted_paths:
             return chunks
-        tasks = [partial(_fill_chunk, chunk, sorts, self.attributes) for chunk in chunks]
+        tasks = [partial(_fill_chunk, chunk, sorted_paths, self.attributes) for chunk in chunks]
         results = executor.run("histories", tasks, after=lambda number: chunks[number].remove_rows())
-        for sort in sorts:
-            sort.sorted_path.unlink(missing_ok=True)
+        for path in sorted_paths.values():
+            path.unlink(missing_ok=True)
         return [dataclasses.replace(chunk, **changes) for chunk, changes in zip(chunks, results, strict=True)]
 
     def finish(self, encoder: Encoder, out: Path) -> None:
@@ -142,155 +141,66 @@ def _parse_flag(entry: str) -> tuple[str, Flag]:
 
 
 @dataclass(frozen=True)
-class _EventSort:
-    """What the tasks for one history share. A partition is a range of users."""
+class _HistorySort(EventSort):
+    """Gives all of a history's events, and those of them that are saved."""
 
-    schema: Schema
     history: HistoryFeatures
-    files: WorkingFiles
     earlier: Encoder | None
-    """The encoder whose saved events --extend continues."""
-    partitions: int = 1
+    exact_from: float
+    dtype = EVENT
 
-    @property
-    def name(self) -> str:
-        return f"history-{histories_of(self.schema).index(self.history)}"
+    def saved(self) -> list[np.ndarray]:
+        return [_saved_events(self.earlier, self.history)]
 
-    @property
-    def sorted_path(self) -> Path:
-        return self.files.folder / f"{self.name}.events"
+    def events_of(self, chunk: Chunk, notes: Counter[str]) -> np.ndarray:
+        name, user, length = self.history.items.name, self.history.per, self.history.items.length
+        unplaced = np.count_nonzero((chunk.slot_keys(user)[0] == 0) | np.isnan(chunk.seconds()))
+        notes[f"rows lack their {user} or their time, so they get no {name} and add to none"] += int(unplaced)
+        events = positive_events(chunk.schema, self.history, chunk.block(np.flatnonzero(chunk.clicked())))
+        # Yesterday's held-out rows may be today's input.
+        words = (
+            f"positive rows are in the saved {name} already, and count once. Only each user's last {length} items "
+            f"were saved, so rows from that time may get a shorter {name}"
+        )
+        notes[words] += int(_are_known(self.saved()[0], events).sum())
+        return events
 
-    def spill_file(self, number: int) -> str:
-        return f"{self.name}-{number}.spill"
-
-    def latest_file(self, partition: int) -> str:
-        return f"{self.name}-{partition}.latest"
-
-    def saved_events(self) -> np.ndarray:
-        return _saved_events(self.earlier, self.history)
-
-    def sorted_events(self) -> np.ndarray:
-        return np.asarray(np.memmap(self.sorted_path, EVENT, "r")) if self.sorted_path.stat().st_size else _NO_EVENTS
-
-    def bounds(self, events: np.ndarray) -> list[int]:
-        """Where each partition begins among events that are sorted by user, and then their count."""
-        users = (np.uint64(partition * 2**64 // self.partitions) for partition in range(self.partitions))
-        return [*(first_of_user(events, user) for user in users), len(events)]
+    def arrange(self, saved: list[np.ndarray], spilled: Iterator[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        events = merged(saved[0], np.concatenate(list(spilled)))
+        return events, latest_events(events, self.history.items.length, self.exact_from)
 
 
 def _saved_events(encoder: Encoder | None, history: HistoryFeatures) -> np.ndarray:
-    for earlier in histories_of(encoder.schema) if encoder else ():
-        if encoder and earlier.per and earlier.items.name == history.items.name:
-            return as_events(encoder.array(saved_file(encoder.schema, earlier)))
-    return _NO_EVENTS
+    saved = encoder.enrichers["history"].events if encoder and "history" in encoder.enrichers else {}
+    return next((events for one, events in saved.items() if one.items.name == history.items.name), np.empty(0, EVENT))
+
+
+def _are_known(saved: np.ndarray, events: np.ndarray) -> np.ndarray:
+    find_events(saved, events, is_known := np.empty(len(events), np.bool_), np.empty(len(events), np.int64))
+    return is_known
 
 
 def _forget_users(encoder: Encoder, earlier: Encoder, out: Path) -> None:
     """For --forget-after: keep the saved events of users who have an id, are candidates or have a new event."""
     for history in (one for one in histories_of(encoder.schema) if one.per):
         name = saved_file(encoder.schema, history)
-        events, state = as_events(encoder.array(name)), VocabularyState.read(encoder, history.per)
-        blocks = [events[start : start + PARTITION_ROWS] for start in range(0, len(events), PARTITION_ROWS)]
+        events, state = as_events(encoder.array(name), EVENT), VocabularyState.read(encoder, history.per)
+        blocks = [events[start : start + PARTITION_EVENTS] for start in range(0, len(events), PARTITION_EVENTS)]
         saved, users = _saved_events(earlier, history), Dictionary()
         users.add(mix_array(np.concatenate([state.keys, state.candidates["key"]])))
         for block in blocks:
-            mark_known(saved, block, is_old := np.empty(len(block), np.bool_))
-            users.add(block["user"][~is_old])
-        stays = [users.find(block["user"].copy()) > 0 for block in blocks]
-        header = npy_header(np.uint64, (sum(int(mask.sum()) for mask in stays), WORDS_PER_EVENT))
+            users.add(block["key"][~_are_known(saved, block)])
+        stays = [users.find(block["key"].copy()) > 0 for block in blocks]
+        header = npy_header(np.uint64, (sum(int(mask.sum()) for mask in stays), len(EVENT.descr)))
         kept = (block[mask] for block, mask in zip(blocks, stays, strict=True))
         with replacing(encoder_file(out, name)) as path:
             write_at(path, 0, chain([np.frombuffer(header, np.uint8)], kept))
 
 
-def _sort_events(sort: _EventSort, chunks: list[Chunk], executor: Executor, out: Path) -> _EventSort:
-    saved = sort.saved_events()
-    rows = len(saved) + sum(chunk.rows for chunk in chunks)
-    partition_rows = max(PARTITION_ROWS, math.isqrt(rows * MIN_READ_ROWS))
-    sort = dataclasses.replace(sort, partitions=math.ceil(rows / partition_rows))
-    groups: dict[int, list[Chunk]] = {}
-    for chunk in chunks:
-        groups.setdefault(chunk.first_row // partition_rows, []).append(chunk)
-    tasks = [partial(_spill_events, sort, group, number) for number, group in enumerate(groups.values())]
-    spills = executor.run(f"{sort.name}-gather", tasks)
-    _report(sort.history, spills)
-
-    bounds = np.array([spill["bounds"] for spill in spills])
-    starts = (bounds.sum(axis=0) + sort.bounds(saved)).tolist()
-    sorts = [partial(_sort_partition, sort, at, bounds[:, at : at + 2], starts[at]) for at in range(sort.partitions)]
-    latest = executor.run(f"{sort.name}-sort", sorts)
-    path = encoder_file(out, saved_file(sort.schema, sort.history))
-    executor.run(f"{sort.name}-save", [partial(_save_latest, sort, latest, path)])
-    for name in (*map(sort.spill_file, range(len(spills))), *map(sort.latest_file, range(sort.partitions))):
-        sort.files.remove(name)
-    return sort
-
-
-def _spill_events(sort: _EventSort, chunks: list[Chunk], number: int) -> dict[str, Any]:
-    """Task: write the events of some chunks, sorted by user."""
-    parts, unplaced = [], 0
-    for chunk in chunks:
-        users, items = (chunk.slot_keys(name)[0] for name in (sort.history.per, sort.history.candidate.name))
-        seconds = chunk.seconds()
-        is_placed = (users != 0) & ~np.isnan(seconds)
-        rows = np.flatnonzero(is_placed & (items != 0) & (chunk.array("labels") > 0))
-        parts.append(make_events(users[rows], seconds[rows], items[rows]))
-        unplaced += chunk.rows - int(np.count_nonzero(is_placed))
-    events = np.concatenate(parts)
-    events = events[np.argsort(events["user"], kind="stable")]
-    # Yesterday's held-out rows may be today's input, and must not enter the histories twice.
-    saved, known = sort.saved_events(), np.empty(len(events), np.bool_)
-    mark_known(saved, events, known)
-    events = events[~known]
-    sort.files.write(sort.spill_file(number), 0, [events])
-    return {"bounds": sort.bounds(events), "unplaced": unplaced, "known": int(known.sum())}
-
-
-def _report(history: HistoryFeatures, spills: list[dict[str, Any]]) -> None:
-    name = history.items.name
-    if unplaced := sum(spill["unplaced"] for spill in spills):
-        warn(f"{unplaced:,} rows lack their {history.per} or their time, so they get no {name} and add to none.")
-    if known := sum(spill["known"] for spill in spills):
-        warn(
-            f"{known:,} positive rows are in the saved {name} already, and count once. Only each user's last "
-            f"{history.items.length} items were saved, so rows from that time may get a shorter {name}."
-        )
-
-
-def _sort_partition(sort: _EventSort, partition: int, spilled: np.ndarray, start: int) -> int:
-    """Task: write a partition's events in order, and apart from them each user's latest. Returns the count of those.
-
-    `spilled` [spill files, 2] bounds the partition in each file, and `start` is its place among all events.
-    """
-    saved = sort.saved_events()
-    parts = [saved[slice(*sort.bounds(saved)[partition : partition + 2])]]
-    for number, (first, end) in enumerate(spilled.tolist()):
-        if end > first:
-            parts.append(sort.files.read(sort.spill_file(number), first * EVENT.itemsize, EVENT, end - first))
-    events = np.concatenate(parts)
-    events = events[np.lexsort((events["seconds"], events["user"]))]
-    write_at(sort.sorted_path, start * EVENT.itemsize, [events])
-    length, is_latest = sort.history.items.length, np.ones(len(events), np.bool_)
-    is_latest[:-length] = events["user"][:-length] != events["user"][length:]
-    sort.files.write(sort.latest_file(partition), 0, [events[is_latest]])
-    return int(is_latest.sum())
-
-
-def _save_latest(sort: _EventSort, counts: list[int], path: Path) -> None:
-    """Task: join the partitions' latest events in one array file."""
-    header = npy_header(np.uint64, (sum(counts), WORDS_PER_EVENT))
-    write_at(path, 0, [np.frombuffer(header, np.uint8)])
-    for partition, (count, start) in enumerate(zip(counts, accumulate(counts, initial=0), strict=False)):
-        if count:
-            events = sort.files.read(sort.latest_file(partition), 0, EVENT, count)
-            write_at(path, len(header) + start * EVENT.itemsize, [events])
-
-
-def _fill_chunk(chunk: Chunk, sorts: list[_EventSort], attributes: ItemAttributes) -> dict[str, Any]:
+def _fill_chunk(chunk: Chunk, sorted_paths: dict[HistoryFeatures, Path], attributes: ItemAttributes) -> dict[str, Any]:
     """Task: write a chunk again, with its histories. Returns the fields of the chunk that change."""
-    keys = np.concatenate([chunk.slot_keys(feature.name) for feature in chunk.schema.features])
-    seconds = chunk.seconds()
-    for sort in sorts:
-        fill_history(chunk.schema, sort.history, sort.sorted_events(), keys, seconds)
-    attributes.fill(keys)
-    return rewrite_chunk(chunk, keys)
+    block = chunk.block()
+    for history, path in sorted_paths.items():
+        fill_history(chunk.schema, history, map_events(path, EVENT), block.keys, chunk.seconds())
+    attributes.fill(block.keys)
+    return rewrite_chunk(chunk, block)

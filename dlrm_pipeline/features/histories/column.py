@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dlrm_pipeline.base.durations import parse_duration
 from dlrm_pipeline.columns.column import Columns, Feature, TextCells
 from dlrm_pipeline.columns.guessing import Values
 from dlrm_pipeline.columns.lists import Items, List, item_slots
@@ -28,6 +29,8 @@ class History(List):
     """If it is built from earlier rows, the column of the user."""
     time: str = ""
     """If it is built from earlier rows, the time column that tells which rows are earlier."""
+    delay: str = ""
+    """If it is built from earlier rows, by how much they must be earlier."""
 
     role = "history"
 
@@ -115,6 +118,8 @@ class HistoryFeatures(NamedTuple):
     attributes: tuple[tuple[Feature, Feature], ...]
     """For each attribute of the items, its feature in the history and that of the candidate."""
     per: str
+    delay: int
+    """In seconds."""
 
 
 def histories_of(schema: Schema) -> list[HistoryFeatures]:
@@ -124,6 +129,7 @@ def histories_of(schema: Schema) -> list[HistoryFeatures]:
             schema.feature(column.item),
             tuple((schema.feature(f"{column.name}.{name}"), schema.feature(name)) for name in column.attributes),
             column.per,
+            parse_duration(column.delay or "0", column.name),
         )
         for column in schema.having("history")
     ]

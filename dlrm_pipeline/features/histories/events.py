@@ -1,16 +1,20 @@
 """Filling in a row's history: its items from among sorted events, and their attributes from the side tables."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from dlrm_pipeline.base.arrays import save_array
 from dlrm_pipeline.cells.key_text import KeyText
 from dlrm_pipeline.columns.schema import Schema, schema_of_inputs
 from dlrm_pipeline.encoding.encoder import Encoder, Enricher
 from dlrm_pipeline.errors import PipelineError, listing
+from dlrm_pipeline.features.events.retention import RETAINED_SECONDS, latest_second
+from dlrm_pipeline.features.events.sorting import as_events, as_words
 from dlrm_pipeline.features.histories.column import HistoryFeatures, histories_of
 from dlrm_pipeline.features.joins.joined_source import JoinedKeyText
 from dlrm_pipeline.features.joins.joins import Joins
@@ -67,22 +71,38 @@ class ItemAttributes:
         block.key_text |= self.fill(block.keys)
 
 
-EVENT = np.dtype([("user", np.uint64), ("seconds", np.float64), ("item", np.uint64)])
-"""A positive row. `user` is `mix` of the user's key, so that equal ranges of it hold about as many users.
+EVENT = np.dtype([("key", np.uint64), ("seconds", np.float64), ("item", np.uint64)])
+"""A positive row. `key` is `mix` of the user's key, so that equal ranges of it hold about as many users.
 
-An array of events is sorted by user, then by time, then in the order of the input. Files hold it as uint64 [events, 3].
+An array of events is sorted by user, then by time, then in the order of the input.
 """
-WORDS_PER_EVENT = 3
 
 
-def as_events(words: np.ndarray) -> np.ndarray:
-    return words.reshape(-1).view(EVENT)
-
-
-def make_events(users: np.ndarray, seconds: np.ndarray, items: np.ndarray) -> np.ndarray:
-    events = np.empty(len(users), EVENT)
-    events["user"], events["seconds"], events["item"] = mix_array(users), seconds, items
+def positive_events(schema: Schema, history: HistoryFeatures, block: RowBlock) -> np.ndarray:
+    """Those of the rows that have a user, an item and a time, in the order of the rows."""
+    assert block.seconds is not None
+    users, items = block.keys[schema.feature(history.per).start], block.keys[history.candidate.start]
+    rows = np.flatnonzero((users != 0) & (items != 0) & ~np.isnan(block.seconds) & (block.arrays["labels"] > 0))
+    events = np.empty(len(rows), EVENT)
+    events["key"], events["seconds"], events["item"] = mix_array(users[rows]), block.seconds[rows], items[rows]
     return events
+
+
+def merged(saved: np.ndarray, events: np.ndarray) -> np.ndarray:
+    """Put new events among the sorted `saved` ones. An event that is given twice counts once."""
+    events = events[np.lexsort((events["seconds"], events["key"]))]
+    by_item = np.lexsort((events["item"], events["seconds"], events["key"]))
+    is_known, places = np.empty(len(events), np.bool_), np.empty(len(events), np.int64)
+    find_events(saved, events, is_known, places)
+    is_known[by_item[1:]] |= events[by_item[1:]] == events[by_item[:-1]]
+    return np.insert(saved, places[~is_known], events[~is_known])
+
+
+def latest_events(events: np.ndarray, length: int, exact_from: float) -> np.ndarray:
+    """Each user's events from a time on, and their last `length` before it."""
+    is_kept = np.ones(len(events), np.bool_)
+    is_kept[:-length] = (events["key"][:-length] != events["key"][length:]) | (events["seconds"][length:] >= exact_from)
+    return events[is_kept]
 
 
 def saved_file(schema: Schema, history: HistoryFeatures) -> str:
@@ -96,7 +116,7 @@ def _first_from(events: np.ndarray, user: np.uint64, seconds: float) -> int:
     while low < high:
         middle = (low + high) >> 1
         event = events[middle]
-        if event.user < user or (event.user == user and event.seconds < seconds):
+        if event.key < user or (event.key == user and event.seconds < seconds):
             low = middle + 1
         else:
             high = middle
@@ -104,20 +124,15 @@ def _first_from(events: np.ndarray, user: np.uint64, seconds: float) -> int:
 
 
 @kernel
-def first_of_user(events: np.ndarray, user: np.uint64) -> int:
-    """Where the events of this mixed key, or else of the next one, begin."""
-    return _first_from(events, user, -np.inf)
-
-
-@kernel
-def mark_known(events: np.ndarray, others: np.ndarray, known: np.ndarray) -> None:
-    """Whether each of `others` is among the events."""
+def find_events(events: np.ndarray, others: np.ndarray, known: np.ndarray, places: np.ndarray) -> None:
+    """Whether each of `others` is among the events, and where it would go: after all those of its user and time."""
     for index in range(len(others)):
         other, known[index] = others[index], False
-        for place in range(_first_from(events, other.user, other.seconds), len(events)):
-            if events[place].user != other.user or events[place].seconds != other.seconds:
-                break
+        place = _first_from(events, other.key, other.seconds)
+        while place < len(events) and events[place].key == other.key and events[place].seconds == other.seconds:
             known[index] |= events[place].item == other.item
+            place += 1
+        places[index] = place
 
 
 @kernel
@@ -128,22 +143,22 @@ def _fill(events: np.ndarray, users: np.ndarray, seconds: np.ndarray, items: np.
             continue
         user = mix(users[row])
         start = end = _first_from(events, user, seconds[row])
-        while start > max(end - length, 0) and events[start - 1].user == user:
+        while start > max(end - length, 0) and events[start - 1].key == user:
             start -= 1
         for place in range(start, end):
             items[place - start, row] = events[place].item
-        cut_short += end < start + length <= len(events) and events[start + length - 1].user == user
+        cut_short += end < start + length <= len(events) and events[start + length - 1].key == user
     return cut_short
 
 
 def fill_history(
     schema: Schema, history: HistoryFeatures, events: np.ndarray, keys: np.ndarray, seconds: np.ndarray
 ) -> int:
-    """Fill each empty history in `keys` [S, rows] with its user's last items from strictly before its time.
+    """Fill each empty history in `keys` [S, rows] with its user's last items that are older than the delay.
 
     Returns the count of rows that got less than a full history although their user has enough events for one.
     """
-    return _fill(events, keys[schema.feature(history.per).start], seconds, keys[history.items.slots])
+    return _fill(events, keys[schema.feature(history.per).start], seconds - history.delay, keys[history.items.slots])
 
 
 class SavedHistories(Enricher):
@@ -153,17 +168,18 @@ class SavedHistories(Enricher):
 
     def __init__(self, schema: Schema, events: dict[HistoryFeatures, np.ndarray], joins: Any) -> None:
         self.schema, self.events, self.attributes = schema, events, ItemAttributes(schema, joins)
+        self.follows_events = bool(events)
 
     @classmethod
     def saved(cls, encoder: Encoder, earlier: Mapping[str, Any]) -> Self:
         built = (history for history in histories_of(encoder.schema) if history.per)
-        events = {history: as_events(encoder.array(saved_file(encoder.schema, history))) for history in built}
+        events = {history: as_events(encoder.array(saved_file(encoder.schema, history)), EVENT) for history in built}
         return cls(encoder.schema, events, earlier.get("join"))
 
     def with_options(self, options: ReadOptions, keep: Collection[str], earlier: Mapping[str, Any]) -> Enricher:
         return SavedHistories(self.schema, self.events, earlier.get("join"))
 
-    def fill(self, keys: np.ndarray, seconds: np.ndarray | None, labelled: bool) -> Counter[str]:
+    def fill(self, keys: np.ndarray, dense: np.ndarray, seconds: np.ndarray | None, labelled: bool) -> Counter[str]:
         """Fill in the empty histories of `keys` [S, rows]. Then fill in the attributes of their items.
 
         A row without a time is taken to be from now, unless it has a label: the saved items may then include its own.
@@ -184,3 +200,20 @@ class SavedHistories(Enricher):
             notes[words] = fill_history(self.schema, history, events, keys, times)
         self.attributes.fill(keys)
         return notes
+
+    @cached_property
+    def latest_second(self) -> float:
+        return max(latest_second(events["seconds"]) for events in self.events.values())
+
+    def with_events(self, blocks: Sequence[RowBlock], notes: Counter[str]) -> "SavedHistories":
+        events = {}
+        for history, saved in self.events.items():
+            added = np.concatenate([positive_events(self.schema, history, block) for block in blocks])
+            exact_from = self.latest_second - RETAINED_SECONDS - history.delay
+            events[history] = latest_events(merged(saved, added), history.items.length, exact_from)
+        return SavedHistories(self.schema, events, self.attributes.joins)
+
+    def save_changes(self, path_of: Callable[[str], Path]) -> list[str]:
+        for history, events in self.events.items():
+            save_array(path_of(saved_file(self.schema, history)), as_words(events))
+        return []

@@ -19,8 +19,7 @@ from dlrm_pipeline.features.joins.opening import open_tables
 from dlrm_pipeline.features.joins.side_table import SideTable, read_table, save_table
 from dlrm_pipeline.options.preprocessing import PreprocessOptions, ReadOptions
 from dlrm_pipeline.preprocessing.chunks import Chunk
-from dlrm_pipeline.preprocessing.executor import Executor
-from dlrm_pipeline.preprocessing.feature import PreprocessingFeature
+from dlrm_pipeline.preprocessing.feature import PreprocessingFeature, Work
 from dlrm_pipeline.reading.arrow_sources import MemorySource
 from dlrm_pipeline.reading.binding import ColumnRequest, bind_columns
 from dlrm_pipeline.reading.conversion import Conversion
@@ -157,6 +156,6 @@ class JoinPreprocessing(PreprocessingFeature):
     def start(self, wanted: ColumnRequest, features: Sequence[PreprocessingFeature]) -> None:
         self.joins = Joins(self.tables, wanted.schema, wanted.compose_accents)
 
-    def build(self, chunks: list[Chunk], executor: Executor, out: Path) -> list[Chunk]:
-        self.joins.save(partial(encoder_file, out), self.options.keep)
+    def build(self, chunks: list[Chunk], work: Work) -> list[Chunk]:
+        self.joins.save(partial(encoder_file, work.out), self.options.keep)
         return chunks

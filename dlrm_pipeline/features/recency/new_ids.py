@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dlrm_pipeline.base.durations import HOUR
 from dlrm_pipeline.columns.schema import FIRST_ID, RARE_ID
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.errors import PipelineError, listing
@@ -14,7 +15,7 @@ from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.storage.folds import FOLDS, HOUR, PLACES, readable_folds
+from dlrm_pipeline.storage.folds import FOLDS, PLACES, readable_folds
 from dlrm_pipeline.training.feature import BatchChange, Plan, TrainingFeature
 from dlrm_pipeline.training.recipes import check_columns, id_columns
 

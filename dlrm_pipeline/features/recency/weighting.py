@@ -4,12 +4,13 @@ import dataclasses
 
 import numpy as np
 
+from dlrm_pipeline.base.durations import HOUR
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.storage.folds import HOUR, PLACES
+from dlrm_pipeline.storage.folds import PLACES
 from dlrm_pipeline.training.feature import BatchChange, Plan, TrainingFeature
 
 

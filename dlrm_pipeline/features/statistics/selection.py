@@ -13,6 +13,7 @@ import torch
 
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.encoding.lookups import Dictionary
+from dlrm_pipeline.features.forward_selection import log_loss, logistic_regression, select_forward
 from dlrm_pipeline.features.statistics.layer import MAX_STATISTICS, RowCodes, clicks_of, column_names, log_odds
 from dlrm_pipeline.loading.collate import to_tensors
 from dlrm_pipeline.model.constants import CODE_BITS
@@ -102,54 +103,10 @@ def _select(sample: _Sample, columns: list[int]) -> Selection:
     }
     paired = sorted(singles, key=lambda column: -strength[column])[:_MAX_PAIRED_COLUMNS]
     base = np.concatenate([np.ones((1, len(labels)), np.float32), *(singles[column] for column in paired)])
-    predicted, pairs = _logistic_regression(base, labels, weights), list(itertools.combinations(paired, 2))
+    predicted, pairs = logistic_regression(base, labels, weights), list(itertools.combinations(paired, 2))
     design = np.concatenate([base, *map(sample.features, pairs)])
-    ranked = _forward_selection(design, len(base), predicted, labels, weights)
+    ranked = select_forward(design, len(base), predicted, labels, weights, 2)
     gains = list(itertools.takewhile(lambda gain: gain > _SIGNIFICANT_GAIN, ranked.values()))
-    constant, fitted = (_log_loss(guess, labels, weights) for guess in (sample.prior, predicted))
+    constant, fitted = (log_loss(guess, labels, weights) for guess in (sample.prior, predicted))
     candidates = [*((column, none) for column in paired), *(pairs[index] for index in ranked)]
     return Selection(candidates, len(paired) + len(gains), 1 - fitted / (constant or 1), sum(gains) / (fitted or 1))
-
-
-def _log_loss(predicted: np.ndarray | float, labels: np.ndarray, weights: np.ndarray) -> float:
-    return float(-(weights * np.log(np.where(labels > 0, predicted, 1 - predicted))).sum())
-
-
-def _logistic_regression(design: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The fitted probabilities, by a few damped Newton steps with a small ridge penalty."""
-    rate = ((weights * labels).sum() + 0.5) / (weights.sum() + 1)
-    logits = np.full(len(labels), np.log(rate / (1 - rate)))
-    for damping in (0.5, 0.7, 1, 1, 1):
-        predicted = np.clip(1 / (1 + np.exp(-logits)), 1e-4, 1 - 1e-4)
-        hessian = (design * (weights * predicted * (1 - predicted)).astype(np.float32)) @ design.T + np.eye(len(design))
-        step = np.linalg.solve(hessian, design @ (weights * (labels - predicted)).astype(np.float32))
-        logits = np.clip(logits + damping * (step.astype(np.float32) @ design), -30, 30)
-    return np.clip(1 / (1 + np.exp(-logits)), 1e-4, 1 - 1e-4)
-
-
-def _forward_selection(
-    design: np.ndarray, fixed: int, predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray
-) -> dict[int, float]:
-    """Each candidate, in the order chosen, with its gain in nats. A candidate is two rows after the `fixed` ones."""
-    gradient = (design @ (weights * (labels - predicted)).astype(np.float32)).astype(np.float64)
-    design *= np.sqrt(weights * predicted * (1 - predicted)).astype(np.float32)
-    hessian = (design @ design.T).astype(np.float64) + np.eye(len(design))
-
-    def gain(rows: slice) -> float:
-        return float(gradient[rows] @ np.linalg.solve(hessian[rows, rows], gradient[rows]) / 2)
-
-    def include(rows: slice) -> None:
-        """Leave in the gradient and the Hessian only what these rows cannot explain."""
-        projection = np.linalg.solve(hessian[rows, rows], hessian[rows]).T
-        gradient[:] -= projection @ gradient[rows]
-        hessian[:] -= projection @ hessian[rows]
-
-    include(slice(fixed))
-    waiting = {index: slice(start, start + 2) for index, start in enumerate(range(fixed, len(design), 2))}
-    ranked = {}
-    while waiting:
-        gains = {index: gain(rows) for index, rows in waiting.items()}
-        best = max(gains, key=gains.__getitem__)
-        ranked[best] = gains[best]
-        include(waiting.pop(best))
-    return ranked

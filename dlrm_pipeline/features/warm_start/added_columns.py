@@ -47,6 +47,7 @@ class AddedColumns:
         self.earlier, self.model, self.architecture = earlier, model, model.architecture
         self.vectors = _positions(earlier.vector_names, self.architecture.vector_names)
         self.scalars = _positions(earlier.schema.scalars, self.architecture.schema.scalars)
+        self.numbers = _positions(earlier.schema.bottom_numbers, self.architecture.schema.bottom_numbers)
         self._body_axes = self._find_body_axes()
 
     @torch.no_grad()
@@ -87,8 +88,10 @@ class AddedColumns:
     def _axis(self, name: str, old: int, new: int) -> Axis:
         if old == new:
             return Axis(torch.arange(old), True)
+        if name == "numeric.edges":
+            return Axis(self.scalars)
         if not name.startswith("body."):  # The numeric columns, and then any click statistics.
-            return Axis(torch.cat([self.scalars, torch.arange(len(self.scalars), old) + new - old]))
+            return Axis(torch.cat([self.numbers, torch.arange(len(self.numbers), old) + new - old]))
         if (old, new) in self._body_axes:
             return self._body_axes[old, new]
         size = old // len(self.vectors)

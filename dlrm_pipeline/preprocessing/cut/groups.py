@@ -83,6 +83,12 @@ def value_counts(keys: np.ndarray) -> np.ndarray:
     return np.unique(keys[keys != 0], return_counts=True)[1]
 
 
+def share_of_copies(sample: RowSample) -> float:
+    """The share of the rows that equal another."""
+    sizes = value_counts(combined([np.ones(len(sample.rows)), *sample.keys.values()]))
+    return int(sizes[sizes > 1].sum()) / len(sample.rows)
+
+
 # A visit holds several requests, so its id goes first.
 _GROUP_NAMES = (
     re.compile(r"session|(.*[ _.-])?(session|visit)[ _-]?(id|key|uuid)", re.IGNORECASE),

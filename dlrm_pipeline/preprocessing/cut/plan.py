@@ -20,6 +20,7 @@ from dlrm_pipeline.preprocessing.cut.groups import (
     cuts_through,
     find_grouping,
     sample_rows,
+    share_of_copies,
     write_owners,
 )
 from dlrm_pipeline.preprocessing.executor import Executor
@@ -55,6 +56,7 @@ class Survey:
     order_follows_time: bool
     """Whether the last rows of the inputs, and those of any given files, are later than the training rows."""
     running_counts: tuple[str, ...]
+    copies: float
 
 
 def survey_rows(inputs: list[Chunk], given: list[Chunk], hints: Hints) -> Any:
@@ -80,6 +82,7 @@ def survey_rows(inputs: list[Chunk], given: list[Chunk], hints: Hints) -> Any:
         reason,
         times.mostly_follow(sample.seconds[is_training], later),
         times.running_counts(sample, schema, is_timed),
+        share_of_copies(_without(sample, GROUP)),
     )
     return to_json(survey)
 
@@ -122,7 +125,7 @@ class CutPlan:
         groups = self._keep_whole(grouping) if grouping else ""
 
         time, doubt = job.time if is_cut_by_time else None, self._doubt(survey.reason_against_time)
-        self.cut = Cut(time, survey.middle_second or 0, groups, survey.running_counts, doubt)
+        self.cut = Cut(time, survey.middle_second or 0, groups, survey.running_counts, doubt, survey.copies)
         moves_groups = bool(groups) and job.rule.holds_out_shares
         splitter = dataclasses.replace(in_order, by=by, cut=self.cut, moves_groups=moves_groups)
         self.splitter = self._with_moved_cuts(splitter) if by == "time" or moves_groups else splitter

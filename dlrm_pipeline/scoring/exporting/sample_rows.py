@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays
+from dlrm_pipeline.base.durations import DAY
 from dlrm_pipeline.cells.arrow import as_text
 from dlrm_pipeline.cells.numbers import composed_key, key_of
 from dlrm_pipeline.columns.schema import FIRST_ID, MISSING_ID
-from dlrm_pipeline.columns.time import DAY_SECONDS, EXCEL_DAYS_TO_1970
+from dlrm_pipeline.columns.time import EXCEL_DAYS_TO_1970
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.features.histories.column import HistoryFeatures, histories_of
 from dlrm_pipeline.features.vectors.projection import Projection
@@ -127,7 +128,7 @@ def _time(column: Any, row: int) -> str:
     moment = datetime(2024, 1, 1, tzinfo=UTC) + timedelta(hours=5 * row, minutes=row)
     if column.form in ("epoch", "excel"):
         seconds = int(moment.timestamp())
-        return str(seconds if column.form == "epoch" else round(seconds / DAY_SECONDS + EXCEL_DAYS_TO_1970, 6))
+        return str(seconds if column.form == "epoch" else round(seconds / DAY + EXCEL_DAYS_TO_1970, 6))
     return moment.strftime(_TIME_FORMATS[column.form or "clock"])
 
 
@@ -197,10 +198,10 @@ def _looked_up(encoder: Encoder, history: HistoryFeatures) -> Iterator[Row]:
     if not encoder.hash_size:
         texts += filter(None, (text_of_key(user, key) for key in encoder.keys(user.name)[:_USERS_TO_TRY].tolist()))
     mixed = mix_array(np.array(list(map(composed_key, texts)), np.uint64))
-    firsts, stops = (np.searchsorted(events["user"], mixed, side) for side in ("left", "right"))
+    firsts, stops = (np.searchsorted(events["key"], mixed, side) for side in ("left", "right"))
     for index in np.argsort(firsts - stops, kind="stable")[:_USERS]:
         if stops[index] > firsts[index]:
-            last = float(events["seconds"][stops[index] - 1])
+            last = float(events["seconds"][stops[index] - 1]) + history.delay
             for cell in (_time_text(time.form, last), _time_text(time.form, last + 1), ""):
                 yield {user.name: texts[index], **dict.fromkeys(filter(None, (time.name, time.clock)), cell)}
 

@@ -25,7 +25,7 @@ class RawRows(NamedTuple):
     keys: np.ndarray
     """uint64 [S, rows]"""
     seconds: np.ndarray
-    """float64 [rows]: the time by which histories are looked up."""
+    """float64 [rows]: the time by which histories and counters are looked up."""
     notes: set[str]
     """Warnings, each of which completes a sentence that begins with "Some"."""
 

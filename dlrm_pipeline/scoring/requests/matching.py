@@ -127,7 +127,10 @@ def plan_request(
 ) -> RequestPlan:
     """`name` is for messages. A column `a.b` may be absent if `a` is among `parents`, as when that object is None."""
     schema, tables = encoder.schema, side_tables(encoder)
-    wanted = [*(column.name for column in schema.inputs), *(table.key for table in tables)]
+    wanted = [
+        *(column.name for column in schema.inputs if column.array == "sparse" or not column.is_computed),
+        *(table.key for table in tables),
+    ]
     rows, context = _find(wanted, in_rows), _find(wanted, in_context)
     known = {*rows.values(), *context.values(), *(column.name for column in schema.columns)}
     unknown = sorted((in_rows | in_context) - known, key=str)

@@ -73,7 +73,7 @@ class RequestEncoder:
         except Unusual:
             return encode_joined(self.encoder, _given(table, shared, plan), table.rows, options), raw.notes
         for enricher in self.encoder.enrichers.values():
-            notes = enricher.fill(raw.keys, raw.seconds, labelled=False)
+            notes = enricher.fill(raw.keys, raw.dense, raw.seconds, labelled=False)
             raw.notes.update(words for words, count in notes.items() if count)
         return self._arrays(raw)
 

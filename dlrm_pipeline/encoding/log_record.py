@@ -1,0 +1,45 @@
+"""What an encoder knows of the log that it was fitted on: how to tell its rows apart, and when they happened."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dlrm_pipeline.columns.schema import Schema
+from dlrm_pipeline.jit.intrinsics import mix_array
+from dlrm_pipeline.reading.reader import RowBlock
+
+
+@dataclass(frozen=True)
+class Period:
+    """The times of the training rows, in seconds since 1970. Stray ones are left out."""
+
+    first: float
+    last: float
+    tick: int
+    """The step in which they are written, such as 3,600 for whole hours."""
+    rows_per_tick: float
+
+
+@dataclass(frozen=True)
+class LogRecord:
+    columns: tuple[str, ...]
+    """The inputs that the first dataset's rows held themselves. Side tables change, and later days may add columns."""
+    time: str | None
+    copies: float = 0.0
+    """The share of rows that equal another."""
+    period: Period | None = None
+
+    def identities(self, schema: Schema, block: RowBlock) -> np.ndarray:
+        """A uint64 for each row. Rows with the same time and values have the same, whatever their labels."""
+        words = [] if block.seconds is None or not self.time else [_bits(block.seconds)]
+        for array, places in map(schema.array_slices.__getitem__, self.columns):
+            words += list(block.keys[places] if array == "sparse" else _bits(block.arrays["dense"][:, places].T))
+        identities = np.ones(len(block), np.uint64)
+        for own in words:
+            identities = mix_array(identities + own)
+        return identities
+
+
+def _bits(numbers: np.ndarray) -> np.ndarray:
+    """All NaNs give the same bits, as do 0 and -0."""
+    return np.where(np.isnan(numbers), np.inf, numbers + 0.0).astype(np.float64).view(np.uint64)

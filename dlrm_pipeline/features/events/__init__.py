@@ -1,0 +1,1 @@
+"""What histories and counters share: both are computed from the events that came before a row."""
