@@ -13,6 +13,7 @@ _MODULES = {
     "PipelineError": "errors",
     "PipelineWarning": "errors",
     "StreamingDataset": "scoring.streaming",
+    "backtest": "backtesting.backtest",
     "calibrate": "evaluation.calibrate",
     "check": "evaluation.check",
     "collate": "loading.collate",

@@ -35,6 +35,7 @@ AROUND_THE_CORE = [
     "evaluation",
     "generating",
     "jobs",
+    "backtesting",
     "server",
     "interop",
     "cli",

@@ -1,8 +1,10 @@
-"""Durations as users write them: 30s, 10m, 1h30m, 7d."""
+"""Durations as users write them, such as 30s, 10m, 1h30m and 7d, and times as they read them."""
 
 import re
 from datetime import timedelta
 from typing import Any
+
+import numpy as np
 
 from dlrm_pipeline.errors import PipelineError
 
@@ -27,3 +29,8 @@ def format_duration(seconds: int) -> str:
         count, seconds = divmod(seconds, _UNITS[unit])
         parts += [f"{count}{unit}"] if count else []
     return "".join(parts) or "0s"
+
+
+def format_time(second: float) -> str:
+    """A time in seconds since 1970, as a date and a time of day in UTC."""
+    return str(np.datetime64(int(second), "s")).replace("T", " ")

@@ -49,6 +49,9 @@ _NOT_CALENDAR = re.compile(r"(^|_)(per|birth|since|last|first|release|signup|\d+
 _MIN_EXPECTED_VALUES = 20
 # Few values make a closed set, such as a device's type, where a new value is more of a surprise than a new id.
 _CLOSED_SET, _UNSEEN_LIMIT_OF_CLOSED_SET = 20, 0.3
+# Ids that last less than this come and go, as news does. Their shares then say nothing, and a model may lose as many
+# of them as it would in so many times the period of its training rows.
+_LASTING, _PERIODS_IN_USE = 0.85, 3
 # New ids have no row in yesterday's side table.
 _MISSING_LIMIT_OF_JOINED_COLUMN = 1.2
 
@@ -68,6 +71,8 @@ class SampledColumn:
     """If it follows the calendar, the count of its possible values. A new day then has other ones by its nature."""
     joined_on: str | None = None
     """The key of its side table, if it comes from one."""
+    lasting: float = 1.0
+    """As `EncoderRecord.lasting_shares` has it."""
 
     @property
     def is_numeric(self) -> bool:
@@ -113,16 +118,21 @@ class SampledColumn:
             measured += self._compare_unseen(expected)
         if self.cycle is None and len(self.values) and expected.histogram.count:
             measured += self._compare_constant(expected)
-            measured += self._compare_numbers(expected) if self.is_numeric else self._compare_categories(expected)
+            if self.is_numeric:
+                measured += self._compare_numbers(expected)
+            elif self.lasting >= _LASTING:
+                measured += self._compare_categories(expected)
         return [
-            Difference(self.name, kind, distance, self._limit(kind) + expected.drift.get(kind, 0), description)
+            Difference(self.name, kind, distance, self._limit(kind, expected.drift.get(kind, 0)), description)
             for kind, distance, description in measured
         ]
 
-    def _limit(self, kind: str) -> float:
+    def _limit(self, kind: str, usual_drift: float) -> float:
+        if kind == "unseen" and self.lasting < _LASTING:
+            return 1 - (1 - LIMITS[kind]) * max(self.lasting**_PERIODS_IN_USE, 1e-6)
         if kind == "unseen" and (self.known_values or 0) <= _CLOSED_SET:
-            return _UNSEEN_LIMIT_OF_CLOSED_SET
-        return _MISSING_LIMIT_OF_JOINED_COLUMN if kind == "missing" and self.joined_on else LIMITS[kind]
+            return _UNSEEN_LIMIT_OF_CLOSED_SET + usual_drift
+        return (_MISSING_LIMIT_OF_JOINED_COLUMN if kind == "missing" and self.joined_on else LIMITS[kind]) + usual_drift
 
     def _compare_missing(self, expected: ColumnProfile, profiled_rows: int) -> Iterator[Tested]:
         rows = len(self.cells)
@@ -141,6 +151,10 @@ class SampledColumn:
         lost = max(self.unseen - expected.unseen, 0) / (1 - expected.unseen)
         noise = STANDARD_ERRORS / 2 / math.sqrt(self.filled_rows * (1 - expected.unseen))
         description = f"has {self.unseen:.1%} unseen values, where {expected.unseen:.1%} were expected"
+        # However fast ids come and go, a few of the old ones always return.
+        returning = self.filled_rows * (1 - expected.unseen) * self.lasting
+        if self.unseen == 1 and returning >= _MIN_EXPECTED_VALUES:
+            noise = 0.0
         yield "unseen", Distance(lost, noise), description
 
     def _compare_constant(self, expected: ColumnProfile) -> Iterator[Tested]:
@@ -197,7 +211,8 @@ def sampled_columns(encoder: Encoder, rows: Arrays, tables: Sequence[Any] = ()) 
             feature, size = features[column.feature_names[0]]
             known = None if encoder.hash_size or column.role == "time" else size - FIRST_ID
             cells = rows["sparse"][:, feature.slots]
-            columns.append(SampledColumn(column.name, cells, known, cycle, keys.get(column.name)))
+            lasting = encoder.record.lasting_shares.get(column.name, 1.0)
+            columns.append(SampledColumn(column.name, cells, known, cycle, keys.get(column.name), lasting))
     return columns
 
 

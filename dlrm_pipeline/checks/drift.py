@@ -20,7 +20,7 @@ from dlrm_pipeline.storage.split import Split
 
 MIN_ROWS = 20
 """Fewer rows than this can be unusual by chance."""
-_MOSTLY, _NEARLY_ALL, _ABOVE_EXPECTED, _TURNOVER = 0.5, 0.995, 0.3, 0.2
+_MOSTLY, _NEARLY_ALL, _ABOVE_EXPECTED, _TURNOVER = 0.5, 0.9995, 0.3, 0.2
 _MIN_VALUES_FOR_RANGE, _RANGE_FACTOR, _RANGE_ROWS_PER_BLOCK = 100, 2, 1_024
 _POOLED_ROWS, _CALLS_PER_POOLED_ROW = 64, 16
 
@@ -35,6 +35,14 @@ def number_ranges(schema: Schema, dense: np.ndarray) -> dict[str, tuple[float, .
     }
 
 
+def seldom_zero(schema: Schema, dense: np.ndarray) -> tuple[str, ...]:
+    """For `EncoderRecord.seldom_zero`, from some training rows."""
+    columns = zip(schema.scalars, dense.T, strict=False)
+    return tuple(
+        name for name, column in columns if np.count_nonzero(np.abs(column) > 0) > 4 * np.count_nonzero(column == 0)
+    )
+
+
 class ValueCounts:
     """Counts the values that are there, those that have no id of their own, and numbers far out of their range."""
 
@@ -46,7 +54,7 @@ class ValueCounts:
         low, high = np.reshape(ranges, (-1, 2)).T
         self._low = np.minimum(low * _RANGE_FACTOR, low / _RANGE_FACTOR)
         self._high = np.maximum(high * _RANGE_FACTOR, high / _RANGE_FACTOR)
-        self._nonzero, self._below, self._above = np.zeros((3, len(ranges)), np.int64)
+        self._zeros, self._nonzero, self._below, self._above = np.zeros((4, len(ranges)), np.int64)
 
     def add(self, arrays: Arrays) -> None:
         dense, sparse = arrays["dense"], arrays["sparse"]
@@ -56,6 +64,7 @@ class ValueCounts:
         self._unseen += (sparse == RARE_ID).sum(axis=0)
         numbers = dense[:: len(dense) // _RANGE_ROWS_PER_BLOCK + 1, : len(self._low)]
         nonzero = np.abs(numbers) > 0
+        self._zeros += (numbers == 0).sum(axis=0)
         self._nonzero += nonzero.sum(axis=0)
         self._below += (nonzero & (numbers < self._low)).sum(axis=0)
         self._above += (nonzero & (numbers > self._high)).sum(axis=0)
@@ -91,6 +100,15 @@ class ValueCounts:
         ]
         return list(dict.fromkeys(names))
 
+    def zeroed(self) -> list[str]:
+        """The numeric columns that are 0 throughout, and seldom were in training."""
+        counted = zip(self.schema.scalars, self._zeros, self._nonzero, strict=True)
+        return [
+            name
+            for name, zeros, others in counted
+            if zeros >= MIN_ROWS and not others and name in self.record.seldom_zero
+        ]
+
     def out_of_range(self) -> dict[str, str]:
         """The numeric columns whose values are mostly far from those of training, each with `above` or `below`."""
         counted = zip(self.schema.scalars, self._nonzero, self._below, self._above, strict=True)
@@ -112,6 +130,12 @@ class ValueCounts:
                 f"{typed('--ignore', *names)} and train again."
             )
             found.append(Finding("missing", tuple(names), message))
+        if names := [name for name in self.zeroed() if ("zeros", name) not in known]:
+            message = (
+                f"Every number is 0 in {listing(names)}, where few were in the training rows. Check that a missing "
+                "value has not been filled in with 0."
+            )
+            found.append(Finding("zeros", tuple(names), message))
         if unseen := {name: share for name, share in self.mostly_unseen().items() if ("unseen", name) not in known}:
             shares = listing(f"{name} ({share:.0%})" for name, share in unseen.items())
             message = (

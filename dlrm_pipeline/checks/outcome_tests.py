@@ -17,7 +17,7 @@ from dlrm_pipeline.checks.distances import (
     quantiles_of,
 )
 from dlrm_pipeline.columns.schema import Outcome
-from dlrm_pipeline.metrics.definitions import EPSILON, Predictions
+from dlrm_pipeline.metrics.definitions import EPSILON, Predictions, Ranking
 
 # A target's mean may be off by the lesser of these shares of its usual size and of its standard deviation.
 _BIAS_OF_MAGNITUDE, _BIAS_OF_DEVIATION = 0.3, 0.5
@@ -136,11 +136,17 @@ def _compare_rates(rows: ObservedOutcome, expected: OutcomeProfile) -> list[tupl
 def _compare_ranking(rows: ObservedOutcome, expected: OutcomeProfile) -> list[tuple[str, Distance, str]]:
     """The distance is the share that is lost of the AUC's lead over 0.5."""
     auc, error = rows.metrics["auc"], rows.auc_error
-    if error is None or expected.auc is None or expected.auc <= 0.5:
+    if error is None:
         return []
-    lead, noise = expected.auc - 0.5, STANDARD_ERRORS * math.hypot(error, expected.auc_error or 0)
-    distance = Distance(max(expected.auc - auc, 0) / lead, noise / lead)
-    return [("ranking", distance, f"has an AUC of {auc:.4f}, against {expected.auc:.4f} in training")]
+    if expected.auc is None:  # No rows were held out. A model's own scores promise too much, so half of that will do.
+        promised = Ranking.of(rows.sample._replace(labels=rows.sample.probabilities))[0].auc()
+        lead, usual = (promised - 0.5) / 2, f"where its scores promise {promised:.4f}"
+    else:
+        lead, usual = expected.auc - 0.5, f"against {expected.auc:.4f} in training"
+    if not lead > 0:
+        return []
+    noise = STANDARD_ERRORS * math.hypot(error, expected.auc_error or 0)
+    return [("ranking", Distance(max(0.5 + lead - auc, 0) / lead, noise / lead), f"has an AUC of {auc:.4f}, {usual}")]
 
 
 def _compare_targets(rows: ObservedOutcome, expected: OutcomeProfile) -> list[tuple[str, Distance, str]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from dlrm_pipeline.base.arrays import Arrays, map_array
-from dlrm_pipeline.checks.drift import find_changes, find_shifts, number_ranges
+from dlrm_pipeline.checks.drift import find_changes, find_shifts, number_ranges, seldom_zero
 from dlrm_pipeline.checks.leaks import find_leaks, find_restated_clicks, find_restated_targets, find_total_row
 from dlrm_pipeline.checks.useless_columns import (
     SampledInput,
@@ -109,12 +109,20 @@ def _complete_encoder(job: Job, manifest: Manifest, folder: Path, train: Split) 
     if unseen_shares and PLACES in train.arrays:
         new_shares = Folds.of(manifest.cut, train).new_id_shares(schema, train)
         unseen_shares |= {name: max(new, unseen_shares[name]) for name, (new, _) in new_shares.items()}
+    # One day shows less of how ids come and go than the days before it did.
+    lasting = dict(job.earlier.record.lasting_shares) if job.earlier else {}
+    if manifest.cut.time:
+        found = Folds.of(manifest.cut, train).lasting_shares(schema, train)
+        lasting |= {name: min(share, lasting.get(name, 1.0)) for name, share in found.items()}
+    numbers = train.sample(_RANGE_ROWS, in_runs=True)["dense"]
     record = dataclasses.replace(
         encoder.record,
         composed_accents=job.composes_accents,
         filled_shares={name: 1 - manifest.columns[part].missing for name, part in first_parts.items()},
         unseen_shares=unseen_shares,
-        number_ranges=number_ranges(schema, train.sample(_RANGE_ROWS, in_runs=True)["dense"]),
+        lasting_shares=lasting,
+        number_ranges=number_ranges(schema, numbers),
+        seldom_zero=seldom_zero(schema, numbers),
     )
     return complete_encoder(folder, record)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from dlrm_pipeline.options.backtesting import BacktestOptions
 from dlrm_pipeline.options.declaration import Options
 from dlrm_pipeline.options.preprocessing import DEFAULT_DATA, GenerateOptions, PreprocessOptions
 from dlrm_pipeline.options.scoring import (
@@ -127,6 +128,15 @@ COMMANDS = {
             "--out": {"required": True, "metavar": "RUN", "help": "the folder to write, which may be RUN itself"},
         },
         function="scoring.refresh.write_refreshed",
+    ),
+    "backtest": Command(
+        "Replay a log period by period, to see how often a model needs training.",
+        BacktestOptions,
+        {
+            "inputs": {"nargs": "+", "metavar": "INPUT", "help": "files, folders or globs, with a time column"},
+            "--out": {"required": True, "metavar": "DIR", "help": "the folder for the table and the chart"},
+        },
+        prints_result=True,
     ),
     "export": Command(
         "Write a run as ONNX, with its encoder, to score without torch.",

@@ -92,8 +92,12 @@ class EncoderRecord:
     """For each input of the model, the share of training rows that have a value."""
     unseen_shares: dict[str, float] = field(default_factory=dict)
     """For each feature with a vocabulary, the share of values that will have no id in more rows of the same kind."""
+    lasting_shares: dict[str, float] = field(default_factory=dict)
+    """In a log with a time, how much of each column's ids outlast the training rows. See `Folds.lasting_shares`."""
     number_ranges: dict[str, tuple[float, ...]] = field(default_factory=dict)
     """For each numeric column, the 1st and the 99th percentile of its training values other than 0."""
+    seldom_zero: tuple[str, ...] = ()
+    """The numeric columns of which under a fifth of the training values are 0."""
     ancestors: tuple[str, ...] = ()
     """The `ids_digest` of each encoder that this one extends, oldest first. Their count numbers the day."""
     keeps_text: bool = False

@@ -19,6 +19,15 @@ class Period:
     """The step in which they are written, such as 3,600 for whole hours."""
     rows_per_tick: float
 
+    @classmethod
+    def of(cls, seconds: np.ndarray, stride: int) -> "Period | None":
+        """From the times of every so many rows. None if fewer than two differ."""
+        known = seconds[~np.isnan(seconds)]
+        if not (tick := int(np.gcd.reduce(np.diff(known).astype(np.int64)))):
+            return None
+        first, last = np.quantile(known, [0.005, 0.995], method="nearest").tolist()
+        return cls(first, last, tick, len(known) * stride / ((last - first) / tick + 1))
+
 
 @dataclass(frozen=True)
 class LogRecord:

@@ -1,7 +1,7 @@
 """The models of a comparison, each measured on the same rows."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,12 @@ import numpy as np
 from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.base.files import as_path
 from dlrm_pipeline.columns.schema import Schema
+from dlrm_pipeline.encoding.census import MANY_LEARNED, RowCensus
 from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.evaluation.gates import as_served, census_for
 from dlrm_pipeline.evaluation.score_reader import ScoreReader
 from dlrm_pipeline.metrics.collector import ScoreCollector, Scored, ScoreFunction, score_split
-from dlrm_pipeline.metrics.definitions import Predictions
+from dlrm_pipeline.metrics.definitions import Predictions, measure
 from dlrm_pipeline.metrics.scores import Scores, Task, as_arrays, measure_scores
 from dlrm_pipeline.options.scoring import CompareOptions
 from dlrm_pipeline.scoring.load import load
@@ -68,6 +70,15 @@ class Candidate:
     def first(self) -> TaskResult:
         return next(iter(self.tasks.values()))
 
+    def as_constant(self) -> "Candidate":
+        """A model that predicts, for every row, the mean of these rows."""
+        tasks = {}
+        for name, own in self.tasks.items():
+            mean = own.metrics["mean" if own.task.is_regression else "click_rate"] or 0
+            sample = own.sample._replace(probabilities=np.full_like(own.sample.probabilities, mean))
+            tasks[name] = replace(own, sample=sample, metrics=measure(sample) | {"rows": own.metrics["rows"]})
+        return Candidate("a constant", tasks)
+
     def pairs_with(self, other: "Candidate") -> dict[str, tuple[TaskResult, TaskResult]]:
         """The tasks that both were measured on with the same labels and weights. The first may differ in its name."""
         theirs = {self.first.task.name: other.first} if self.first.task.index == other.first.task.index == 0 else {}
@@ -86,6 +97,8 @@ class Candidates:
     baselines: list[Candidate]
     source: str
     """What the rows are, as in "test rows"."""
+    learned: dict[str, float] = field(default_factory=dict)
+    """For each run that was trained on many of the rows, their share."""
 
 
 def on_new_rows(runs: Sequence[Any], inputs: Any, scores: dict[str, Any], options: CompareOptions) -> Candidates:
@@ -93,11 +106,12 @@ def on_new_rows(runs: Sequence[Any], inputs: Any, scores: dict[str, Any], option
     scorers = [load(run, gpu=options.gpu and not _is_export(run)) for run in runs]
     names, schema = _names([getattr(scorer, "path", None) for scorer in scorers]), scorers[0].encoder.schema
     baselines = _baselines(schema, scores, scorers[0].training_data() if options.baseline else None)
-    first, *measured = _score(scorers[0], inputs, options, list(baselines.values()))
+    censuses = list(map(census_for, scorers))
+    first, *measured = _score(scorers[0], censuses[0], inputs, options, list(baselines.values()))
     others = [
         _finished(*pair, schema, found, "rows of --on") for pair, found in zip(baselines.items(), measured, strict=True)
     ]
-    results = [first, *(_score(scorer, inputs, options, [])[0] for scorer in scorers[1:])]
+    results = [first, *(_score(*pair, inputs, options, [])[0] for pair in zip(scorers[1:], censuses[1:], strict=True))]
     candidates = [
         Candidate.of(name, scorer.encoder.schema, result, _folder_of(scorer))
         for name, result, scorer in zip(names, results, scorers, strict=True)
@@ -108,14 +122,20 @@ def on_new_rows(runs: Sequence[Any], inputs: Any, scores: dict[str, Any], option
                 f"{names[0]} and {other.name} read other labels or weights from these rows, so they cannot be "
                 "compared. Train both with the same --label, --positive and --weight, or evaluate each."
             )
-    return Candidates(candidates, others, "rows")
+    shares = {name: census.learned_share for name, census in zip(names, censuses, strict=True)}
+    return Candidates(
+        candidates, others, "rows", {name: share for name, share in shares.items() if share > MANY_LEARNED}
+    )
 
 
-def _score(scorer: Scorer, inputs: Any, options: CompareOptions, baselines: list[ScoreFunction]) -> list[Scored]:
+def _score(
+    scorer: Scorer, census: RowCensus, inputs: Any, options: CompareOptions, baselines: list[ScoreFunction]
+) -> list[Scored]:
     outcomes = scorer.encoder.schema.outcomes
     own, *others = collectors = [ScoreCollector(outcomes) for _ in range(1 + len(baselines))]
     with Console(options.is_silent).progress("compare", None, "rows") as progress:
-        for block, predictions in scorer.score_blocks(inputs, options, labelled=True):
+        for block, predictions in as_served(scorer, inputs, options).score_blocks(inputs, options, labelled=True):
+            census.add(block.parsed)
             own.add(Scores.of(outcomes, predictions, block.arrays))
             for collector, baseline in zip(others, baselines, strict=True):
                 collector.add(Scores.of(outcomes, baseline(block.arrays), block.arrays))

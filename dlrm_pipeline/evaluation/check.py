@@ -6,6 +6,7 @@ from typing import Any
 from dlrm_pipeline.base.console import DisplayTable, percent
 from dlrm_pipeline.checks.column_tests import SampledColumn, sampled_columns
 from dlrm_pipeline.checks.distances import ColumnProfile, Difference, OutcomeProfile, Profile, format_number, median
+from dlrm_pipeline.checks.log_tests import clock_differences, find_doubled_rows
 from dlrm_pipeline.checks.outcome_tests import SampledOutcome
 from dlrm_pipeline.columns.schema import Schema
 from dlrm_pipeline.errors import AbsentColumns, BadValue, Finding, PipelineError, listing, suggestion
@@ -123,10 +124,14 @@ def _unreadable(kind: str, columns: tuple[str, ...], error: PipelineError) -> Ch
 
 def _judge(scorer: Scorer, profile: Profile, rows: NewRows, ignored: Sequence[str]) -> Check:
     found: list[Difference] = []
-    columns, outcomes = {}, {}
+    columns, outcomes, log = {}, {}, scorer.encoder.record.log
     for column in sampled_columns(scorer.encoder, rows.sample, side_tables(scorer.encoder)):
         expected = profile.columns[column.name]
-        found += (own := column.differences(expected, profile.rows))
+        own = column.differences(expected, profile.rows)
+        if log and log.period and column.name == log.time:
+            times = rows.sample["seconds"], column.cells[:, 0]
+            own += clock_differences(column.name, log.period, *times, expected.histogram, rows.count)
+        found += own
         columns[column.name] = _status(own, column.name in ignored) | _column_figures(column, expected)
     for outcome in rows.outcomes():
         name = outcome.outcome.name
@@ -136,9 +141,8 @@ def _judge(scorer: Scorer, profile: Profile, rows: NewRows, ignored: Sequence[st
     broken = {one.column for one in problems}
     drifts = [one for one in found if one.has_drifted and one.column not in broken]
     notes = _notes(scorer.encoder.schema, rows, outcomes)
-    return Check(
-        rows.count, [one.finding for one in problems], [one.finding for one in drifts], columns, outcomes, notes
-    )
+    failures = [one.finding for one in problems] + (find_doubled_rows(log, rows.census.copies) if log else [])
+    return Check(rows.count, failures, [one.finding for one in drifts], columns, outcomes, notes)
 
 
 def _status(differences: list[Difference], is_ignored: bool) -> Json:

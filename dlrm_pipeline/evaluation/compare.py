@@ -1,7 +1,8 @@
 """`compare`: models side by side, with paired intervals, and a verdict by a rule that chance seldom meets."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,8 +95,9 @@ class Comparison(GateResult):
 
     def __init__(self, candidates: Candidates, options: CompareOptions) -> None:
         models = first, *_ = [*candidates.runs, *candidates.baselines]
-        differences, self.verdicts = _differences(models), _verdicts(candidates, options.tolerance)
+        differences, self.verdicts = _differences(models), _verdicts(candidates, options)
         self.worse = any(entry["verdict"] == WORSE for entry in self.verdicts)
+        unjudged = _why_unjudged(candidates, self.verdicts)
         settings = _differing_options(candidates.runs)
         tables = {
             f"metrics of {task}" if number else "metrics": _metrics_table(task, models)
@@ -105,6 +107,7 @@ class Comparison(GateResult):
         notes = _notes(candidates)
         content = {
             "worse": self.worse,
+            "judged": not unjudged,
             "rows": first.first.metrics["rows"],
             "verdicts": self.verdicts,
             "metrics": {model.name: {task: own.metrics for task, own in model.tasks.items()} for model in models},
@@ -115,7 +118,8 @@ class Comparison(GateResult):
         lines = [
             "{model} against {against}, on {outcome}: {verdict} ({reason}).".format(**one) for one in self.verdicts
         ]
-        super().__init__(tables, notes + lines, content, not (self.worse and options.fail_if_worse))
+        lines += [f"NOT JUDGED: {unjudged}."] if unjudged and options.fail_if_worse else []
+        super().__init__(tables, notes + lines, content, not (options.fail_if_worse and (self.worse or unjudged)))
 
 
 @with_options(CompareOptions)
@@ -183,24 +187,49 @@ def _differences(models: list[Candidate]) -> list[Json]:
     ]
 
 
-def _verdicts(candidates: Candidates, tolerance: float) -> list[Json]:
-    """Each later run is judged against the first. A run that is alone is judged against each baseline."""
-    first, *later = candidates.runs
-    entries = []
-    for before, after in [(first, run) for run in later] or [(baseline, first) for baseline in candidates.baselines]:
-        for task, pair in before.pairs_with(after).items():
-            if not pair[0].task.is_conditional:
-                verdict, reason = judge(pair[0], changes(*pair), tolerance)
-                entries.append(
-                    {"model": after.name, "against": before.name, "outcome": task, "verdict": verdict, "reason": reason}
-                )
+def _verdicts(candidates: Candidates, options: CompareOptions) -> list[Json]:
+    """Each later run is judged against the first. A run that is alone is judged against each baseline.
+
+    A gate also fails a run that is worse than any other before it, or than a constant.
+    """
+    first, *later = runs = candidates.runs
+    pairs = [(first, run) for run in later] or [(baseline, first) for baseline in candidates.baselines]
+    entries = [entry for pair in pairs for entry in _judged(*pair, options.tolerance)]
+    if options.fail_if_worse:
+        pairs = [*combinations(later, 2), *((run.as_constant(), run) for run in later or runs)]
+        entries += [entry for pair in pairs for entry in _judged(*pair, options.tolerance) if entry["verdict"] == WORSE]
     return entries
+
+
+def _judged(before: Candidate, after: Candidate, tolerance: float) -> Iterator[Json]:
+    for task, pair in before.pairs_with(after).items():
+        if not pair[0].task.is_conditional:
+            verdict, reason = judge(pair[0], changes(*pair), tolerance)
+            yield {"model": after.name, "against": before.name, "outcome": task, "verdict": verdict, "reason": reason}
+
+
+def _why_unjudged(candidates: Candidates, verdicts: list[Json]) -> str:
+    """A further outcome of which no value is known yet need not be judged."""
+    if candidates.learned:
+        return f"{listing(candidates.learned)} learned these rows. Give later ones"
+    absent = {name for name, own in candidates.runs[0].tasks.items() if own.task.index and not own.sample.weights.any()}
+    if undecided := [
+        one["outcome"] for one in verdicts if one["verdict"] == TOO_FEW_ROWS and one["outcome"] not in absent
+    ]:
+        return (
+            f"the rows are too few to tell on {listing(dict.fromkeys(undecided))}. Give more, whose labels have arrived"
+        )
+    return "" if verdicts else "the models share no outcome on these rows"
 
 
 def _notes(candidates: Candidates) -> list[str]:
     first, *others = *candidates.runs, *candidates.baselines
     rows = first.first.metrics["rows"]
     notes = [f"On {rows:,} {candidates.source}. Intervals are paired and 95%; they do not cover seeds."]
+    notes += [
+        f"{name} was trained on about {share:.0%} of these rows, so its metrics are too good."
+        for name, share in candidates.learned.items()
+    ]
     reasons = (own.metrics["undefined"] for own in first.tasks.values() if "undefined" in own.metrics)
     notes += [f"Undefined: {reason}." for reason in dict.fromkeys(reasons)]
     for model in others:

@@ -1,6 +1,7 @@
 """What `check`, `compare` and `calibrate` share: the new rows that they score, and the result that they return."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +10,12 @@ from dlrm_pipeline.base.console import Console, DisplayTable, Summary
 from dlrm_pipeline.checks.drift import ValueCounts
 from dlrm_pipeline.checks.outcome_tests import SampledOutcome
 from dlrm_pipeline.checks.profile import raw_rows, sample_size, sampled_outcomes
+from dlrm_pipeline.encoding.census import RowCensus
+from dlrm_pipeline.errors import PipelineWarning
 from dlrm_pipeline.metrics.collector import RandomSample, ScoreCollector
 from dlrm_pipeline.metrics.scores import Scores
 from dlrm_pipeline.options.scoring import DailyOptions
+from dlrm_pipeline.scoring.refresh import add_events
 from dlrm_pipeline.scoring.scorer import Scorer
 
 NOT_HEALTHY = 3
@@ -49,16 +53,35 @@ def _finite(value: Any) -> Any:
     return value
 
 
+def as_served(scorer: Scorer, inputs: Any, options: DailyOptions) -> Scorer:
+    """The model as `refresh` would keep it while these labelled rows come in. Each row reads only earlier ones.
+
+    With the counters of yesterday, a gate would judge what the model falls back to, and not what it serves.
+    """
+    if not scorer.encoder.schema.having("counter"):
+        return scorer
+    with warnings.catch_warnings(action="ignore", category=PipelineWarning):  # Scoring reads the rows again, and warns.
+        return scorer.with_encoder(scorer.encoder.with_enrichers(add_events(scorer.encoder, inputs, options)[0]))
+
+
+def census_for(scorer: Scorer) -> RowCensus:
+    """A run has learned the earlier days of its dataset only if it started from another."""
+    return RowCensus(scorer.encoder, with_ancestors=scorer.is_continued)
+
+
 class NewRows:
     def __init__(self, scorer: Scorer, inputs: Any, options: DailyOptions, labelled: bool) -> None:
         self.schema = schema = scorer.encoder.schema
+        self.census, scorer = census_for(scorer), as_served(scorer, inputs, options) if labelled else scorer
         self.count, self.value_counts = 0, ValueCounts(scorer.encoder)
         self._sample, collector = RandomSample(sample_size(schema)), ScoreCollector(schema.outcomes)
         with Console(options.is_silent).progress("score", None, "rows") as progress:
             for block, predictions in scorer.score_blocks(inputs, options, labelled, counts=self.value_counts):
                 if labelled:
                     collector.add(Scores.of(schema.outcomes, predictions, block.arrays))
-                self._sample.add(raw := raw_rows(schema, block.arrays | {"predictions": predictions}))
+                self.census.add(block.parsed)
+                times = {} if block.parsed.seconds is None else {"seconds": block.parsed.seconds}
+                self._sample.add(raw := raw_rows(schema, block.arrays | times | {"predictions": predictions}))
                 self.count += count_rows(raw)
                 progress.advance(count_rows(raw))
         self.labelled = collector.result() if collector.rows else None
@@ -66,7 +89,7 @@ class NewRows:
 
     @property
     def sample(self) -> Arrays:
-        """A sample of the encoded rows, with their predictions."""
+        """A sample of the encoded rows, with their predictions, and in a log with a time their `seconds`."""
         return self._sample.rows()
 
     def outcomes(self) -> list[SampledOutcome]:

@@ -24,7 +24,7 @@ from dlrm_pipeline.reporting.report import Report, render
 from dlrm_pipeline.reporting.segments import inspect_held_out
 from dlrm_pipeline.storage import run_records
 from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.storage.run_folder import RunFolder, Snapshot, as_member, scores_stride
+from dlrm_pipeline.storage.run_folder import RunFolder, Snapshot, as_member, sampled_rows
 from dlrm_pipeline.storage.run_records import RUN, HeldOut
 from dlrm_pipeline.storage.writing import record_files
 from dlrm_pipeline.training import checkpoints
@@ -100,9 +100,10 @@ def _evaluate(
 
 def _by_new_ids(data: Data, results: Results) -> dict[str, Any]:
     accumulator, split = NewIdAccumulator(data.schema), results.split or "test"
+    rows = sampled_rows(data.rows[split])
     for start in range(0, results.scores.rows, _BLOCK_ROWS):
         chosen = np.arange(start, min(start + _BLOCK_ROWS, results.scores.rows))
-        accumulator.add(results.scores.take(chosen), data.splits[split].take(chosen * scores_stride(data.rows[split])))
+        accumulator.add(results.scores.take(chosen), data.splits[split].take(rows[chosen]))
     return accumulator.result()
 
 

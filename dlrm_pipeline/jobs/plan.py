@@ -2,7 +2,6 @@
 
 import dataclasses
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +20,12 @@ from dlrm_pipeline.storage import writing
 from dlrm_pipeline.storage.dataset import Data, as_data
 from dlrm_pipeline.storage.folder import DamagedFile, Folder
 from dlrm_pipeline.storage.run_folder import RunFolder, Snapshot, open_run_folder
-from dlrm_pipeline.storage.run_records import RUN, STATISTICS_FILE, Member, Origin, RunRecord
+from dlrm_pipeline.storage.run_records import RUN, Member, Origin, RunRecord
 from dlrm_pipeline.training.feature import Plan, TrainingFeatures
 from dlrm_pipeline.training.recipes import choose_recipe
+
+# With --init-from, up to so many times the rows that a model has learned are an update. More are a log of their own.
+_UPDATE_FACTOR = 3
 
 
 def pending_replacement(out: Path) -> Path | None:
@@ -68,9 +70,8 @@ def _plan_new(data: Data, out: Path, options: TrainOptions, custom: CustomIntera
     else:
         earlier = open_run_folder(files.as_path(options.init_from, "--init-from"))
         _check_origin(earlier, data, out)
-        _warn_of_repeated_rows(earlier, data)
         starts = earlier.read_best(lambda snapshots: [_continued(one, data, options.choices) for one in snapshots])
-        origin = Origin(str(earlier.folder.path), starts[0].snapshot, earlier.record.id)
+        origin = Origin(str(earlier.folder.path), starts[0].snapshot, earlier.record.id, earlier.record.learned_rows)
     starts = [
         dataclasses.replace(one, recipe=_adapt_to_validation_rows(one.recipe, data, options.choices)) for one in starts
     ]
@@ -176,31 +177,21 @@ def _check_origin(earlier: RunFolder, data: Data, out: Path) -> None:
         )
 
 
-def _warn_of_repeated_rows(earlier: RunFolder, data: Data) -> None:
-    """A row's fold in the click statistics is a hash of its ids, so it changes when one of its values gets an id."""
-    if STATISTICS_FILE not in earlier.folder.files or data.encoder.ids_digest == earlier.encoder.ids_digest:
-        return
-    with suppress(PipelineError):  # The earlier dataset may be gone.
-        old, new = (
-            set(zip(one.record.inputs, one.record.input_sizes, strict=False)) for one in (earlier.training_data(), data)
-        )
-        if repeated := sorted(name for name, size in old & new if size):
-            warn(
-                f"Both {data.path} and the dataset of {earlier.path} were made from {listing(repeated)}, of the same "
-                "size. If they share rows, those are counted twice and can read their own labels in the click "
-                "statistics. Give each row on one day only, or leave out --init-from."
-            )
-
-
 def _continued(snapshot: Snapshot, data: Data, choices: dict[str, Any]) -> Member:
-    """The new model keeps the earlier one's shape and rates. Its length and batch size follow its own data."""
+    """The new model keeps the earlier one's shape and rates. Unless it is an update, the rest follows its own data."""
     old, fixed = snapshot.recipe, options_of(Recipe, FIXED)
     if changes := _changes(old, {name: value for name, value in choices.items() if name in fixed}):
         raise PipelineError(f"--init-from keeps the model's shape, but {listing(changes)}. Leave that out.")
     inherited = {name: getattr(old, name) for name in fixed | options_of(Recipe, INHERITED)}
-    for kind, rate, _ in OPTIMIZER_OPTIONS:
+    learned_rows = snapshot.folder.record.learned_rows
+    if old.preset == "auto" and data.rows["train"] <= _UPDATE_FACTOR * learned_rows:
+        inherited |= registry.find(registry.UPDATE_CHOICES)(old, learned_rows, data)
+    if "max_steps" in choices:
+        inherited.pop("epochs", None)
+    for kind, rate, penalty in OPTIMIZER_OPTIONS:
         if choices.get(kind, inherited[kind]) != inherited[kind]:
             del inherited[rate]
+            inherited.pop(penalty, None)
     recipe = choose_recipe(data, choices, None, inherited)
     architecture = Architecture.of(recipe, data.encoder)
     if data.encoder.hash_size and architecture.kept_ids != Architecture.of(old, data.encoder).kept_ids:

@@ -59,7 +59,7 @@ def preprocess(
     options, out, started = PreprocessOptions.parse(keywords), files.as_path(out, "--out"), time.monotonic()
     console = Console(options.quiet)
     inputs = _default_inputs(console) if inputs is None else inputs
-    job = plan_job(inputs, val, test, options)
+    job = plan_job(inputs, val, test, options, [name for name, value in keywords.items() if value is not None])
     with files.locked(out):
         if not options.overwrite and DATASET.holds(out) and (data := open_data(out)).record.job_digest == job.digest:
             shutil.rmtree(writing.build_path(out), ignore_errors=True)

@@ -10,11 +10,11 @@ import numpy as np
 from dlrm_pipeline.base.arrays import Arrays, concatenate_rows, count_rows, take_rows
 from dlrm_pipeline.base.console import DisplayTable
 from dlrm_pipeline.columns.schema import RARE_ID, Outcome, Schema
-from dlrm_pipeline.metrics.definitions import describe_metrics, metric_names
+from dlrm_pipeline.metrics.definitions import describe_metrics, measure, metric_names
 from dlrm_pipeline.metrics.intervals import format_estimate, task_margins
 from dlrm_pipeline.metrics.scores import OutcomeAccumulator, Scores, Task, nest
 from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.storage.run_folder import MAX_SAMPLED_SCORES, RunFolder, scores_stride
+from dlrm_pipeline.storage.run_folder import MAX_SAMPLED_SCORES, RunFolder, sampled_rows
 from dlrm_pipeline.storage.run_records import Validation
 
 
@@ -78,21 +78,23 @@ class ScoreCollector:
         """
         self.outcomes, self.accumulator = tuple(outcomes), OutcomeAccumulator(outcomes)
         self.rows, self._first_row = 0, first_row
-        self._stride = None if split_rows is None else scores_stride(split_rows)
+        self._wanted = None if split_rows is None else sampled_rows(split_rows)
         self._tables, self._random = list[np.ndarray](), RandomSample(MAX_SAMPLED_SCORES)
 
     def add(self, scores: Scores) -> None:
         self.accumulator.add(scores)
-        if self._stride:
+        if self._wanted is not None:
             self._tables.append(scores.table[:, self._next_sampled(scores.rows)].copy())
         else:
             self._random.add({"table": scores.table.T})
             self.rows += scores.rows
 
-    def _next_sampled(self, rows: int) -> slice:
+    def _next_sampled(self, rows: int) -> np.ndarray | slice:
         """Count a block of rows, and tell which of them are in the even sample."""
         first, self.rows = self._first_row + self.rows, self.rows + rows
-        return slice(-first % (self._stride or 1), None, self._stride)
+        assert self._wanted is not None
+        own = self._wanted[slice(*np.searchsorted(self._wanted, [first, first + rows]))] - first
+        return slice(None) if len(own) == rows else own
 
     def merge(self, other: "ScoreCollector") -> None:
         """Add the rows of a split that follow this collector's."""
@@ -100,7 +102,14 @@ class ScoreCollector:
         self.rows, self._tables = self.rows + other.rows, self._tables + other._tables
 
     def result(self) -> Scored:
-        return Scored(self.accumulator.result(), self._sample())
+        return self._scored(self.accumulator.by_task())
+
+    def _scored(self, by_task: dict[Task, dict[str, Any]]) -> Scored:
+        """Unknown cells reweight the rows by shares of all blocks together. Those tasks are measured on the sample."""
+        sample = self._sample()
+        for task in (task for task in sample.tasks if np.any(sample.weight_factors(task) != 1)):
+            by_task[task] = measure(sample.predictions(task)) | {"rows": by_task[task]["rows"]}
+        return Scored(nest(by_task), sample)
 
     def _sample(self) -> Scores:
         tables = self._tables + [rows.T for rows in self._random.rows().values()]

@@ -10,6 +10,7 @@ from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.columns.schema import Outcome, Schema
 from dlrm_pipeline.errors import PipelineError, suggestion
 from dlrm_pipeline.metrics.definitions import MetricAccumulator, Predictions, RegressionPredictions
+from dlrm_pipeline.metrics.unknown_cells import known_shares, row_factors
 
 _WEIGHTS = 2
 _TINY = float(np.finfo(np.float32).tiny)
@@ -135,8 +136,20 @@ class Scores:
         """Whether each row is among the task's `predictions`."""
         return np.asarray(~np.isnan(task.select(self.table)[1]))
 
+    def weight_factors(self, task: Task) -> Any:
+        """By the rule of `unknown_cells.py`. All are 1 unless some values that follow a label are not known yet."""
+        if task.condition is None or task.is_conditional:
+            return 1.0
+        overall = [one for one in self.tasks if not one.is_conditional]
+        values = np.array([one.select(self.table)[1] for one in overall])
+        parents = {one.index: one.condition for one in overall if one.condition is not None}
+        return row_factors(task.index, values, parents, known_shares(values, self.weights, parents))
+
     def predictions(self, task: Task) -> Predictions:
-        found = (RegressionPredictions if task.is_regression else Predictions).of(*task.select(self.table))
+        predicted, observed, weights = task.select(self.table)
+        found = (RegressionPredictions if task.is_regression else Predictions).of(
+            predicted, observed, weights * self.weight_factors(task)
+        )
         empty = np.isnan(found.labels)
         return found.take(~empty) if empty.any() else found
 
@@ -155,8 +168,11 @@ class OutcomeAccumulator:
         for task, part in self.parts.items():
             part.merge(other.parts[task])
 
+    def by_task(self) -> dict[Task, dict[str, Any]]:
+        return {task: part.result() for task, part in self.parts.items()}
+
     def result(self) -> dict[str, Any]:
-        return nest({task: part.result() for task, part in self.parts.items()})
+        return nest(self.by_task())
 
 
 def outcome_index(schema: Schema, name: str | None) -> int:

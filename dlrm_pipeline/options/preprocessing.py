@@ -88,6 +88,8 @@ _ESCAPE = re.compile(r"\\(t|x[0-7][0-9a-fA-F]|u00[0-7][0-9a-fA-F]|[01][0-7][0-7]
 # The tags of the options below.
 RECORDED = "recorded"
 """It changes the result in a way that the schema and the encoder do not show, so the manifest records it."""
+CARRIED = "carried"
+"""--extend takes it from the earlier dataset, unless it is given anew."""
 ROLE = "role"
 """It sets the roles of columns, which --extend takes from the earlier dataset."""
 
@@ -189,14 +191,14 @@ class PreprocessOptions(ReadOptions):
         "train/val/test shares, `kaggle` or `last-file` (default: 80/10/10; with --val or --test, 100/0/0)",
         "splits",
         metavar="SPLIT",
-        tags=(RECORDED,),
+        tags=(RECORDED, CARRIED),
     )
     split_by: str | None = option(
         None,
         "how shares are cut (default: time if the log has one, and else order)",
         "splits",
         choices=("order", "random", "time"),
-        tags=(RECORDED,),
+        tags=(RECORDED, CARRIED),
     )
     group: str | None = option(
         None,
@@ -204,14 +206,14 @@ class PreprocessOptions(ReadOptions):
         "(default: found from the rows)",
         "splits",
         metavar="COL",
-        tags=(RECORDED,),
+        tags=(RECORDED, CARRIED),
     )
     randomize: str = option(
         "total",
         "shuffle training rows across all days, within each day, or not at all",
         "splits",
         choices=("total", "day", "none"),
-        tags=(RECORDED,),
+        tags=(RECORDED, CARRIED),
     )
     seed: int = option(0, "seeds the shuffle, the split and down-sampling", "splits", least=0, tags=(RECORDED,))
     keep_negatives: float = option(
@@ -221,7 +223,7 @@ class PreprocessOptions(ReadOptions):
         above=0,
         most=1,
         metavar="RATE",
-        tags=(RECORDED,),
+        tags=(RECORDED, CARRIED),
     )
 
     positive: Names = option(
@@ -307,7 +309,11 @@ class PreprocessOptions(ReadOptions):
     )
     ignore: Names = option((), "columns to leave out of the model", "columns", metavar="COL,..", tags=(ROLE,))
     keep: Names = option(
-        (), "columns to save as text with the validation and test rows", "columns", metavar="COL,..", tags=(RECORDED,)
+        (),
+        "columns to save as text with the validation and test rows",
+        "columns",
+        metavar="COL,..",
+        tags=(RECORDED, CARRIED),
     )
     schema: str | None = option(
         None, "a schema.toml that gives the roles", "columns", metavar="FILE", tags=(ADDS_COLUMNS,)

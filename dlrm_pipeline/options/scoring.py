@@ -98,7 +98,9 @@ class CompareOptions(DailyOptions):
         metavar="NAME=FILE",
         repeatable=True,
     )
-    fail_if_worse: bool = option(False, "exit with status 3 if a later run is worse than the first, beyond chance")
+    fail_if_worse: bool = option(
+        False, "exit with status 3 if a run is worse than an earlier one or than a constant, or if the rows cannot tell"
+    )
     tolerance: float = option(
         0.002, "a loss or AUC that changes by less than this share of itself is no worse", least=0, metavar="SHARE"
     )

@@ -3,7 +3,8 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -18,7 +19,7 @@ from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.encoding.log_record import LogRecord
 from dlrm_pipeline.errors import Finding, PipelineError, listing, suggestion, warn
 from dlrm_pipeline.options.declaration import options_of
-from dlrm_pipeline.options.preprocessing import ADDS_COLUMNS, NO_GROUPS, RECORDED, ROLE, PreprocessOptions
+from dlrm_pipeline.options.preprocessing import ADDS_COLUMNS, CARRIED, NO_GROUPS, RECORDED, ROLE, PreprocessOptions
 from dlrm_pipeline.preprocessing.cut.groups import group_column_by_name
 from dlrm_pipeline.preprocessing.cut.times import is_named_as_attribute, likeliest_time
 from dlrm_pipeline.preprocessing.feature import PreprocessingFeature
@@ -110,7 +111,8 @@ class Job:
         return hashlib.sha256(json.dumps(decisive).encode()).hexdigest()[:32]
 
 
-def plan_job(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> Job:
+def plan_job(inputs: Any, val: Any, test: Any, options: PreprocessOptions, given: Collection[str] = ()) -> Job:
+    """`given` names the options that the user has set, even if to their defaults."""
     extended = _extended_folder(options.extend) if options.extend else None
     earlier = open_encoder(extended) if extended else None
     options = _complete_options(options, earlier)
@@ -122,15 +124,15 @@ def plan_job(inputs: Any, val: Any, test: Any, options: PreprocessOptions) -> Jo
     opener = next((feature.open_inputs for feature in features if feature.open_inputs), open_inputs)
     expected = [*named_columns(options), *(name for feature in features for name in feature.named_columns)]
 
-    def open_groups(given: Any, known: Sequence[Column]) -> list[list[Source]]:
-        if given is None:
+    def open_groups(paths: Any, known: Sequence[Column]) -> list[list[Source]]:
+        if paths is None:
             return []
-        return opener(given, options, expected, known=known, max_ind_range=options.max_ind_range, sort_days=True)
+        return opener(paths, options, expected, known=known, max_ind_range=options.max_ind_range, sort_days=True)
 
     groups = open_groups(inputs, known)
-    rule = SplitRule.parse(options, len(groups), val is not None, test is not None)
-    if extended and rule.holds_out_shares:
-        options = _with_earlier_cut(options, extended.record)
+    counts = len(groups), val is not None, test is not None
+    options = _with_earlier_options(options, given, extended.record, counts) if extended else options
+    rule = SplitRule.parse(options, *counts)
     schema, table, doubts = _choose_roles([source for group in groups for source in group], options, features, earlier)
     _check_thinning(schema, options)
     val_groups, test_groups = open_groups(val, schema.columns), open_groups(test, schema.columns)
@@ -234,12 +236,21 @@ def _extended_folder(given: str) -> Folder[Any]:
     return Folder(RUN, path) if RUN.holds(path) else Folder(DATASET, path)
 
 
-def _with_earlier_cut(options: PreprocessOptions, record: Manifest | RunRecord) -> PreprocessOptions:
-    """An extension is cut as the dataset before it was, unless its own options say otherwise."""
+def _with_earlier_options(
+    options: PreprocessOptions, given: Collection[str], record: Manifest | RunRecord, inputs: tuple[int, bool, bool]
+) -> PreprocessOptions:
+    """An extension is cut and thinned as the dataset before it was, but for the options that are `given` anew.
+
+    A way to cut is left behind if it does not fit today's flags, or `inputs` as `SplitRule.parse` takes them.
+    """
     dataset = record.data if isinstance(record, RunRecord) else record
-    recorded = dataset.options if dataset else {}
-    split_by, group = options.split_by or recorded.get("split_by"), options.group or recorded.get("group")
-    return dataclasses.replace(options, split_by=split_by, group=group)
+    recorded = PreprocessOptions.parse(dataset.options if dataset else {})
+    for name in (name for name in options_of(options, CARRIED) if name not in given):
+        changed = dataclasses.replace(options, **{name: getattr(recorded, name)})
+        with suppress(PipelineError):
+            SplitRule.parse(changed, *inputs)
+            options = changed
+    return options
 
 
 def _complete_options(options: PreprocessOptions, earlier: Encoder | None) -> PreprocessOptions:

@@ -16,6 +16,7 @@ from dlrm_pipeline.preprocessing.cut.plan import CutPlan
 from dlrm_pipeline.preprocessing.executor import Executor
 from dlrm_pipeline.preprocessing.feature import Work
 from dlrm_pipeline.preprocessing.job import Job
+from dlrm_pipeline.preprocessing.learned import LearnedRows
 from dlrm_pipeline.preprocessing.shuffle import ChunkPosition, Shuffle, discard_spilled, partition_rows, write_bucket
 from dlrm_pipeline.preprocessing.splits import DOWNSAMPLED, TEST, TRAIN, VAL, Destinations, Splitter
 from dlrm_pipeline.preprocessing.vocabulary import fit_encoder
@@ -50,7 +51,8 @@ class Stages:
         self._check_weights(rows, np.max([counted["largest_weights"] for counted in counts], axis=0))
         training, lacking = _holding(TRAIN, chunks, counts), missing[len(self.schema.dense) :].tolist()
 
-        encoder, features = fit_encoder(self.job, chunks, training, lacking, work)
+        learned = LearnedRows(chunks, work, self.job.earlier, self.options.extend)
+        encoder, features = fit_encoder(self.job, chunks, training, lacking, work, learned)
         for feature in self.job.features:
             feature.finish(encoder, self.out)
         self._write_kept(chunks, splitter, counts)
@@ -69,8 +71,9 @@ class Stages:
             input_sizes=[reader.source.size for reader in self.job.readers],
             job_digest=self.job.digest,
             checksum_block_rows=checksum_block_rows(self.schema),
-            findings=tuple(plan.findings),
+            findings=(*plan.findings, *learned.findings),
             cut=plan.cut,
+            repeats_earlier=learned.repeats_earlier,
         )
 
     def _scan(self) -> list[list[Chunk]]:

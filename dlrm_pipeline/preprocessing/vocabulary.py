@@ -16,6 +16,7 @@ from dlrm_pipeline.preprocessing.executor import WorkingFiles
 from dlrm_pipeline.preprocessing.feature import Work
 from dlrm_pipeline.preprocessing.frequency_filter import FrequencyFilter, VocabularyState, add_day
 from dlrm_pipeline.preprocessing.job import Job
+from dlrm_pipeline.preprocessing.learned import LearnedRows
 from dlrm_pipeline.preprocessing.long_values import Texts, earlier_texts, read_texts, save_texts
 from dlrm_pipeline.preprocessing.splits import TRAIN, VAL
 from dlrm_pipeline.storage.encoder_files import complete_encoder
@@ -34,6 +35,8 @@ class VocabularyJob:
     earlier: Encoder | None
     folder: Path
     """The dataset folder."""
+    repeats_earlier: bool
+    """Whether the earlier vocabularies have counted these rows already."""
 
 
 def ids_file(feature: int) -> str:
@@ -42,7 +45,7 @@ def ids_file(feature: int) -> str:
 
 
 def fit_encoder(
-    job: Job, chunks: list[Chunk], training_chunks: list[Chunk], missing: list[int], work: Work
+    job: Job, chunks: list[Chunk], training_chunks: list[Chunk], missing: list[int], work: Work, learned: LearnedRows
 ) -> tuple[Encoder, list[dict[str, Any]]]:
     """Write the encoder, and each feature's ids to a working file. Also returns each feature's statistics.
 
@@ -52,7 +55,9 @@ def fit_encoder(
     features = schema.features
     ancestors = (*earlier.record.ancestors, earlier.ids_digest) if earlier else ()
     rule = FrequencyFilter(options.min_count, options.forget_after, day=len(ancestors))
-    shared = VocabularyJob(schema, chunks, training_chunks, rule, options.hash_size, earlier, work.out)
+    shared = VocabularyJob(
+        schema, chunks, training_chunks, rule, options.hash_size, earlier, work.out, learned.repeats_earlier
+    )
     groups = [
         [owner, *(index for index, other in enumerate(features) if other.vocabulary == one.name and index != owner)]
         for owner, one in enumerate(features)
@@ -81,7 +86,7 @@ def fit_encoder(
         sizes,
         ancestors=ancestors,
         keeps_text=keeps_text,
-        log=work.log,
+        log=learned.log,
     )
     return complete_encoder(work.out, record), statistics
 
@@ -124,6 +129,8 @@ def _fit_keys(job: VocabularyJob, features: list[int], missing_rows: int) -> tup
     rule = replace(job.rule, forget_after=None) if is_time else job.rule
     state, distinct = add_day(old, _training_counts(job, features), rule)
     state.counts[MISSING_ID] += missing_rows
+    if job.repeats_earlier and old.counts.any():
+        state = old
     state.save(job.folder, features[0])
     before, after = old.keys[: len(state.keys)], state.keys[: len(old.keys)]
     kept, stayed = int(np.count_nonzero(state.keys)), int(np.count_nonzero((before == after) & (before != 0)))

@@ -151,7 +151,7 @@ class Source(ABC):
     def check_forms(self, columns: Sequence[Column]) -> None:
         """Raise unless this source can give the model's input columns in their forms."""
         for column in columns:
-            if column.form in ("ids", "logged"):
+            if column.form in ("ids", "logged") and not column.is_computed:
                 raise PipelineError(
                     f"{self.name} holds raw rows, and this cannot score raw rows: it was made from a peer's "
                     f"arrays, where column {column.name} is already {column.form}. Give arrays prepared the "

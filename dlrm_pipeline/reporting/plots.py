@@ -16,9 +16,16 @@ _BLUE, _ORANGE, _GREY = "#2563eb", "#ea580c", "#9ca3af"
 _ROW_INCHES, _MAX_BINS = 3.6, 15
 
 
-class Charts(Figure):
+class ShownFigure(Figure):
     """A figure that a notebook shows even though pyplot has not been set up."""
 
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        self.savefig(image, format="png", dpi=90)
+        return image.getvalue()
+
+
+class Charts(ShownFigure):
     def __init__(self, rows: int) -> None:
         super().__init__(figsize=(10, _ROW_INCHES * rows))
         self.subplots_adjust(0.08, 0.14 / rows, 0.98, 1 - 0.1 / rows, 0.24, 0.34)
@@ -58,11 +65,6 @@ class Charts(Figure):
             for chart, title in zip(charts, titles, strict=True):
                 chart.set_title(f"{title}{f' of {name}' if name else ''}, {split} rows", parse_math=False)
             _note_if_empty(charts, needs)
-
-    def _repr_png_(self) -> bytes:
-        image = io.BytesIO()
-        self.savefig(image, format="png", dpi=90)
-        return image.getvalue()
 
 
 def _note_if_empty(charts: Any, note: str) -> None:

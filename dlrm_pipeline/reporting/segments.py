@@ -20,7 +20,7 @@ from dlrm_pipeline.metrics.scores import Scores, Task
 from dlrm_pipeline.reporting.importance import Importance
 from dlrm_pipeline.reporting.number_bins import NumberBins
 from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.storage.run_folder import scores_stride
+from dlrm_pipeline.storage.run_folder import sampled_rows
 from dlrm_pipeline.storage.split import row_bytes
 
 _MAX_COLUMNS, _MAX_TEXT = 50, 80
@@ -169,6 +169,6 @@ def inspect_held_out(data: Data, results: Results, importance: Importance) -> In
         return Inspection(counts, {})
     most = min(_MAX_INSPECTED_ROWS, _MAX_BYTES // row_bytes(data.schema))
     chosen = np.sort(np.random.default_rng(0).permutation(scores.rows)[:most])
-    counts.add(rows := data.splits[results.split].take(chosen * scores_stride(data.rows[results.split])))
+    counts.add(rows := data.splits[results.split].take(sampled_rows(data.rows[results.split])[chosen]))
     ranked = list(next(iter(importance.values()), {}))
     return Inspection(counts, worst_segments(data.encoder, rows, scores.take(chosen), ranked))

@@ -4,7 +4,6 @@ import dataclasses
 import time
 import uuid
 from collections import Counter
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 
 from dlrm_pipeline.base import files
 from dlrm_pipeline.base.console import Console
-from dlrm_pipeline.base.durations import DAY
+from dlrm_pipeline.base.durations import DAY, format_time
 from dlrm_pipeline.encoding.encoder import Encoder, Enricher
 from dlrm_pipeline.encoding.row_encoder import RowEncoder
 from dlrm_pipeline.errors import PipelineError
@@ -69,7 +68,7 @@ def write_refreshed(run: Any, events: Any, out: files.PathLike, **keywords: Any)
         changed, rows = add_events(encoder, events, options)
         _write(folder, changed, out)
     latest = max(enricher.latest_second for enricher in changed.values())
-    until = f", with events up to {datetime.fromtimestamp(latest, UTC):%Y-%m-%d %H:%M:%S}" if latest > 0 else ""
+    until = f", with events up to {format_time(latest)}" if latest > 0 else ""
     Console(options.quiet).say(f"Read {rows:,} rows. Wrote {out}{until}.")
 
 

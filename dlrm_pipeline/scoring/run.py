@@ -70,6 +70,7 @@ class Run(TorchScorer):
         super().__init__(self.folder.encoder, threads)
         self.device, record = choose_device(gpu), self.folder.record
         self.is_refit = bool(record.search and record.search.refit)
+        self.is_continued = record.init_from is not None
         if interaction is not None:
             with torch.random.fork_rng(devices=[]):  # A wrong module is reported now, and not on first use.
                 build_custom_interaction(

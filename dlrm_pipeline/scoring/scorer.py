@@ -59,6 +59,8 @@ class ScoredRequest(NamedTuple):
 class Scorer(ABC):
     is_refit = False
     """Whether it was trained on its dataset's validation rows too."""
+    is_continued = False
+    """Whether it started from another run."""
 
     def __init__(self, encoder: Encoder, threads: int | None = None) -> None:
         """`threads` is the most that torch or ONNX Runtime may use for one call."""
@@ -73,8 +75,12 @@ class Scorer(ABC):
 
     def with_joins(self, join: Any) -> Self:
         """A copy of this model with other side tables, given as for the option `join`."""
+        return self.with_encoder(self.encoder.with_options(ReadOptions.parse({"join": join})))
+
+    def with_encoder(self, encoder: Encoder) -> Self:
+        """A copy of this model whose encoder gives the same ids, and has other enrichers."""
         scorer = copy.copy(self)
-        Scorer.__init__(scorer, self.encoder.with_options(ReadOptions.parse({"join": join})), self.threads)
+        Scorer.__init__(scorer, encoder, self.threads)
         return scorer
 
     @abstractmethod

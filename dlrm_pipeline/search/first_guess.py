@@ -16,7 +16,7 @@ from dlrm_pipeline.model.numeric import even_sample, frequent_value_keys
 from dlrm_pipeline.options.preprocessing import USUAL_MIN_COUNT
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.storage.folds import FOLDS, PLACES
+from dlrm_pipeline.storage.folds import PLACES
 from dlrm_pipeline.storage.split import Split
 
 
@@ -169,12 +169,6 @@ def columns_with_turnover(data: Data) -> tuple[str, ...]:
     return tuple(sorted(names, key=lambda name: -shares[name][0]))
 
 
-def training_hours(data: Data) -> float:
-    """How long the training rows go on, by their middle folds, which a stray time cannot stretch."""
-    starts = data.folds.starts or (0,)
-    return (starts[-1] - starts[0]) * FOLDS / (FOLDS - 2) / HOUR
-
-
 def hours_in_use(data: Data) -> float:
     """How long after its last training row a model is used: twice as long as the validation rows go on.
 
@@ -183,10 +177,10 @@ def hours_in_use(data: Data) -> float:
     if not data.folds.is_timed:
         return 0.0
     if not data.rows["val"]:
-        return two_digits(training_hours(data) / 4)
+        return two_digits(data.folds.hours / 4)
     train, val = (Split({PLACES: data.arrays[name][PLACES]}).sample(_SAMPLE_ROWS)[PLACES] for name in ("train", "val"))
     hours = float(np.quantile(val, 0.9) - np.quantile(train, 0.999)) / HOUR
-    return two_digits(min(max(2 * hours, 0), training_hours(data) / 2))
+    return two_digits(min(max(2 * hours, 0), data.folds.hours / 2))
 
 
 def measure_data(data: Data) -> DataProfile:

@@ -9,7 +9,7 @@ from dlrm_pipeline.errors import import_extra
 from dlrm_pipeline.options import presets
 from dlrm_pipeline.options.declaration import options_of
 from dlrm_pipeline.options.recipe import CUSTOM, Recipe
-from dlrm_pipeline.search.first_guess import training_hours, two_digits
+from dlrm_pipeline.search.first_guess import two_digits
 from dlrm_pipeline.search.trials import Trial, best_trial
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.folds import PLACES
@@ -45,7 +45,7 @@ def _drift_moves(data: Data) -> list[tuple[Move, ...]]:
     """
     moves: list[Move] = []
     if data.folds.is_timed:
-        moves.append(lambda recipe: {"half_life_hours": two_digits(training_hours(data) / 3)})
+        moves.append(lambda recipe: {"half_life_hours": two_digits(data.folds.hours / 3)})
         moves.append(lambda recipe: {"epochs": 1})
         moves.append(lambda recipe: {"epochs": 1, "row_order": "time"})
     sizes = {name: size for name, size in id_columns(data).items() if size >= _MANY_IDS}

@@ -72,6 +72,8 @@ class Manifest:
     outcomes: dict[str, dict[str, OutcomeStatistics]] = field(default_factory=dict)
     """By outcome and split, unless there is just one label."""
     cut: Cut = field(default_factory=Cut)
+    repeats_earlier: bool = False
+    """Whether its training rows are all among those of the dataset that it extends."""
 
     def __post_init__(self) -> None:
         if not self.rows.keys() == self.clicks.keys() == set(SPLITS):

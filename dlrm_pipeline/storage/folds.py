@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from dlrm_pipeline.base.durations import HOUR
 from dlrm_pipeline.columns.schema import MISSING_ID, RARE_ID, ArraySpec, Schema
 from dlrm_pipeline.storage.split import Split
 
@@ -72,6 +73,11 @@ class Folds:
     def is_timed(self) -> bool:
         return bool(self.starts)
 
+    @property
+    def hours(self) -> float:
+        """How long the training rows go on, by their middle folds, which a stray time cannot stretch."""
+        return (self.starts[-1] - self.starts[0]) * FOLDS / (FOLDS - 2) / HOUR if self.is_timed else 0.0
+
     def numbers(self, places: Any) -> Any:
         """Each row's fold, from an ndarray or a tensor of its places."""
         return sum(places >= start for start in self.starts) if self.is_timed else places % FOLDS
@@ -90,12 +96,32 @@ class Folds:
 
         Beside each is that share for a fold of independent rows, which is what mere rarity explains.
         """
-        rows = training_rows.sample(min(_SAMPLE_ROWS, _MAX_CELLS // max(schema.slot_count, 1)), in_runs=True)
-        numbers, names = self.numbers(rows[PLACES]), [one.name for one in schema.having("categorical", "list", "text")]
+        numbers, ids = self._sample_ids(schema, training_rows)
         is_last = numbers == numbers.max()
         by_chance = np.random.default_rng(0).permutation(is_last)
-        ids = {one.name: rows["sparse"][:, one.slots].copy() for one in schema.features if one.name in names}
         return {name: (_new_share(own, is_last), _new_share(own, by_chance)) for name, own in ids.items()}
+
+    def lasting_shares(self, schema: Schema, training_rows: Split) -> dict[str, float]:
+        """For each column of ids, the share of the last period's values that the first period had.
+
+        It is relative to that share in shuffled rows, so it is near 1 for ids that are merely rare.
+        """
+        numbers, ids = self._sample_ids(schema, training_rows)
+
+        def known_share(own: np.ndarray, periods: np.ndarray) -> float:
+            is_used = (periods == periods.min()) | (periods == periods.max())
+            return 1 - _new_share(own[is_used], periods[is_used] > periods.min())
+
+        shuffled = np.random.default_rng(0).permutation(numbers)
+        usual = {name: known_share(own, shuffled) for name, own in ids.items()}
+        return {name: min(known_share(own, numbers) / usual[name], 1.0) for name, own in ids.items() if usual[name]}
+
+    def _sample_ids(self, schema: Schema, training_rows: Split) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """The folds of some rows, and their values in each column of ids."""
+        rows = training_rows.sample(min(_SAMPLE_ROWS, _MAX_CELLS // max(schema.slot_count, 1)), in_runs=True)
+        names = [column.name for column in schema.having("categorical", "list", "text")]
+        ids = {one.name: rows["sparse"][:, one.slots].copy() for one in schema.features if one.name in names}
+        return self.numbers(rows[PLACES]), ids
 
 
 def readable_folds(is_timed: bool) -> np.ndarray:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from dlrm_pipeline.base.arrays import hashed
 from dlrm_pipeline.base.files import files_below
 from dlrm_pipeline.base.folder_swap import remove_files
 from dlrm_pipeline.encoding.encoder import Encoder
@@ -121,7 +122,7 @@ class RunFolder:
     def scores(self) -> np.ndarray:
         """An even sample of the held-out rows, as `Scores.table`: float32 [2K + 1, rows] for K outcomes."""
         rows = self.held_out_metrics()["rows"]
-        shape = 2 * len(self.encoder.schema.outcomes) + 1, len(range(0, rows, scores_stride(rows)))
+        shape = 2 * len(self.encoder.schema.outcomes) + 1, len(sampled_rows(rows))
         return np.array(self.folder.map_array(SCORES_FILE, np.float32, shape))
 
     def training_data(self) -> Data:
@@ -181,9 +182,14 @@ def open_run_folder(path: Path) -> RunFolder:
     return retry_if_replaced(lambda: RunFolder(path))
 
 
-def scores_stride(rows: int) -> int:
-    """scores.npy holds every row up to about a million, and beyond that every so many."""
-    return max(-(-rows // MAX_SAMPLED_SCORES), 1)
+def sampled_rows(rows: int) -> np.ndarray:
+    """The rows that scores.npy holds: all up to about a million, and beyond that one from each stretch of so many.
+
+    That one is drawn at random. If it were the first, a log whose clicks come at even steps could give one class.
+    """
+    stride = max(-(-rows // MAX_SAMPLED_SCORES), 1)
+    starts = np.arange(0, rows, stride)
+    return np.asarray(starts + (hashed(starts, "scores") >> 32) % np.minimum(stride, rows - starts))
 
 
 def _best_members(record: RunRecord) -> tuple[Member, ...]:

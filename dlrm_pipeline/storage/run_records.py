@@ -30,6 +30,8 @@ class Origin:
     path: str
     snapshot: str
     id: str | None = None
+    rows: int = 0
+    """The training rows of that run, and of all those that it started from."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,11 @@ class RunRecord:
     replaces: str | None = None
     """The id of the run that --overwrite is to replace with this one."""
     calibration: CalibrationRecord | None = None
+
+    @property
+    def learned_rows(self) -> int:
+        """Its own training rows, and those of all the runs that it started from."""
+        return (self.data.rows["train"] if self.data else 0) + (self.init_from.rows if self.init_from else 0)
 
     @classmethod
     def new(

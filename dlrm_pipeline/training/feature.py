@@ -46,10 +46,14 @@ class Plan:
         return earlier
 
     def origin_with_other_rows(self) -> RunFolder | None:
-        """The run that --init-from names, unless it was trained on this same dataset."""
+        """The run that --init-from names, unless it was trained on these same rows."""
         origin = self.open_origin()
-        is_same = origin and origin.record.data and origin.record.data.fingerprint == self.data.fingerprint
-        return None if is_same else origin
+        if origin is None or origin.record.data is None:
+            return origin
+        # Rows with a time may repeat an older day. Their times then tell what they may read.
+        is_repeat = self.data.record.repeats_earlier and not self.data.folds.is_timed
+        is_repeat = is_repeat and origin.encoder.ids_digest == self.data.encoder.record.ancestors[-1]
+        return None if is_repeat or origin.record.data.fingerprint == self.data.fingerprint else origin
 
 
 class TrainingFeature:

@@ -2,13 +2,13 @@
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.loading.collate import Tensors, outcome_columns
+from dlrm_pipeline.metrics.unknown_cells import known_shares, row_factors
 from dlrm_pipeline.model.constants import MIN_PREDICTED_TARGET
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.outputs import Outputs, TargetLink, as_columns, sample_outcomes
@@ -27,7 +27,8 @@ class Loss:
         # No shift would be right for the further outcomes. For them, a kept negative counts for the dropped ones too.
         self._clicked_weight = data.rows["train"] / (data.rows["train"] + data.record.downsampled_rows)
         self._unclicked_weight = self._clicked_weight / kept
-        self._filled_shares = _filled_shares(model.outputs, data) if model.outputs.parents else {}
+        parents = model.outputs.parents
+        self._known_shares = known_shares(*sample_outcomes(data), parents) if parents else {}
 
     def __call__(self, logits: Tensor, batch: Tensors, shares: Tensor | None = None) -> Tensor:
         """`shares` [B] is each row's share of the whole batch's weight, over all ranks. None means equal shares."""
@@ -46,12 +47,11 @@ class Loss:
         """How much each of the outcomes' values [B, K] counts, within its row's weight."""
         filled = (~values.isnan()).to(values.dtype).unbind(1)
         further = torch.where(values[:, 0] > 0, self._clicked_weight, self._unclicked_weight) if self.logit_shift else 1
-        factors: list[Tensor | float] = [further] * len(filled)
-        for number, parent in self.outputs.parents.items():
-            # With no click, a purchase is a known 0, but after a click it may not be known yet. The rows with no
-            # click are therefore weighted down alike, or they would lower the predicted rate of purchases.
-            factors[number] = factors[parent] * torch.where(values[:, parent] == 0, self._filled_shares[number], 1.0)
-        factors[0] = 1
+        columns, parents = values.unbind(1), self.outputs.parents
+        factors = [1] + [
+            further * row_factors(number, columns, parents, self._known_shares, torch)
+            for number in range(1, len(filled))
+        ]
         parts = zip(self.task_weights, factors, filled, strict=True)
         return torch.stack([weight * factor * is_filled for weight, factor, is_filled in parts], 1)
 
@@ -67,16 +67,6 @@ def _half_deviance(link: TargetLink, predicted: Tensor, values: Tensor) -> Tenso
     positive, counted = predicted.clamp(min=MIN_PREDICTED_TARGET), values.clamp(min=0)
     poisson = torch.xlogy(counted, counted) - counted * positive.log() + positive - counted
     return torch.where(link.is_skewed, poisson / link.spread * (link.center / link.spread), squared)
-
-
-def _filled_shares(outputs: Outputs, data: Data) -> dict[int, float]:
-    """For each outcome that is given another: among the rows where that one is 1, the share that are not empty."""
-    values, weights = sample_outcomes(data)
-    shares = {}
-    for number, parent in outputs.parents.items():
-        followed = weights * (values[parent] == 1)
-        shares[number] = float(followed @ ~np.isnan(values[number]) / followed.sum()) if followed.any() else 1.0
-    return shares
 
 
 def _checked_task_weights(weights: tuple[float, ...], outputs: Outputs) -> tuple[float, ...]:

@@ -55,7 +55,7 @@ def check_held_out_rows(data, monkeypatch, device, exact_rows, free_memory):
     monkeypatch.setattr(device_metrics, "EXACT_ROWS", exact_rows)
     monkeypatch.setattr(device_metrics, "_BLOCK_BYTES", 3000)
     monkeypatch.setattr(device_metrics, "free_device_memory", lambda _: free_memory)
-    monkeypatch.setattr(collector, "scores_stride", lambda _: 7)
+    monkeypatch.setattr(collector, "sampled_rows", lambda rows: np.arange(0, rows, 7))
 
     def score(batch):
         return (batch["sparse"].sum(1) % 32 + batch["labels"] * 8) / 64

@@ -23,7 +23,7 @@ from dlrm_pipeline.metrics.definitions import (
     summarize,
     summarize_regression,
 )
-from dlrm_pipeline.metrics.scores import nest, table_rows, tasks_of
+from dlrm_pipeline.metrics.scores import table_rows, tasks_of
 from dlrm_pipeline.model.placement import free_device_memory
 from dlrm_pipeline.storage.split import rows_within
 from dlrm_pipeline.training.validation import HeldOutRows, LocalSplit, ModelScorer
@@ -107,7 +107,7 @@ class DeviceCollector(ScoreCollector):
 
     def result(self) -> Scored:
         self._tables = [table.cpu().numpy() for table in self._sampled]
-        return Scored(nest({task: part.result() for task, part in self._parts.items()}), self._sample())
+        return self._scored({task: part.result() for task, part in self._parts.items()})
 
     def to_host(self) -> ScoreCollector:
         """A copy that can be sent to other ranks, and merged there."""

@@ -26,7 +26,7 @@ class Counter(Input):
 
     Each span, and then all time, gives three numbers: the log of 1 + views, that of 1 + clicks, and the smoothed log
     odds of a click against those of the whole log. Three more follow: the log of the seconds since the first event,
-    that since the last, and a 1. In a row with no counters all are missing, and the model tells that by the last.
+    that since the last, and a constant. In a row with no counters all are missing, which the model tells by the last.
     """
 
     of: tuple[str, ...] = ()

@@ -24,6 +24,8 @@ _WORDS, _SECOND, _VIEWS, _CLICKS = 4, 1, 2, 3
 NEVER = -(2**62)
 PRIOR_VIEWS = 10
 """A rate is smoothed as if it also had so many views at the rate of the whole log."""
+_PRESENT = 3
+"""The last number of every counter. It stands out among standardised inputs, where a missing one is 0."""
 UNTIMED, STALE, TOO_OLD = range(3)
 """Why a row gets no counters."""
 
@@ -181,7 +183,7 @@ def _fill(
             if last_second != NEVER:
                 out[row, start + width - 3] = math.log(end - first_second)
                 out[row, start + width - 2] = math.log(end - last_second)
-            out[row, start + width - 1] = 1
+            out[row, start + width - 1] = _PRESENT
 
 
 class Tables:

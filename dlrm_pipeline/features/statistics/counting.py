@@ -33,6 +33,8 @@ from dlrm_pipeline.training.feature import BatchChange, Plan, TrainingFeature
 # These bound the memory. An entry takes 32 bytes in a model that scores, and 160 in one that trains.
 MAX_ENTRIES = 1 << 20
 MAX_ROWS = 1 << 21
+# So many of a day's rows may have arrived late, and be older than the last row of the day before.
+_LATE_SHARE = 0.05
 
 
 class StatisticsTraining(TrainingFeature):
@@ -95,7 +97,10 @@ def fit_statistics(
     last_second = None
     if data.folds.is_timed and not by_hash:
         seconds = data.record.cut.origin + rows[PLACES].astype(np.int64)
-        counts, last_second = _as_first_period(counts, int(seconds.min())), seconds.max(keepdims=True)
+        counts, last_second = (
+            _as_first_period(counts, int(np.quantile(seconds, _LATE_SHARE, method="lower"))),
+            seconds.max(keepdims=True),
+        )
     return ClickStatistics(data.schema, replace(_add_rows(counts, data, rows), last_second=last_second))
 
 

@@ -60,7 +60,9 @@ def sample_rows(encoder: Encoder, arrays: Arrays) -> list[dict[str, str]]:
     """Rows as text, with every input column. A model of a peer's ids has none."""
     if not encoder.schema.reads_raw_rows:
         return []
-    columns = {column.name: _cells(encoder, column, arrays) for column in encoder.schema.inputs}
+    columns = {
+        column.name: _cells(encoder, column, arrays) for column in encoder.schema.inputs if column.role != "counter"
+    }
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
 
@@ -154,7 +156,7 @@ _KEYS_PER_TABLE, _USERS_TO_TRY, _USERS = 8, 1000, 3
 
 
 def joined_rows(encoder: Encoder, samples: list[Row]) -> list[Row]:
-    """Rows of ids alone, the same with values of their own, and rows whose history is to be looked up."""
+    """Rows of ids alone, the same with values of their own, and rows whose history or counters are looked up."""
     required, known = required_columns(encoder), _known_keys(encoder, _KEYS_PER_TABLE)
     rows = []
     for number, sample in enumerate(samples[-_KEYS_PER_TABLE:] if known else ()):
@@ -169,6 +171,11 @@ def joined_rows(encoder: Encoder, samples: list[Row]) -> list[Row]:
     ]
     for history in (history for history in histories_of(encoder.schema) if history.per):
         rows += [plain | own for own in _looked_up(encoder, history)]
+    if counters := encoder.enrichers.get("counter"):  # The last rows are too late for counters.
+        timing, time = counters.layout.timing, encoder.schema.column(encoder.schema.event_time or "")
+        for lag, sample in zip(np.linspace(-timing.max_lag, 1.2 * timing.max_lag, 16), samples[3:], strict=False):
+            cell = _time_text(time.form, max(counters.latest_second + timing.delay + lag, 0))
+            rows.append(sample | dict.fromkeys(filter(None, (time.name, time.clock)), cell))
     return rows
 
 

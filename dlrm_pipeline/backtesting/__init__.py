@@ -1,0 +1,1 @@
+"""`backtest`: replaying the daily loop over a log."""
