@@ -213,3 +213,15 @@ def accelerated(step, batch=None):
 
 def uses_fast_paths(model):
     return all(module.fast for module in model.modules() if isinstance(module, HasFastPath))
+
+
+def trending(rows, days=8, first_day=0, seed=0):
+    """Each item's click rate jumps every six hours, so only its latest clicks tell it. A user's rate lasts."""
+    random, world = np.random.default_rng([seed, first_day]), np.random.default_rng(7)
+    appeal, taste = world.normal(0, 1.5, (12, 400)), world.normal(0, 0.7, 60)
+    seconds = first_day * 86400 + np.sort(random.choice(days * 86400, rows, replace=False))
+    users, items = random.integers(0, 60, rows), random.integers(0, 12, rows)
+    logits = appeal[items, seconds // 21600] + taste[users] - 1
+    columns = {"time": START + seconds, "user_id": users, "item_id": items, "site": random.choice(["a", "b"], rows)}
+    clicks = random.random(rows) < 1 / (1 + np.exp(-logits))
+    return pd.DataFrame(columns | {"price": random.lognormal(0, 1, rows).round(2), "label": clicks.astype(int)})

@@ -1,10 +1,9 @@
 """Durations as users write them, such as 30s, 10m, 1h30m and 7d, and times as they read them."""
 
 import re
+import time
 from datetime import timedelta
 from typing import Any
-
-import numpy as np
 
 from dlrm_pipeline.errors import PipelineError
 
@@ -33,4 +32,4 @@ def format_duration(seconds: int) -> str:
 
 def format_time(second: float) -> str:
     """A time in seconds since 1970, as a date and a time of day in UTC."""
-    return str(np.datetime64(int(second), "s")).replace("T", " ")
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(second))

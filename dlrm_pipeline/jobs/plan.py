@@ -24,9 +24,6 @@ from dlrm_pipeline.storage.run_records import RUN, Member, Origin, RunRecord
 from dlrm_pipeline.training.feature import Plan, TrainingFeatures
 from dlrm_pipeline.training.recipes import choose_recipe
 
-# With --init-from, up to so many times the rows that a model has learned are an update. More are a log of their own.
-_UPDATE_FACTOR = 3
-
 
 def pending_replacement(out: Path) -> Path | None:
     """The hidden folder of a run that --overwrite began, if the run that it was to replace is still in `out`."""
@@ -183,9 +180,7 @@ def _continued(snapshot: Snapshot, data: Data, choices: dict[str, Any]) -> Membe
     if changes := _changes(old, {name: value for name, value in choices.items() if name in fixed}):
         raise PipelineError(f"--init-from keeps the model's shape, but {listing(changes)}. Leave that out.")
     inherited = {name: getattr(old, name) for name in fixed | options_of(Recipe, INHERITED)}
-    learned_rows = snapshot.folder.record.learned_rows
-    if old.preset == "auto" and data.rows["train"] <= _UPDATE_FACTOR * learned_rows:
-        inherited |= registry.find(registry.UPDATE_CHOICES)(old, learned_rows, data)
+    inherited |= registry.find(registry.UPDATE_CHOICES)(old, snapshot.folder.record, data)
     if "max_steps" in choices:
         inherited.pop("epochs", None)
     for kind, rate, penalty in OPTIMIZER_OPTIONS:

@@ -112,6 +112,10 @@ class Chunk:
     def splits(self, splitter: Splitter) -> np.ndarray:
         return splitter.assign(self.first_row, self.clicked(), *self.owners(splitter.moves_groups))
 
+    def held_out(self, splitter: Splitter) -> np.ndarray:
+        """Whether each row is for validation or test. A row that down-sampling drops is not."""
+        return np.isin(self.splits(splitter), (VAL, TEST))
+
     def places(self, splitter: Splitter) -> np.ndarray:
         return splitter.places(*self.owners(bool(splitter.cut.groups)))
 

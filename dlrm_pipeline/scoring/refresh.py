@@ -41,7 +41,9 @@ def refresh(run: Any, events: Any, out: files.PathLike, **keywords: Any) -> Any:
         out: The folder to write. It may be that of `run`, which is then replaced in one step.
 
     Example:
-        >>> fresh = dp.refresh("runs/counters", "today.csv", "runs/fresh", quiet=True)
+        >>> data = dp.preprocess("clicks.csv", "data/live", label="clicked", event_delay="10m", quiet=True)
+        >>> run = dp.train(data, "runs/live", trials=1, quiet=True)
+        >>> run = dp.refresh(run, "today.csv", "runs/live", quiet=True)
     """
     write_refreshed(run, events, out, **keywords)
     return load(out, interaction=getattr(run, "interaction", None))
@@ -54,7 +56,7 @@ def write_refreshed(run: Any, events: Any, out: files.PathLike, **keywords: Any)
     form: Any = EXPORT if EXPORT.holds(path) else RUN
     if path.resolve() in out.resolve().parents:
         raise PipelineError(f"{out} is inside {path}. Choose another --out.")
-    with files.locked(out):  # A second refresh of the same folder must start from the result of this one.
+    with files.locked(out, wait=True):  # A second refresh of one folder then starts from the result of the first.
         folder = Folder(form, path)
         if not folder.content.get("finished", True):
             raise PipelineError(f"{path} is not finished. Finish it: train --out {path} --resume")

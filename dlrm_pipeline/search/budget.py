@@ -108,6 +108,9 @@ def plan_search(options: TrainOptions, data: Data, starts: list[Member]) -> Sear
     fixed = [*options.choices, *(options_of(Recipe, FIXED) if options.init_from else ())]
     if data.encoder.hash_size or data.encoder.min_count or not data.schema.features:
         fixed.append("min_count")
+    if data.schema.having("counter") and recipe.click_statistics:
+        # Validation rows have fresh counters, so they cannot show what the model needs once those are stale.
+        fixed.append("click_statistics")
     statistics = recipe.click_statistics or select_statistics(data).useful
     return SearchSettings(
         trials,

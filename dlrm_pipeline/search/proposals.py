@@ -49,7 +49,7 @@ def _drift_moves(data: Data) -> list[tuple[Move, ...]]:
         moves.append(lambda recipe: {"epochs": 1})
         moves.append(lambda recipe: {"epochs": 1, "row_order": "time"})
     sizes = {name: size for name, size in id_columns(data).items() if size >= _MANY_IDS}
-    if sizes and PLACES in data.record.arrays:
+    if sizes and PLACES in data.record.arrays and not data.schema.having("counter"):  # Stale counters need the ids.
         moves.append(lambda recipe: {"leave_out": (*recipe.leave_out, max(sizes, key=sizes.__getitem__))})
     if counts := data.record.cut.running_counts:
         moves.insert(0, lambda recipe: {"leave_out": counts} if recipe.numeric == "standard" else {})

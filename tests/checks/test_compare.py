@@ -14,6 +14,7 @@ from dlrm_pipeline.evaluation.candidates import TaskResult
 from dlrm_pipeline.evaluation.compare import changes, judge
 from dlrm_pipeline.metrics.definitions import Predictions, measure
 from dlrm_pipeline.metrics.scores import tasks_of
+from dlrm_pipeline.storage import run_folder
 from tests.checks.conftest import OUTCOMES, day
 from tests.support import SMALL, own_log
 
@@ -45,10 +46,32 @@ def test_a_worse_model_fails_on_each_outcome_and_a_better_one_passes(shop_run, b
     assert dp.compare(shop_run, blind_run, on=today, fail_if_worse=True, tolerance=5).exit_status == 0
 
 
-def test_few_rows_fail_no_model_and_are_said_to_be_few(shop_run, blind_run, today):
+def test_a_gate_that_cannot_judge_fails_and_says_why(shop_run, blind_run, today):
     result = dp.compare(shop_run, blind_run, on=today[:18], fail_if_worse=True)
-    assert result.exit_status == 0 and set(verdicts(result).values()) == {"too few rows to tell"}
-    assert "too few rows to tell" in repr(result)
+    assert result.exit_status == 3 and set(verdicts(result).values()) == {"too few rows to tell"}
+    assert "NOT JUDGED: the rows are too few" in repr(result) and not result.to_json()["judged"]
+    assert dp.compare(shop_run, blind_run, on=today[:18]).exit_status == 0
+    assert dp.compare(shop_run, shop_run, on=today.assign(clicked=0, bought=0), fail_if_worse=True).exit_status == 3
+    assert dp.compare(shop_run, shop_run, on=today.drop(columns="bought"), fail_if_worse=True).exit_status == 0
+    learned = dp.compare(shop_run, shop_run, on=day(8000, 0), fail_if_worse=True)
+    assert learned.exit_status == 3 and "learned these rows" in repr(learned)
+
+
+def test_a_gate_also_compares_with_a_constant_and_with_every_earlier_run(shop_run, blind_run, today):
+    def failed_against(*runs, rows=today):
+        result = dp.compare(*runs, on=rows, fail_if_worse=True)
+        assert result.exit_status == 3
+        return {entry["against"].split("/")[-1] for entry in result.verdicts if entry["verdict"] == "worse"}
+
+    assert "gate-run" in failed_against(blind_run, shop_run, blind_run)
+    assert failed_against(shop_run, shop_run, rows=today.assign(clicked=1 - today.clicked, bought=0)) == {"a constant"}
+
+
+def test_the_saved_scores_hold_both_classes_though_clicks_come_at_even_steps(prepare, fit, monkeypatch):
+    monkeypatch.setattr(run_folder, "MAX_SAMPLED_SCORES", 400)
+    rows = own_log(2000).assign(clicked=[1, 0, 0, 0, 0] * 400)
+    run = fit(prepare(own_log(300, seed=1), test=rows), max_steps=1)
+    assert np.load(run.path / "scores.npy")[1].mean() == pytest.approx(0.2, abs=0.06)
 
 
 def test_equal_models_are_seldom_called_worse_although_their_intervals_differ_now_and_then():

@@ -152,7 +152,7 @@ def test_rows_that_were_held_out_yesterday_enter_the_histories_once(prepare):
     assert files_of(data.path / "encoder")["history-0.npy"] == files_of(earlier.path / "encoder")["history-0.npy"]
 
 
-@pytest.mark.parametrize("task", ["_sort_partition", "_fill_chunk"])
+@pytest.mark.parametrize("task", ["merged", "_fill_chunk"])
 def test_an_interrupted_job_goes_on_to_the_same_bytes(task, tmp_path, small_partitions, monkeypatch):
     log, calls, original = events(600), [], getattr(histories, task)
     inputs, options = [log[:200], log[200:400], log[400:]], {**BUILT, "quiet": True, "threads": 1}
@@ -168,7 +168,7 @@ def test_an_interrupted_job_goes_on_to_the_same_bytes(task, tmp_path, small_part
     with pytest.raises(KeyboardInterrupt):
         dp.preprocess(inputs, tmp_path / "data", work_memory=0, **options)
     assert files_of(dp.preprocess(inputs, tmp_path / "data", work_memory=0, **options).path) == files_of(whole.path)
-    assert len(calls) == 1 + {"_sort_partition": 4, "_fill_chunk": 3}[task]
+    assert len(calls) == 1 + {"merged": 4, "_fill_chunk": 3}[task]
 
 
 def test_a_cluster_gives_the_same_bytes(prepare, small_partitions):

@@ -1,7 +1,5 @@
 """--init-from after --extend has reused ids or added columns."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -121,13 +119,7 @@ def test_rows_keep_their_folds_when_columns_are_added(days, fit):
     assert torch.equal(*folds) and len(folds[0].unique()) == 8
 
 
-def test_a_repeated_file_and_new_values_of_a_frozen_table_are_warned_of(prepare, fit):
-    first = prepare(ads(["old"]).to_csv(index=False))
-    old, second = fit(first, click_statistics=1, max_steps=1), prepare(ads(["new"]).to_csv(index=False), extend=first)
-    with pytest.warns(dp.PipelineWarning) as caught:
-        fit(second, init_from=old, freeze="ad_id", max_steps=1)
-    said = " ".join(str(one.message) for one in caught)
-    assert "log.csv, of the same size" in said and "frozen, so its 1 new values" in said
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*of the same size")
-        fit(prepare(ads(["newer"]).to_csv(index=False), extend=first), init_from=old, max_steps=1)
+def test_new_values_of_a_frozen_table_are_warned_of(prepare, fit):
+    old = fit(first := prepare(ads(["old"])), max_steps=1)
+    with pytest.warns(dp.PipelineWarning, match="frozen, so its 1 new values"):
+        fit(prepare(ads(["new"]), extend=first), init_from=old, freeze="ad_id", max_steps=1)

@@ -182,9 +182,10 @@ def test_a_folder_of_the_first_release_gains_text_and_counts_when_it_is_extended
     with pytest.warns(dp.PipelineWarning, match="1 values of site are given by their key alone"):
         path = dp.embeddings(old, "site", tmp_path / "sites.parquet", quiet=True)
     assert set(pd.read_parquet(path).value.fillna("?")) == {"news", "café", "NA", "?"}
-    log, data = own_log(200), old
-    log.loc[:2, "site"] = "a steady visitor"
-    for _ in range(2):
+    data = old
+    for seed in range(2):
+        log = own_log(200, seed)
+        log.loc[:2, "site"] = "a steady visitor"
         data = prepare(log, extend=data, forget_after=2)
     before, after = (
         dp.embeddings(old, "site"),

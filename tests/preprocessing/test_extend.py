@@ -118,7 +118,7 @@ def test_text_and_candidates_do_not_depend_on_how_the_work_is_divided(prepare):
     tags = ["|".join(f"a-long-tag-{tag}" for tag in random.integers(0, 400, 3)) for _ in range(300)]
     text, options = day(tags).to_csv(index=False), {"list": "site:3", "min_count": 2}
     whole, parts = prepare(text, **options), prepare(text, chunk_size=900, work_memory=0, **options)
-    assert whole.encoder.archive == ["candidates-0.npy", "text-0-bytes.npy", "text-0-offsets.npy"]
+    assert whole.encoder.archive == ["candidates-0.npy", "learned-0.npy", "text-0-bytes.npy", "text-0-offsets.npy"]
     assert files_of(whole.path / "encoder") == files_of(parts.path / "encoder")
 
 
@@ -150,7 +150,7 @@ def test_forgetting_drops_absent_users_histories_and_keeps_weekdays(prepare):
         data = prepare(log(number), extend=data, forget_after=2, **flags)
     (events,) = data.encoder.enrichers["history"].events.values()
     assert set(ids_by_value(data, "user")) == {"steady", "user2", "user3"}
-    assert sorted(events["user"]) == sorted(mix_array(data.encoder.keys("user")))
+    assert sorted(events["key"]) == sorted(mix_array(data.encoder.keys("user")))
     assert set(ids_by_value(data, "when.weekday")) == set("0123")
     with pytest.raises(dp.PipelineError, match="--extend can add inputs"):
         prepare(log(4), extend=data, **flags | {"history": "seen=user:1", "per": "site"})

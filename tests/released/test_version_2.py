@@ -84,12 +84,16 @@ def test_the_command_that_made_a_dataset_leaves_it_whole_and_names_the_remedy():
 @pytest.mark.parametrize("name", RUNS)
 def test_runs_evaluate_compare_and_explain(name):
     evaluated, saved = dp.evaluate(name, quiet=True).metrics, json.loads(Path(name, "metrics.json").read_text())["test"]
-    further = [(evaluated["outcomes"][outcome], own) for outcome, own in saved.get("outcomes", {}).items()]
+    # That release's metrics over all rows were too low where a purchase was not known yet. Those under `given` hold.
+    further = [
+        (evaluated["outcomes"][outcome].get("given", evaluated["outcomes"][outcome]), own.get("given", own))
+        for outcome, own in saved.get("outcomes", {}).items()
+    ]
     for found, expected in [(evaluated, saved), *further]:
         numbers = {key: value for key, value in expected.items() if isinstance(value, int | float)}
         assert {key: found[key] for key in numbers} == pytest.approx(numbers, rel=1e-5, abs=1e-5)
     assert len(dp.load(name).history) == len(json.loads(Path(name, "history.json").read_text()))
-    assert dp.compare(name, name, fail_if_worse=True, quiet=True).exit_status == 0
+    assert not dp.compare(name, name, quiet=True).differences.difference.any()
     logits = dp.explain(name, "rows.csv", samples=1, quiet=True)["logit"]
     np.testing.assert_allclose(1 / (1 + np.exp(-logits)), EXPECTED[name]["probability"], atol=1e-5)
 

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow.parquet
 
 MISSING = ("", "na", "n/a", "nan", "null", "none", "\\n", "<na>", "#n/a")
+UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 ZONE = r" ?(?:Z|UTC|GMT)?(?:(?P<sign>[-+])(?P<zh>\d\d):?(?P<zm>\d\d)?)?"
 CLOCK = rf"(?P<H>\d\d?):(?P<N>\d\d)(?::(?P<S>\d\d)(?:\.\d+)?)? ?(?P<half>[ap]m)?{ZONE}"
@@ -46,6 +47,10 @@ def mix(word):
     word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 % 2**64
     word = (word ^ word >> 27) * 0x94D049BB133111EB % 2**64
     return word ^ word >> 31
+
+
+def duration(text):
+    return sum(int(count) * UNITS[unit] for count, unit in re.findall(r"(\d+)(\w)", text))
 
 
 class CellPort:
@@ -289,7 +294,7 @@ class Port(CellPort):
             saved = saved[saved[:, 0] == mix(self.key(row[column["per"]]))]
             now = self.moment(time, row[column["time"]], row.get(time.get("clock")))[0]
             now = now or (math.inf if self.rule("no time is now") else 0)
-            times = saved[:, 1].view(np.float64)
+            times = saved[:, 1].view(np.float64) + duration(column.get("delay", ""))
             items = saved[times < now if self.rule("strictly earlier") else times <= now, 2][-length:].tolist()
             items += [0] * (length - len(items))
         yield items
@@ -299,10 +304,41 @@ class Port(CellPort):
             keys = [self.cell(its, value)[: min(its.get("max_length", 1), 8)] for value in values]
             yield [key for own in (keys if self.rule("item by item") else zip(*keys, strict=True)) for key in own]
 
+    def events(self, key, end):
+        """The second, the views and the clicks of each of a key's entries before `end`."""
+        found = []
+        for number in range(json.loads((self.folder / "counter-0.json").read_text())["tables"]):
+            table = np.load(self.folder / f"counter-{number}.npy")
+            own = table[table[:, 0] == key, 1:].view(np.int64)
+            found += np.column_stack([own[:, 0], np.diff(own[:, 1:], axis=0, prepend=0)])[own[:, 0] < end].tolist()
+        return np.array(found).reshape(-1, 3)
+
+    def counter(self, name, column, row):
+        spans, time = list(map(duration, column["spans"])), self.columns[column["time"]]
+        now = self.moment(time, row[column["time"]], row.get(time.get("clock")))[0]
+        cutoff = -math.inf if now is None else now - duration(column.get("delay", ""))
+        log = self.events(0, cutoff)
+        end = log[:, 0].max() + 1 if len(log) else -math.inf
+        exact_from = json.loads((self.folder / "counter-0.json").read_text())["exact_from"]
+        if cutoff < exact_from or cutoff - end > duration(column["max_lag"]):
+            return [math.nan] * (3 * len(spans) + 6)
+        key = mix(1 + [one for one, its in self.columns.items() if its["role"] == "counter"].index(name))
+        for part in column["of"]:
+            key = mix((key + self.cell(self.columns[part], row.get(part, ""))[0]) % 2**64)
+        own, prior, numbers = self.events(key & ~1, end), (log[:, 2].sum() + 0.5) / (log[:, 1].sum() + 1), []
+        for span in (*spans, math.inf):
+            views, clicks = own[own[:, 0] >= end - span, 1:].sum(0)
+            odds = (clicks / prior + 10) / (max(views - clicks, 0) / (1 - prior) + 10) if views else 1
+            numbers += [math.log(1 + views), math.log(1 + clicks), math.log(odds)]
+        ages = [math.log(end - own[:, 0].min()), math.log(end - own[:, 0].max())] if len(own) else [math.nan] * 2
+        return np.float32([*numbers, *ages, 3]).tolist()
+
     def encode(self, row):
-        row, numbers, keys = self.joined(row), {"dense": [], "vector": []}, []
+        row, numbers, keys = self.joined(row), {"dense": [], "counter": [], "vector": []}, []
         for name, column in self.columns.items():
-            if column["role"] in numbers:
+            if column["role"] == "counter":
+                numbers["counter"] += self.counter(name, column, row)
+            elif column["role"] in numbers:
                 numbers[column["role"]] += self.cell(column, row.get(name, ""))
             elif column["role"] == "history":
                 keys += self.history(name, column, row)
@@ -311,4 +347,4 @@ class Port(CellPort):
             elif self.features_of(name, column):
                 keys.append(self.cell(column, row.get(name, "")))
         ids = [self.id(name, key) for (name, _), own in zip(self.features, keys, strict=True) for key in own]
-        return numbers["dense"] + numbers["vector"], ids
+        return numbers["dense"] + numbers["counter"] + numbers["vector"], ids

@@ -69,7 +69,8 @@ def test_the_rows_outputs_are_those_of_the_graph_and_of_the_run(shop_export, sho
 def test_every_role_and_form_of_raw_rows_has_a_cell(vectors):
     columns = [vector["column"] for vector in vectors["cells"]]
     shown = {(column["role"], column.get("form", role_class(column["role"]).forms[0])) for column in columns}
-    # Histories are read as lists, and clocks with their dates. Other pipelines' ids and logarithms have no raw rows.
-    roles = {role for role in registry.ROLES if issubclass(role_class(role), Input)} - {"history", "clock"}
+    # Histories are read as lists, and clocks with their dates. Counters have no cells.
+    # Other pipelines' ids and logarithms have no raw rows.
+    roles = {role for role in registry.ROLES if issubclass(role_class(role), Input)} - {"history", "clock", "counter"}
     forms = {(role, form) for role in roles for form in role_class(role).forms[: 2 if role == "list" else None]}
     assert forms - shown == {("dense", "logged"), ("categorical", "ids")}

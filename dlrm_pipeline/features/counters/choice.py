@@ -21,10 +21,11 @@ from dlrm_pipeline.features.forward_selection import log_loss, logistic_regressi
 from dlrm_pipeline.jit.intrinsics import mix_array
 from dlrm_pipeline.preprocessing.chunks import Chunk
 from dlrm_pipeline.preprocessing.cut.groups import combined, sample_rows, value_counts
-from dlrm_pipeline.preprocessing.splits import TEST, VAL, Splitter
+from dlrm_pipeline.preprocessing.splits import Splitter
 
 _SPANS, _MAX_SPANS = (10 * MINUTE, HOUR, 6 * HOUR, DAY, 7 * DAY, 30 * DAY, 365 * DAY), 4
-_MIN_LAG = 2 * HOUR
+# In a log of news, counters that lagged by more than this did worse than none.
+_MIN_LAG = HOUR
 _MAX_SHARE_OF_COPIES = 0.01
 _SAMPLE_ROWS, _REGRESSION_ROWS = 200_000, 40_000
 _MAX_COLUMNS, _MAX_PAIRED_COLUMNS, _MAX_COUNTERS = 24, 7, 6
@@ -38,7 +39,7 @@ def choose_timing(chunks: list[Chunk], splitter: Splitter, time: str, delay: str
     """Task: the settings that all counters share. They follow from the times alone."""
     moments = np.empty(0)
     for chunk in chunks:
-        is_training = ~np.isin(chunk.splits(splitter), (VAL, TEST)) & ~np.isnan(chunk.seconds())
+        is_training = ~chunk.held_out(splitter) & ~np.isnan(chunk.seconds())
         moments = np.union1d(moments, chunk.seconds()[is_training] // MINUTE * MINUTE)
     gaps, delay_seconds = np.diff(moments, prepend=moments[:1]), Counter("--event-delay", delay=delay).timing.delay
     usual_gap, long_gap = np.quantile(gaps, [0.5, 0.99]) if len(moments) else (0, 0)
@@ -112,7 +113,7 @@ class _Sample:
         for chunk in chunks:
             keys = chunk.slot_keys(names[0])[0]
             draws = mix_array(np.where(keys, keys, chunk.raw_rows().astype(np.uint64))) / 2**64
-            is_training = ~np.isin(chunk.splits(splitter), (VAL, TEST)) & ~np.isnan(chunk.seconds())
+            is_training = ~chunk.held_out(splitter) & ~np.isnan(chunk.seconds())
             rows = np.flatnonzero(is_training & (draws < kept_share))
             parts.append(
                 {

@@ -4,7 +4,7 @@ import numpy as np
 
 from dlrm_pipeline.base.durations import DAY
 from dlrm_pipeline.preprocessing.chunks import Chunk
-from dlrm_pipeline.preprocessing.splits import TEST, VAL, Splitter
+from dlrm_pipeline.preprocessing.splits import Splitter
 
 RETAINED_SECONDS = 3 * DAY
 """Long enough to train on Friday's rows on Monday, from a state that has been refreshed since."""
@@ -25,7 +25,7 @@ def retained_from(chunks: list[Chunk], splitter: Splitter) -> float:
     for chunk in chunks:
         rows = slice(-chunk.first_row % stride, None, stride)
         seconds.append(chunk.seconds()[rows].copy())
-        held_out += [seconds[-1][np.isin(chunk.splits(splitter)[rows], (VAL, TEST))]] if splitter.cut.time else []
+        held_out += [seconds[-1][chunk.held_out(splitter)[rows]]] if splitter.cut.time else []
     # A day's margin covers the rows that the sample lacks.
     first_held_out = -latest_second(-np.concatenate(held_out)) - DAY
     return min(latest_second(np.concatenate(seconds)) - RETAINED_SECONDS, first_held_out)
