@@ -82,7 +82,7 @@ def with_updates(folder: Path, scratch: Path) -> None:
     periods = dp.backtest(paths, scratch / "backtest", every="1d", **WRITING).periods
     whole_days = periods[periods.rows > periods.rows.median() * 0.8]
     print("The last whole day of a backtest without counters:")
-    print(whole_days[whole_days.period == whole_days.period.max()].round(4).to_string(index=False))
+    print(whole_days[whole_days.period == whole_days.period.max()].to_string(index=False, float_format="%.4f"))
 
 
 def main() -> None:

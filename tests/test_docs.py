@@ -21,7 +21,7 @@ from dlrm_pipeline.cli.main import build_parser
 from tests.support import ROOT, own_log
 
 # A reader would pause here, to see the server take the new model.
-AWAIT_SWAP = "until curl -fs 127.0.0.1:8080/metrics | grep 'result=\"done\"} 1'; do sleep 0.2; done\n"
+AWAIT_SWAP = "until curl -fs 127.0.0.1:8080/metrics | grep 'result=\"done\"} 2'; do sleep 0.2; done\n"
 
 
 def blocks_of(page, language):
@@ -56,14 +56,17 @@ def test_the_tutorial_ends_with_two_probabilities(tmp_path):
 def test_the_daily_service_serves_retrains_swaps_and_stops_at_a_broken_day(tmp_path):
     blocks = blocks_of("guides/daily-service.md", "sh")
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        commands = "".join([*blocks[:-1], AWAIT_SWAP, blocks[-1]]).replace("8080", str(listener.getsockname()[1]))
+        commands = "".join(
+            [*blocks[:-1], "sh runs/retrain.sh 0 data/this-morning.csv\n", AWAIT_SWAP, blocks[-1]]
+        ).replace("8080", str(listener.getsockname()[1]))
     printed = run_in_a_clone(commands, tmp_path)
 
     assert re.search(r'\{"predictions": \[0\.\d+, 0\.\d+\]\}', printed)
-    assert 'dlrm_column_unseen_share{column="item_id"}' in printed and printed.count("Now serving version") == 1
+    assert 'dlrm_column_unseen_share{column="item_id"}' in printed and printed.count("Now serving version") == 2
     assert "item_id" in printed.rpartition("Wrote runs/live")[2].partition("stopped with status 3")[0]
     assert "stopped with status 3" in printed and not (tmp_path / "runs/2").exists()
-    assert os.readlink(tmp_path / "runs/current") == "1"
+    assert os.readlink(tmp_path / "runs/current") == "1" and "Day 0 is learned already." in printed
+    assert re.search(r"^dlrm_state_age_seconds \d", printed, re.MULTILINE)
 
 
 def test_the_docs_name_only_flags_and_pages_that_exist():

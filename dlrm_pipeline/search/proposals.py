@@ -44,12 +44,14 @@ def _drift_moves(data: Data) -> list[tuple[Move, ...]]:
     How long an id is new stays as it is: the validation rows are fresher than most that a model will score.
     """
     moves: list[Move] = []
-    if data.folds.is_timed:
+    # Counters follow the drift by themselves. The validation rows cannot show what is needed once they are stale.
+    has_counters = bool(data.schema.having("counter"))
+    if data.folds.is_timed and not has_counters:
         moves.append(lambda recipe: {"half_life_hours": two_digits(data.folds.hours / 3)})
         moves.append(lambda recipe: {"epochs": 1})
         moves.append(lambda recipe: {"epochs": 1, "row_order": "time"})
     sizes = {name: size for name, size in id_columns(data).items() if size >= _MANY_IDS}
-    if sizes and PLACES in data.record.arrays and not data.schema.having("counter"):  # Stale counters need the ids.
+    if sizes and PLACES in data.record.arrays and not has_counters:
         moves.append(lambda recipe: {"leave_out": (*recipe.leave_out, max(sizes, key=sizes.__getitem__))})
     if counts := data.record.cut.running_counts:
         moves.insert(0, lambda recipe: {"leave_out": counts} if recipe.numeric == "standard" else {})
