@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dlrm_pipeline.columns.schema import Schema
-from dlrm_pipeline.jit.intrinsics import mix_array
+from dlrm_pipeline.jit.compiling import kernel
+from dlrm_pipeline.jit.intrinsics import mix
 from dlrm_pipeline.reading.reader import RowBlock
 
 
@@ -40,13 +41,18 @@ class LogRecord:
 
     def identities(self, schema: Schema, block: RowBlock) -> np.ndarray:
         """A uint64 for each row. Rows with the same time and values have the same, whatever their labels."""
-        words = [] if block.seconds is None or not self.time else [_bits(block.seconds)]
+        words = [_bits(block.seconds[None]) if self.time and block.seconds is not None else block.keys[:0]]
         for array, places in map(schema.array_slices.__getitem__, self.columns):
-            words += list(block.keys[places] if array == "sparse" else _bits(block.arrays["dense"][:, places].T))
-        identities = np.ones(len(block), np.uint64)
-        for own in words:
-            identities = mix_array(identities + own)
+            words.append(block.keys[places] if array == "sparse" else _bits(block.arrays["dense"][:, places].T))
+        _mix_rows(np.ascontiguousarray(np.concatenate(words)), identities := np.ones(len(block), np.uint64))
         return identities
+
+
+@kernel
+def _mix_rows(words: np.ndarray, out: np.ndarray) -> None:
+    for column in range(len(words)):
+        for row in range(len(out)):
+            out[row] = mix(out[row] + words[column, row])
 
 
 def _bits(numbers: np.ndarray) -> np.ndarray:

@@ -28,7 +28,6 @@ from dlrm_pipeline.preprocessing.stages import Stages
 from dlrm_pipeline.reading.inputs import logs_in, named_files
 from dlrm_pipeline.storage import writing
 from dlrm_pipeline.storage.dataset import DATASET, SCHEMA_FILE, SKIPPED_FILE, SPLITS, Data, open_data
-from dlrm_pipeline.storage.split import row_bytes
 
 RAW_FOLDER = Path("data/raw")
 _GENERATED = Path("data/generated.txt")
@@ -116,7 +115,7 @@ def _check_inputs_are_outside(out: Path, inputs: list[Path]) -> None:
 def _build(job: Job, out: Path, console: Console) -> None:
     signature = f"{job.digest} {job.options.chunk_size} {__version__} {_WORK_LAYOUT} {_boot_id()}"
     rows = sum(reader.source.estimated_rows() for reader in job.readers)
-    fits = _WORKING_BYTES_PER_BYTE * rows * row_bytes(job.schema) < (budget := memory_budget(job.options))
+    fits = _WORKING_BYTES_PER_BYTE * rows * job.row_bytes < (budget := memory_budget(job.options))
     with (
         _working_files(out, signature, budget if fits else 0, console) as working,
         open_executor(job.options, working, console) as executor,
@@ -172,7 +171,7 @@ def _working_files(out: Path, signature: str, budget: int, console: Console) -> 
 
 
 def _announce(job: Job, rows: int, working: WorkingFiles, console: Console) -> None:
-    needed = int((1 + _WORKING_BYTES_PER_BYTE * working.durable) * rows * row_bytes(job.schema))
+    needed = int((1 + _WORKING_BYTES_PER_BYTE * working.durable) * rows * job.row_bytes)
     rounded = round(rows, 2 - len(str(rows)))
     console.say(
         f"Reading {listing((reader.source.name for reader in job.readers), 3)}: about {rounded:,} rows, which need "

@@ -135,12 +135,10 @@ class Chunk:
     def block(self, rows: np.ndarray | slice = slice(None)) -> RowBlock:
         """These rows as they were read."""
         arrays = {name: self.array(name)[rows] for name in _stored_arrays(self.schema)}
-        keys = [self.slot_keys(feature.name, rows) for feature in self.schema.features]
-        keys.append(np.empty((0, len(arrays["labels"])), np.uint64))
+        all_keys = self.files.read(self._rows_file, 0, np.uint64, self.key_starts[-1])
+        keys = all_keys.take(self.codes()[:, rows] + self.slot_starts()[:, None])
         seconds = self.seconds()[rows] if self.timed else None
-        return RowBlock(
-            arrays, np.concatenate(keys), [], Counter(), seconds, self.group_keys()[rows] if self.grouped else None
-        )
+        return RowBlock(arrays, keys, [], Counter(), seconds, self.group_keys()[rows] if self.grouped else None)
 
     def counts(self, feature: int, split: int) -> np.ndarray:
         """How often each key comes in the training rows, or in the validation rows."""

@@ -42,6 +42,8 @@ class PreprocessingFeature:
     """The columns that its options mention, which help to tell a header from a row."""
     follows_time = False
     """Whether using it says that the log has a time, whatever the rows look like."""
+    added_cells = 0
+    """About how many numbers `build` will add to each row, beyond those of the schema."""
 
     def __init__(self, options: PreprocessOptions, earlier: Encoder | None, known: Sequence[Column]) -> None:
         """`earlier` is the encoder of --extend, and `known` holds its columns or else those of --schema."""

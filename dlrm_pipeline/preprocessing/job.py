@@ -35,6 +35,7 @@ from dlrm_pipeline.storage.dataset import DATASET, Manifest
 from dlrm_pipeline.storage.encoder_files import open_encoder
 from dlrm_pipeline.storage.folder import Folder
 from dlrm_pipeline.storage.run_records import RUN, RunRecord
+from dlrm_pipeline.storage.split import row_bytes
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,11 @@ class Job:
     def group(self) -> str | None:
         """The column of --group, or else one that is named like the id of a group."""
         return self.readers[0].wanted.group
+
+    @property
+    def row_bytes(self) -> int:
+        """About what a row will take in the dataset."""
+        return row_bytes(self.schema) + 4 * self.readers[0].wanted.added_cells
 
     @property
     def file_sets(self) -> list[list[Reader]]:
@@ -143,6 +149,7 @@ def plan_job(inputs: Any, val: Any, test: Any, options: PreprocessOptions, given
         had_decimal_comma=bool(earlier and earlier.record.decimal_comma),
         compose_accents=not earlier or earlier.record.composed_accents,
         group=_group_column(sources, options),
+        added_cells=sum(feature.added_cells for feature in features),
     )
     share_decimal_marks(sources, wanted)
 

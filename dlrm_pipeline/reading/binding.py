@@ -30,6 +30,8 @@ class ColumnRequest:
     """The time column whose seconds are wanted too."""
     group: str | None = None
     """A column of any role whose keys are wanted too."""
+    added_cells: int = 0
+    """About how many more cells each row will get later. Blocks then have fewer rows."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,12 @@ def bind_columns(wanted: ColumnRequest, columns: tuple[str, ...], named: bool) -
         tuple(fields[name] for name in numbers),
         tuple(fields[name] for name in keys),
         tuple(fields[name] for name in texts),
-        len(schema.dense) + bool(wanted.labelled and schema.weight) + schema.slot_count + len(raw) + 1,
+        len(schema.dense)
+        + bool(wanted.labelled and schema.weight)
+        + schema.slot_count
+        + len(raw)
+        + wanted.added_cells
+        + 1,
         wanted.compose_accents,
     )
     known = {find_column(column.name, names) for column in schema.columns}

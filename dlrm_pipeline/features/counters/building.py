@@ -20,7 +20,13 @@ from dlrm_pipeline.columns.schema import Schema
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.encoding.log_record import LogRecord
 from dlrm_pipeline.errors import PipelineError, listing, typed
-from dlrm_pipeline.features.counters.choice import choose_counters, choose_timing, make_counter
+from dlrm_pipeline.features.counters.choice import (
+    MAX_COUNTERS,
+    MAX_NUMBERS,
+    choose_counters,
+    choose_timing,
+    make_counter,
+)
 from dlrm_pipeline.features.counters.events import counter_events, drop_counted, find_copies, row_events
 from dlrm_pipeline.features.counters.state import (
     UNFILLED_NOTES,
@@ -60,6 +66,7 @@ class CounterPreprocessing(PreprocessingFeature):
         self.named = [tuple(name.strip() for name in entry.split("+")) for entry in options.counters]
         self.named_columns = [name for names in self.named for name in names]
         self.saved: SavedCounters | None = earlier.enrichers.get("counter") if earlier else None
+        self.added_cells = 0 if self.saved else MAX_NUMBERS * (len(self.named) or MAX_COUNTERS)
 
     def take_flags(self, roles: Roles) -> None:
         for name in self.named_columns:

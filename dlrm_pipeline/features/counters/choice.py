@@ -15,7 +15,7 @@ import numpy as np
 from dlrm_pipeline.base.arrays import concatenate_rows
 from dlrm_pipeline.base.durations import DAY, HOUR, MINUTE, format_duration
 from dlrm_pipeline.columns.schema import Schema
-from dlrm_pipeline.features.counters.column import NUMBERS_PER_SPAN, Counter, counter_name
+from dlrm_pipeline.features.counters.column import FURTHER_NUMBERS, NUMBERS_PER_SPAN, Counter, counter_name
 from dlrm_pipeline.features.counters.tables import ENTRY, Tables, table_of, write_counter_keys
 from dlrm_pipeline.features.forward_selection import log_loss, logistic_regression, select_forward
 from dlrm_pipeline.jit.intrinsics import mix_array
@@ -24,11 +24,12 @@ from dlrm_pipeline.preprocessing.cut.groups import combined, sample_rows, value_
 from dlrm_pipeline.preprocessing.splits import Splitter
 
 _SPANS, _MAX_SPANS = (10 * MINUTE, HOUR, 6 * HOUR, DAY, 7 * DAY, 30 * DAY, 365 * DAY), 4
+MAX_NUMBERS = NUMBERS_PER_SPAN * (_MAX_SPANS + 1) + FURTHER_NUMBERS
 # In a log of news, counters that lagged by more than this did worse than none.
 _MIN_LAG = HOUR
 _MAX_SHARE_OF_COPIES = 0.01
 _SAMPLE_ROWS, _REGRESSION_ROWS = 200_000, 40_000
-_MAX_COLUMNS, _MAX_PAIRED_COLUMNS, _MAX_COUNTERS = 24, 7, 6
+_MAX_COLUMNS, _MAX_PAIRED_COLUMNS, MAX_COUNTERS = 24, 7, 6
 # An embedding learns the lasting rate of a column with so few values, so a counter must tell more than that.
 _FEW_VALUES = 100
 # A counter that tells nothing gains about half a nat for each of its numbers.
@@ -90,7 +91,7 @@ def choose_counters(chunks: list[Chunk], splitter: Splitter, settings: dict[str,
     least = max(
         _NATS_PER_NUMBER * len(numbers[singles[0]]), _SHARE_OF_LOSS * log_loss(predicted, sample.labels, sample.weights)
     )
-    best, *others = list(gains)[:_MAX_COUNTERS]
+    best, *others = list(gains)[:MAX_COUNTERS]
     return [best, *(one for one in others if gains[one] > least)]
 
 
@@ -107,12 +108,23 @@ class _Sample:
 
     @classmethod
     def of(cls, chunks: list[Chunk], splitter: Splitter, counter: Counter) -> "_Sample":
-        """A large log is thinned by its most varied column, such as the user, whose counts thus stay whole."""
-        schema, names = chunks[0].schema, _countable_columns(chunks)
-        kept_share, parts = _SAMPLE_ROWS / splitter.day_ends[-1], []
+        """A large log is thinned by its most varied column, such as the user, whose counts thus stay whole.
+
+        A value with very many rows would make the sample far too large or too small, so it is thinned row by row.
+        """
+        schema, surveyed = chunks[0].schema, sample_rows(chunks).keys
+        repeated = {
+            one.name: np.count_nonzero(value_counts(surveyed[one.name]) > 1) for one in schema.having("categorical")
+        }
+        names, kept_share = (
+            sorted(repeated, key=lambda name: -repeated[name])[:_MAX_COLUMNS],
+            _SAMPLE_ROWS / splitter.day_ends[-1],
+        )
+        values, counts = np.unique(surveyed[names[0]], return_counts=True)
+        crowded, parts = values[counts > max(2, counts.sum() * kept_share / 100)], []
         for chunk in chunks:
-            keys = chunk.slot_keys(names[0])[0]
-            draws = mix_array(np.where(keys, keys, chunk.raw_rows().astype(np.uint64))) / 2**64
+            keys = combined([chunk.slot_keys(names[0])[0]])
+            draws = np.where(np.isin(keys, crowded), mix_array(chunk.raw_rows()), keys) / 2**64
             is_training = ~chunk.held_out(splitter) & ~np.isnan(chunk.seconds())
             rows = np.flatnonzero(is_training & (draws < kept_share))
             parts.append(
@@ -147,15 +159,6 @@ class _Sample:
         out = np.full((len(self.used), self.counter.number_count), np.nan, np.float32)
         tables.fill(slots, keys.take(self.used, 1), self.events["second"][self.used].astype(np.float64), out, 0)
         return _standardised(np.delete(out[:, :-1], np.s_[1:-2:NUMBERS_PER_SPAN], axis=1))
-
-
-def _countable_columns(chunks: list[Chunk]) -> list[str]:
-    """The categorical columns, from that with the most values that come again to that with the fewest."""
-    keys = sample_rows(chunks).keys
-    repeated = {
-        one.name: np.count_nonzero(value_counts(keys[one.name]) > 1) for one in chunks[0].schema.having("categorical")
-    }
-    return sorted(repeated, key=lambda name: -repeated[name])[:_MAX_COLUMNS]
 
 
 def _events(schema: Schema, chunk: Chunk, rows: np.ndarray) -> np.ndarray:

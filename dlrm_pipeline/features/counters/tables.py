@@ -148,6 +148,7 @@ def _fill(
     slots: np.ndarray,
     keys: np.ndarray,
     seconds: np.ndarray,
+    order: np.ndarray,
     totals: np.ndarray,
     out: np.ndarray,
     first_column: int,
@@ -155,11 +156,12 @@ def _fill(
 ) -> None:
     delay, max_lag, exact_from = limits[0], limits[1], limits[2]
     width, end, prior = NUMBERS_PER_SPAN * (len(spans) + 1) + FURTHER_NUMBERS, NEVER, 0.0
-    for row in range(len(seconds)):
+    for index in range(len(order)):
+        row, last_row = order[index], order[max(index - 1, 0)]
         if math.isnan(seconds[row]):
             unfilled[UNTIMED] += 1
             continue
-        cutoff, is_like_last = np.int64(seconds[row]) - delay, row > 0 and seconds[row] == seconds[row - 1]
+        cutoff, is_like_last = np.int64(seconds[row]) - delay, index > 0 and seconds[row] == seconds[last_row]
         if not is_like_last:
             # The spans end with the log's latest event, so a refresh that is a little late does not empty them.
             end = _count(tables, np.uint64(0), cutoff, spans[:0], totals)[1] + 1
@@ -169,9 +171,9 @@ def _fill(
             continue
         for counter in range(len(slots)):
             key, start = _counter_key(keys, slots, counter, row), first_column + counter * width
-            if is_like_last and key == _counter_key(keys, slots, counter, row - 1):  # As the user of a request is.
+            if is_like_last and key == _counter_key(keys, slots, counter, last_row):  # As the user of a request is.
                 for column in range(start, start + width):
-                    out[row, column] = out[row - 1, column]
+                    out[row, column] = out[last_row, column]
                 continue
             first_second, last_second = _count(tables, key, end, spans, totals)
             for span in range(len(spans) + 1):
@@ -211,5 +213,6 @@ class Tables:
         Returns how many rows got none, for each reason. `slots` and `keys` are as for `write_counter_keys`.
         """
         totals, unfilled = np.empty((len(self._spans) + 1, 2), np.int64), np.zeros(3, np.int64)
-        _fill(self._addresses, self._limits, self._spans, slots, keys, seconds, totals, out, first, unfilled)
+        order = seconds.argsort(kind="stable")  # Rows that are close in time read entries that are close in memory.
+        _fill(self._addresses, self._limits, self._spans, slots, keys, seconds, order, totals, out, first, unfilled)
         return list(unfilled.tolist())
