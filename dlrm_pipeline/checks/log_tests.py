@@ -13,8 +13,8 @@ from dlrm_pipeline.errors import Finding
 
 # Of rows that are drawn independently, at most 37% have exactly one copy, however few values there are.
 _PAIRED_BY_CHANCE = 0.4
-_TIMES_USUAL_TRAFFIC, _MIN_ROWS = 50, 100
-_LONG_BEFORE, _LONG_AFTER, _WHOLE_DAY = 60 * DAY, 270 * DAY, 18 * HOUR
+_TIMES_BUSIEST, _MIN_ROWS = 5, 100
+_LONG_BEFORE, _LONG_AFTER, _WHOLE_DAY = 60 * DAY, 270 * DAY, 22 * HOUR
 
 
 def find_doubled_rows(log: LogRecord, copies: Copies) -> list[Finding]:
@@ -48,12 +48,12 @@ def clock_differences(
 
     # A moment is crowded if it has far more rows than the log's traffic explains.
     _, counts = np.unique(seconds, return_counts=True)
-    is_crowded = counts * rows / len(seconds) > _TIMES_USUAL_TRAFFIC * period.rows_per_tick + _MIN_ROWS
+    is_crowded = counts * rows / len(seconds) > _TIMES_BUSIEST * period.busiest_tick + _MIN_ROWS
     share = float(counts[is_crowded].sum() / len(seconds))
     description = f"has the same few times in {share:.0%} of rows, as if the clock had stopped or lost its time of day"
     yield Difference(name, "stuck", Distance(share, 0), LIMITS["stuck"], description)
 
-    if min(duration, np.ptp(np.quantile(seconds, [0.005, 0.995]))) >= _WHOLE_DAY and usual_hours.count:
+    if min(duration + HOUR, np.ptp(np.quantile(seconds, [0.001, 0.999]))) >= _WHOLE_DAY and usual_hours.count:
         distance = histogram_distance(usual_hours, hours, len(counts))
         description = f"has its rows at other hours, as in another time zone: {distance.size:.0%} would have to move"
         yield Difference(name, "hours", distance, LIMITS["hours"], description)

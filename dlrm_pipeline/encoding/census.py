@@ -67,11 +67,11 @@ class RowCensus:
         """
         rows, repeated, _ = self.copies
         chance = repeated / max(rows, 1)
-        most_by_chance = (repeated + 4 * math.sqrt(repeated) + 8) / max(rows, 1)
+        most_copies = max((repeated + 4 * math.sqrt(repeated)) / max(rows, 1), self.log.copies if self.log else 0)
         is_found, learned = self._is_found[np.searchsorted(self._known, self._sample[:, 0])], 0.0
         for day in np.unique(self._sample[:, 1]):
             is_own = self._sample[:, 1] == day
-            share = float(is_found[is_own].mean())
+            share, most_by_chance = float(is_found[is_own].mean()), most_copies + 4 / max(rows, is_own.sum())
             if share > most_by_chance + 4 * math.sqrt(most_by_chance / is_own.sum()):
                 learned += (share - chance) / (1 - chance) * float(self._sample[is_own, 2].sum())
         return min(learned / max(self.rows, 1), 1.0)

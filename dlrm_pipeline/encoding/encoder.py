@@ -58,6 +58,10 @@ class Enricher:
         """If it follows events, a copy that also holds these labelled rows. `notes` takes counts for warnings."""
         raise NotImplementedError
 
+    def with_state_of(self, other: Any) -> "Enricher | None":
+        """If it follows events, a copy to score with that reads those of another model. None if they do not fit."""
+        raise NotImplementedError
+
     def save_changes(self, path_of: Callable[[str], Path]) -> list[str]:
         """Write what `with_events` has changed. Returns the names of its earlier files that still hold."""
         raise NotImplementedError

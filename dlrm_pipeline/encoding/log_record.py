@@ -9,6 +9,8 @@ from dlrm_pipeline.jit.compiling import kernel
 from dlrm_pipeline.jit.intrinsics import mix
 from dlrm_pipeline.reading.reader import RowBlock
 
+_PEAK_TO_MEAN = 10
+
 
 @dataclass(frozen=True)
 class Period:
@@ -18,7 +20,8 @@ class Period:
     last: float
     tick: int
     """The step in which they are written, such as 3,600 for whole hours."""
-    rows_per_tick: float
+    busiest_tick: float
+    """About the most rows that have one time."""
 
     @classmethod
     def of(cls, seconds: np.ndarray, stride: int) -> "Period | None":
@@ -27,7 +30,8 @@ class Period:
         if not (tick := int(np.gcd.reduce(np.diff(known).astype(np.int64)))):
             return None
         first, last = np.quantile(known, [0.005, 0.995], method="nearest").tolist()
-        return cls(first, last, tick, len(known) * stride / ((last - first) / tick + 1))
+        mean, most = len(known) / ((last - first) / tick + 1), int(np.unique(known, return_counts=True)[1].max())
+        return cls(first, last, tick, stride * max(_PEAK_TO_MEAN * mean, most - 1))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The models of a comparison, each measured on the same rows."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from dlrm_pipeline.base.files import as_path
 from dlrm_pipeline.columns.schema import Schema
 from dlrm_pipeline.encoding.census import MANY_LEARNED, RowCensus
 from dlrm_pipeline.errors import PipelineError
-from dlrm_pipeline.evaluation.gates import as_served, census_for
+from dlrm_pipeline.evaluation.gates import census_for, on_equal_terms
 from dlrm_pipeline.evaluation.score_reader import ScoreReader
 from dlrm_pipeline.metrics.collector import ScoreCollector, Scored, ScoreFunction, score_split
 from dlrm_pipeline.metrics.definitions import Predictions, measure
@@ -97,8 +97,8 @@ class Candidates:
     baselines: list[Candidate]
     source: str
     """What the rows are, as in "test rows"."""
-    learned: dict[str, float] = field(default_factory=dict)
-    """For each run that was trained on many of the rows, their share."""
+    doubts: tuple[str, ...] = ()
+    """Each is a reason why these rows cannot judge the runs."""
 
 
 def on_new_rows(runs: Sequence[Any], inputs: Any, scores: dict[str, Any], options: CompareOptions) -> Candidates:
@@ -106,7 +106,8 @@ def on_new_rows(runs: Sequence[Any], inputs: Any, scores: dict[str, Any], option
     scorers = [load(run, gpu=options.gpu and not _is_export(run)) for run in runs]
     names, schema = _names([getattr(scorer, "path", None) for scorer in scorers]), scorers[0].encoder.schema
     baselines = _baselines(schema, scores, scorers[0].training_data() if options.baseline else None)
-    censuses = list(map(census_for, scorers))
+    censuses, served = list(map(census_for, scorers)), on_equal_terms(scorers, inputs, options)
+    scorers = [scorer for scorer, _ in served]
     first, *measured = _score(scorers[0], censuses[0], inputs, options, list(baselines.values()))
     others = [
         _finished(*pair, schema, found, "rows of --on") for pair, found in zip(baselines.items(), measured, strict=True)
@@ -122,10 +123,17 @@ def on_new_rows(runs: Sequence[Any], inputs: Any, scores: dict[str, Any], option
                 f"{names[0]} and {other.name} read other labels or weights from these rows, so they cannot be "
                 "compared. Train both with the same --label, --positive and --weight, or evaluate each."
             )
-    shares = {name: census.learned_share for name, census in zip(names, censuses, strict=True)}
-    return Candidates(
-        candidates, others, "rows", {name: share for name, share in shares.items() if share > MANY_LEARNED}
-    )
+    doubts = [
+        f"{name} was trained on about {census.learned_share:.0%} of these rows, so its metrics are too good"
+        for name, census in zip(names, censuses, strict=True)
+        if census.learned_share > MANY_LEARNED
+    ]
+    doubts += [
+        f"The counters of {name} lack events that another model's hold, so its metrics are too poor. Refresh it first"
+        for name, (_, is_behind) in zip(names, served, strict=True)
+        if is_behind
+    ]
+    return Candidates(candidates, others, "rows", tuple(doubts))
 
 
 def _score(
@@ -134,7 +142,7 @@ def _score(
     outcomes = scorer.encoder.schema.outcomes
     own, *others = collectors = [ScoreCollector(outcomes) for _ in range(1 + len(baselines))]
     with Console(options.is_silent).progress("compare", None, "rows") as progress:
-        for block, predictions in as_served(scorer, inputs, options).score_blocks(inputs, options, labelled=True):
+        for block, predictions in scorer.score_blocks(inputs, options, labelled=True):
             census.add(block.parsed)
             own.add(Scores.of(outcomes, predictions, block.arrays))
             for collector, baseline in zip(others, baselines, strict=True):

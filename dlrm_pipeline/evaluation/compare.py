@@ -210,8 +210,8 @@ def _judged(before: Candidate, after: Candidate, tolerance: float) -> Iterator[J
 
 def _why_unjudged(candidates: Candidates, verdicts: list[Json]) -> str:
     """A further outcome of which no value is known yet need not be judged."""
-    if candidates.learned:
-        return f"{listing(candidates.learned)} learned these rows. Give later ones"
+    if candidates.doubts:
+        return "the runs do not meet these rows on equal terms"
     absent = {name for name, own in candidates.runs[0].tasks.items() if own.task.index and not own.sample.weights.any()}
     if undecided := [
         one["outcome"] for one in verdicts if one["verdict"] == TOO_FEW_ROWS and one["outcome"] not in absent
@@ -226,10 +226,7 @@ def _notes(candidates: Candidates) -> list[str]:
     first, *others = *candidates.runs, *candidates.baselines
     rows = first.first.metrics["rows"]
     notes = [f"On {rows:,} {candidates.source}. Intervals are paired and 95%; they do not cover seeds."]
-    notes += [
-        f"{name} was trained on about {share:.0%} of these rows, so its metrics are too good."
-        for name, share in candidates.learned.items()
-    ]
+    notes += [f"{doubt}." for doubt in candidates.doubts]
     reasons = (own.metrics["undefined"] for own in first.tasks.values() if "undefined" in own.metrics)
     notes += [f"Undefined: {reason}." for reason in dict.fromkeys(reasons)]
     for model in others:

@@ -7,6 +7,7 @@ from typing import Any
 
 from dlrm_pipeline.base.arrays import Arrays, count_rows
 from dlrm_pipeline.base.console import Console, DisplayTable, Summary
+from dlrm_pipeline.base.durations import HOUR
 from dlrm_pipeline.checks.drift import ValueCounts
 from dlrm_pipeline.checks.outcome_tests import SampledOutcome
 from dlrm_pipeline.checks.profile import raw_rows, sample_size, sampled_outcomes
@@ -62,6 +63,24 @@ def as_served(scorer: Scorer, inputs: Any, options: DailyOptions) -> Scorer:
         return scorer
     with warnings.catch_warnings(action="ignore", category=PipelineWarning):  # Scoring reads the rows again, and warns.
         return scorer.with_encoder(scorer.encoder.with_enrichers(add_events(scorer.encoder, inputs, options)[0]))
+
+
+def on_equal_terms(scorers: list[Scorer], inputs: Any, options: DailyOptions) -> list[tuple[Scorer, bool]]:
+    """Each model `as_served`, and whether it lacks events that another has.
+
+    A newer model's counters hold more days, which would hide that its weights are worse. So all read the freshest ones.
+    """
+    served = [as_served(scorer, inputs, options) for scorer in scorers]
+    counted = [index for index, scorer in enumerate(scorers) if scorer.encoder.schema.having("counter")]
+    latest = {index: scorers[index].encoder.latest_event or 0 for index in counted}
+    results = [(scorer, False) for scorer in served]
+    for index in (index for index in counted if latest[index] < max(latest.values()) - HOUR):
+        own, freshest = served[index].encoder, served[max(latest, key=latest.__getitem__)].encoder.enrichers
+        following = {name: one for name, one in own.enrichers.items() if one.follows_events}
+        shared = {name: one.with_state_of(freshest[name]) for name, one in following.items() if name in freshest}
+        fitting = {name: one for name, one in shared.items() if one is not None}
+        results[index] = served[index].with_encoder(own.with_enrichers(fitting)), len(fitting) < len(following)
+    return results
 
 
 def census_for(scorer: Scorer) -> RowCensus:

@@ -66,8 +66,7 @@ class LearnedRows:
                 "in order."
             )
             self.findings.append(Finding("older", (str(self.log.time),), message))
-        whole = dataclasses.replace(period, first=min(period.first, before.first), last=max(period.last, before.last))
-        self.log = dataclasses.replace(self.log, period=whole)
+            self.log = dataclasses.replace(self.log, period=dataclasses.replace(period, last=before.last))
 
 
 def _training_rows(chunk: Chunk, splitter: Splitter) -> np.ndarray:

@@ -19,7 +19,7 @@ from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.options.declaration import with_options
 from dlrm_pipeline.options.preprocessing import ReadOptions
 from dlrm_pipeline.options.scoring import RefreshOptions
-from dlrm_pipeline.reading.reader import RowBlock, report_notes
+from dlrm_pipeline.reading.reader import report_notes
 from dlrm_pipeline.scoring.load import load
 from dlrm_pipeline.storage import writing
 from dlrm_pipeline.storage.encoder_files import encoder_file, open_encoder
@@ -78,8 +78,11 @@ def add_events(encoder: Encoder, events: Any, options: ReadOptions) -> tuple[dic
     """The encoder's enrichers that follow events, each with these rows too, and the count of the rows."""
     following, notes = {name: one for name, one in encoder.enrichers.items() if one.follows_events}, Counter[str]()
     pieces = [] if isinstance(events, list) and not events else RowEncoder(encoder, labelled=True).open(events, options)
-    blocks = [_own_copy(block) for reader, piece, _ in pieces for block in reader.read(piece) if len(block)]
-    # A time in the future would make all true events look too old to keep. A log of the future has no such limit.
+    blocks = []
+    for block in (block for reader, piece, _ in pieces for block in reader.read(piece) if len(block)):
+        block.take(np.arange(len(block)))  # This copies its arrays, which the reader uses again for the next block.
+        blocks.append(block)
+    # A time in the future is that of a broken clock, unless the whole log is there.
     limit = time.time() + DAY if (encoder.latest_event or 0) <= time.time() + DAY else np.inf
     for block in blocks:
         assert block.seconds is not None
@@ -90,12 +93,6 @@ def add_events(encoder: Encoder, events: Any, options: ReadOptions) -> tuple[dic
     changed = {name: one.with_events(blocks, notes) if blocks else one for name, one in following.items()}
     report_notes(notes)
     return changed, sum(map(len, blocks))
-
-
-def _own_copy(block: RowBlock) -> RowBlock:
-    """A reader uses its arrays again for the next block."""
-    block.take(np.arange(len(block)))
-    return block
 
 
 def _write(folder: Folder[Any], changed: dict[str, Enricher], out: Path) -> None:

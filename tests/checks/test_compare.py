@@ -54,7 +54,7 @@ def test_a_gate_that_cannot_judge_fails_and_says_why(shop_run, blind_run, today)
     assert dp.compare(shop_run, shop_run, on=today.assign(clicked=0, bought=0), fail_if_worse=True).exit_status == 3
     assert dp.compare(shop_run, shop_run, on=today.drop(columns="bought"), fail_if_worse=True).exit_status == 0
     learned = dp.compare(shop_run, shop_run, on=day(8000, 0), fail_if_worse=True)
-    assert learned.exit_status == 3 and "learned these rows" in repr(learned)
+    assert learned.exit_status == 3 and "was trained on about 80% of these rows" in repr(learned)
 
 
 def test_a_gate_also_compares_with_a_constant_and_with_every_earlier_run(shop_run, blind_run, today):

@@ -119,8 +119,11 @@ def test_check_catches_a_broken_clock_doubled_rows_and_labels_of_other_rows(kind
     assert {problem["kind"] for problem in problems} == {kind} - {None}
 
 
-def test_a_few_hours_of_a_day_are_healthy(steady_run):
-    assert dp.check(steady_run, steady(6000, 4)[:600], quiet=True).healthy
+def test_a_part_of_a_day_is_healthy_and_so_is_a_log_that_is_written_in_batches(steady_run, prepare, fit):
+    for rows in (600, 4000):
+        assert dp.check(steady_run, steady(6000, 4)[:rows], quiet=True).healthy
+    batches = [steady(1500, day).assign(time=START + day * 86400 + np.arange(1500) // 500) for day in range(6)]
+    assert "time" not in dp.check(fit(prepare(batches[:5])), batches[5], quiet=True).broken
 
 
 def test_predict_warns_of_a_column_that_has_turned_all_zero(own_run):

@@ -164,3 +164,27 @@ def test_the_search_keeps_what_a_model_with_stale_counters_needs(prepare, tmp_pa
     data = prepare(rows, event_delay="10m", counters="item_id", categorical="visitor")
     run = dp.train(data, tmp_path / "run", trials=7, quiet=True, no_report=True)
     assert not any(trial["options"]["leave_out"] for trial in run.metrics["train"]["search"]["trials"])
+
+
+def test_a_newer_model_gains_nothing_in_a_comparison_from_holding_more_days(live_run, prepare, fit, tmp_path):
+    newer, unseen = refreshed(live_run, FUTURE[:4000], tmp_path / "newer"), FUTURE[4000:5000]
+    assert not dp.compare(live_run, newer, on=unseen, quiet=True).differences.difference.any()
+    other = fit(prepare(PAST, event_delay="10m", counters="site"))
+    gate = dp.compare(other, newer, on=unseen, fail_if_worse=True, quiet=True)
+    assert gate.exit_status == 3 and "Refresh it first" in repr(gate)
+
+
+def test_a_few_wrong_dates_do_not_make_the_true_events_too_old(live_run, expected, prepare, tmp_path):
+    model = refreshed(live_run, FUTURE[:1].assign(time=START + 365 * 86400), tmp_path / "model")
+    for events in (FUTURE[:6000], FUTURE[6000:]):
+        model = refreshed(model, events, model.path)
+    np.testing.assert_allclose(model.predict(FUTURE[-200:]), expected[-200:], atol=1e-5)
+    broken = FUTURE[:2000].assign(time=FUTURE.time[:2000] + (np.arange(2000) % 5 == 0) * 70 * 365 * 86400)
+    following = prepare(FUTURE[2000:3000], extend=prepare(broken, extend=live_run))
+    assert not np.isnan(following.arrays["train"]["dense"][:, -1]).any()
+
+
+def test_a_counter_that_is_added_to_a_refreshed_run_counts_the_rows_that_the_others_hold(live_run, prepare, tmp_path):
+    fresh = refreshed(live_run, FUTURE[:2000], tmp_path / "fresh")
+    found, wanted = (prepare(FUTURE[:2000], extend=run, counters="site").arrays["train"] for run in (fresh, live_run))
+    np.testing.assert_array_equal(found["dense"], wanted["dense"])

@@ -5,7 +5,6 @@ That happens before the rows are split or down-sampled, so every row of every in
 
 import collections
 import dataclasses
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from dlrm_pipeline.base.durations import DAY
+from dlrm_pipeline.base.durations import DAY, parse_duration
 from dlrm_pipeline.columns.column import Column
 from dlrm_pipeline.columns.schema import Schema
 from dlrm_pipeline.encoding.encoder import Encoder
@@ -27,7 +26,7 @@ from dlrm_pipeline.features.counters.choice import (
     choose_timing,
     make_counter,
 )
-from dlrm_pipeline.features.counters.events import counter_events, drop_counted, find_copies, row_events
+from dlrm_pipeline.features.counters.events import cancel, counter_events, find_copies, row_events, without_counted
 from dlrm_pipeline.features.counters.state import (
     UNFILLED_NOTES,
     CounterLayout,
@@ -47,7 +46,7 @@ from dlrm_pipeline.features.counters.tables import (
     without_idle_keys,
 )
 from dlrm_pipeline.features.events import sorting
-from dlrm_pipeline.features.events.retention import latest_second, retained_from
+from dlrm_pipeline.features.events.retention import retained_from
 from dlrm_pipeline.features.events.sorting import EventSort, map_events, sort_events
 from dlrm_pipeline.options.preprocessing import PreprocessOptions
 from dlrm_pipeline.preprocessing.chunks import Chunk, rewrite_chunk
@@ -77,7 +76,7 @@ class CounterPreprocessing(PreprocessingFeature):
         known, categories = schema.having("counter"), [column.name for column in schema.having("categorical")]
         if not (known or delay):
             raise PipelineError("--counters needs --event-delay: how soon an event reaches the scorer, as in 10m.")
-        if known and delay and make_counter((), {"delay": delay}).timing.delay != known[0].timing.delay:
+        if known and delay and parse_duration(delay, "--event-delay") != known[0].timing.delay:
             raise PipelineError(
                 f"The counters of {self.options.extend or self.options.schema} have a delay of {known[0].delay}. Leave "
                 "out --event-delay, or preprocess all the rows anew."
@@ -110,7 +109,8 @@ class CounterPreprocessing(PreprocessingFeature):
         sort = _Counts(layout, work.log, None if layout.counts_copies else copies, earlier, exact_from, idle_since)
         saved_table = encoder_file(work.out, table_file(0))
         sort_events(sort, "counters", chunks, executor, [counts, saved_table], len(layout.slots) + 2)
-        CounterRecord(1, exact_from, _latest_second(saved_table)).save(partial(encoder_file, work.out))
+        latest = Tables([map_events(saved_table, ENTRY)], layout.timing).latest_second
+        CounterRecord(1, exact_from, latest).save(partial(encoder_file, work.out))
 
         tasks = [partial(_fill_chunk, chunk, schema, counts, earliest) for chunk in chunks]
         results = executor.run("counters", tasks, after=lambda number: chunks[number].remove_rows())
@@ -139,17 +139,21 @@ class CounterPreprocessing(PreprocessingFeature):
         return schema
 
 
+_ROW = np.dtype([("key", np.uint64), ("row", np.int64), ("clicks", np.int64)])
+
+
 @dataclass(frozen=True)
 class _Copies(EventSort):
-    """Finds the rows that repeat another. Here the field `second` holds the number of the row."""
+    """Finds the rows that repeat another."""
 
     log: LogRecord
-    dtype = ENTRY
+    dtype = _ROW
 
     def events_of(self, chunk: Chunk, notes: collections.Counter[str]) -> np.ndarray:
-        events = row_events(chunk.schema, block := chunk.block(), self.log.identities(chunk.schema, block))
-        events["second"] = chunk.raw_rows()
-        return events
+        rows = np.empty(chunk.rows, _ROW)
+        rows["key"] = self.log.identities(chunk.schema, chunk.block())
+        rows["row"], rows["clicks"] = chunk.raw_rows(), chunk.clicked()
+        return rows
 
     def arrange(self, saved: list[np.ndarray], spilled: Iterator[np.ndarray]) -> tuple[np.ndarray]:
         events = np.concatenate(list(spilled))
@@ -175,10 +179,14 @@ class _Counts(EventSort):
         events = row_events(chunk.schema, block := chunk.block(), self.log.identities(chunk.schema, block))
         notes["rows have no time, so they get no counters and add to none"] += int(np.isnan(chunk.seconds()).sum())
         if self.copies:
-            events[["views", "clicks"]][np.isin(chunk.raw_rows(), map_events(self.copies, ENTRY)["second"])] = (0, 0)
-        if self.earlier:
-            drop_counted(events, self.earlier.enrichers["counter"].tables, notes)
-        return counter_events(events, block.keys, self.layout.slots)
+            cancel(events, np.isin(chunk.raw_rows(), map_events(self.copies, _ROW)["row"]))
+        if not self.earlier:
+            return counter_events(events, block.keys, self.layout.slots)
+        # A counter that is added today has counted none of the rows that the others hold already.
+        saved, slots = self.earlier.enrichers["counter"], self.layout.slots
+        new_events, kept = without_counted(events, saved.tables, notes), len(saved.layout.slots)
+        added = [counter_events(events, block.keys, slots, only_from=kept)] if kept < len(slots) else []
+        return np.concatenate([counter_events(new_events, block.keys, slots[:kept]), *added])
 
     def arrange(self, saved: list[np.ndarray], spilled: Iterator[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         parts, room = list(map(events_in, saved)), 2 * sorting.PARTITION_EVENTS
@@ -191,12 +199,6 @@ class _Counts(EventSort):
         table = table_of(np.concatenate(parts))
         kept = without_idle_keys(compacted(table, self.exact_from, self.layout.timing), self.idle_since)
         return table[table["key"] & np.uint64(1) == 0], kept
-
-
-def _latest_second(path: Path) -> int:
-    """The whole log's key is the first in a table."""
-    table = map_events(path, ENTRY)
-    return int(max(latest_second(table["second"][: bisect_right(table["key"], 0)]), NEVER))
 
 
 def _fill_chunk(chunk: Chunk, schema: Schema, counts: Path, exact_from: int) -> tuple[dict[str, Any], int]:

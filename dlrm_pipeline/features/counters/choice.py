@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from dlrm_pipeline.base.arrays import concatenate_rows
-from dlrm_pipeline.base.durations import DAY, HOUR, MINUTE, format_duration
+from dlrm_pipeline.base.durations import DAY, HOUR, MINUTE, format_duration, parse_duration
 from dlrm_pipeline.columns.schema import Schema
 from dlrm_pipeline.features.counters.column import FURTHER_NUMBERS, NUMBERS_PER_SPAN, Counter, counter_name
 from dlrm_pipeline.features.counters.tables import ENTRY, Tables, table_of, write_counter_keys
@@ -28,10 +28,12 @@ MAX_NUMBERS = NUMBERS_PER_SPAN * (_MAX_SPANS + 1) + FURTHER_NUMBERS
 # In a log of news, counters that lagged by more than this did worse than none.
 _MIN_LAG = HOUR
 _MAX_SHARE_OF_COPIES = 0.01
-_SAMPLE_ROWS, _REGRESSION_ROWS = 200_000, 40_000
+_SAMPLE_ROWS, _REGRESSION_ROWS = 250_000, 60_000
 _MAX_COLUMNS, _MAX_PAIRED_COLUMNS, MAX_COUNTERS = 24, 7, 6
 # An embedding learns the lasting rate of a column with so few values, so a counter must tell more than that.
 _FEW_VALUES = 100
+_ALL_TIME_RATE = -3
+"""Its place among `_Sample.numbers`, which end with the two times."""
 # A counter that tells nothing gains about half a nat for each of its numbers.
 _NATS_PER_NUMBER, _SHARE_OF_LOSS = 1.2, 0.0005
 
@@ -42,7 +44,7 @@ def choose_timing(chunks: list[Chunk], splitter: Splitter, time: str, delay: str
     for chunk in chunks:
         is_training = ~chunk.held_out(splitter) & ~np.isnan(chunk.seconds())
         moments = np.union1d(moments, chunk.seconds()[is_training] // MINUTE * MINUTE)
-    gaps, delay_seconds = np.diff(moments, prepend=moments[:1]), Counter("--event-delay", delay=delay).timing.delay
+    gaps, delay_seconds = np.diff(moments, prepend=moments[:1]), parse_duration(delay, "--event-delay")
     usual_gap, long_gap = np.quantile(gaps, [0.5, 0.99]) if len(moments) else (0, 0)
     duration = np.ptp(np.quantile(moments, [0.01, 0.99])) if len(moments) else 0
     shortest, *longer = [span for span in _SPANS if span >= max(delay_seconds, usual_gap)] or _SPANS[-1:]
@@ -68,7 +70,7 @@ def choose_counters(chunks: list[Chunk], splitter: Splitter, settings: dict[str,
     if len(np.unique(sample.labels)) < 2:
         return [(by_variety[0],)]
     numbers: dict[tuple[str, ...], np.ndarray] = {(name,): sample.numbers((name,)) for name in by_variety}
-    lasting_rates = [numbers[name,][-3:-2] for name in by_variety if sizes[name] <= _FEW_VALUES]
+    lasting_rates = [numbers[name,][None, _ALL_TIME_RATE] for name in by_variety if sizes[name] <= _FEW_VALUES]
     base = np.concatenate([np.ones((1, len(sample.labels)), np.float32), sample.scalars, *lasting_rates])
     predicted = logistic_regression(base, sample.labels, sample.weights)
 
@@ -116,10 +118,8 @@ class _Sample:
         repeated = {
             one.name: np.count_nonzero(value_counts(surveyed[one.name]) > 1) for one in schema.having("categorical")
         }
-        names, kept_share = (
-            sorted(repeated, key=lambda name: -repeated[name])[:_MAX_COLUMNS],
-            _SAMPLE_ROWS / splitter.day_ends[-1],
-        )
+        names = sorted(repeated, key=lambda name: -repeated[name])[:_MAX_COLUMNS]
+        kept_share = _SAMPLE_ROWS / splitter.day_ends[-1]
         values, counts = np.unique(surveyed[names[0]], return_counts=True)
         crowded, parts = values[counts > max(2, counts.sum() * kept_share / 100)], []
         for chunk in chunks:
@@ -135,8 +135,10 @@ class _Sample:
                 }
             )
         joined = concatenate_rows(parts)
-        timed = np.flatnonzero(joined["events"]["views"] > 0)
-        used = timed[:: len(timed) // _REGRESSION_ROWS + 1]
+        # Clicks are few and tell the most, so each class gives half the rows. That moves only the intercept.
+        views, clicks = joined["events"]["views"], joined["events"]["clicks"]
+        by_class = (np.flatnonzero((views > 0) & ((clicks > 0) == is_click)) for is_click in (False, True))
+        used = np.concatenate([own[:: 2 * len(own) // _REGRESSION_ROWS + 1] for own in by_class])
         keys_by_name = dict(zip(names, np.ascontiguousarray(joined["keys"].T), strict=True))
         return cls(counter, keys_by_name, joined["events"], used, _standardised(np.arcsinh(joined["scalars"][used])))
 
@@ -158,7 +160,8 @@ class _Sample:
         tables = Tables([table_of(np.concatenate([self.events, own]))], self.counter.timing._replace(max_lag=2**40))
         out = np.full((len(self.used), self.counter.number_count), np.nan, np.float32)
         tables.fill(slots, keys.take(self.used, 1), self.events["second"][self.used].astype(np.float64), out, 0)
-        return _standardised(np.delete(out[:, :-1], np.s_[1:-2:NUMBERS_PER_SPAN], axis=1))
+        clicks, constant = range(1, out.shape[1] - FURTHER_NUMBERS, NUMBERS_PER_SPAN), out.shape[1] - 1
+        return _standardised(np.delete(out, [*clicks, constant], axis=1))
 
 
 def _events(schema: Schema, chunk: Chunk, rows: np.ndarray) -> np.ndarray:

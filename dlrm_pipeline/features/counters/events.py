@@ -33,8 +33,13 @@ def find_copies(keys: np.ndarray, clicks: np.ndarray) -> np.ndarray:
     return order[1:][keys[order[1:]] == keys[order[:-1]]]
 
 
-def drop_counted(events: np.ndarray, counted: Tables, notes: Counter[str]) -> None:
-    """Set to 0 what the tables hold already of these rows' events. A click may come after its view was counted."""
+def cancel(events: np.ndarray, rows: np.ndarray) -> None:
+    events["views"][rows] = events["clicks"][rows] = 0
+
+
+def without_counted(events: np.ndarray, counted: Tables, notes: Counter[str]) -> np.ndarray:
+    """The rows' events, with 0 for what the tables hold already. A click may come after its view was counted."""
+    events = events.copy()
     is_too_old = (events["second"] < counted.exact_from) & (events["views"] > 0)
     notes["rows are too old to tell whether the counters hold them already, and are not counted"] += int(
         is_too_old.sum()
@@ -42,16 +47,20 @@ def drop_counted(events: np.ndarray, counted: Tables, notes: Counter[str]) -> No
     views, clicks = counted.totals(np.ascontiguousarray(events["key"]))
     events["views"][is_too_old | (views > 0)] = 0
     events["clicks"][is_too_old | (clicks > 0)] = 0
+    return events
 
 
-def counter_events(events: np.ndarray, keys: np.ndarray, slots: np.ndarray) -> np.ndarray:
-    """The rows' own events, those of each counter and those of the whole log. `keys` [S, rows] are the rows' values."""
-    counter_keys = np.zeros((len(slots) + 1, len(events)), np.uint64)
-    write_counter_keys(np.ascontiguousarray(keys), slots, counter_keys)
+def counter_events(events: np.ndarray, keys: np.ndarray, slots: np.ndarray, only_from: int | None = None) -> np.ndarray:
+    """The rows' own events, those of the whole log and those of each counter. `keys` [S, rows] are the rows' values.
+
+    With `only_from`, just those of the counters from that number on.
+    """
+    counter_keys = np.zeros((1 + len(slots), len(events)), np.uint64)
+    write_counter_keys(np.ascontiguousarray(keys), slots, counter_keys[1:])
     is_counted = (events["views"] > 0) | (events["clicks"] > 0)
     parts = [events[is_counted]]
     for own in counter_keys:
         part = parts[0].copy()
         part["key"] = own[is_counted]
         parts.append(summed(part))
-    return np.concatenate(parts)
+    return np.concatenate(parts if only_from is None else [events[:0], *parts[2 + only_from :]])

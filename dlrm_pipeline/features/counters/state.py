@@ -15,9 +15,16 @@ from dlrm_pipeline.base.arrays import save_array
 from dlrm_pipeline.base.files import write_json
 from dlrm_pipeline.columns.schema import Schema
 from dlrm_pipeline.encoding.encoder import Encoder, Enricher
-from dlrm_pipeline.features.counters.events import counter_events, counter_slots, drop_counted, find_copies, row_events
+from dlrm_pipeline.features.counters.events import (
+    cancel,
+    counter_events,
+    counter_slots,
+    find_copies,
+    row_events,
+    without_counted,
+)
 from dlrm_pipeline.features.counters.tables import ENTRY, Tables, compacted, events_in, table_of
-from dlrm_pipeline.features.events.retention import RETAINED_SECONDS, latest_second
+from dlrm_pipeline.features.events.retention import RETAINED_SECONDS
 from dlrm_pipeline.features.events.sorting import as_events, as_words
 from dlrm_pipeline.reading.reader import RowBlock
 
@@ -103,10 +110,9 @@ class SavedCounters(Enricher):
         assert log is not None
         rows = np.concatenate([row_events(schema, block, log.identities(schema, block)) for block in blocks])
         if not self.layout.counts_copies:
-            rows[["views", "clicks"]][find_copies(rows["key"], rows["clicks"])] = (0, 0)
-        drop_counted(rows, old, notes)
+            cancel(rows, find_copies(rows["key"], rows["clicks"]))
         keys = np.concatenate([block.keys for block in blocks], axis=1)
-        tables, added = list(old.tables), counter_events(rows, keys, self.layout.slots)
+        tables, added = list(old.tables), counter_events(without_counted(rows, old, notes), keys, self.layout.slots)
         if not len(added):
             return self
         while tables and len(tables[-1]) < _GROWTH * len(added):
@@ -117,11 +123,19 @@ class SavedCounters(Enricher):
         if not tables:
             exact_from = max(exact_from, self.record.latest_second - RETAINED_SECONDS - old.timing.delay)
             table = compacted(table, exact_from, old.timing)
-        latest = max(self.record.latest_second, latest_second(rows["second"][rows["views"] > 0]))
         new = copy.copy(self)
-        new.record = CounterRecord(len(tables) + 1, exact_from, int(latest))
-        new._saved_tables = min(len(tables), self._saved_tables)
         new.tables = Tables([*tables, table], old.timing, exact_from)
+        new.record = CounterRecord(len(tables) + 1, exact_from, new.tables.latest_second)
+        new._saved_tables = min(len(tables), self._saved_tables)
+        return new
+
+    def with_state_of(self, other: "SavedCounters") -> "SavedCounters | None":
+        """A key depends on its counter's columns and place alone, so another model's tables may serve as well."""
+        ours, theirs = ([column.of for column in one.encoder.schema.having("counter")] for one in (self, other))
+        if ours != theirs[: len(ours)] or self.layout.timing != other.layout.timing:
+            return None
+        new = copy.copy(other)
+        new.layout = self.layout
         return new
 
     def save_changes(self, path_of: Callable[[str], Path]) -> list[str]:

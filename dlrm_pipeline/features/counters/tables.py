@@ -9,11 +9,13 @@ is the identity of a single row, and tells that the row is counted.
 """
 
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
 
 import numpy as np
 
 from dlrm_pipeline.features.counters.column import FURTHER_NUMBERS, NUMBERS_PER_SPAN, Timing
+from dlrm_pipeline.features.events.retention import latest_second
 from dlrm_pipeline.jit.compiling import inline, kernel
 from dlrm_pipeline.jit.intrinsics import address_of, mix, pointer_to
 from dlrm_pipeline.jit.simd import Pointer
@@ -200,6 +202,12 @@ class Tables:
 
     def __reduce__(self) -> tuple[type["Tables"], tuple[list[np.ndarray], Timing, int]]:
         return Tables, (self.tables, self.timing, self.exact_from)
+
+    @property
+    def latest_second(self) -> int:
+        """Of the whole log, whose key is the first in each table."""
+        own = [table["second"][: bisect_right(table["key"], 0)] for table in self.tables]
+        return int(max(latest_second(np.concatenate(own)), NEVER))
 
     def totals(self, keys: np.ndarray) -> np.ndarray:
         """int64 [2, keys]: all the views and clicks of each."""

@@ -162,7 +162,8 @@ class _HistorySort(EventSort):
             f"positive rows are in the saved {name} already, and count once. Only each user's last {length} items "
             f"were saved, so rows from that time may get a shorter {name}"
         )
-        notes[words] += int(_are_known(self.saved()[0], events).sum())
+        may_be_short = events["seconds"] < self.exact_from  # With a delay, recent events are all saved.
+        notes[words] += int(_are_known(self.saved()[0], events[may_be_short]).sum())
         return events
 
     def arrange(self, saved: list[np.ndarray], spilled: Iterator[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

@@ -213,6 +213,12 @@ class SavedHistories(Enricher):
             events[history] = latest_events(merged(saved, added), history.items.length, exact_from)
         return SavedHistories(self.schema, events, self.attributes.joins)
 
+    def with_state_of(self, other: "SavedHistories") -> "SavedHistories | None":
+        theirs = {other.schema.column(history.items.name): events for history, events in other.events.items()}
+        events = {history: theirs.get(self.schema.column(history.items.name)) for history in self.events}
+        fitting = {history: own for history, own in events.items() if own is not None}
+        return SavedHistories(self.schema, fitting, self.attributes.joins) if len(fitting) == len(events) else None
+
     def save_changes(self, path_of: Callable[[str], Path]) -> list[str]:
         for history, events in self.events.items():
             save_array(path_of(saved_file(self.schema, history)), as_words(events))
