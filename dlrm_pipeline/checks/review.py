@@ -105,14 +105,14 @@ def _complete_encoder(job: Job, manifest: Manifest, folder: Path, train: Split) 
         if not schema.column(name).is_computed
     }
     first_parts |= {feature.name: feature.name for feature in schema.features}
-    unseen_shares = _shares_of_rare_values(encoder)
+    unseen_shares, folds = _shares_of_rare_values(encoder), Folds.of(manifest.cut, train)
     if unseen_shares and PLACES in train.arrays:
-        new_shares = Folds.of(manifest.cut, train).new_id_shares(schema, train)
+        new_shares = folds.new_id_shares(schema, train)
         unseen_shares |= {name: max(new, unseen_shares[name]) for name, (new, _) in new_shares.items()}
     # One day shows less of how ids come and go than the days before it did.
     lasting = dict(job.earlier.record.lasting_shares) if job.earlier else {}
     if manifest.cut.time:
-        found = Folds.of(manifest.cut, train).lasting_shares(schema, train)
+        found = folds.lasting_shares(schema, train)
         lasting |= {name: min(share, lasting.get(name, 1.0)) for name, share in found.items()}
     numbers = train.sample(_RANGE_ROWS, in_runs=True)["dense"]
     record = dataclasses.replace(

@@ -10,8 +10,7 @@ from dlrm_pipeline.reading.reader import RowBlock
 
 LEARNED_FILE = "learned-0.npy"
 """uint64 [rows, 3], an even sample of each day's training rows: its identity, its day, and the rows it stands for."""
-MANY_LEARNED = 0.1
-"""Rows of which a larger share were learned cannot judge or calibrate a model."""
+_MANY_LEARNED = 0.1
 _COUNTED_ROWS = 1 << 16
 
 
@@ -57,6 +56,11 @@ class RowCensus:
     def copies(self) -> Copies:
         sizes = np.unique(self._lowest, return_counts=True)[1]
         return Copies(len(self._lowest), int(sizes[sizes > 1].sum()), int(sizes[sizes == 2].sum()))
+
+    @property
+    def has_many_learned(self) -> bool:
+        """Whether so many of the rows were learned that they cannot judge or calibrate a model."""
+        return self.learned_share > _MANY_LEARNED
 
     @property
     def learned_share(self) -> float:

@@ -18,8 +18,6 @@ class Period:
 
     first: float
     last: float
-    tick: int
-    """The step in which they are written, such as 3,600 for whole hours."""
     busiest_tick: float
     """About the most rows that have one time."""
 
@@ -27,11 +25,12 @@ class Period:
     def of(cls, seconds: np.ndarray, stride: int) -> "Period | None":
         """From the times of every so many rows. None if fewer than two differ."""
         known = seconds[~np.isnan(seconds)]
+        # A tick is the step in which the times are written, such as 3,600 for whole hours.
         if not (tick := int(np.gcd.reduce(np.diff(known).astype(np.int64)))):
             return None
         first, last = np.quantile(known, [0.005, 0.995], method="nearest").tolist()
         mean, most = len(known) / ((last - first) / tick + 1), int(np.unique(known, return_counts=True)[1].max())
-        return cls(first, last, tick, stride * max(_PEAK_TO_MEAN * mean, most - 1))
+        return cls(first, last, stride * max(_PEAK_TO_MEAN * mean, most - 1))
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,6 @@ from dlrm_pipeline.checks.distances import PROFILE_FILE, Profile, save_profile
 from dlrm_pipeline.checks.outcome_tests import ObservedOutcome
 from dlrm_pipeline.checks.profile import profile_columns, profile_scores
 from dlrm_pipeline.columns.schema import Outcome
-from dlrm_pipeline.encoding.census import MANY_LEARNED
 from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.evaluation.gates import GateResult, NewRows
 from dlrm_pipeline.metrics.collector import Results, score_split
@@ -179,7 +178,8 @@ def _fit(rows: NewRows, earlier: list[Line]) -> tuple[list[Line], list[str], lis
 
     Each line starts from the predictions as the earlier line left them.
     """
-    if (share := rows.census.learned_share) > MANY_LEARNED:
+    if rows.census.has_many_learned:
+        share = rows.census.learned_share
         note = (
             f"The model was trained on about {share:.0%} of these rows, and is too sure of those, so it is left as it "
             "was. Calibrate on later rows."
@@ -216,7 +216,7 @@ def _updated_profile(source: Run, rows: NewRows, scores: Scores) -> Profile:
     """The weights know the columns as they were in training, so those keep their profile if there is one."""
     outcomes = profile_scores(rows.schema, scores)
     if profile := find_profile(source):
-        return profile if rows.census.learned_share > MANY_LEARNED else dataclasses.replace(profile, outcomes=outcomes)
+        return profile if rows.census.has_many_learned else dataclasses.replace(profile, outcomes=outcomes)
     return Profile(count_rows(rows.sample), profile_columns(source.encoder, rows.sample), outcomes)
 
 
@@ -236,7 +236,7 @@ def _result(out: Path, rows: NewRows, outcomes: Json, notes: list[str], unpredic
     last = f"Wrote {out}, calibrated on {rows.count:,} rows."
     if broken:
         last += f" NOT HEALTHY: {listing(broken)} may be broken in them. Run check before you use it."
-    if rows.census.learned_share > MANY_LEARNED:
+    if rows.census.has_many_learned:
         last = f"Wrote {out}. NOT CALIBRATED: these are training rows."
     content = {"healthy": not broken, "run": str(out), "rows": rows.count, "broken": broken}
     content |= {"outcomes": outcomes, "notes": notes}

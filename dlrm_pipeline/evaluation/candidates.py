@@ -9,7 +9,7 @@ import numpy as np
 from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.base.files import as_path
 from dlrm_pipeline.columns.schema import Schema
-from dlrm_pipeline.encoding.census import MANY_LEARNED, RowCensus
+from dlrm_pipeline.encoding.census import RowCensus
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.evaluation.gates import census_for, on_equal_terms
 from dlrm_pipeline.evaluation.score_reader import ScoreReader
@@ -126,7 +126,7 @@ def on_new_rows(runs: Sequence[Any], inputs: Any, scores: dict[str, Any], option
     doubts = [
         f"{name} was trained on about {census.learned_share:.0%} of these rows, so its metrics are too good"
         for name, census in zip(names, censuses, strict=True)
-        if census.learned_share > MANY_LEARNED
+        if census.has_many_learned
     ]
     doubts += [
         f"The counters of {name} lack events that another model's hold, so its metrics are too poor. Refresh it first"

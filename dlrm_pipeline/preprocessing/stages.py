@@ -68,7 +68,6 @@ class Stages:
             schema=self.schema,
             options=self.job.recorded_options,
             inputs=[Path(reader.source.name).name for reader in self.job.readers],
-            input_sizes=[reader.source.size for reader in self.job.readers],
             job_digest=self.job.digest,
             checksum_block_rows=checksum_block_rows(self.schema),
             findings=(*plan.findings, *learned.findings),

@@ -63,8 +63,6 @@ class Manifest:
     inputs: list[str]
     job_digest: str = field(metadata={"key": "recipe"})
     """A digest of the inputs and the options, which tells whether the dataset is up to date."""
-    input_sizes: list[int] = field(default_factory=list)
-    """The bytes of each of `inputs`, and 0 for a table in memory."""
     checksum_block_rows: int | None = None
     findings: tuple[Finding, ...] = ()
     weight_totals: dict[str, list[float]] | None = None
