@@ -10,13 +10,14 @@ from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import caching
+from llvmlite.binding import Linkage
+from numba.core import caching, codegen, compiler
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Kernels allocate nothing, so reference counting is off: it costs two atomic operations for each
 # array that is passed to another function.
-_SETTINGS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+_SETTINGS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
 def kernel(function: Function) -> Function:
@@ -28,7 +29,27 @@ def kernel(function: Function) -> Function:
 
 def inline(function: Function) -> Function:
     """A function that only kernels call. It is inlined into them."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **_SETTINGS)(function))
+    decorate = numba.njit(no_cpython_wrapper=True, forceinline=True, pipeline_class=_InlineCompiler, **_SETTINGS)
+    return cast(Function, decorate(function))
+
+
+class _InlineCompiler(compiler.Compiler):
+    def define_pipelines(self) -> Any:
+        self.state.library = _InlineLibrary(self.state.targetctx.codegen(), self.state.func_id.func_qualname)
+        return super().define_pipelines()
+
+
+class _InlineLibrary(codegen.JITCodeLibrary):
+    """Keeps an `inline` function as LLVM's intermediate code, for the kernel to optimize once. It uses private names.
+
+    numba would optimize it and make machine code of it, and do both again in each function on the way to the kernel.
+    """
+
+    def _optimize_final_module(self) -> None:
+        self._shared_module = self._final_module.clone()
+        for for_callers, own in zip(self._shared_module.functions, self._final_module.functions, strict=True):
+            if not own.is_declaration and own.linkage in (Linkage.external, Linkage.linkonce_odr):
+                for_callers.linkage, own.linkage = Linkage.linkonce_odr, Linkage.available_externally
 
 
 class _KernelCache(caching.NullCache):

@@ -32,8 +32,12 @@ class Backend:
         """The fastest way to take this step here. `batch` has the usual size, and the weights stay as they are."""
         return step
 
+    def is_worth_accelerating(self, steps: int, rows: int) -> bool:
+        """Whether a job of only so many steps and rows gains from `accelerate`."""
+        return True
+
     def prepare_scoring(self, step: Step) -> None:
-        """Make a step that has no training left score, and so round, as it would after `accelerate`."""
+        """Make a step that is not accelerated score, and so round, as it would after `accelerate`."""
         step.model.use_fast_paths(self.world.device.type != "mps")
 
     def feeds(self, dataset: ClickDataset, recipe: Recipe, first_step: int) -> Feeds:

@@ -32,7 +32,7 @@ from dlrm_pipeline.training.backend import choose_backend, uses_bf16, uses_tf32
 from dlrm_pipeline.training.feature import BatchChange, Plan
 from dlrm_pipeline.training.loop import Loop
 from dlrm_pipeline.training.schedule import Pauses, TrainingState
-from dlrm_pipeline.training.step import Step
+from dlrm_pipeline.training.step import Step, StepFunction
 from dlrm_pipeline.training.world import World
 
 _NOTICEABLY_WORSE = 1.002
@@ -151,9 +151,7 @@ class Trainer:
             rows = feature.training_rows(recipe, rows)
         changes = [change for one in features if (change := one.batch_change(self.plan, step.model, loop.data))]
         feeds, prepared = self.backend.feeds(rows.train, recipe, first_step), partial(_prepared, changes)
-        take_step = (
-            step if recipe.plain else self.backend.accelerate(step, prepared(feeds.example(device)), self.console)
-        )
+        take_step = step if recipe.plain else self._fastest_step(loop, prepared(feeds.example(device)))
         try:
             # Rows that are held in this process's memory cannot go to a worker.
             with closing(
@@ -163,6 +161,13 @@ class Trainer:
         finally:  # A trial that is dropped ends with an exception.
             self.rows_trained += loop.schedule.rows_after(loop.state.step) - loop.schedule.rows_after(first_step)
         return loop
+
+    def _fastest_step(self, loop: Loop, batch: Tensors) -> StepFunction:
+        steps = loop.schedule.steps
+        if self.plan.record.search or self.backend.is_worth_accelerating(steps, loop.schedule.rows_after(steps)):
+            return self.backend.accelerate(loop.step, batch, self.console)
+        self.backend.prepare_scoring(loop.step)
+        return loop.step
 
     def _place_tables(self, architecture: Architecture, training: bool) -> Placement:
         world, options = self.world, self.options

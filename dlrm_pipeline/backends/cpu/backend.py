@@ -17,6 +17,8 @@ from dlrm_pipeline.training.backend import Backend
 from dlrm_pipeline.training.step import Step, StepFunction
 
 _FUSED_OPTIONS = PORTED_OPTIONS - {"batch_norm", "freeze"}
+# Compiling takes about ten seconds, and would save a job of this size about one.
+MAX_UNCOMPILED_STEPS, _MAX_UNCOMPILED_ROWS = 500, 50_000
 
 
 class CpuBackend(Backend):
@@ -27,6 +29,10 @@ class CpuBackend(Backend):
                 return FusedStep(step)
             step.use_fast_paths(True, NumbaRowOptimizer)
             return step
+
+    def is_worth_accelerating(self, steps: int, rows: int) -> bool:
+        """The answer does not depend on what is compiled already, so a command gives the same model either way."""
+        return steps > MAX_UNCOMPILED_STEPS or rows > _MAX_UNCOMPILED_ROWS
 
     def prepare_scoring(self, step: Step) -> None:
         super().prepare_scoring(step)

@@ -12,7 +12,6 @@ import weakref
 from functools import partial
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -40,7 +39,7 @@ from dlrm_pipeline.backends.cpu.updates import (
     update_rows,
 )
 from dlrm_pipeline.base.arrays import aligned_zeros
-from dlrm_pipeline.jit.compiling import kernel
+from dlrm_pipeline.jit.compiling import inline, kernel
 from dlrm_pipeline.jit.simd import at
 from dlrm_pipeline.loading.collate import Tensors, outcome_columns
 from dlrm_pipeline.model.network import Network
@@ -53,10 +52,6 @@ _SETTINGS = np.dtype(
     [(name, np.int64) for name in ("rows", "dropout_seed", "table_step")]
     + [(name, np.float64) for name in ("rate", "step", "table_rate", "row_factor")]
 )
-
-
-# LLVM optimizes an `inline` function by itself and again in each caller. These are large, so numba expands them first.
-_expanded = numba.njit(inline="always")
 
 
 class _Shared(NamedTuple):
@@ -88,7 +83,7 @@ class _Own(NamedTuple):
     row_scratch: RowScratch
 
 
-@_expanded
+@inline
 def _compute_gradients(shared: _Shared, own: _Own, threads: int) -> float:
     model, batch, parameters, settings = shared.model, shared.batch, shared.parameters, shared.settings[0]
     first, end = settings.rows * own.number // threads, settings.rows * (own.number + 1) // threads
@@ -104,7 +99,7 @@ def _compute_gradients(shared: _Shared, own: _Own, threads: int) -> float:
     return loss
 
 
-@_expanded
+@inline
 def _apply_updates(shared: _Shared, own: _Own, threads: int, counters: np.ndarray) -> None:
     """Tasks touch different memory, so it does not matter to the result which thread takes which."""
     batch, settings, tables = shared.batch, shared.settings[0], len(shared.table_tasks)

@@ -1,0 +1,44 @@
+"""Several train.py processes at once, each with a thread for every core, beside the same with one thread each."""
+
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import dlrm_pipeline as dp
+from benchmarks.measure import generated, in_turn, parser, run_process, script, seconds_of, workspace
+from dlrm_pipeline.base.console import format_table
+from dlrm_pipeline.preprocessing.executor import available_cores
+
+MODELS = {
+    "fused step": ("--epochs", 3),
+    "fused step, batch 64": ("--epochs", 1, "--batch-size", 64),
+    "torch's step": ("--epochs", 1, "--model", "deepfm"),
+}
+
+
+def at_once(data: Path, jobs: int, threads: int, flags: tuple[object, ...]) -> float:
+    common = "--data", data, "--overwrite", "--trials", 1, "--threads", threads, *flags
+    commands = [script("train", "--out", data.with_name(f"run-{number}"), *common) for number in range(jobs)]
+    with ThreadPoolExecutor(jobs) as pool:
+        return seconds_of(lambda: list(pool.map(run_process, commands)))
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("--log", type=Path, help="a log whose label is found by its name (default: generated rows)")
+    arguments.add_argument("--jobs", type=int, nargs="+", default=[1, 3], help="how many trainings run at once")
+    options, cores, table = arguments.parse_args(), available_cores(), []
+    with workspace(options.work) as scratch:
+        data = dp.preprocess(options.log or generated(scratch, 200_000), scratch / "data", quiet=True).path
+        for name, flags in MODELS.items():
+            at_once(data, 1, cores, flags)  # Compiles on the first use.
+            for jobs in options.jobs:
+                contenders = {str(threads): partial(at_once, data, jobs, threads, flags) for threads in (1, cores)}
+                one, every = map(statistics.median, in_turn(dict(contenders), options.repeats).values())
+                table.append([name, str(jobs), f"{one:.1f}", f"{every:.1f}", f"{every / one:.2f}"])
+    print(format_table(["model", "jobs", "seconds, 1 thread", f"{cores} threads", "ratio"], table))
+
+
+if __name__ == "__main__":
+    main()
