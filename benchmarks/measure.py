@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.base.console import format_table
-from dlrm_pipeline.preprocessing.executor import available_cores
+from dlrm_pipeline.base.process import available_cores
 
 ROOT = Path(__file__).resolve().parents[1]
 

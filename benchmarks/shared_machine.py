@@ -8,7 +8,7 @@ from pathlib import Path
 import dlrm_pipeline as dp
 from benchmarks.measure import generated, in_turn, parser, run_process, script, seconds_of, workspace
 from dlrm_pipeline.base.console import format_table
-from dlrm_pipeline.preprocessing.executor import available_cores
+from dlrm_pipeline.base.process import available_cores
 
 MODELS = {
     "fused step": ("--epochs", 3),

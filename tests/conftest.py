@@ -5,6 +5,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import itertools
 from contextlib import suppress
+from unittest import mock
 
 import pytest
 
@@ -23,6 +24,13 @@ with suppress(ImportError):  # `make gpu-check` runs where only pytest and the c
         suppress_health_check=list(HealthCheck),
     )
     settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled_steps():
+    """Most tests train so briefly that they would never reach the compiled step, which users' jobs take."""
+    with mock.patch("dlrm_pipeline.backends.cpu.backend.MAX_UNCOMPILED_STEPS", 0):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,16 +1,20 @@
-"""This process: how much memory it may still take, and the signals that ask it to stop."""
+"""This process: the cores and the memory that it may take, and the signals that ask it to stop."""
 
+import math
 import os
 import resource
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import psutil
+
+_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 class MemoryLimit(NamedTuple):
@@ -42,17 +46,39 @@ def reuse_large_buffers() -> None:
     np.empty(31 << 20, np.uint8)
 
 
+def available_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, cpu_quota() or cores)
+
+
+@cache
+def cpu_quota() -> int | None:
+    """The cores' worth of time that a container may use, rounded up. It still sees all the cores of its machine."""
+    quotas = []
+    for folder in _cgroup_folders("cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # Where there is no quota, it reads "max" or -1.
+                allowed, period = (int(word) for name in names for word in (folder / name).read_text().split())
+                quotas += [math.ceil(allowed / period)] if allowed > 0 else []
+    return min(quotas, default=None)
+
+
 def _cgroup_limits() -> dict[str, int]:
     """psutil reports the whole machine, even inside a container."""
-    limits, membership = {}, Path("/proc/self/cgroup")
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controller, group = line.split(":", 2)
-        for folder in (Path(group), *Path(group).parents) if controller in ("", "memory") else ():
-            for name in ("memory.max", "memory.limit_in_bytes"):
-                path = f"/sys/fs/cgroup/{controller}{folder}/{name}"
-                with suppress(OSError, ValueError):
-                    limits[path] = int(Path(path).read_text())
+    limits = {}
+    for folder in _cgroup_folders("memory"):
+        for path in (folder / "memory.max", folder / "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                limits[str(path)] = int(path.read_text())
     return limits
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """This process's cgroup and those above it, in both versions of cgroups."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            yield from (Path(f"{_CGROUPS}/{controllers}{folder}") for folder in (Path(group), *Path(group).parents))
 
 
 @contextmanager

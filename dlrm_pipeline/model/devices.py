@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from dlrm_pipeline.base.process import cpu_quota
 from dlrm_pipeline.errors import PipelineError, warn
 
 CPU = torch.device("cpu")
@@ -110,14 +111,16 @@ os.register_at_fork(after_in_child=_after_fork)
 
 @contextmanager
 def using_threads(count: int | None) -> Iterator[None]:
+    """With no count, torch keeps its own, unless that is more than a container's quota."""
     if count and count > 1 and _forked_from_threads:
         warn("This process was forked after torch was used, so it trains on one thread. Start it with spawn for more.")
         count = None
     before = torch.get_num_threads()
-    if count:
+    count = count or min(before, cpu_quota() or before)
+    if count != before:
         torch.set_num_threads(count)
     try:
         yield
     finally:
-        if count:
+        if count != before:
             torch.set_num_threads(before)

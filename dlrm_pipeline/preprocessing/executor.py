@@ -25,7 +25,7 @@ import numpy as np
 
 from dlrm_pipeline.base.arrays import as_bytes, read_at, read_into, write_at
 from dlrm_pipeline.base.console import Console
-from dlrm_pipeline.base.process import free_host_memory, reuse_large_buffers
+from dlrm_pipeline.base.process import available_cores, free_host_memory, reuse_large_buffers
 from dlrm_pipeline.errors import Outage, PipelineError, import_extra
 from dlrm_pipeline.options.preprocessing import PreprocessOptions
 
@@ -132,10 +132,6 @@ class FilesInMemory(WorkingFiles):
 
 
 Task = Callable[[], Any]
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _run_once(task: Task, result_path: Path) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 from dlrm_pipeline.backends.cpu.compiled_model import VERSION, CompiledModel
 from dlrm_pipeline.backends.cpu.weights_file import TableRows, read_weights
 from dlrm_pipeline.base.arrays import Arrays, count_rows
+from dlrm_pipeline.base.process import available_cores, cpu_quota
 from dlrm_pipeline.errors import import_extra
 from dlrm_pipeline.scoring.scorer import Scorer
 from dlrm_pipeline.storage import migrations
@@ -49,7 +50,7 @@ class Export(Scorer):
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
             runtime, _ = import_onnx_runtime(), self._table_bytes
             options = runtime.SessionOptions()
-            options.intra_op_num_threads = self.threads or 0
+            options.intra_op_num_threads = self.threads or (available_cores() if cpu_quota() else 0)
             # ONNX Runtime's errors share no narrower base class.
             with self.folder.reading(MODEL_FILE, (Exception,)) as path:
                 session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])

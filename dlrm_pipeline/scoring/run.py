@@ -41,8 +41,7 @@ class TorchScorer(Scorer):
     def scoring_model(self) -> ClickModel: ...
 
     def score_outcomes(self, arrays: Arrays) -> np.ndarray:
-        threads = None if self.threads == torch.get_num_threads() else self.threads
-        with inference.evaluating(self.scoring_model), using_threads(threads):
+        with inference.evaluating(self.scoring_model), using_threads(self.threads):
             model = self.scoring_model
             return inference.predictions(model, arrays, choose_backend(World(model.device)).scoring_lookups(model))
 

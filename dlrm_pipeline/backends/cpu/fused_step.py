@@ -1,7 +1,7 @@
 """The fused step: a DLRM's whole training step as one compiled function on all cores, with hand-written gradients.
 
-First each thread takes its share of the batch, a tile at a time, from stored values to gradients. Then the threads
-divide the updates: each is of one table, or of one block of a layer's weights. Nothing is allocated on the way.
+The batch is cut into as many shares as there are threads. Each is a task, and goes a tile at a time from stored values
+to gradients. The later tasks each update one table, or one block of a layer's weights. Nothing is allocated on the way.
 
 It works in the tensors of a `Step`, so checkpoints and scoring know nothing of it. Gradients are added in an order that
 depends on the count of threads alone, so a run that resumes with as many gives the same bits.
@@ -23,7 +23,7 @@ from dlrm_pipeline.backends.cpu.layers import Tile
 from dlrm_pipeline.backends.cpu.layout import DOT, Layout, lay_out
 from dlrm_pipeline.backends.cpu.products import DotScratch
 from dlrm_pipeline.backends.cpu.shared_weights import coded_columns, numeric_weights, statistics_weights, target_weights
-from dlrm_pipeline.backends.cpu.team import ARRIVALS, FOREVER, NEXT_TASK, STEPS_BEGUN, Team, fetch_and_add, wait_for
+from dlrm_pipeline.backends.cpu.team import NO_TASK, Team, next_task
 from dlrm_pipeline.backends.cpu.tiles import Encoding
 from dlrm_pipeline.backends.cpu.updates import (
     BLOCK_OUTPUTS,
@@ -67,14 +67,12 @@ class _Shared(NamedTuple):
     settings: np.ndarray
     """One record of `_SETTINGS`: all that changes from step to step, beside the batch."""
     losses: np.ndarray
-    """Each thread's part of the last step's loss."""
+    """Each share's part of the last step's loss."""
 
 
 class _Own(NamedTuple):
     """What only one thread uses."""
 
-    number: int
-    steps_done: np.ndarray
     activations: np.ndarray
     deltas: np.ndarray
     codes: np.ndarray
@@ -84,10 +82,10 @@ class _Own(NamedTuple):
 
 
 @inline
-def _compute_gradients(shared: _Shared, own: _Own, threads: int) -> float:
+def _compute_gradients(shared: _Shared, own: _Own, share: int, shares: int) -> float:
     model, batch, parameters, settings = shared.model, shared.batch, shared.parameters, shared.settings[0]
-    first, end = settings.rows * own.number // threads, settings.rows * (own.number + 1) // threads
-    gradients, loss = at(parameters.gradients, own.number * parameters.gradients.shape[1]), 0.0
+    first, end = settings.rows * share // shares, settings.rows * (share + 1) // shares
+    gradients, loss = at(parameters.gradients, share * parameters.gradients.shape[1]), 0.0
     values, panels = at(parameters.values, 0), at(parameters.panels, 0)
     for start in range(first, end, model.layout.tile_rows):
         rows, span = min(model.layout.tile_rows, end - start), tiles.Span(start, settings.rows)
@@ -100,39 +98,33 @@ def _compute_gradients(shared: _Shared, own: _Own, threads: int) -> float:
 
 
 @inline
-def _apply_updates(shared: _Shared, own: _Own, threads: int, counters: np.ndarray) -> None:
-    """Tasks touch different memory, so it does not matter to the result which thread takes which."""
+def _apply_update(shared: _Shared, own: _Own, task: int, shares: int) -> None:
     batch, settings, tables = shared.batch, shared.settings[0], len(shared.table_tasks)
-    rates = rates_at(settings.rate, settings.step)
-    row_settings = RowSettings(settings.table_rate, settings.table_step)
-    while True:
-        task = fetch_and_add(counters, NEXT_TASK, 1)
-        if task >= tables + len(shared.weight_tasks):
-            return
-        if task < tables:
-            first, end = shared.table_tasks[task, 0] * settings.rows, shared.table_tasks[task, 1] * settings.rows
-            rows, gradients = batch.table_rows[first:end], batch.row_gradients[first:end]
-            update_rows(shared.table_state, rows, gradients, row_settings, own.row_scratch)
-        else:
-            layer, first = shared.weight_tasks[task - tables, 0], shared.weight_tasks[task - tables, 1]
-            update_block(shared.parameters, shared.model.layout.layers[layer], first, threads, rates)
+    if task < tables:
+        first, end = shared.table_tasks[task, 0] * settings.rows, shared.table_tasks[task, 1] * settings.rows
+        rows, gradients = batch.table_rows[first:end], batch.row_gradients[first:end]
+        row_settings = RowSettings(settings.table_rate, settings.table_step)
+        update_rows(shared.table_state, rows, gradients, row_settings, own.row_scratch)
+    else:
+        layer, first = shared.weight_tasks[task - tables, 0], shared.weight_tasks[task - tables, 1]
+        rates = rates_at(settings.rate, settings.step)
+        update_block(shared.parameters, shared.model.layout.layers[layer], first, shares, rates)
 
 
 @kernel
-def _take_steps(shared: _Shared, own: _Own, counters: np.ndarray, polls: int) -> None:
-    """A member of the `Team`."""
-    members = len(shared.losses)
-    while wait_for(counters, STEPS_BEGUN, own.steps_done[0] + 1, polls):
-        threads = min(members, shared.settings[0].rows)
-        shared.losses[own.number] = _compute_gradients(shared, own, threads) if own.number < threads else 0
-        fetch_and_add(counters, ARRIVALS, 1)
-        if not wait_for(counters, ARRIVALS, members, FOREVER):
+def _take_steps(shared: _Shared, own: _Own, queue: np.ndarray, polls: int) -> None:
+    """A member of the `Team`. Tasks touch different memory, so the result is the same whichever thread takes which."""
+    most_shares, finished = len(shared.losses), 0
+    while True:
+        task = next_task(queue, finished > 0, polls)
+        if task == NO_TASK:
             return
-        _apply_updates(shared, own, threads, counters)
-        own.steps_done[0] += 1
-        fetch_and_add(counters, ARRIVALS, 1)
-        if own.number == 0:
-            wait_for(counters, ARRIVALS, 2 * members, FOREVER)
+        shares = min(most_shares, shared.settings[0].rows)
+        if task < most_shares:
+            shared.losses[task] = _compute_gradients(shared, own, task, shares) if task < shares else 0
+        else:
+            _apply_update(shared, own, task - most_shares, shares)
+        finished += 1
 
 
 class FusedStep:
@@ -146,7 +138,8 @@ class FusedStep:
         self.shared = shared = _shared(step, layout, threads)
         for layer, first in shared.weight_tasks.tolist():
             pack_block(shared.parameters.values, shared.parameters.panels, layout.layers[layer], first)
-        self.team = Team([partial(_take_steps, shared, _own(shared, number)) for number in range(threads)])
+        members = [partial(_take_steps, shared, _own(shared)) for _ in range(threads)]
+        self.team = Team(members, threads, len(shared.table_tasks) + len(shared.weight_tasks))
         weakref.finalize(self, self.team.close)
         # Reading these through NumPy saves several microseconds on each.
         self._rate, self._steps = step.optimizer.rate.numpy(), step.optimizer.steps.numpy()
@@ -232,12 +225,10 @@ def _shared(step: Step, layout: Layout, threads: int) -> _Shared:
     )
 
 
-def _own(shared: _Shared, number: int) -> _Own:
+def _own(shared: _Shared) -> _Own:
     layout = shared.model.layout
     longest_task = int(np.diff(layout.slot_starts).max()) * len(shared.batch.outcomes)
     return _Own(
-        number,
-        np.zeros(1, np.int64),
         aligned_zeros(layout.activation_size),
         aligned_zeros(layout.activation_size),
         np.zeros(shared.batch.dense.shape[1] + shared.batch.sparse.shape[1] + 1, np.int64),

@@ -22,7 +22,7 @@ class Tile(NamedTuple):
 
     rows: int
     is_first: bool
-    """A thread's first tile sets its gradients of the parameters, and later ones add to them."""
+    """A share's first tile sets its gradients of the parameters, and later ones add to them."""
     parameters: Pointer
     panels: Pointer
     activations: Pointer

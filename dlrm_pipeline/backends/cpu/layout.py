@@ -43,7 +43,7 @@ class _Layer(NamedTuple):
     padded_inputs: int
     padded_outputs: int
     weight_gradient: int
-    """Among a thread's gradients of parameters, with rows of `input_stride`."""
+    """Among a share's gradients of parameters, with rows of `input_stride`."""
     bias_gradient: int
 
 

@@ -159,7 +159,7 @@ class Parameters(NamedTuple):
     """Adagrad's sums, or Adam's variances."""
     panels: np.ndarray
     gradients: np.ndarray
-    """[threads, size]"""
+    """[shares of the batch, size]"""
 
 
 class Rates(NamedTuple):
@@ -189,10 +189,10 @@ def _adamw(parameters: Parameters, start: int, gradient: Pointer, count: int, ra
 
 
 @inline
-def _update(parameters: Parameters, start: int, gradient_start: int, count: int, threads: int, rates: Rates) -> None:
+def _update(parameters: Parameters, start: int, gradient_start: int, count: int, shares: int, rates: Rates) -> None:
     values, gradient = at(parameters.values, start), at(parameters.gradients, gradient_start)
-    for thread in range(1, threads):
-        add_scaled(gradient, at(gradient, thread * parameters.gradients.shape[1]), count, 1)
+    for share in range(1, shares):
+        add_scaled(gradient, at(gradient, share * parameters.gradients.shape[1]), count, 1)
     if parameters.optimizer == _ADAMW:
         _adamw(parameters, start, gradient, count, rates)
         return
@@ -207,15 +207,15 @@ def _update(parameters: Parameters, start: int, gradient_start: int, count: int,
 
 
 @inline
-def update_block(parameters: Parameters, layer: Layer, first: int, threads: int, rates: Rates) -> None:
-    """Update the weights and biases of the outputs from `first` on, by the gradients of so many threads."""
+def update_block(parameters: Parameters, layer: Layer, first: int, shares: int, rates: Rates) -> None:
+    """Update the weights and biases of the outputs from `first` on, by the gradients of so many shares."""
     end = min(first + BLOCK_OUTPUTS, layer.outputs)
     for output in range(first, end + (layer.bias != NO_BIAS)):
         if output < end:
             start, gradient = layer.weight + output * layer.inputs, layer.weight_gradient + output * layer.input_stride
         else:
             start, gradient = layer.bias + first, layer.bias_gradient + first
-        _update(parameters, start, gradient, layer.inputs if output < end else end - first, threads, rates)
+        _update(parameters, start, gradient, layer.inputs if output < end else end - first, shares, rates)
     pack_block(parameters.values, parameters.panels, layer, first)
 
 

@@ -1,7 +1,6 @@
 """Telling a file's format from its first bytes, and opening it with that format's code."""
 
 import importlib
-import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
+from dlrm_pipeline.base.process import available_cores
 from dlrm_pipeline.columns.column import Column
 from dlrm_pipeline.options.preprocessing import ReadOptions
 from dlrm_pipeline.reading.formats import unread
@@ -35,7 +35,7 @@ class OpenRequest:
 
     @property
     def threads(self) -> int:
-        return min(getattr(self.options, "threads", None) or os.cpu_count() or 1, _MAX_THREADS)
+        return min(getattr(self.options, "threads", None) or available_cores(), _MAX_THREADS)
 
 
 def map_in_threads(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
