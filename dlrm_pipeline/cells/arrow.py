@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from dlrm_pipeline.cells.parsing import keys_of_integers, parse_keys, parse_numbers
+from dlrm_pipeline.cells.parsing import FALSE, POWERS_OF_TEN, TRUE, keys_of_integers, parse_keys, parse_numbers
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.jit.intrinsics import PADDING
 
@@ -163,9 +163,11 @@ def _write_keys(array: Any, decimal: str, out: np.ndarray) -> int:
         if _write_keys(array.dictionary, decimal, distinct):  # Rounded ids are counted by the row.
             return _write_keys(as_text(array), decimal, out)
         distinct.take(number_buffer(array.indices), out=out, mode="clip")
-    elif pa.types.is_integer(array.type):
-        out[:] = number_buffer(array)
-        keys_of_integers(out, pa.types.is_signed_integer(array.type), np.zeros(4, np.uint64))
+    elif pa.types.is_boolean(array.type):
+        np.array([FALSE, TRUE]).take(_bits(array, 1), out=out, mode="clip")
+    elif (integers := whole_numbers(array)) is not None:
+        out[:] = integers
+        keys_of_integers(out, integers.dtype.kind == "i", np.zeros(4, np.uint64))
     else:
         array = array if is_text(array) else as_text(array)
         rounded = parse_keys(*text_buffers(array), ord(decimal), out)
@@ -177,9 +179,11 @@ def to_numbers(array: Any, decimal: str = ".", grouping: bool = False) -> np.nda
     """Floats, with NaN where a value is missing and infinity where it is no number. Only floats keep their width."""
     kind = array.type
     if pa.types.is_boolean(kind):
-        return to_numbers(array.cast(pa.int8()))
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        numbers = _bits(array, 1).astype(np.float64)
+    elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
         numbers = number_buffer(array) + 0.0  # The sum turns -0.0 into 0.0, as parsing does.
+    elif (digits := _decimal_digits(array)) is not None:
+        numbers = digits / POWERS_OF_TEN[kind.scale]
     else:
         array, numbers = array if is_text(array) else as_text(array), np.empty(len(array), np.float64)
         group_mark = ord(".,".replace(decimal, "")) if grouping else -1
@@ -192,13 +196,41 @@ def is_text(array: Any) -> bool:
     return bool(pa.types.is_string(array.type) or pa.types.is_large_string(array.type))
 
 
+def whole_numbers(array: Any) -> np.ndarray | None:
+    """An array's values as integers, or None unless all are. A null has any value.
+
+    pandas saves ids as floats if one is missing, and some warehouses save all integers as decimals.
+    """
+    if pa.types.is_integer(array.type):
+        return number_buffer(array)
+    if pa.types.is_floating(array.type):
+        values = number_buffer(array).astype(np.float64)
+        values[null_positions(array)] = 0
+        return values.astype(np.int64) if ((values == np.trunc(values)) & (np.abs(values) < 2.0**63)).all() else None
+    return _decimal_digits(array) if getattr(array.type, "scale", None) == 0 else None
+
+
+def _decimal_digits(array: Any) -> np.ndarray | None:
+    """Decimals without their point, as int64. None if they are of another type, or one has over 18 digits."""
+    if not pa.types.is_decimal128(array.type) or array.type.scale < 0 or not len(array):
+        return None
+    words = np.frombuffer(array.buffers()[1], np.int64, 2 * (array.offset + len(array))).reshape(-1, 2)
+    low, high = words[array.offset :].T
+    fits = (high == low >> 63) & (-(10**18) < low) & (low < 10**18)
+    fits[null_positions(array)] = True
+    return low if fits.all() else None
+
+
 def null_positions(array: Any) -> np.ndarray:
     """The positions of the nulls."""
-    if not array.null_count:
-        return np.empty(0, np.intp)
+    return np.flatnonzero(_bits(array, 0) == 0) if array.null_count else np.empty(0, np.intp)
+
+
+def _bits(array: Any, buffer: int) -> np.ndarray:
+    """A byte for each bit of one of the array's buffers. The first tells which values are valid."""
     first_byte, first_bit = divmod(array.offset, 8)
-    valid = np.frombuffer(array.buffers()[0], np.uint8)[first_byte:]
-    return np.flatnonzero(np.unpackbits(valid, count=first_bit + len(array), bitorder="little")[first_bit:] == 0)
+    packed = np.frombuffer(array.buffers()[buffer] or b"", np.uint8)[first_byte:]
+    return np.unpackbits(packed, count=first_bit + len(array), bitorder="little")[first_bit:]
 
 
 def number_buffer(array: Any) -> np.ndarray:

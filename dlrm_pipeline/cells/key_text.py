@@ -72,14 +72,13 @@ class KeyTextInArrow:
 def _may_be_long(array: Any) -> bool:
     import pyarrow as pa
 
-    from dlrm_pipeline.cells.arrow import is_text, number_buffer
+    from dlrm_pipeline.cells.arrow import is_text, whole_numbers
 
-    if not len(array):
+    if not len(array) or pa.types.is_boolean(array.type):
         return False
     if pa.types.is_dictionary(array.type) and len(array.dictionary) <= len(array):
         return _may_be_long(array.dictionary)
-    if pa.types.is_integer(array.type):
-        values = number_buffer(array)
+    if (values := whole_numbers(array)) is not None:
         return int(values.max()) >= 10**KEY_BYTES or int(values.min()) <= -(10 ** (KEY_BYTES - 1))
     if is_text(array):
         kind = np.int32 if pa.types.is_string(array.type) else np.int64

@@ -77,7 +77,7 @@ class ArrayWriter:
 
 BUCKET_BYTES = 16 << 20
 MIN_READ_BYTES = 128 << 10
-_TILE = 128
+_TILE, _LOOKAHEAD = 128, 12
 
 
 class Bucket(NamedTuple):
@@ -229,26 +229,26 @@ def _order_rows(
     records: np.ndarray,
     first_position: int,
     factors: np.ndarray,
-    sources: np.ndarray,
     sparse: np.ndarray,
     words: np.ndarray,
     labels: np.ndarray,
 ) -> np.uint64:
-    """Unpack the records in the order of their places, and return a digest of rows and positions."""
-    rows, width, slots, digest = len(records), records.shape[1], sparse.shape[1], np.uint64(0)
-    for index in range(rows):
-        sources[records[index, 0] >> 1] = index
-    for row in range(rows):
-        for word in range(0, width + 15, 16):
-            prefetch(records, np.int64(sources[min(row + 12, rows - 1)]) * width + word)
-        record = records[sources[row]]
+    """Unpack each record at its place, and return a digest of rows and positions."""
+    slots, columns, digest = sparse.shape[1], words.shape[1], np.uint64(0)
+    for index in range(len(records)):
+        record, upcoming = records[index], np.int64(records[min(index + _LOOKAHEAD, len(records) - 1), 0] >> 1)
+        for word in range(0, slots + 15, 16):
+            prefetch(sparse, upcoming * slots + min(word, slots - 1))
+        for word in range(0, columns + 15, 16):
+            prefetch(words, upcoming * columns + min(word, columns - 1))
+        row = np.uint64(record[0] >> 1)
         labels[row] = record[0] & 1
         for slot in range(slots):
             sparse[row, slot] = record[np.uint64(1 + slot)]
-        for column in range(words.shape[1]):
+        for column in range(columns):
             words[row, column] = record[np.uint64(1 + slots + column)]
-        total = np.uint64(2 * (first_position + row) + labels[row])
-        for word in range(width - 1):
+        total = np.uint64(2 * first_position + record[0])
+        for word in range(slots + columns):
             total += np.uint64(np.uint32(record[np.uint64(1 + word)])) * factors[word]
         digest += mix(total)
     return digest
@@ -266,23 +266,21 @@ def discard_spilled(shuffle: Shuffle, rows: np.ndarray) -> None:
 
 def write_bucket(shuffle: Shuffle, bucket: Bucket, parts: np.ndarray) -> dict[str, Any]:
     """Task: write one bucket of the final arrays. `parts` [spill files, 2] bounds its rows in each file."""
-    schema, filled = shuffle.schema, 0
-    records = np.empty((bucket.rows, shuffle.record_words), np.int32)
+    schema, rows, width, digest = shuffle.schema, bucket.rows, shuffle.record_words, 0
+    assert np.diff(parts).sum() == rows, "every place in a bucket gets exactly one row"
+    sparse, labels = np.empty((rows, schema.slot_count), np.int32), np.empty(rows, np.uint8)
+    words = np.empty((rows, width - 1 - schema.slot_count), np.int32)
+    factors = mix_array(np.arange(1, width)) | np.uint64(1)
+    first = bucket.start + sum(shuffle.destinations.sizes[: bucket.split])
     for number, (start, stop) in enumerate(parts.tolist()):
         if stop > start:
-            shuffle.files.read_into(_spill_file(number), start * records.strides[0], records[filled:][: stop - start])
-            filled += stop - start
-    assert filled == bucket.rows, "every place in a bucket gets exactly one row"
-    sparse, labels = np.empty((filled, schema.slot_count), np.int32), np.empty(filled, np.uint8)
-    words = np.empty((filled, shuffle.record_words - 1 - schema.slot_count), np.int32)
-    factors = mix_array(np.arange(1, shuffle.record_words)) | np.uint64(1)
-    first = bucket.start + sum(shuffle.destinations.sizes[: bucket.split])
-    digest = _order_rows(records, first, factors, np.empty(filled, np.int32), sparse, words, labels)
+            records = shuffle.files.read(_spill_file(number), 4 * width * start, np.int32, stop - start, width)
+            digest += int(_order_rows(records, first, factors, sparse, words, labels))
     arrays: Arrays = {"sparse": sparse, "labels": labels}
     first_word = 0
     for name, spec in shuffle.word_arrays.items():
         columns = np.ascontiguousarray(words[:, first_word : first_word + spec.width])
-        arrays[name], first_word = columns.view(spec.dtype).reshape(filled, *spec.row_shape), first_word + spec.width
+        arrays[name], first_word = columns.view(spec.dtype).reshape(rows, *spec.row_shape), first_word + spec.width
     arrays = {name: arrays[name] for name in shuffle.arrays}
     shuffle.writer(bucket.split).write_rows(bucket.start, arrays)
-    return {"digest": int(digest), "checksums": block_checksums(arrays, checksum_block_rows(schema))}
+    return {"digest": digest % 2**64, "checksums": block_checksums(arrays, checksum_block_rows(schema))}

@@ -62,12 +62,12 @@ class Conversion:
     def text(self, column: OutcomeColumn) -> Any:
         return with_nulls(self.text_cells.texts[column.name], column.missing)
 
-    def group_keys(self, name: str) -> np.ndarray:
+    def group_keys(self) -> np.ndarray:
         """uint64 [rows]"""
         from dlrm_pipeline.cells import arrow
 
-        text = arrow.kept_text(self.cells.texts[len(self.binding.parsed)], name)
-        return np.asarray(arrow.to_keys([text], len(text))[0][0])
+        ids = self.cells.texts[len(self.binding.parsed)]
+        return np.asarray(arrow.to_keys([ids], len(ids))[0][0])
 
 
 def _marks_of(source: Source, binding: Binding, name: str) -> tuple[str, bool]:

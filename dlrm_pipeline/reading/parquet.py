@@ -17,7 +17,7 @@ from dlrm_pipeline.reading.source import SAMPLE_ROWS, Piece
 from dlrm_pipeline.reading.text.streams import DAMAGE_REMEDY
 
 # Text that is stored in fewer bytes a row than this has few distinct values, and each is then read only once a batch.
-_DICTIONARY_BYTES_PER_ROW = 2.5
+_DICTIONARY_BYTES_PER_ROW = 3.5
 _TEXT = (pa.string(), pa.large_string())
 
 

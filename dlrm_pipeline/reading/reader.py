@@ -109,7 +109,7 @@ class Reader:
             if self.time_column:
                 block.seconds = conversion.text_cells.seconds[self.time_column]
             if self.wanted.group:
-                block.group_keys = conversion.group_keys(self.wanted.group)
+                block.group_keys = conversion.group_keys()
             if self.split_time:
                 problem = RowProblem(self.binding.fields[self.split_time], "is not a time to split by", "Correct it")
                 mark_bad_rows(cells, np.isnan(conversion.text_cells.seconds[self.split_time]), problem)

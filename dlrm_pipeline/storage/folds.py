@@ -98,8 +98,8 @@ class Folds:
         """
         numbers, ids = self._sample_ids(schema, training_rows)
         is_last = numbers == numbers.max()
-        by_chance = np.random.default_rng(0).permutation(is_last)
-        return {name: (_new_share(own, is_last), _new_share(own, by_chance)) for name, own in ids.items()}
+        shares, by_chance = (_new_shares(ids, ~last, last) for last in (is_last, _shuffled(is_last)))
+        return {name: (shares[name], by_chance[name]) for name in ids}
 
     def lasting_shares(self, schema: Schema, training_rows: Split) -> dict[str, float]:
         """For each column of ids, the share of the last period's values that the first period had.
@@ -107,20 +107,17 @@ class Folds:
         It is relative to that share in shuffled rows, so it is near 1 for ids that are merely rare.
         """
         numbers, ids = self._sample_ids(schema, training_rows)
-
-        def known_share(own: np.ndarray, periods: np.ndarray) -> float:
-            is_used = (periods == periods.min()) | (periods == periods.max())
-            return 1 - _new_share(own[is_used], periods[is_used] > periods.min())
-
-        shuffled = np.random.default_rng(0).permutation(numbers)
-        usual = {name: known_share(own, shuffled) for name, own in ids.items()}
-        return {name: min(known_share(own, numbers) / usual[name], 1.0) for name, own in ids.items() if usual[name]}
+        new, by_chance = (
+            _new_shares(ids, periods == periods.min(), (periods == periods.max()) & (periods > periods.min()))
+            for periods in (numbers, _shuffled(numbers))
+        )
+        return {name: min((1 - new[name]) / (1 - by_chance[name]), 1.0) for name in ids if by_chance[name] < 1}
 
     def _sample_ids(self, schema: Schema, training_rows: Split) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """The folds of some rows, and their values in each column of ids."""
+        """The folds of some rows, and their values in each column of ids, as [slots, rows]."""
         rows = training_rows.sample(min(_SAMPLE_ROWS, _MAX_CELLS // max(schema.slot_count, 1)), in_runs=True)
         names = [column.name for column in schema.having("categorical", "list", "text")]
-        ids = {one.name: rows["sparse"][:, one.slots].copy() for one in schema.features if one.name in names}
+        ids = {one.name: rows["sparse"].T[one.slots].copy() for one in schema.features if one.name in names}
         return self.numbers(rows[PLACES]), ids
 
 
@@ -134,6 +131,17 @@ def unseen_as_rare(ids: np.ndarray, known_ids: np.ndarray) -> np.ndarray:
     return np.where(np.isin(ids, known_ids) | (ids == MISSING_ID), ids, RARE_ID).astype(ids.dtype)
 
 
-def _new_share(ids: np.ndarray, is_held_out: np.ndarray) -> float:
-    held_out = unseen_as_rare(ids.compress(is_held_out, axis=0), ids.compress(~is_held_out, axis=0))
-    return int(np.count_nonzero(held_out == RARE_ID)) / max(int(np.count_nonzero(held_out != MISSING_ID)), 1)
+def _shuffled(values: np.ndarray) -> np.ndarray:
+    return np.random.default_rng(0).permutation(values)
+
+
+def _new_shares(ids: dict[str, np.ndarray], is_known: np.ndarray, is_held_out: np.ndarray) -> dict[str, float]:
+    """For each column, the share of the held-out rows' values that are rare, or in none of the known rows."""
+    shares, known_rows, held_out_rows = {}, np.flatnonzero(is_known), np.flatnonzero(is_held_out)
+    for name, own in ids.items():
+        known, held_out = own.take(known_rows, axis=1), own.take(held_out_rows, axis=1)
+        has_id = np.zeros(max(known.max(initial=RARE_ID), held_out.max(initial=0)) + 1, np.bool_)
+        has_id[known.astype(np.intp)] = True
+        has_id[MISSING_ID], has_id[RARE_ID] = True, False
+        shares[name] = int(np.count_nonzero(~has_id.take(held_out))) / max(int(np.count_nonzero(held_out != MISSING_ID)), 1)
+    return shares
