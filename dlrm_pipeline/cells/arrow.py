@@ -216,7 +216,7 @@ def _decimal_digits(array: Any) -> np.ndarray | None:
         return None
     words = np.frombuffer(array.buffers()[1], np.int64, 2 * (array.offset + len(array))).reshape(-1, 2)
     low, high = words[array.offset :].T
-    fits = (high == low >> 63) & (-(10**18) < low) & (low < 10**18)
+    fits = (high == low >> 63) & (low > -(10**18)) & (low < 10**18)
     fits[null_positions(array)] = True
     return low if fits.all() else None
 

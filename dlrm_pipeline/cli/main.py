@@ -104,7 +104,7 @@ def run_command(name: str, arguments: Sequence[str] | None = None, program: str 
     # again at exit, costs about a second.
     gc.set_threshold(100_000)
     atexit.register(_skip_final_collection)
-    # torch's threads otherwise spin for milliseconds after each operation, and take the cores of threads that have work.
+    # torch's threads otherwise spin for milliseconds after each operation, on cores that other threads are waiting for.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "300")
     if name == "train":

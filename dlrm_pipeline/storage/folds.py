@@ -143,5 +143,6 @@ def _new_shares(ids: dict[str, np.ndarray], is_known: np.ndarray, is_held_out: n
         has_id = np.zeros(max(known.max(initial=RARE_ID), held_out.max(initial=0)) + 1, np.bool_)
         has_id[known.astype(np.intp)] = True
         has_id[MISSING_ID], has_id[RARE_ID] = True, False
-        shares[name] = int(np.count_nonzero(~has_id.take(held_out))) / max(int(np.count_nonzero(held_out != MISSING_ID)), 1)
+        new, present = np.count_nonzero(~has_id.take(held_out)), np.count_nonzero(held_out != MISSING_ID)
+        shares[name] = int(new) / max(int(present), 1)
     return shares

@@ -2,14 +2,17 @@
 
 import dataclasses
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 import dlrm_pipeline as dp
+from dlrm_pipeline.backends.cpu import backend
 from dlrm_pipeline.backends.cpu.backend import CpuBackend
 from dlrm_pipeline.backends.cpu.fused_step import FusedStep
+from dlrm_pipeline.backends.cpu.team import Team
 from dlrm_pipeline.jit.intrinsics import mix_array
 from dlrm_pipeline.loading.collate import to_tensors
 from dlrm_pipeline.model import devices
@@ -152,6 +155,41 @@ def test_bf16_is_the_default_for_large_products_on_a_processor_that_has_it(own_d
         assert dtype(**change) == torch.float32
     monkeypatch.setattr(devices, "supports_bf16", lambda _: False)
     assert dtype() == torch.float32
+
+
+def test_threads_that_never_get_a_core_hold_up_nothing_and_change_no_bit(own_data, fit, monkeypatch):
+    together = fit(own_data, threads=3, dropout=0.2)
+    monkeypatch.setattr(Team, "_help", lambda *_: None)
+    assert_same_weights(fit(own_data, threads=3, dropout=0.2), together)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_fused"),
+    [
+        ({"max_steps": 20}, False),
+        ({"max_steps": 21}, True),
+        ({"max_steps": 20, "batch_size": 4096}, True),
+        ({"max_steps": 20, "members": 2}, True),
+    ],
+    ids=["brief", "many steps", "many rows", "several models"],
+)
+def test_a_brief_job_does_not_wait_for_the_compiler(data, fit, monkeypatch, options, is_fused):
+    monkeypatch.setattr(backend, "MAX_UNCOMPILED_STEPS", 20)
+    with mock.patch.object(CpuBackend, "accelerate", autospec=True, side_effect=CpuBackend.accelerate) as accelerate:
+        fit(data, **options)
+    assert accelerate.called == is_fused
+
+
+def test_a_brief_job_learns_what_the_fused_step_would_and_resumes_bit_for_bit(own_data, fit, tmp_path, monkeypatch):
+    options, steps, original = {"max_steps": 20, "checkpoint_every": 5}, iter(range(12)), Step.__call__
+    fused = fit(own_data, **options)
+    monkeypatch.setattr(backend, "MAX_UNCOMPILED_STEPS", 20)
+    with monkeypatch.context() as patch, pytest.raises(StopIteration):
+        patch.setattr(Step, "__call__", lambda *arguments: (next(steps), original(*arguments))[1])
+        dp.train(own_data, tmp_path / "run", **SMALL | options)
+    resumed = dp.train(own_data, tmp_path / "run", resume=True, **SMALL | options)
+    assert_same_weights(resumed, fit(own_data, **options))
+    np.testing.assert_allclose(resumed.predict(own_log(50)), fused.predict(own_log(50)), atol=1e-5)
 
 
 def test_its_threads_end_with_it(own_data):

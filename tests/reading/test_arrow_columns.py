@@ -11,6 +11,10 @@ import pytest
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.cells import arrow
+from dlrm_pipeline.cells.key_text import KeyTextInArrow
+from dlrm_pipeline.cells.numbers import key_of
+from dlrm_pipeline.encoding.lookups import Dictionary
+from dlrm_pipeline.preprocessing.long_values import distinct_texts
 from tests.support import AS_READ, assert_same_arrays
 
 pytestmark = pytest.mark.filterwarnings("ignore::dlrm_pipeline.PipelineWarning")
@@ -35,6 +39,43 @@ def test_the_key_of_an_integer_is_that_of_its_digits(kind):
     keys = arrow.to_keys([integers, texts, texts.dictionary_encode(), integers.dictionary_encode()], len(texts))[0]
     assert (keys == keys[1]).all() and len(set(keys[0].tolist())) == len(set(values[1:]))
     np.testing.assert_array_equal(arrow.to_numbers(integers), np.array(values[1:], float))
+
+
+WHOLE = [7, None, 0, -3, 10**8, -(10**7), 2**53, 10**18 - 1]
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        ([True, False, None] * 7, pa.bool_()),
+        ([-0.0, *WHOLE[:-1], -0.0, 2.0**62], pa.float64()),
+        ([1, 7, None, 2**24], pa.float32()),
+        (WHOLE, pa.decimal128(38, 0)),
+        *(([1, 2, None, odd], pa.float64()) for odd in (0.5, np.nan, 2.0**63, -(2.0**63))),
+        *(([*WHOLE, large], pa.decimal128(38, 0)) for large in (10**18, -(2**64) + 5, 2**64 + 5, 10**30)),
+        ([1, None, Decimal("-12.34"), Decimal("0.07"), 0, 10**9], pa.decimal128(12, 2)),
+        ([1, None, Decimal("-0.000000001"), Decimal("123456789.987654321"), 0], pa.decimal128(38, 9)),
+    ],
+)
+def test_flags_floats_and_decimals_give_the_keys_numbers_and_long_values_of_their_text(values, kind):
+    typed = pa.array(values, kind)[1:]
+    text = arrow.as_text(typed)
+    keys = arrow.to_keys([typed, text], len(text))[0]
+    assert keys[0].tolist() == keys[1].tolist()
+    expected = [np.nan if value is None else float(value) for value in values[1:]]
+    np.testing.assert_allclose(arrow.to_numbers(typed), expected, rtol=1e-15)
+    long_values = (distinct_texts(KeyTextInArrow(array, keys[0]), Dictionary()) for array in (typed, text))
+    assert len({found and found.data.tobytes() for found in long_values}) == 1
+
+
+def test_typed_ids_flags_and_amounts_are_read_without_their_text(monkeypatch):
+    monkeypatch.delattr(arrow, "as_text")
+    arrays = [pa.array([1, None, 0]).cast(kind) for kind in (pa.bool_(), pa.float64(), pa.decimal128(38, 0))]
+    assert arrow.to_keys(arrays, 3)[0].tolist() == [
+        [key_of("true"), 0, key_of("false")],
+        *[[ord("1"), 0, ord("0")]] * 2,
+    ]
+    assert arrow.to_numbers(pa.array([Decimal("1.25")]), decimal=",").tolist() == [1.25]
 
 
 def test_a_null_is_missing_whatever_bytes_lie_under_it():
