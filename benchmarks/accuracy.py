@@ -19,7 +19,7 @@ from benchmarks.measure import ROOT, parser, run_process, script, workspace
 from benchmarks.peer_learners import LEARNERS
 from dlrm_pipeline.base.console import format_table
 
-OURS = {"first-guess": ("--trials", 1), "default": ()}
+OURS = {"first-guess": ("--trials", 1), "default": (), "best-trial": ("--members", 1), "distilled": ("--distill",)}
 CONTENDERS = (*LEARNERS, *OURS)
 Command = list[object]
 
@@ -79,7 +79,7 @@ def main() -> None:
         help="a set, or a folder of sets. The peers take the columns in a set's numeric.txt as numbers and all others "
         "as categories; with no such file they get our roles",
     )
-    arguments.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    arguments.add_argument("--only", nargs="+", choices=CONTENDERS, default=(*LEARNERS, "first-guess", "default"))
     options, rows = arguments.parse_args(), []
     with workspace(options.work) as scratch:
         for folder in sorted(path.parent for path in options.sets.resolve().rglob("train.csv")):

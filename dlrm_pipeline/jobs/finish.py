@@ -14,10 +14,7 @@ from dlrm_pipeline.checks.profile import build_profile
 from dlrm_pipeline.errors import warn
 from dlrm_pipeline.evaluation.background import save_background
 from dlrm_pipeline.metrics.collector import NewIdAccumulator, Results, Scored, ScoreFunction
-from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.devices import describe_device
-from dlrm_pipeline.model.network import combine
-from dlrm_pipeline.model.weights import load_weights
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.reporting.importance import column_importance
 from dlrm_pipeline.reporting.report import Report, render
@@ -54,10 +51,7 @@ def finish_single(trainer: Trainer, loop: Loop) -> Results:
 def finish_ensemble(trainer: Trainer, run: RunFolder, members: list[Snapshot], summary: dict[str, Any]) -> Results:
     """The run's options, history and speed become those of its first member."""
     data, world, recipe = trainer.data, trainer.world, members[0].recipe
-    networks = [trainer.build(Architecture.of(one.recipe, data.encoder, one.factored), data, False) for one in members]
-    for member, network in zip(members, networks, strict=True):
-        world.run_on_all_ranks(partial(load_weights, member, network))
-    model = combine(networks).eval()
+    model = trainer.load(members)
     scorer = ModelScorer(model, trainer.backend.scoring_lookups(model))
     scored = {split: trainer.backend.held_out_rows(data).score(scorer, split) for split in ("val", "test")}
     state = checkpoints.read_state(Snapshot.last_checkpoint(members[0].folder))
@@ -66,9 +60,9 @@ def finish_ensemble(trainer: Trainer, run: RunFolder, members: list[Snapshot], s
     def write_members() -> list[str]:
         run.remove_stale_snapshots()  # A killed attempt may have left members.
         names = [name for number, member in enumerate(members) for name in run.copy_member(member, number)]
-        owners = {one: model for model in networks for one in trainer.plan.features.of(model.architecture.recipe)}
+        owners = {one: own for own in model.networks for one in trainer.plan.features.of(own.architecture.recipe)}
         is_refit = bool(run.record.search and run.record.search.refit)
-        names += [name for feature, model in owners.items() for name in feature.save(model, run.path, is_refit)]
+        names += [name for feature, own in owners.items() for name in feature.save(own, run.path, is_refit)]
         return names
 
     listed = tuple(as_member(member, number) for number, member in enumerate(members))

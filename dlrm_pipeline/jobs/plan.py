@@ -79,7 +79,8 @@ def _plan_new(data: Data, out: Path, options: TrainOptions, custom: CustomIntera
         feature.check(first, earlier.encoder if earlier else None)
     record = RunRecord.new(starts[0].recipe, starts[0].factored, data.reference, origin)
     replaces = _id_of(out) if RUN.holds(out) else None
-    may_train_more = first.recipe.preset == "auto" or any((options.trials, options.members, options.refit, earlier))
+    asks_for_more = options.trials or options.members or options.refit or options.distill
+    may_train_more = first.recipe.preset == "auto" or asks_for_more or earlier
     search = registry.find(registry.PLAN_SEARCH)(options, data, starts) if may_train_more else None
     return Plan(data, out, dataclasses.replace(record, search=search, replaces=replaces), features)
 
@@ -132,8 +133,9 @@ def _plan_resumed(run: RunFolder, given_data: Any, out: Path, options: TrainOpti
         saved = getattr(record.search, name) if record.search else 1
         if getattr(options, name) not in (None, saved):
             changes.append(f"{flag(name)} was {saved or 'left out'}")
-    if options.refit and not (record.search and record.search.refit):
-        changes.append("--refit was left out")
+    for name in ("refit", "distill"):
+        if getattr(options, name) and not (record.search and getattr(record.search, name)):
+            changes.append(f"{flag(name)} was left out")
     started_from = record.init_from.path if record.init_from else None
     if options.init_from and str(files.as_path(options.init_from, "--init-from").resolve()) != started_from:
         changes.append(f"--init-from was {started_from}")

@@ -47,6 +47,7 @@ class TrainOptions(ModelOptions):
         None, "models whose mean is the result (default: those of the trials that help, up to 5)", least=1, most=1000
     )
     refit: bool = option(False, "once the recipes are chosen, train them again with the validation rows too")
+    distill: bool = option(False, "keep one model that has learned from the ensemble, and so is cheaper to serve")
     resume: bool = option(False, "go on from the last checkpoint in --out, or start if there is none")
     overwrite: bool = option(False, "replace the run in --out")
     init_from: str | None = option(None, "start from this run's weights and optimizer state", metavar="RUN")

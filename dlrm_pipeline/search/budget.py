@@ -93,9 +93,14 @@ def plan_search(options: TrainOptions, data: Data, starts: list[Member]) -> Sear
     tries_regression = is_free and can_judge and is_affordable(data)
     searches = tries_regression or (may_search and data.has_both_classes("val") and is_worth_searching(data))
     trials = options.trials or (None if searches else 1)
+    members = options.members or (len(starts) if trials == 1 else None)
+    if options.distill:
+        _check_distillation(members, data)
     if trials == 1:
-        queued = tuple(_replica(starts, number) for number in range(1, options.members or len(starts)))
-        settings = SearchSettings(1, len(queued) + 1, tuple(options.choices), queued=queued, refit=options.refit)
+        queued = tuple(_replica(starts, number) for number in range(1, members or 1))
+        settings = SearchSettings(
+            1, members, tuple(options.choices), queued=queued, refit=options.refit, distill=options.distill
+        )
         return settings if queued or options.refit else None
     if len(starts) > 1:
         warn(f"{options.init_from} is an ensemble. With --trials, every trial starts from its best member alone.")
@@ -120,7 +125,17 @@ def plan_search(options: TrainOptions, data: Data, starts: list[Member]) -> Sear
         uses_folds,
         tries_regression=tries_regression,
         refit=options.refit,
+        distill=options.distill,
     )
+
+
+def _check_distillation(members: int | None, data: Data) -> None:
+    if members == 1:
+        raise PipelineError("--distill needs an ensemble to learn from, and this run has one model. Pass --members 3.")
+    if len(data.schema.outcomes) > 1:
+        raise PipelineError(
+            f"--distill takes one outcome, and {data.path} has several. For one model, pass --members 1."
+        )
 
 
 def _replica(starts: list[Member], number: int) -> Member:

@@ -20,7 +20,7 @@ from dlrm_pipeline.metrics.scores import Scores, measure_scores
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.devices import is_out_of_memory
 from dlrm_pipeline.options.recipe import Recipe
-from dlrm_pipeline.search import budget, linear_baseline, racing
+from dlrm_pipeline.search import budget, distillation, linear_baseline, racing
 from dlrm_pipeline.search.cross_validation import make_folds, pool
 from dlrm_pipeline.search.proposals import Proposer
 from dlrm_pipeline.search.summary import describe_trial, repeating_flags, summarize
@@ -32,7 +32,7 @@ from dlrm_pipeline.training.loop import Diverged, Loop
 from dlrm_pipeline.training.trainer import Trainer
 from dlrm_pipeline.training.validation import Objective
 
-_FIRST = "trial-1"
+_FIRST, _STUDENT = "trial-1", "student"
 Result = tuple[Trial, Scores | None]
 
 
@@ -72,9 +72,13 @@ class Search:
         if self.settings.trials != 1:
             self.console.say(f"To train the best recipe alone: {flags}")
         final = self._refit(members) if self.settings.refit else members
-        runs = [self.run if member is first else RunFolder(self.store.run_path(member.name)) for member in final]
-        snapshots = [run.read_best(lambda best: best[0]) for run in runs]
-        return SearchResult(snapshots, summarize(self.trials, members, flags, len(self.folds)))
+        if self.settings.distill and len(final) > 1:
+            final = members = [self._distill(final)]
+        return SearchResult(self._snapshots(final), summarize(self.trials, members, flags, len(self.folds)))
+
+    def _snapshots(self, members: list[Trial]) -> list[Snapshot]:
+        runs = (self.run if one.name == _FIRST else RunFolder(self.store.run_path(one.name)) for one in members)
+        return [run.read_best(lambda best: best[0]) for run in runs]
 
     def _race(self, first: Trial) -> None:
         judges = f"{len(self.folds)} folds of the training rows" if self.folds else "the validation rows"
@@ -149,6 +153,22 @@ class Search:
             recipe = _unvalidated(member, self.trainer.data)
             refits.append(self._train_member(f"refit-{number}", dataclasses.replace(start, recipe=recipe)))
         return refits
+
+    def _distill(self, members: list[Trial]) -> Trial:
+        """The student of these members, unless the validation rows prefer one of them."""
+
+        def train() -> Result:
+            start = self._as_member(distillation.student_recipe(members[0].recipe))
+            teach = distillation.taught_by(self._snapshots(members), self.trainer)
+            loop = self.trainer.train_in(self.store.run_path(_STUDENT), start, _STUDENT, last_changes=[teach])
+            return _result(_STUDENT, loop)
+
+        self.console.say(f"Training one model on the predictions of those {len(members)}.")
+        student = self._once(_STUDENT, train)
+        self.console.say(describe_trial(student, self.first, self.data.schema, is_best=False))
+        if (kept := best_trial([student, *members])) is not student:
+            self.console.say(f"Keeping {kept.name.replace('-', ' ')}, which is better than the student.")
+        return kept
 
     def _as_member(self, recipe: Recipe) -> Member:
         """A run that starts from another keeps the form of that one's tables."""

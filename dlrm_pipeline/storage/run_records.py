@@ -70,6 +70,7 @@ class SearchSettings:
     tries_regression: bool = False
     """Whether a linear model is among the trials."""
     refit: bool = False
+    distill: bool = False
 
 
 @dataclass(frozen=True)

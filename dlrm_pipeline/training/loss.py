@@ -15,15 +15,21 @@ from dlrm_pipeline.model.outputs import Outputs, TargetLink, as_columns, sample_
 from dlrm_pipeline.storage.dataset import Data
 
 
+def down_sampling_shift(data: Data) -> float:
+    """Down-sampling negatives multiplies the odds of a click.
+
+    The loss adds this to a logit, so the model's own logits stay those of the full data.
+    """
+    return -math.log(data.options.keep_negatives)
+
+
 class Loss:
     """A weighted mean over rows. An empty cell adds nothing to it, so all outcomes have the same normaliser."""
 
     def __init__(self, model: Network, data: Data) -> None:
         self.outputs, kept = model.outputs, data.options.keep_negatives
         self.task_weights = _checked_task_weights(model.architecture.recipe.task_weights, model.outputs)
-        # Down-sampling negatives multiplies the odds of a click. The loss allows for that, so the model's own logits
-        # stay those of the full data.
-        self.logit_shift = -math.log(kept)
+        self.logit_shift = down_sampling_shift(data)
         # No shift would be right for the further outcomes. For them, a kept negative counts for the dropped ones too.
         self._clicked_weight = data.rows["train"] / (data.rows["train"] + data.record.downsampled_rows)
         self._unclicked_weight = self._clicked_weight / kept

@@ -1,7 +1,7 @@
 """Setting up and training one model: its tables' places, its starting weights, its step and its feed."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -18,9 +18,10 @@ from dlrm_pipeline.metrics.scores import Scores
 from dlrm_pipeline.model import devices
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.bodies.body import CustomInteraction
-from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.model.network import ClickModel, Network, combine
 from dlrm_pipeline.model.placement import PlacementPlanner, free_device_memory
 from dlrm_pipeline.model.tables import Placement
+from dlrm_pipeline.model.weights import load_weights
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.options.training import TrainOptions
 from dlrm_pipeline.storage.dataset import Data
@@ -92,8 +93,18 @@ class Trainer:
             _warn_if_worse(starting_loss, state.best_loss, record.recipe)
         return loop
 
-    def train_in(self, path: Path, member: Member, title: str, before_steps: Callable[[Loop], None] | None) -> Loop:
-        """Train a further model in a run folder of its own, or resume it there. Only its progress is shown."""
+    def train_in(
+        self,
+        path: Path,
+        member: Member,
+        title: str,
+        before_steps: Callable[[Loop], None] | None = None,
+        last_changes: Sequence[BatchChange] = (),
+    ) -> Loop:
+        """Train a further model in a run folder of its own, or resume it there. Only its progress is shown.
+
+        `last_changes` edit each batch after the features have.
+        """
 
         def prepare_folder() -> Path:
             if not RUN.holds(path):
@@ -106,14 +117,22 @@ class Trainer:
         step, state = self._set_up(member, self.data, run)
         loop = self._loop(step, self.data, run, state, title)
         loop.before_steps = before_steps
-        return self._run(loop)
+        return self._run(loop, last_changes)
 
     def train_on(self, data: Data, member: Member, title: str) -> Scores:
         """Train on rows in memory and save nothing. Returns the best weights' scores of the validation rows."""
         step, state = self._set_up(member, data, None)
         return self._run(self._loop(step, data, None, state, title)).restore_best().sample
 
-    def build(self, architecture: Architecture, data: Data, training: bool = True) -> Network:
+    def load(self, members: Sequence[Snapshot]) -> ClickModel:
+        """Trained models of this run, as one that scores."""
+        architectures = (Architecture.of(one.recipe, self.data.encoder, one.factored) for one in members)
+        networks = [self._build(architecture, self.data, training=False) for architecture in architectures]
+        for member, network in zip(members, networks, strict=True):
+            self.world.run_on_all_ranks(partial(load_weights, member, network))
+        return combine(networks).eval()
+
+    def _build(self, architecture: Architecture, data: Data, training: bool = True) -> Network:
         """A model whose tables are placed and not yet filled."""
         placement = self._place_tables(architecture, training)
         recipe, is_stored = architecture.recipe, data is self._stored_data
@@ -131,7 +150,7 @@ class Trainer:
         return Loop(step, self.backend.held_out_rows(data), run, state, pauses, self.console, self.plan.out, title)
 
     def _set_up(self, member: Member, data: Data, run: RunFolder | None) -> tuple[Step, TrainingState]:
-        model = self.build(Architecture.of(member.recipe, data.encoder, member.factored), data)
+        model = self._build(Architecture.of(member.recipe, data.encoder, member.factored), data)
         dense_weights = sum(parameter.numel() for parameter in model.dense_parameters().values())
         step = self.backend.step_class(
             model, self.world, data, uses_bf16(member.recipe, self.world.device, dense_weights)
@@ -140,7 +159,7 @@ class Trainer:
             feature.prepare(step)
         return step, self.world.run_on_all_ranks(lambda: self._starting_state(step, data, member, run))
 
-    def _run(self, loop: Loop) -> Loop:
+    def _run(self, loop: Loop, last_changes: Sequence[BatchChange] = ()) -> Loop:
         step, recipe, device, first_step = loop.step, loop.step.recipe, self.world.device, loop.state.step
         if loop.schedule.is_over(loop.state):
             if not recipe.plain:
@@ -150,7 +169,8 @@ class Trainer:
         for feature in features:
             rows = feature.training_rows(recipe, rows)
         changes = [change for one in features if (change := one.batch_change(self.plan, step.model, loop.data))]
-        feeds, prepared = self.backend.feeds(rows.train, recipe, first_step), partial(_prepared, changes)
+        feeds = self.backend.feeds(rows.train, recipe, first_step)
+        prepared = partial(_prepared, [*changes, *last_changes])
         take_step = step if recipe.plain else self._fastest_step(loop, prepared(feeds.example(device)))
         try:
             # Rows that are held in this process's memory cannot go to a worker.

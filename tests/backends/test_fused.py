@@ -168,7 +168,7 @@ def test_threads_that_never_get_a_core_hold_up_nothing_and_change_no_bit(own_dat
     [
         ({"max_steps": 20}, False),
         ({"max_steps": 21}, True),
-        ({"max_steps": 20, "batch_size": 4096}, True),
+        ({"max_steps": 20, "epochs": 20, "batch_size": 4096}, True),
         ({"max_steps": 20, "members": 2}, True),
     ],
     ids=["brief", "many steps", "many rows", "several models"],

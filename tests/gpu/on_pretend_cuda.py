@@ -146,6 +146,11 @@ def test_new_ids_folds_and_recent_rows_in_a_graph_give_the_cpus_weights(prepare,
     assert_same_weights(dp.load(run.path), fit(data, **options), 1e-5)
 
 
+def test_a_student_learns_what_it_does_on_the_cpu(lists, fit):
+    options = EXACT | {"members": 2, "distill": True, "refit": True, "epochs": 1, "click_statistics": 4}
+    assert_same_weights(dp.load(fit(lists, gpu=True, **options).path), fit(lists, **options), 1e-5)
+
+
 def test_the_default_job_with_no_options_keeps_the_cpus_regression(prepare, tmp_path):
     data = prepare(own_log(150), list="tags:3")
     found, expected = (
