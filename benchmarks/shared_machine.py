@@ -1,9 +1,12 @@
 """Several train.py processes at once, each with a thread for every core, beside the same with one thread each."""
 
+import json
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 import dlrm_pipeline as dp
 from benchmarks.measure import generated, in_turn, parser, run_process, script, seconds_of, workspace
@@ -17,11 +20,15 @@ MODELS = {
 }
 
 
-def at_once(data: Path, jobs: int, threads: int, flags: tuple[object, ...]) -> float:
+def at_once(data: Path, jobs: int, threads: int, flags: tuple[object, ...]) -> tuple[float, float]:
+    """The seconds until all processes have ended, and the mean seconds of their training steps."""
+    runs = [data.with_name(f"run-{number}") for number in range(jobs)]
     common = "--data", data, "--overwrite", "--trials", 1, "--threads", threads, *flags
-    commands = [script("train", "--out", data.with_name(f"run-{number}"), *common) for number in range(jobs)]
     with ThreadPoolExecutor(jobs) as pool:
-        return seconds_of(lambda: list(pool.map(run_process, commands)))
+        seconds = seconds_of(
+            lambda: list(pool.map(run_process, (script("train", "--out", run, *common) for run in runs)))
+        )
+    return seconds, statistics.mean(json.loads((run / "metrics.json").read_bytes())["train"]["seconds"] for run in runs)
 
 
 def main() -> None:
@@ -35,9 +42,9 @@ def main() -> None:
             at_once(data, 1, cores, flags)  # Compiles on the first use.
             for jobs in options.jobs:
                 contenders = {str(threads): partial(at_once, data, jobs, threads, flags) for threads in (1, cores)}
-                one, every = map(statistics.median, in_turn(dict(contenders), options.repeats).values())
-                table.append([name, str(jobs), f"{one:.1f}", f"{every:.1f}", f"{every / one:.2f}"])
-    print(format_table(["model", "jobs", "seconds, 1 thread", f"{cores} threads", "ratio"], table))
+                one, every = (np.median(own, axis=0) for own in in_turn(dict(contenders), options.repeats).values())
+                table.append([name, str(jobs), f"{one[0]:.1f}", f"{every[0]:.1f}", *map("{:.2f}".format, every / one)])
+    print(format_table(["model", "jobs", "seconds, 1 thread", f"{cores} threads", "ratio", "of the steps"], table))
 
 
 if __name__ == "__main__":
