@@ -182,7 +182,7 @@ def _stop_and_resume(data, folder, options):
     dp.train(data, folder / "same", interaction=Interrupting(), resume=True, **options)
 
     # One rank has too little memory for the largest table, so it is split unasked, in each member of an ensemble.
-    held, groups, build = [], weakref.WeakSet(), trainer.Trainer.build
+    held, groups, build = [], weakref.WeakSet(), trainer.Trainer._build
 
     def build_and_watch(self, architecture, data, training=True):
         assert not (training and groups), "The tables of an earlier model are still in memory."
@@ -193,7 +193,7 @@ def _stop_and_resume(data, folder, options):
 
     with (
         mock.patch.object(Ranks, "free_host_memory", lambda _: 6000),
-        mock.patch.object(trainer.Trainer, "build", build_and_watch),
+        mock.patch.object(trainer.Trainer, "_build", build_and_watch),
     ):
         ensemble = {"members": 2, "numeric_buckets": 0, "no_report": False, "split_rows_above": None}
         run = dp.train(data, folder / "ensemble", **options | ensemble | {"host_tables_above": 0})
