@@ -92,7 +92,7 @@ def as_text(array: Any) -> Any:
     if pa.types.is_floating(kind):
         # Arrow writes large floats with an exponent, and the id 1e10 must equal 10000000000.
         values = to_numbers(array).astype(np.float64)
-        whole = (values == np.trunc(values)) & (np.abs(values) < 2.0**63)
+        whole = _are_whole(values)
         integers = pa.array(np.where(whole, values, 0).astype(np.int64), mask=np.isnan(values)).cast(TEXT)
         return pc.if_else(pa.array(whole | np.isnan(values)), integers, array.cast(TEXT))
     if pa.types.is_decimal(kind):  # With over six decimals, Arrow writes zero as 0E-10.
@@ -206,8 +206,13 @@ def whole_numbers(array: Any) -> np.ndarray | None:
     if pa.types.is_floating(array.type):
         values = number_buffer(array).astype(np.float64)
         values[null_positions(array)] = 0
-        return values.astype(np.int64) if ((values == np.trunc(values)) & (np.abs(values) < 2.0**63)).all() else None
+        return values.astype(np.int64) if _are_whole(values).all() else None
     return _decimal_digits(array) if getattr(array.type, "scale", None) == 0 else None
+
+
+def _are_whole(values: np.ndarray) -> np.ndarray:
+    """Whether each float is read as an integer. Its key and its text must agree on that."""
+    return np.asarray((values == np.trunc(values)) & (np.abs(values) < 2.0**63))
 
 
 def _decimal_digits(array: Any) -> np.ndarray | None:

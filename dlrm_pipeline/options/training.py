@@ -79,7 +79,9 @@ class TrainOptions(ModelOptions):
     )
     cache_dir: str | None = option(None, "copy the dataset to this local folder first", "resources", metavar="DIR")
     num_workers: int = option(0, "loader processes", "resources", least=0, most=MAX_THREADS)
-    threads: int | None = option(None, "CPU threads (default: all cores)", "resources", least=1, most=MAX_THREADS)
+    threads: int | None = option(
+        None, "CPU threads (default: torch's choice, within any CPU quota)", "resources", least=1, most=MAX_THREADS
+    )
 
     no_report: bool = option(False, "do not write report.html", "output")
     tensorboard: bool = option(False, "also log to RUN/tensorboard", "output")

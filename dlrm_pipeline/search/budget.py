@@ -96,12 +96,10 @@ def plan_search(options: TrainOptions, data: Data, starts: list[Member]) -> Sear
     members = options.members or (len(starts) if trials == 1 else None)
     if options.distill:
         _check_distillation(members, data)
+    settings = SearchSettings(trials, members, tuple(options.choices), refit=options.refit, distill=options.distill)
     if trials == 1:
         queued = tuple(_replica(starts, number) for number in range(1, members or 1))
-        settings = SearchSettings(
-            1, members, tuple(options.choices), queued=queued, refit=options.refit, distill=options.distill
-        )
-        return settings if queued or options.refit else None
+        return dataclasses.replace(settings, queued=queued) if queued or options.refit else None
     if len(starts) > 1:
         warn(f"{options.init_from} is an ensemble. With --trials, every trial starts from its best member alone.")
     if not data.has_both_classes("val") and not uses_folds:
@@ -117,15 +115,12 @@ def plan_search(options: TrainOptions, data: Data, starts: list[Member]) -> Sear
         # Validation rows have fresh counters, so they cannot show what the model needs once those are stale.
         fixed.append("click_statistics")
     statistics = recipe.click_statistics or select_statistics(data).useful
-    return SearchSettings(
-        trials,
-        options.members,
-        tuple(dict.fromkeys(fixed)),
-        statistics,
-        uses_folds,
+    return dataclasses.replace(
+        settings,
+        fixed=tuple(dict.fromkeys(fixed)),
+        statistics=statistics,
+        uses_folds=uses_folds,
         tries_regression=tries_regression,
-        refit=options.refit,
-        distill=options.distill,
     )
 
 
