@@ -117,5 +117,5 @@ class _Replay:
     def _update(self, model: Run, period: Period, name: str) -> Run:
         keywords = self.preprocessing | {"split": "100/0/0", "split_by": None}
         data = preprocess(period.path, self.work / "data", extend=model, **keywords)
-        once = dict.fromkeys(("trials", "members", "refit", "pretrained", "epochs", "patience"))
+        once = dict.fromkeys(("trials", "members", "refit", "distill", "pretrained", "epochs", "patience"))
         return train(data, self.work / name, init_from=model, **self.training | once)

@@ -126,7 +126,8 @@ def _plan_resumed(run: RunFolder, given_data: Any, out: Path, options: TrainOpti
         raise PipelineError(f"{run.path} was imported, so there is nothing to resume. Use --init-from.")
     data = as_data(record.data.path if given_data is None else given_data)
     features = TrainingFeatures(data.schema)
-    changes = _changes(record.recipe, features.complete_choices(options.choices, run.encoder.schema))
+    asked = (record.search and record.search.first_recipe) or record.recipe
+    changes = _changes(asked, features.complete_choices(options.choices, run.encoder.schema))
     if data.fingerprint != record.data.fingerprint:
         changes.append(f"--data: {data.path} holds other data than the run was trained on")
     for name in ("trials", "members"):

@@ -96,7 +96,9 @@ def plan_search(options: TrainOptions, data: Data, starts: list[Member]) -> Sear
     members = options.members or (len(starts) if trials == 1 else None)
     if options.distill:
         _check_distillation(members, data)
-    settings = SearchSettings(trials, members, tuple(options.choices), refit=options.refit, distill=options.distill)
+    settings = SearchSettings(
+        trials, members, tuple(options.choices), refit=options.refit, distill=options.distill, first_recipe=recipe
+    )
     if trials == 1:
         queued = tuple(_replica(starts, number) for number in range(1, members or 1))
         return dataclasses.replace(settings, queued=queued) if queued or options.refit else None

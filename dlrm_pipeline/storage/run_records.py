@@ -71,6 +71,8 @@ class SearchSettings:
     """Whether a linear model is among the trials."""
     refit: bool = False
     distill: bool = False
+    first_recipe: Recipe | None = None
+    """What the command asked for. Once the run is finished, its own recipe is that of its best member."""
 
 
 @dataclass(frozen=True)

@@ -85,6 +85,20 @@ def test_a_student_of_refitted_members_resumes_bit_for_bit(own_data, fit, tmp_pa
     assert_same_weights(resumed, fit(own_data, **options))
 
 
+def test_the_command_of_a_finished_run_resumes_to_nothing_though_the_student_has_another_recipe(own_data, fit):
+    options = SMALL | DISTILLED | {"refit": True, "table_l2": 0.01}
+    run = fit(own_data, **options)
+    assert run.options["table_l2"] == 0
+    assert dp.train(own_data, run.path, resume=True, **options).metrics == run.metrics
+    with pytest.raises(dp.PipelineError, match="--epochs was 2 and is now 4"):
+        dp.train(own_data, run.path, resume=True, **options | {"epochs": 4})
+
+
+def test_a_backtest_distills_its_new_models_and_updates_the_student(tmp_path):
+    result = dp.backtest(trending(3000, days=4), tmp_path / "backtest", every="1d", epochs=1, quiet=True, **DISTILLED)
+    assert len(result.record.measurements) > 3
+
+
 def test_ranks_teach_as_one_process_does(own_data, fit, tmp_path):
     options = {"members": 2, "distill": True, "refit": True, "click_statistics": 4, "epochs": 1}
     finished(torchrun(2, data=own_data.path, out=tmp_path / "ranks", shard_above=20, **SMALL | options))
