@@ -17,6 +17,7 @@ ROLES = {
     "text": "columns.lists.Text",
     "history": "features.histories.column.History",
     "counter": "features.counters.column.Counter",
+    "position": "features.position.column.Position",
     "clock": "columns.time.Clock",
     "label": "columns.outcomes.Label",
     "target": "columns.outcomes.Target",
@@ -70,6 +71,9 @@ NETWORK_PARTS = {
     "factored": "features.small_tables.quotients.QuotientRemainder",
     "history": "features.histories.attention.Histories",
     "click_statistics": "features.statistics.layer.ClickStatistics",
+    "position": "features.position.effects.SlotEffects",
+    "monotone": "features.monotone.ramps.Ramps",
+    "hidden_columns": "features.ignoring.blanking.Blanking",
 }
 
 # Subclasses of `TrainingFeature`.
@@ -83,6 +87,10 @@ TRAINING_FEATURES = {
     "new_ids": "features.recency.new_ids.NewIds",
     "follows_time": "features.recency.weighting.Recency",
     "counter": "features.counters.dropout.CounterDropout",
+    "position": "features.position.estimate.SlotEstimate",
+    "monotone": "features.monotone.ramps.MonotoneTraining",
+    "hidden_columns": "features.ignoring.blanking.Ignoring",
+    "loss": "features.user_code.losses.UserLossTraining",
 }
 
 # Subclasses of `Backend`, by the type of the device. Any other device gets the plain one.
@@ -103,6 +111,8 @@ OPEN_ARRAYS = "features.peer_arrays.source.open_arrays"
 OPEN_OBJECTS = "features.objects.objects.with_keys_as_columns"
 COMPILE_MODEL = "backends.cpu.conversion.compile_model"
 FIRST_GUESS = "search.first_guess.first_guess"
+USER_BODY = "features.user_code.modules.build_user_body"
+NAME_USER_MODULE = "features.user_code.modules.with_module_name"
 WARM_START = "features.warm_start.restoring.start_from"
 UPDATE_CHOICES = "features.warm_start.update.update_choices"
 RANKS = "backends.distributed.exchanges.join_ranks"

@@ -225,3 +225,21 @@ def trending(rows, days=8, first_day=0, seed=0):
     columns = {"time": START + seconds, "user_id": users, "item_id": items, "site": random.choice(["a", "b"], rows)}
     clicks = random.random(rows) < 1 / (1 + np.exp(-logits))
     return pd.DataFrame(columns | {"price": random.lognormal(0, 1, rows).round(2), "label": clicks.astype(int)})
+
+
+class Mine(torch.nn.Module):
+    """A whole model of a user's own."""
+
+    def __init__(self, count, width, outcomes):
+        super().__init__()
+        self.hidden, self.last = torch.nn.Linear(count * width, 16), torch.nn.Linear(16, outcomes)
+
+    def forward(self, vectors):
+        return self.last(torch.nn.functional.dropout(self.hidden(vectors.flatten(1)).relu(), 0.1, self.training))
+
+
+OWN_MODEL = {"model": Mine, "top_mlp": None}
+
+
+def log_loss(logits, labels):
+    return torch.nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")

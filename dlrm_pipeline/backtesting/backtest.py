@@ -17,6 +17,7 @@ from dlrm_pipeline.jobs.preprocess import preprocess
 from dlrm_pipeline.jobs.train import train
 from dlrm_pipeline.metrics.definitions import describe_metrics
 from dlrm_pipeline.options.backtesting import BacktestOptions
+from dlrm_pipeline.options.config_file import with_config
 from dlrm_pipeline.options.declaration import options_of, with_options
 from dlrm_pipeline.options.preprocessing import ADDS_COLUMNS, ROLE, PreprocessOptions, ReadOptions
 from dlrm_pipeline.preprocessing.job import Job, plan_job
@@ -90,7 +91,7 @@ class _Replay:
         )
         self.preprocessing = {name: value for name, value in options.preprocessing.items() if name not in settled}
         self.preprocessing |= self.reading | _WRITING
-        self.training = {"trials": 1} | options.training | _WRITING | {"no_report": True}
+        self.training: dict[str, Any] = {"trials": 1} | with_config(options.training) | _WRITING | {"no_report": True}
 
     def run(self, periods: list[Period], first: int, console: Console) -> Iterator[Measurement]:
         models = dict.fromkeys(MODELS, self._train_anew(periods[:first], "frozen"))

@@ -2,7 +2,8 @@
 
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from html import escape
 from typing import Any
@@ -41,7 +42,7 @@ def format_table(header: Sequence[str], rows: Sequence[Sequence[object]], text_c
     )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Console:
     quiet: bool = False
 
@@ -52,6 +53,57 @@ class Console:
     def progress(self, title: str, total: int | None, unit: str, done: int = 0) -> "Progress":
         return Progress(self, title, total, unit, done)
 
+    def open_bar(self, title: str, total: int | None, unit: str, done: int) -> Any:
+        """A tqdm bar, or None where none can be shown."""
+        if self.quiet or not (sys.stderr.isatty() or _is_in_notebook()):
+            return None
+        return _bar_class()(desc=title, total=total, initial=done, unit=f" {unit}", unit_scale=True, leave=False)
+
+    def close_bar(self, bar: Any) -> None:
+        bar.close()
+
+    @contextmanager
+    def as_one_bar(self) -> Iterator["Console"]:
+        """In a notebook, a console that shows all of a long job as one bar. Elsewhere, this one."""
+        if self.quiet or not _is_in_notebook():
+            yield self
+            return
+        console = _OneBar()
+        try:
+            yield console
+        except (KeyboardInterrupt, SystemExit):
+            self.say(console.last_message)  # It says how to go on.
+            raise
+        finally:
+            if console.bar is not None:
+                console.bar.close()
+
+
+class _OneBar(Console):
+    """Prints no lines, and gives each stage the same bar."""
+
+    bar: Any = None
+    last_message = ""
+
+    def say(self, message: str = "") -> None:
+        self.last_message = message
+
+    def open_bar(self, title: str, total: int | None, unit: str, done: int) -> Any:
+        if self.bar is None:
+            self.bar = super().open_bar(title, total, unit, done)
+        else:
+            self.bar.set_description(title, refresh=False)
+            self.bar.reset(total)
+            self.bar.update(done)
+        return self.bar
+
+    def close_bar(self, bar: Any) -> None:
+        """It stays for the next stage."""
+
+
+def _is_in_notebook() -> bool:
+    return "ipykernel" in sys.modules
+
 
 class Progress:
     """A bar on a terminal or in Jupyter, and a line now and then when output is redirected."""
@@ -60,11 +112,7 @@ class Progress:
         self.console, self.title, self.total, self.unit = console, title, total, unit
         self.first = self.done = done
         self.started = self.last_line = time.monotonic()
-        self.bar: Any = None
-        if not console.quiet and (sys.stderr.isatty() or "ipykernel" in sys.modules):
-            self.bar = _bar_class()(
-                desc=title, total=total, initial=done, unit=f" {unit}", unit_scale=True, leave=False
-            )
+        self.bar = console.open_bar(title, total, unit, done)
 
     def advance(self, amount: int, note: str = "") -> None:
         self.done += amount
@@ -93,7 +141,7 @@ class Progress:
 
     def __exit__(self, *_: object) -> None:
         if self.bar is not None:
-            self.bar.close()
+            self.console.close_bar(self.bar)
 
 
 def _bar_class() -> Any:

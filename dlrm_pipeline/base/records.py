@@ -5,6 +5,7 @@ converts itself. Keys that no field declares are ignored, so that a later releas
 """
 
 import dataclasses
+import json
 import types
 import typing
 from typing import Any, TypeVar
@@ -25,6 +26,11 @@ def to_json(value: Any) -> Any:
 def from_json(kind: type[Record], content: Any) -> Record:
     """Raises ValueError, which names the key that is missing or of the wrong type."""
     return typing.cast(Record, _parse(kind, content, "the content"))
+
+
+def toml_value(value: Any) -> str:
+    """Text, a number, a truth value or a list of those. JSON writes them as TOML does, but for a bare DEL."""
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _key(field: dataclasses.Field[Any]) -> str:

@@ -193,7 +193,7 @@ def _spread(points: tuple[float, ...]) -> str:
 
 
 def sampled_columns(encoder: Encoder, rows: Arrays, tables: Sequence[Any] = ()) -> list[SampledColumn]:
-    """The columns that the rows themselves or their side tables give, without those that are derived from others."""
+    """The columns that the rows themselves or their side tables give, without derived ones and optional ones."""
     schema, columns = encoder.schema, []
     features = {
         feature.name: (feature, size) for feature, size in zip(schema.features, encoder.table_sizes, strict=True)
@@ -201,7 +201,7 @@ def sampled_columns(encoder: Encoder, rows: Arrays, tables: Sequence[Any] = ()) 
     keys = {name: table.key for table in tables for name in table.columns}
     for column in schema.inputs:
         cycle = math.inf if column.role == "time" else _cycle(column.name, column.array == "dense")
-        if column.is_computed:
+        if column.is_computed or column.name in encoder.optional_columns:
             continue
         if column.array == "dense":
             numbers = rows["dense"][:, schema.arrays["dense"].columns[column.name]].astype(np.float64)

@@ -48,6 +48,7 @@ class ValueCounts:
 
     def __init__(self, encoder: Encoder) -> None:
         self.schema, self.record, self.rows = encoder.schema, encoder.record, 0
+        self._optional = encoder.optional_columns
         self._filled = {name: np.zeros(self.schema.arrays[name].width, np.int64) for name in ("dense", "sparse")}
         self._unseen = np.zeros(self.schema.slot_count, np.int64)
         ranges = [self.record.number_ranges.get(name, (-np.inf, np.inf)) for name in self.schema.scalars]
@@ -122,7 +123,8 @@ class ValueCounts:
         """What is grossly wrong with the rows so far. `known` holds pairs of a kind and a column to leave out."""
         if self.rows < MIN_ROWS:
             return []
-        found = []
+        found, kinds = [], ("missing", "zeros", "unseen", "range")
+        known = {*known, *itertools.product(kinds, self._optional)}
         if names := [name for name in self.emptied() if ("missing", name) not in known]:
             message = (
                 f"These rows have no value in {listing(names)}, where the training rows had many. Check where they "

@@ -188,6 +188,8 @@ class Input(Column):
     """Whether it is a single number, which the bottom MLP reads."""
     feeds_bottom: ClassVar[bool] = False
     """Whether it is several numbers that the bottom MLP reads. Unlike a scalar, they get no embeddings."""
+    is_optional: ClassVar[bool] = False
+    """Whether the rows that a trained model gets may lack it."""
     reads_markers: ClassVar[bool] = False
     """Whether cells such as ? and #DIV/0! are taken for no value, without the user saying so."""
 
@@ -220,6 +222,11 @@ class Input(Column):
     def event_time(self) -> str | None:
         """The time column that tells which rows are earlier, if this column is computed from those."""
         return None
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The other columns without which it means nothing."""
+        return ()
 
     def alone(self) -> "Input":
         """A column that reads the same cells, and needs no other column to do so."""

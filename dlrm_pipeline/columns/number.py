@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -61,7 +62,7 @@ class Number(Input):
     """The currency sign or unit that an amount may be written with."""
 
     role = "dense"
-    forms = ("raw", "clipped", "logged", "amount", "amount-comma", "duration")
+    forms: ClassVar[tuple[str, ...]] = ("raw", "clipped", "logged", "amount", "amount-comma", "duration")
     array, is_scalar, reads_markers = "dense", True, True
 
     @classmethod

@@ -1,11 +1,10 @@
 """The schema: a dataset's columns, the arrays that hold them, and the TOML file that describes them."""
 
 import dataclasses
-import json
 import math
 import tomllib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dlrm_pipeline import registry
+from dlrm_pipeline.base.records import toml_value
 from dlrm_pipeline.columns.column import MAX_COLUMNS, Column, Feature, Input, make_column
 from dlrm_pipeline.errors import PipelineError, listing
 
@@ -210,6 +210,14 @@ class Schema:
     input_arrays = ("dense", "sparse")
     """The names of the arrays that the model reads."""
 
+    def with_dependents(self, names: Collection[str]) -> frozenset[str]:
+        """These columns or features, and all that are made from them. A date and its time of day go together."""
+        found = set(names)
+        for date in (date for date in self.having("time") if date.clock and found & {date.name, date.clock}):
+            found |= {date.name, date.clock}
+        found |= {column.name for column in self.inputs if found.intersection(column.sources)}
+        return frozenset(found | {one.name for one in self.features if found & {one.column, one.vocabulary}})
+
     def per_slot(self, values: Sequence[Value]) -> list[Value]:
         """A value for each feature, repeated for each of its columns of sparse.npy."""
         return [value for feature, value in zip(self.features, values, strict=True) for _ in range(feature.length)]
@@ -232,14 +240,9 @@ class Schema:
     def to_toml(self) -> str:
         lines = [f"# Edit, then pass back with --schema. Roles: {', '.join(registry.ROLES)}.", "[columns]"]
         for name, settings in self.to_json().items():
-            pairs = ", ".join(f"{key} = {_toml_value(value)}" for key, value in settings.items())
-            lines.append(f"{_toml_value(name)} = {{ {pairs} }}")
+            pairs = ", ".join(f"{key} = {toml_value(value)}" for key, value in settings.items())
+            lines.append(f"{toml_value(name)} = {{ {pairs} }}")
         return "\n".join(lines) + "\n"
-
-
-def _toml_value(value: str | int | list[str]) -> str:
-    # JSON's escapes are TOML's, except that TOML also forbids a bare DEL.
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def read_columns(path: Path) -> list[Column]:

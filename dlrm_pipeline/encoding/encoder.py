@@ -122,6 +122,8 @@ class EncoderRecord:
     log: LogRecord | None = None
     encoding: str | None = None
     """The value of --encoding, which holds for later files too unless it is given anew."""
+    ignored: tuple[str, ...] = ()
+    """In a run or an export, the columns and features that `train --ignore` has left out, with their dependents."""
 
     def __post_init__(self) -> None:
         if len(self.table_sizes) != len(self.schema.features):
@@ -146,6 +148,15 @@ class Encoder:
             f"Encoder({len(self.schema.dense)} numeric columns, {len(self.table_sizes)} categorical features, "
             f"{sum(self.table_sizes[index] for index in self.vocabularies.values()):,} ids)"
         )
+
+    def ignoring(self, names: Collection[str]) -> "Encoder":
+        """A copy that does not ask rows for these columns."""
+        return Encoder(replace(self.record, ignored=tuple(sorted(self.schema.with_dependents(names)))), self.files)
+
+    @cached_property
+    def optional_columns(self) -> frozenset[str]:
+        """The inputs that the rows to score may lack."""
+        return frozenset(one.name for one in self.schema.inputs if one.is_optional or one.name in self.record.ignored)
 
     @cached_property
     def vocabularies(self) -> dict[str, int]:
@@ -240,6 +251,16 @@ class Encoder:
         for enricher in self.enrichers.values():
             enricher.load()
 
+    @property
+    def filling(self) -> list[Enricher]:
+        """The enrichers, without those whose columns are all ignored."""
+        return [enricher for name, enricher in self.enrichers.items() if name not in self._ignored_roles]
+
+    @cached_property
+    def _ignored_roles(self) -> set[str]:
+        inputs = self.schema.inputs
+        return {one.role for one in inputs} - {one.role for one in inputs if one.name not in self.record.ignored}
+
     def ids(self, keys: np.ndarray) -> np.ndarray:
         """uint64 keys [S, rows] to int32 ids [rows, S]."""
         return self._lookups(keys)
@@ -275,7 +296,7 @@ class Encoder:
         for name in () if self.hash_size else self.vocabularies:
             old = earlier.keys(name)
             new = self.keys(name)[: len(old)]
-            if np.array_equal(new, old):
+            if np.array_equal(new, old) or not old.any():  # An export withholds the keys of an ignored column.
                 continue
             if not self.extends(earlier):
                 return f"the vocabulary of column {name} gives ids to other values"

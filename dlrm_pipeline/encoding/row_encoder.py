@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.encoding.encoder import Encoder
+from dlrm_pipeline.errors import warn
 from dlrm_pipeline.options.preprocessing import ReadOptions
 from dlrm_pipeline.reading.binding import ColumnRequest
 from dlrm_pipeline.reading.inputs import wrapped_opener
@@ -42,6 +43,9 @@ class RowEncoder:
             record.decimal_comma,
             record.composed_accents,
             needs_all_outcomes=False,
+            optional=encoder.optional_columns,
+            # With labels, rows may be matched to those of training, or added to counters. That takes all their values.
+            skipped=frozenset(() if labelled else record.ignored),
             time=record.log.time if record.log else None,
         )
 
@@ -55,6 +59,9 @@ class RowEncoder:
         readers = [Reader(source, self.wanted) for source in sources]
         for reader in readers:
             reader.report_layout()
+        absent = {name for reader in readers for name in reader.binding.blank}.difference(encoder.record.ignored)
+        for name in absent if self.wanted.labelled else ():
+            warn(f"These labelled rows have no column {name}, so all are taken to have been shown in the top slot.")
         return [InputPiece(one, piece, encoder) for one in readers for piece in one.source.pieces(options.chunk_size)]
 
     def read(self, inputs: Any, options: ReadOptions) -> Iterator[EncodedBlock]:
@@ -65,7 +72,7 @@ class RowEncoder:
         for reader, piece, encoder in pieces:
             for block in reader.read(piece):
                 notes.update(block.notes)
-                for enricher in encoder.enrichers.values():
+                for enricher in encoder.filling:
                     notes.update(enricher.fill(block.keys, block.arrays["dense"], block.seconds, self.wanted.labelled))
                 yield EncodedBlock(block.arrays | {"sparse": self.encoder.ids(block.keys)}, block.kept, block)
         report_notes(notes)

@@ -120,7 +120,7 @@ class CalibratedRun(Run):
     """The new run, which shows what was fitted."""
 
     def __init__(self, path: Path, source: Run, result: GateResult) -> None:
-        super().__init__(path, source.device.type != "cpu", source.interaction)
+        super().__init__(path, source.device.type != "cpu", source.code)
         self.result, self.exit_status = result, result.exit_status
 
     def to_json(self) -> Json:
@@ -273,7 +273,8 @@ def write_calibrated_run(source: Run, calibration: CalibrationRecord, profile: P
     with files.writing_to(out), writing.building(RUN, out) as built:
         for name in folder.files:
             if not name.startswith(_OUTDATED):
-                folder.check(name)
+                if name != run_records.CONFIG_FILE:  # That one is for people to edit.
+                    folder.check(name)
                 (built / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(folder.path / name, built / name)
         folder.current()
@@ -281,7 +282,7 @@ def write_calibrated_run(source: Run, calibration: CalibrationRecord, profile: P
         contents = writing.record_files(built)
         writing.write_marker(RUN, built, record, contents)
         if record.data:
-            run = Run(built, source.device.type != "cpu", source.interaction)
+            run = Run(built, source.device.type != "cpu", source.code)
             written = _write_results(run, out.resolve().name, with_report=(folder.path / REPORT_FILE).exists())
             record = record if SCORES_FILE in written else dataclasses.replace(record, held_out=None)
             writing.write_marker(RUN, built, record, contents | writing.record_files(built, written))

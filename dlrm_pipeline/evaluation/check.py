@@ -83,7 +83,7 @@ def check(run: Any, inputs: Any, **keywords: Any) -> Check:
     try:
         rows = _read(scorer, inputs, options)
     except AbsentColumns as error:
-        if {column.name for column in schema.inputs} <= set(error.columns):
+        if {column.name for column in schema.inputs} - scorer.encoder.optional_columns <= set(error.columns):
             raise  # These are no rows of this model at all.
         return _unreadable("absent", error.columns, error)
     except BadValue as error:
@@ -133,9 +133,12 @@ def _judge(scorer: Scorer, profile: Profile, rows: NewRows, ignored: Sequence[st
             own += clock_differences(column.name, log.period, *times, expected.histogram, rows.count)
         found += own
         columns[column.name] = _status(own, column.name in ignored) | _column_figures(column, expected)
+    # The profile's scores are those of the logged slots, and rows with no position are all scored at the top one.
+    lacks_position = any(scorer.encoder.schema.role_of(name) == "position" for name in rows.value_counts.emptied())
     for outcome in rows.outcomes():
         name = outcome.outcome.name
-        found += (own := outcome.differences(profile.outcomes[name]))
+        own = [one for one in outcome.differences(profile.outcomes[name]) if one.kind != "scores" or not lacks_position]
+        found += own
         outcomes[name] = _status(own, name in ignored) | _outcome_figures(outcome, profile.outcomes[name])
     problems = [one for one in found if one.is_broken and one.column not in ignored]
     broken = {one.column for one in problems}

@@ -120,6 +120,20 @@ class Comparison(GateResult):
         ]
         lines += [f"NOT JUDGED: {unjudged}."] if unjudged and options.fail_if_worse else []
         super().__init__(tables, notes + lines, content, not (options.fail_if_worse and (self.worse or unjudged)))
+        self._histories = {run.name: run.folder.history for run in candidates.runs if run.folder}
+        self._outcomes = next((run.folder.encoder.schema.outcomes for run in candidates.runs if run.folder), ())
+
+    def plot(self) -> Any:
+        """A matplotlib figure with the runs' validation curves. An ensemble's is that of its best member."""
+        from dlrm_pipeline.reporting.plots import Charts  # matplotlib takes half a second to import.
+
+        if not self._histories:
+            raise PipelineError("An export keeps no learning curves. Compare the runs that they came from.")
+        (charts := Charts(1)).add_validation_curves(self._histories, self._outcomes)
+        return charts
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), "plot"]
 
 
 @with_options(CompareOptions)
@@ -133,7 +147,7 @@ def compare(*runs: Any, on: Any = None, **keywords: Any) -> Comparison:
     The option `scores` may also be a dict from names to files, DataFrames or arrays.
 
     Returns:
-        A result that displays itself, with the DataFrames `.metrics`, `.differences` and `.options`.
+        A result that displays itself, with the DataFrames `.metrics`, `.differences` and `.options`, and `.plot()`.
 
     Example:
         >>> differences = dp.compare("runs/first", baseline=True).differences

@@ -24,6 +24,7 @@ from dlrm_pipeline.errors import PipelineError, listing, warn
 from dlrm_pipeline.jobs.preprocess import preprocess
 from dlrm_pipeline.jobs.train import train
 from dlrm_pipeline.options.preprocessing import PreprocessOptions
+from dlrm_pipeline.options.user_code import pop_user_code
 from dlrm_pipeline.preprocessing.job import plan_job
 from dlrm_pipeline.scoring.run import Run
 from dlrm_pipeline.storage import migrations
@@ -119,13 +120,14 @@ class DLRMClassifier(ClassifierMixin, BaseEstimator):
             if held_out and not options.get("split_by") and not _runs_in_time(rows, folder / "data", options):
                 options["split_by"] = "random"
             data = preprocess(rows, folder / "data", **options | {"overwrite": True})
-            run = train(data, folder / "run", **{"no_report": True} | self._options(_TRAINING, self.train_options))
+            training: dict[str, Any] = {"no_report": True} | self._options(_TRAINING, self.train_options)
+            run = train(data, folder / "run", **training)
         except BaseException:
             shutil.rmtree(folder)
             raise
         shutil.rmtree(folder / "data")
         self.classes_ = classes
-        self._own(_TorchRun(run.path, run.device.type != "cpu", run.interaction), folder)
+        self._own(_TorchRun(run.path, run.device.type != "cpu", run.code), folder)
         return self
 
     def _options(self, names: tuple[str, ...], others: dict[str, Any] | None) -> dict[str, Any]:
@@ -206,8 +208,8 @@ class DLRMClassifier(ClassifierMixin, BaseEstimator):
         if "run_" in state:
             folder = _temporary_folder()
             _extract_run(state["run_"], folder / "run")
-            interaction = (self.train_options or {}).get("interaction", self.interaction)
-            self._own(_TorchRun(folder / "run", interaction=interaction if callable(interaction) else None), folder)
+            code = pop_user_code({"interaction": self.interaction} | (self.train_options or {}))
+            self._own(_TorchRun(folder / "run", code=code), folder)
 
 
 # Pickles then name the public path, which stays the same when this file moves.

@@ -5,11 +5,11 @@ from typing import Any
 from dlrm_pipeline.errors import PipelineError, warn
 from dlrm_pipeline.features.statistics.counting import fit_statistics
 from dlrm_pipeline.model.architecture import Architecture
-from dlrm_pipeline.model.bodies.body import pop_custom_interaction
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.tables import Placement
 from dlrm_pipeline.options.declaration import with_options
 from dlrm_pipeline.options.training import ModelOptions
+from dlrm_pipeline.options.user_code import pop_user_code
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.folds import PLACES
 from dlrm_pipeline.training.feature import TrainingFeatures
@@ -26,21 +26,23 @@ class DLRM(Network):
 
     @with_options(ModelOptions)
     def __init__(self, data: Data, **keywords: Any) -> None:
-        """`interaction` may also be a module from [B, F, D] to [B, K], or a class that makes one from F and D."""
+        """`model` and `interaction` may also be modules or classes of your own, as for `train`."""
         if not isinstance(data, Data):
             raise PipelineError(f"DLRM takes the dataset that open_data gives, not a {type(data).__name__}.")
-        custom = pop_custom_interaction(keywords)
+        if "loss" in (code := pop_user_code(keywords)):
+            raise PipelineError("DLRM takes no loss: apply it in your loop, or pass it to train.")
         choices = ModelOptions.parse(keywords).choices
         # A `Batch` does not say where its rows stand in time or in their groups, which click statistics must know.
         has_places = PLACES in data.record.arrays
-        recipe = choose_recipe(data, {"click_statistics": 0} | choices if has_places else choices, custom)
+        recipe = choose_recipe(data, {"click_statistics": 0} | choices if has_places else choices, code)
         if has_places and recipe.click_statistics:
             warn(
                 "In your own loop, click statistics let a row read the labels of later rows and of its own group. "
                 "Leave out click_statistics, or use train."
             )
-        shared = [fit_statistics(data, recipe.click_statistics, by_hash=True)] if recipe.click_statistics else []
-        super().__init__(Architecture.of(recipe, data.encoder), Placement(), custom, shared)
+        count, hidden = recipe.click_statistics, recipe.hidden_columns
+        shared = [fit_statistics(data, count, by_hash=True, hidden=hidden)] if count else []
+        super().__init__(Architecture.of(recipe, data.encoder), Placement(), code, shared)
         self.data_reference = data.reference
         self.initialize(data)
         for feature in TrainingFeatures(data.schema).of(recipe):

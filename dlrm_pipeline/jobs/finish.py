@@ -15,6 +15,7 @@ from dlrm_pipeline.errors import warn
 from dlrm_pipeline.evaluation.background import save_background
 from dlrm_pipeline.metrics.collector import NewIdAccumulator, Results, Scored, ScoreFunction
 from dlrm_pipeline.model.devices import describe_device
+from dlrm_pipeline.options.config_file import config_text
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.reporting.importance import column_importance
 from dlrm_pipeline.reporting.report import Report, render
@@ -22,10 +23,11 @@ from dlrm_pipeline.reporting.segments import inspect_held_out
 from dlrm_pipeline.storage import run_records
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.run_folder import RunFolder, Snapshot, as_member, sampled_rows
-from dlrm_pipeline.storage.run_records import RUN, HeldOut
+from dlrm_pipeline.storage.run_records import CONFIG_FILE, RUN, HeldOut
 from dlrm_pipeline.storage.writing import record_files
 from dlrm_pipeline.training import checkpoints
 from dlrm_pipeline.training.loop import Loop
+from dlrm_pipeline.training.recipes import options_in_effect
 from dlrm_pipeline.training.schedule import Schedule, TrainingState
 from dlrm_pipeline.training.trainer import Trainer
 from dlrm_pipeline.training.validation import ModelScorer
@@ -113,7 +115,9 @@ def _commit(
         with files.replacing(run.path / run_records.SCORES_FILE) as path, path.open("wb") as file:
             np.save(file, results.scores.table)
         names.append(run_records.SCORES_FILE)
-    names += report.save(run.path) if report else []
+    names += [CONFIG_FILE, *(report.save(run.path) if report else ())]
+    recipe = changes.get("recipe", run.record.recipe)
+    (run.path / CONFIG_FILE).write_text(config_text(options_in_effect(recipe)), encoding="utf-8")
     save_profile(profile, run.path)
     save_background(trainer.data, run.path)
     ours = filter(RUN.file_names.fullmatch, files.files_below(run.path))

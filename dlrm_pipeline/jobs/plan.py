@@ -10,12 +10,12 @@ from dlrm_pipeline.base import files
 from dlrm_pipeline.encoding.encoder import added_inputs
 from dlrm_pipeline.errors import PipelineError, listing, warn
 from dlrm_pipeline.model.architecture import Architecture
-from dlrm_pipeline.model.bodies.body import CustomInteraction
 from dlrm_pipeline.options.declaration import flag, options_of
 from dlrm_pipeline.options.preprocessing import DEFAULT_DATA
 from dlrm_pipeline.options.presets import OPTIMIZER_OPTIONS
-from dlrm_pipeline.options.recipe import CUSTOM, FIXED, INHERITED, Recipe
+from dlrm_pipeline.options.recipe import FIXED, INHERITED, Recipe
 from dlrm_pipeline.options.training import TrainOptions
+from dlrm_pipeline.options.user_code import UserCode, loss_name
 from dlrm_pipeline.storage import writing
 from dlrm_pipeline.storage.dataset import Data, as_data
 from dlrm_pipeline.storage.folder import DamagedFile, Folder
@@ -44,19 +44,21 @@ def default_run_path() -> Path:
     return next(path for path in paths if not path.exists() and not files.hidden_sibling(path, "lock").exists())
 
 
-def make_plan(given_data: Any, out: Path, options: TrainOptions, custom: CustomInteraction | None) -> Plan:
+def make_plan(given_data: Any, out: Path, options: TrainOptions, code: UserCode) -> Plan:
     if options.resume and options.overwrite:
         raise PipelineError("--resume keeps the run and --overwrite replaces it. Pass one of the two.")
+    if "loss" in code:
+        options = dataclasses.replace(options, choices=options.choices | {"loss": loss_name(code["loss"])})
     if options.resume and RUN.holds(out):
-        plan = _plan_resumed(open_run_folder(pending_replacement(out) or out), given_data, out, options)
+        plan = _plan_resumed(open_run_folder(pending_replacement(out) or out), given_data, out, options, code)
     else:
         writing.check_target(RUN, out, options.overwrite, hint="--resume to go on with it, ")
-        plan = _plan_new(as_data(DEFAULT_DATA if given_data is None else given_data), out, options, custom)
+        plan = _plan_new(as_data(DEFAULT_DATA if given_data is None else given_data), out, options, code)
     _check_cache_dir(options, out, plan.data)
     return plan
 
 
-def _plan_new(data: Data, out: Path, options: TrainOptions, custom: CustomInteraction | None) -> Plan:
+def _plan_new(data: Data, out: Path, options: TrainOptions, code: UserCode) -> Plan:
     _check_training_rows(data)
     features, earlier = TrainingFeatures(data.schema), None
     # A switch that is off chooses nothing, unless an earlier run had it on.
@@ -64,7 +66,7 @@ def _plan_new(data: Data, out: Path, options: TrainOptions, custom: CustomIntera
     choices = features.complete_choices(choices, data.schema, None if options.init_from else data)
     options = dataclasses.replace(options, choices=choices)
     if options.init_from is None:
-        recipe, origin = choose_recipe(data, options.choices, custom), None
+        recipe, origin = choose_recipe(data, options.choices, code), None
         starts = [Member(recipe, Architecture.of(recipe, data.encoder).factored, "")]
     else:
         earlier = open_run_folder(files.as_path(options.init_from, "--init-from"))
@@ -82,7 +84,7 @@ def _plan_new(data: Data, out: Path, options: TrainOptions, custom: CustomIntera
     asks_for_more = options.trials or options.members or options.refit or options.distill
     may_train_more = first.recipe.preset == "auto" or asks_for_more or earlier
     search = registry.find(registry.PLAN_SEARCH)(options, data, starts) if may_train_more else None
-    return Plan(data, out, dataclasses.replace(record, search=search, replaces=replaces), features)
+    return Plan(data, out, dataclasses.replace(record, search=search, replaces=replaces), features, code)
 
 
 def _check_training_rows(data: Data) -> None:
@@ -119,7 +121,7 @@ def _check_cache_dir(options: TrainOptions, out: Path, data: Data) -> None:
             raise PipelineError(f"--cache-dir {options.cache_dir} is within {name}. Choose a folder of its own.")
 
 
-def _plan_resumed(run: RunFolder, given_data: Any, out: Path, options: TrainOptions) -> Plan:
+def _plan_resumed(run: RunFolder, given_data: Any, out: Path, options: TrainOptions, code: UserCode) -> Plan:
     """Options that are left out keep the values that the run has."""
     record = run.record
     if not record.data:
@@ -145,7 +147,7 @@ def _plan_resumed(run: RunFolder, given_data: Any, out: Path, options: TrainOpti
             f"Cannot resume {run.path} with changes that alter its result: {'; '.join(changes)}. Leave them out, or "
             "start a new run with --init-from."
         )
-    return Plan(data, out, record, features, run)
+    return Plan(data, out, record, features, code, run)
 
 
 def _changes(recipe: Recipe, choices: dict[str, Any]) -> list[str]:
@@ -172,9 +174,9 @@ def _check_origin(earlier: RunFolder, data: Data, out: Path) -> None:
             f"{listing(one.name for one in new)}. Preprocess with --extend, or leave out --init-from."
         )
     added = added_inputs(data.encoder, earlier.encoder)
-    if added and earlier.record.recipe.interaction.startswith(CUSTOM):
+    for option in earlier.record.recipe.user_module if added else ():
         raise PipelineError(
-            f"{data.path} adds {listing(added)}, and the weights of a custom interaction cannot be placed in a larger "
+            f"{data.path} adds {listing(added)}, and the weights of a custom {option} cannot be placed in a larger "
             "model. Leave out --init-from."
         )
 

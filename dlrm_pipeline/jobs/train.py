@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -14,38 +14,52 @@ from dlrm_pipeline.checks.verdict import compare_with_constant, heading_of
 from dlrm_pipeline.errors import PipelineError, warn
 from dlrm_pipeline.jobs.finish import finish_ensemble, finish_single
 from dlrm_pipeline.jobs.plan import default_run_path, make_plan, pending_replacement
-from dlrm_pipeline.metrics.collector import describe_parts
+from dlrm_pipeline.metrics.collector import Results, describe_parts
 from dlrm_pipeline.metrics.definitions import describe_metrics
-from dlrm_pipeline.model.bodies.body import pop_custom_interaction
 from dlrm_pipeline.model.devices import is_out_of_memory
 from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.options.config_file import with_config
 from dlrm_pipeline.options.declaration import with_options
 from dlrm_pipeline.options.training import TrainOptions
+from dlrm_pipeline.options.user_code import pop_user_code
 from dlrm_pipeline.scoring.run import Run
 from dlrm_pipeline.storage import staging, writing
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.run_folder import RunFolder, create_run, remove_search_folders
 from dlrm_pipeline.storage.run_records import REPORT_FILE, RUN
 from dlrm_pipeline.training.feature import Plan
-from dlrm_pipeline.training.trainer import Trainer
+from dlrm_pipeline.training.trainer import Callback, Trainer
 from dlrm_pipeline.training.world import World, join_world
 
 
 @with_options(TrainOptions)
-def train(data: Data | files.PathLike | None = None, out: files.PathLike | None = None, **keywords: Any) -> Run:
+def train(
+    data: Data | files.PathLike | None = None,
+    out: files.PathLike | None = None,
+    *,
+    loss: Callable[..., Any] | None = None,
+    callback: Callback | None = None,
+    **keywords: Any,
+) -> Run:
     """Train a model, write its run folder, and return the open run.
 
     Args:
         data: A dataset or its folder. The default is data/processed.
         out: The run folder to write. The default is runs/<time>.
+        loss: A function from logits and labels to a loss for each row, in place of the log loss.
+        callback: Gets each row of the first model's history, as a dict. If it returns True, the run ends there.
 
-    The option `interaction` may also be a module from [B, F, D] to [B, K], or a class that makes one from F and D.
+    The option `model` may also be a class, `Mine(count, width, outcomes)`, whose modules map vectors [B, F, D] to
+    logits [B, K]. Likewise `interaction` may be a class of `(count, width)`, whose features go to the DLRM's top MLP.
 
     Example:
         >>> dp.train(data, "runs/quick", trials=1, epochs=1, quiet=True).metrics["test"]["auc"]
         0...
     """
-    started, custom = time.monotonic(), pop_custom_interaction(keywords)
+    started, keywords = time.monotonic(), with_config(keywords | {"loss": loss})
+    code = pop_user_code(keywords)
+    if callback is not None and not callable(callback):
+        raise PipelineError(f"callback= takes a function of one row of the history, not {callback!r}.")
     if isinstance(keywords.get("init_from"), Run):
         keywords["init_from"] = keywords["init_from"].current_path()
     options = TrainOptions.parse(keywords)
@@ -54,31 +68,35 @@ def train(data: Data | files.PathLike | None = None, out: files.PathLike | None 
     with join_world(options.gpu) as world, ExitStack() as held:
         path = world.run_on_leader(lambda: default_run_path() if out is None else files.as_path(out, "--out"))
         world.run_on_leader(lambda: held.enter_context(files.locked(path)))
-        plan = world.run_on_all_ranks(lambda: make_plan(data, path, options, custom))
+        plan = world.run_on_all_ranks(lambda: make_plan(data, path, options, code))
         console = Console(options.quiet or not world.is_leader)
         with files.writing_to(path), _explaining_memory_errors():
             if plan.record.finished:
                 console.say(f"{path} is finished: there is nothing to resume.")
             else:
                 local_data = world.run_on_all_ranks(lambda: _local_data(plan.data, options, world, console))
-                with _discarding_empty_build(path) if world.is_leader else nullcontext():
-                    _train_and_finish(Trainer(plan, local_data, options, world, custom, console, started))
+                with _discarding_empty_build(path) if world.is_leader else nullcontext(), console.as_one_bar() as bar:
+                    results = _train_and_finish(Trainer(plan, local_data, options, world, bar, started), callback)
+                if world.is_leader:
+                    _summarize(results, plan, options, console)
             world.run_on_leader(lambda: _put_in_place(path))
-        return Run(path, gpu=options.gpu, interaction=custom)
+        return Run(path, options.gpu, code)
 
 
-def _train_and_finish(trainer: Trainer) -> None:
-    plan, console = trainer.plan, trainer.console
+def _train_and_finish(trainer: Trainer, callback: Callback | None) -> Results:
+    plan = trainer.plan
     with trainer.torch_settings():
-        loop = trainer.train_first(lambda model: _prepare_folder(plan, model))
-        if plan.record.search and (run := loop.run):
-            search = registry.find(registry.SEARCH)(trainer, run, plan.record.search, console)
-            first = search.first_trial(loop)
-            del loop  # Its tables may take most of the memory.
-            result = search.complete(first)
-            results = finish_ensemble(trainer, run, result.members, result.summary)
-        else:
-            results = finish_single(trainer, loop)
+        loop = trainer.train_first(lambda model: _prepare_folder(plan, model), callback)
+        if not (plan.record.search and (run := loop.run)) or loop.state.is_stopped:
+            return finish_single(trainer, loop)
+        search = registry.find(registry.SEARCH)(trainer, run, plan.record.search, trainer.console)
+        first = search.first_trial(loop)
+        del loop  # Its tables may take most of the memory.
+        result = search.complete(first)
+        return finish_ensemble(trainer, run, result.members, result.summary)
+
+
+def _summarize(results: Results, plan: Plan, options: TrainOptions, console: Console) -> None:
     metrics, speed = results.metrics, results.metrics["train"]
     if "search" not in speed and plan.record.recipe.schedule != "frozen":
         console.say(
@@ -94,9 +112,9 @@ def _train_and_finish(trainer: Trainer) -> None:
             console.say(f"{name}, {metrics[split]['rows']:,} rows: {describe_metrics(metrics[split])}")
     for line in describe_parts(metrics):
         console.say(f"  {line}")
-    report = "." if trainer.options.no_report else f". Open {plan.out / REPORT_FILE} to judge it."
+    report = "." if options.no_report else f". Open {plan.out / REPORT_FILE} to judge it."
     console.say(f"Wrote {plan.out}{report}")
-    for problem in compare_with_constant(results) if trainer.world.is_leader else ():
+    for problem in compare_with_constant(results):
         warn(f"{heading_of(problem)}. {problem.message}")
 
 
@@ -118,7 +136,7 @@ def _prepare_folder(plan: Plan, model: Network) -> Path:
     built.mkdir()
     for feature in plan.features.of(model.architecture.recipe):
         feature.save(model, built, is_refit=False)
-    create_run(built, plan.record, plan.data.encoder)
+    create_run(built, plan.record, plan.data.encoder.ignoring(plan.record.recipe.ignore))
     if RUN.holds(plan.out):
         return built
     writing.publish(RUN, built, plan.out)

@@ -93,6 +93,12 @@ class ClickDataset(torch.utils.data.Dataset[Sample]):
             raise PipelineError(_BATCH_OF_BATCHES)
         return GatheredRows(self[indices].arrays)
 
+    def head(self, count: int = 5) -> Any:
+        """The first stored rows as a DataFrame, with each id as the text of its value. Training rows are shuffled."""
+        from dlrm_pipeline.encoding.decoding import decoded_frame  # pandas is slow to import.
+
+        return decoded_frame(self.data.encoder, self[:count].arrays)
+
     def read_ahead(self, ranges: Sequence[tuple[int, int]]) -> None:
         """Have the system read these ranges of rows in order, before they are gathered at random."""
         for array in self.stored.arrays.values() if hasattr(os, "posix_fadvise") else ():

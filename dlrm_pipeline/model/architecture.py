@@ -55,6 +55,16 @@ class Architecture:
         return self.encoder.schema
 
     @cached_property
+    def hidden(self) -> frozenset[str]:
+        """The columns and features that the embeddings, the bottom MLP and the click statistics read as missing."""
+        return self.schema.with_dependents(self.recipe.hidden_columns)
+
+    @cached_property
+    def left_out(self) -> frozenset[str]:
+        """Those whose values have no rows of their own in a table."""
+        return self.hidden.union(self.recipe.leave_out)
+
+    @cached_property
     def frequent_ids(self) -> list[np.ndarray] | None:
         """For each feature, whether each id reaches `min_count`, up to the last that does. None if all must."""
         if self.recipe.min_count == 1:
@@ -69,7 +79,7 @@ class Architecture:
         """For each feature, the most ids that may have a row. Hashed ids have no rare one, so they share another."""
         reserved = FIRST_ID + bool(self.encoder.hash_size)
         return [
-            reserved if feature.vocabulary in self.recipe.leave_out else min(count, self.recipe.max_ids or count)
+            reserved if feature.vocabulary in self.left_out else min(count, self.recipe.max_ids or count)
             for feature, count in zip(self.schema.features, self.id_counts, strict=True)
         ]
 

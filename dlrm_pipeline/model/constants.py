@@ -10,3 +10,7 @@ MAX_EXPONENT, MIN_PREDICTED_TARGET = 20.0, 1e-20
 PRIOR_ROWS = 4.0
 # An independent row's fold comes from a hash of its codes, with this modulus and this shift.
 FOLD_PRIME, FOLD_SHIFT = 2**31 - 1, 1_234_567_891
+
+# Some parameters are single numbers that must travel further than a layer's weights, at the same learning rate. Each is
+# stored as a change from its usual value, which weight decay pulls it back to, and is multiplied by this.
+GAIN = 5.0

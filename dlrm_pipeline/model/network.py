@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dlrm_pipeline import registry
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.model.architecture import Architecture
-from dlrm_pipeline.model.bodies.body import Body, CustomInteraction, body_class, build_custom_interaction
-from dlrm_pipeline.model.bodies.dlrm import DLRMBody
+from dlrm_pipeline.model.bodies.body import Body, body_class
 from dlrm_pipeline.model.devices import note_threads_in_use
 from dlrm_pipeline.model.embeddings import Embeddings
 from dlrm_pipeline.model.mlp import MLP, HasFastPath
@@ -20,6 +20,7 @@ from dlrm_pipeline.model.numeric import NumericInput
 from dlrm_pipeline.model.outputs import Calibration, Outputs
 from dlrm_pipeline.model.part import NetworkPart
 from dlrm_pipeline.model.tables import Lookup, Placement
+from dlrm_pipeline.options.user_code import MODULE_OPTIONS, UserCode
 from dlrm_pipeline.storage import migrations
 from dlrm_pipeline.storage.dataset import Data, DataReference
 
@@ -93,24 +94,19 @@ class Network(ClickModel):
         self,
         architecture: Architecture,
         placement: Placement,
-        custom: CustomInteraction | None = None,
+        code: UserCode | None = None,
         shared: Sequence[NetworkPart] = (),
     ) -> None:
         """`shared` holds the parts that all of a run's models share, such as the click statistics."""
         super().__init__()
         note_threads_in_use()
         self.architecture, recipe = architecture, architecture.recipe
-        numbers, count, outcomes = architecture.bottom_inputs, architecture.vectors, len(architecture.schema.outcomes)
+        numbers = architecture.bottom_inputs
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(recipe.stream_seed)
             self.numeric = NumericInput(architecture)
             self.bottom = MLP([numbers, *recipe.bottom_mlp, recipe.embedding_dim], relu_last=True) if numbers else None
-            interaction = build_custom_interaction(custom, count, recipe)
-            self.body: Body = (
-                body_class(recipe.model)(count, recipe, outcomes)
-                if interaction is None
-                else DLRMBody(count, recipe, outcomes, interaction)
-            )
+            self.body = build_body(architecture, code or {})
             for module in self.modules() if recipe.init == "reference" else ():
                 if isinstance(module, MLP):
                     module.initialize_as_reference()
@@ -135,6 +131,7 @@ class Network(ClickModel):
 
     def logits(self, inputs: Tensors, lookup: Lookup) -> Tensor:
         """The forward pass, which defines the result. Training and export each bring a `lookup` of their own."""
+        inputs = self.adapted(inputs)
         computed, embedded = self.vector_parts(inputs, lookup)
         blocks = computed if embedded is None else [*computed, embedded]
         vectors, terms = blocks[0] if len(blocks) == 1 else torch.cat(blocks, 1), []
@@ -142,6 +139,12 @@ class Network(ClickModel):
             vectors, term = part.before_body(vectors, inputs)
             terms += [] if term is None else [term]
         return self.outputs(sum(terms, start=self.body(vectors)))
+
+    def adapted(self, inputs: Tensors) -> Tensors:
+        """The inputs as the layers read them."""
+        for part in self.parts:
+            inputs = part.adapt_inputs(inputs)
+        return inputs
 
     def vector_parts(self, inputs: Tensors, lookup: Lookup) -> tuple[list[Tensor], Tensor | None]:
         """The body's vectors in blocks of [B, count, D]: those that layers compute, and then those from the tables."""
@@ -190,6 +193,14 @@ class Network(ClickModel):
     def part(self, name: str) -> Any:
         """The part with this name, or None if the network has none."""
         return self._modules.get(name)
+
+
+def build_body(architecture: Architecture, code: UserCode) -> Body:
+    recipe = architecture.recipe
+    if recipe.user_module or code.keys() & MODULE_OPTIONS:
+        body: Body = registry.find(registry.USER_BODY)(architecture, code)
+        return body
+    return body_class(recipe.model)(architecture.vectors, recipe, len(architecture.schema.outcomes))
 
 
 class Ensemble(ClickModel):

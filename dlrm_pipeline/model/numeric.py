@@ -28,7 +28,7 @@ class NumericInput(nn.Module):
         self.standard = architecture.recipe.numeric == "standard"
         logged = [one.form == "logged" for one in schema.numeric for _ in range(one.number_count)][:count]
         self.any_logged, self.dense_width = any(logged), len(schema.dense)
-        self.left_out = [index for index, name in enumerate(columns) if name in architecture.recipe.leave_out]
+        self.left_out = [index for index, name in enumerate(columns) if name in architecture.left_out]
         self.register_buffer("logged", torch.tensor(logged, dtype=torch.bool), persistent=False)
         self.register_buffer("first_bucket", torch.arange(len(columns)) * (buckets + 1), persistent=False)
         self.register_buffer("mean", torch.zeros(count))

@@ -55,6 +55,10 @@ class NetworkPart(nn.Module):
         """Further inputs that are the same for all members of an ensemble, which then computes them once."""
         return {}
 
+    def adapt_inputs(self, inputs: Tensors) -> Tensors:
+        """What all later stages read."""
+        return inputs
+
     def numbers(self, inputs: Tensors) -> list[Tensor]:
         """Further inputs [B, count] of the bottom MLP."""
         return []

@@ -23,7 +23,6 @@ from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.model.architecture import Architecture, Table
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.tables import TableGroup
-from dlrm_pipeline.options.recipe import CUSTOM
 from dlrm_pipeline.storage import migrations
 from dlrm_pipeline.storage.run_folder import Snapshot
 
@@ -169,8 +168,8 @@ def load_dense(snapshot: Snapshot, model: Network) -> None:
     saved, wanted = read_tensors(snapshot, DENSE_FILE), model.dense_state()
     for name in sorted(saved.keys() | wanted.keys()):
         if name not in saved or name not in wanted or saved[name].shape != wanted[name].shape:
-            if model.architecture.recipe.interaction.startswith(CUSTOM):
-                raise PipelineError(f"The saved weights do not fit the layer {name}. Give the same interaction.")
+            for option in model.architecture.recipe.user_module:
+                raise PipelineError(f"The saved weights do not fit the layer {name}. Give the same {option}.")
             raise snapshot.folder.damaged(f"{snapshot.name}/{DENSE_FILE}", f"it and run.json disagree on {name}")
         wanted[name].copy_(saved[name])
 

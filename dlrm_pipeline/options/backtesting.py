@@ -28,7 +28,7 @@ class BacktestOptions(Options):
     overwrite: bool = option(False, "replace an earlier backtest")
     preprocessing: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)
-    """The keywords for each of the two. Both get --seed and --threads, and --min-count is that of `preprocess`."""
+    """The keywords for each. Both get --seed and --threads. Only the first gets --min-count and --ignore."""
 
     @classmethod
     def declared(cls) -> dict[str, Option]:
@@ -44,7 +44,6 @@ class BacktestOptions(Options):
             raise PipelineError("--every must be above 0. Give a length such as 1d.")
         own = {name: values.pop(name) for name in options_of(cls) if name in values}
         preprocessing = {name: value for name, value in values.items() if name in PreprocessOptions.declared()}
-        training = {
-            name: value for name, value in values.items() if name in TrainOptions.declared().keys() - {"min_count"}
-        }
+        for_training = TrainOptions.declared().keys() - {"min_count", "ignore"}
+        training = {name: value for name, value in values.items() if name in for_training}
         return cls(preprocessing=preprocessing, training=training, **own)

@@ -267,6 +267,13 @@ class PreprocessOptions(ReadOptions):
         metavar="COL[:FORM],..",
         tags=(ADDS_COLUMNS,),
     )
+    position: str | None = option(
+        None,
+        "the column with the number of each item's slot; a row without it is scored at the top slot",
+        "columns",
+        metavar="COL",
+        tags=(ADDS_COLUMNS,),
+    )
     weight: str | None = option(
         None,
         "the column of row weights, or of impressions where the label is a rate",

@@ -7,6 +7,7 @@ from typing import Any
 from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.options.declaration import flag, options_of
 from dlrm_pipeline.options.recipe import Recipe
+from dlrm_pipeline.options.user_code import MODULE_OPTIONS
 
 _MLPERF = Recipe(
     preset="mlperf",
@@ -61,13 +62,24 @@ OPTIMIZER_OPTIONS = (
 )
 
 
+def is_whole_recipe(given: Mapping[str, Any]) -> bool:
+    """Whether these options leave nothing open, as those of a run do. Some of them will then have no effect.
+
+    An option that can be off need not be among them, and neither need those that a user's code may have replaced.
+    """
+    needed = {name for name, one in options_of(Recipe).items() if one.default not in (None, ())}
+    switches = {name for name, one in options_of(Recipe).items() if one.kind is bool}
+    return given.keys() >= needed - switches - {"epochs", *MODULE_OPTIONS}
+
+
 def resolve(preset: Recipe, given: Mapping[str, Any], rows: int, inherited: Mapping[str, Any] | None = None) -> Recipe:
     """The user's options, over those inherited from an earlier run, over the preset's."""
     choices = {**(inherited or {}), **given}
     for kind, rate, penalty in OPTIMIZER_OPTIONS:
         if choices.get(kind, getattr(preset, kind)) != getattr(preset, kind):
             choices = {rate: _DEFAULT_RATES[choices[kind]], penalty: 0.0} | choices
-    if given.get("narrow") and given.get("mixed_widths"):
+    is_whole = is_whole_recipe(given)
+    if given.get("narrow") and given.get("mixed_widths") and not is_whole:
         raise PipelineError("--narrow gives the widths that --mixed-widths would choose. Pass one of the two.")
     if "max_steps" in choices:
         choices = {"epochs": None} | choices
@@ -77,7 +89,7 @@ def resolve(preset: Recipe, given: Mapping[str, Any], rows: int, inherited: Mapp
     if "warmup_steps" not in choices:
         recipe = dataclasses.replace(recipe, warmup_steps=warmup_steps(recipe, rows))
     for name, details in options_of(Recipe).items():
-        if name in given and details.needs and not details.needs[1](recipe):
+        if name in given and details.needs and not details.needs[1](recipe) and not is_whole:
             raise PipelineError(f"{flag(name)} would do nothing without {details.needs[0]}. Add that, or leave it out.")
     return recipe
 

@@ -4,13 +4,11 @@ from dataclasses import dataclass
 
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.options.declaration import option
+from dlrm_pipeline.options.user_code import CUSTOM, MODULE_OPTIONS
 from dlrm_pipeline.registry import MODELS
 
 Sizes = tuple[int, ...]
 PRESET_NAMES = ("auto", "dlrm-kaggle", "dlrm-terabyte", "mlperf", "mlperf-dcnv2", "bars")
-
-CUSTOM = "custom "
-"""Begins the `interaction` of a recipe whose module the user gave. The module's class name follows."""
 
 # The tags of the options below.
 MODEL = "model"
@@ -24,6 +22,7 @@ BODY = "body"
 
 _SHAPE = (MODEL, FIXED)
 _MAX_WIDTH = 1 << 20
+_SIGNS = {"+": 1, "1": 1, "+1": 1, "-": -1, "-1": -1}
 _NEEDS_CROSS = ("--interaction cross", lambda recipe: recipe.interaction == "cross" or recipe.model != "dlrm")
 
 
@@ -42,6 +41,27 @@ class Recipe:
     epochs: int | None = option(1, "passes over the training rows", least=1)
     max_steps: int | None = option(None, "steps to train, across epochs; with --epochs, the fewer", least=1)
     batch_size: int = option(128, "rows per step, over all ranks", least=1)
+
+    ignore: tuple[str, ...] = option(
+        (),
+        "columns of the dataset to leave out; scoring then does not ask for them",
+        "columns",
+        metavar="COL,..",
+        tags=(FIXED,),
+    )
+    monotone: tuple[str, ...] = option(
+        (),
+        "numeric columns with which every score must rise (+) or fall (-)",
+        "columns",
+        metavar="COL:+,COL:-",
+        tags=_SHAPE,
+    )
+    learn_slots: bool = option(
+        False,
+        "with a position column, let training find the slots' effects, and not a linear model before it",
+        "columns",
+        tags=_SHAPE,
+    )
 
     embedding_dim: int = option(16, "width of each embedding", "model", least=1, most=_MAX_WIDTH, tags=_SHAPE)
     bottom_mlp: Sizes = option(
@@ -280,6 +300,13 @@ class Recipe:
         choices=("float32", "bf16"),
     )
     plain: bool = option(False, "use plain float32 torch operations in place of the fast paths", "resources")
+    loss: str | None = None
+    """The name of the user's own. It takes Python, so it has no flag."""
+
+    @property
+    def user_module(self) -> dict[str, str]:
+        """The option that the user gave a module for, if any, with its recorded value."""
+        return {name: value for name in MODULE_OPTIONS if (value := getattr(self, name)).startswith(CUSTOM)}
 
     @property
     def stream_seed(self) -> int:
@@ -304,6 +331,21 @@ class Recipe:
                 raise PipelineError(f"--narrow takes columns with whole numbers above 0, as in user:4, not {entry!r}.")
             divisors[name] = int(divisor)
         return divisors
+
+    @property
+    def monotone_signs(self) -> dict[str, int]:
+        signs: dict[str, int] = {}
+        for entry in self.monotone:
+            name, _, sign = entry.rpartition(":")
+            if not name or sign not in _SIGNS or name in signs:
+                raise PipelineError(f"--monotone takes each column once, as in bid:+,price:-, and not {entry!r}.")
+            signs[name] = _SIGNS[sign]
+        return signs
+
+    @property
+    def hidden_columns(self) -> tuple[str, ...]:
+        """Those that the embeddings, the bottom MLP and the click statistics must not read."""
+        return (*self.ignore, *self.monotone_signs)
 
     def total_steps(self, rows: int) -> int:
         """The length of a run on this many training rows, unless it stops early."""

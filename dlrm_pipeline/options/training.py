@@ -37,6 +37,7 @@ class TrainOptions(ModelOptions):
     recipe_tag = None
 
     gpu: bool = option(False, "train on a GPU: CUDA, or MPS on Apple silicon")
+    config: str | None = option(None, "read options from this TOML file; each run writes its own", metavar="FILE")
     trials: int | None = option(
         None,
         "recipes to try; 1 trains the first guess alone (default: 3 to 10, by their estimated cost)",

@@ -32,6 +32,10 @@ class ColumnRequest:
     """A column of any role whose keys are wanted too."""
     added_cells: int = 0
     """About how many more cells each row will get later. Blocks then have fewer rows."""
+    optional: frozenset[str] = frozenset()
+    """The inputs that are read as missing if they are absent."""
+    skipped: frozenset[str] = frozenset()
+    """Those that are read as missing in any case."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,8 @@ class Binding:
     """The fields whose numbers have the source's decimal mark, whether they are read as numbers or as text."""
     unused: tuple[str, ...]
     """The input's columns that the schema does not mention."""
+    blank: frozenset[str]
+    """The inputs that are not read, and so have no value in any row."""
 
 
 def find_column(name: str, columns: Sequence[str]) -> int | None:
@@ -76,7 +82,9 @@ def bind_columns(wanted: ColumnRequest, columns: tuple[str, ...], named: bool) -
     """The message of an error follows the input's name."""
     schema = wanted.schema
     names = columns if named else names_by_position(schema.columns, columns)
-    inputs = [one for one in schema.inputs if not one.is_computed or find_column(one.name, names) is not None]
+    blank = schema.with_dependents(wanted.skipped | {one for one in wanted.optional if find_column(one, names) is None})
+    inputs = [one for one in schema.inputs if one.name not in blank]
+    inputs = [one for one in inputs if not one.is_computed or find_column(one.name, names) is not None]
     outcomes = schema.outcome_columns if wanted.labelled else ()
     if not wanted.needs_all_outcomes:
         outcomes = (*outcomes[:1], *(one for one in outcomes[1:] if find_column(one.name, names) is not None))
@@ -103,7 +111,7 @@ def bind_columns(wanted: ColumnRequest, columns: tuple[str, ...], named: bool) -
     known = {find_column(column.name, names) for column in schema.columns}
     unused = tuple(name for field, name in enumerate(names) if field not in known)
     numbers += [one.name for one in parsed if one.role in ("dense", "label", "target") and "amount" not in one.form]
-    return Binding(names, fields, parsed, scanned, request, tuple(fields[name] for name in numbers), unused)
+    return Binding(names, fields, parsed, scanned, request, tuple(fields[name] for name in numbers), unused, blank)
 
 
 def names_by_position(known: Sequence[Column], names: tuple[str, ...]) -> tuple[str, ...]:

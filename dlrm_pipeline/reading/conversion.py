@@ -30,6 +30,7 @@ class Conversion:
             compose_accents=wanted.compose_accents,
             reject=partial(_reject, cells, binding),
             notes=cells.notes,
+            seconds={name: np.full(len(cells.numbers), np.nan) for name in binding.blank & {wanted.time}},
         )
 
     def dense(self) -> np.ndarray:
@@ -41,7 +42,7 @@ class Conversion:
         if len(scanned) == len(columns):
             return np.ascontiguousarray(numbers[:, : len(columns)])
         ready = iter(numbers.T)
-        return np.column_stack([next(ready) if column.is_scanned else self.parse(column) for column in columns])
+        return np.column_stack([next(ready) if self._is_scanned(column) else self.parse(column) for column in columns])
 
     def keys(self) -> np.ndarray:
         """uint64 [S, rows]"""
@@ -54,10 +55,19 @@ class Conversion:
         if len(keys) == self.schema.slot_count:
             return keys
         ready, columns = iter(keys), (column for column in self.schema.inputs if column.array == "sparse")
-        return np.concatenate([next(ready)[None] if column.is_scanned else self.parse(column) for column in columns])
+        return np.concatenate(
+            [next(ready)[None] if self._is_scanned(column) else self.parse(column) for column in columns]
+        )
+
+    def _is_scanned(self, column: Input) -> bool:
+        return column.is_scanned and column.name not in self.binding.blank
 
     def parse(self, column: Input) -> np.ndarray:
-        return column.parse(self.text_cells, self.schema)
+        if column.name not in self.binding.blank:
+            return column.parse(self.text_cells, self.schema)
+        (array, places), rows = self.schema.array_slices[column.name], self.text_cells.rows
+        width = places.stop - places.start
+        return np.full((rows, width), np.nan, np.float32) if array == "dense" else np.zeros((width, rows), np.uint64)
 
     def text(self, column: OutcomeColumn) -> Any:
         return with_nulls(self.text_cells.texts[column.name], column.missing)

@@ -45,7 +45,7 @@ def column_importance(score: ScoreFunction, data: Data, split: str) -> Importanc
 
 def run_importance(run: RunFolder, score: ScoreFunction, outcome: str | None) -> Any:
     """One outcome's rises as a pandas Series: those that the report saved, or else measured as it would have."""
-    import pandas
+    from dlrm_pipeline.reporting.importance_series import ImportanceSeries  # Its libraries are slow to import.
 
     chosen = run.encoder.schema.outcomes[outcome_index(run.encoder.schema, outcome)]
     if IMPORTANCE_FILE in run.folder.files:
@@ -58,7 +58,9 @@ def run_importance(run: RunFolder, score: ScoreFunction, outcome: str | None) ->
             "has some, or use explain."
         )
     name = f"rise in {'RMSE' if chosen.is_regression else 'log loss'}"
-    return pandas.Series(importance[chosen.name], name=name).rename_axis("column")
+    rises = ImportanceSeries(importance[chosen.name], name=name)
+    rises.index.name = "column"
+    return rises
 
 
 def _shuffled_together(schema: Schema) -> dict[tuple[str, str], list[slice]]:

@@ -1,7 +1,8 @@
-"""A run's charts, two to a row: the learning curves, and then a row for each outcome."""
+"""Charts, two to a row. A run has its learning curves, and then a row for each outcome."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from dlrm_pipeline.metrics.collector import Results
 from dlrm_pipeline.metrics.definitions import Predictions, Ranking, RegressionPredictions
 from dlrm_pipeline.storage.run_records import Validation
 
-_BLUE, _ORANGE, _GREY = "#2563eb", "#ea580c", "#9ca3af"
+BLUE, _ORANGE, _GREY = "#2563eb", "#ea580c", "#9ca3af"
 _ROW_INCHES, _MAX_BINS = 3.6, 15
 
 
@@ -34,14 +35,28 @@ class Charts(ShownFigure):
             chart.spines[["top", "right"]].set_visible(False)
 
     def add_learning_curves(self, history: list[Validation], outcomes: tuple[Outcome, ...]) -> None:
+        with self._row_of_curves(outcomes) as (loss, quality, metric):
+            _curve(loss, history, "train_loss", "training", _GREY)
+            _curve(loss, history, "val_loss", "validation", BLUE)
+            _curve(quality, history, metric, "validation", BLUE)
+
+    def add_validation_curves(self, histories: Mapping[str, list[Validation]], outcomes: tuple[Outcome, ...]) -> None:
+        """A line for each of several runs. Their training losses are left out, since each run may have its own."""
+        with self._row_of_curves(outcomes, ", validation rows") as (loss, quality, metric):
+            for number, (name, history) in enumerate(histories.items()):
+                _curve(loss, history, "val_loss", name, f"C{number}")
+                _curve(quality, history, metric, name, f"C{number}")
+
+    @contextmanager
+    def _row_of_curves(self, outcomes: tuple[Outcome, ...], rows: str = "") -> Iterator[tuple[Any, Any, str]]:
+        """Yields the charts of the loss and of the first outcome's metric, and that metric's name in a history."""
         loss, quality = self._free_rows.pop(0)
         is_regression, several = outcomes[0].is_regression, len(outcomes) > 1
-        _curve(loss, [(entry.epoch, entry.train_loss) for entry in history], "training", _GREY)
-        _curve(loss, [(entry.epoch, entry.val_loss) for entry in history], "validation", _BLUE)
-        key, name = ("val_rmse", "RMSE") if is_regression else ("val_auc", "AUC")
-        _curve(quality, [(entry.epoch, getattr(entry, key)) for entry in history], "validation", _BLUE)
-        loss.set(title="Loss of all outcomes" if several else "Loss" if is_regression else "Log loss", xlabel="epoch")
-        quality.set(title=f"{name} of the first outcome" if several else name, xlabel="epoch")
+        metric, name = ("val_rmse", "RMSE") if is_regression else ("val_auc", "AUC")
+        yield loss, quality, metric
+        title = "Loss of all outcomes" if several else "Loss" if is_regression else "Log loss"
+        loss.set(title=title + rows, xlabel="epoch")
+        quality.set(title=(f"{name} of the first outcome" if several else name) + rows, xlabel="epoch")
         _note_if_empty([loss, quality], "needs validation rows" + ("" if is_regression else " of both classes"))
 
     def add_outcomes(self, named: Mapping[str, Predictions], split: str) -> None:
@@ -73,10 +88,12 @@ def _note_if_empty(charts: Any, note: str) -> None:
             chart.text(0.5, 0.5, note, ha="center", color=_GREY)
 
 
-def _curve(chart: Any, points: list[tuple[float, float | None]], label: str, color: str) -> None:
-    if known := [point for point in points if point[1] is not None]:
+def _curve(chart: Any, history: list[Validation], key: str, label: str, color: str) -> None:
+    if known := [(entry.epoch, value) for entry in history if (value := getattr(entry, key)) is not None]:
         chart.plot(*zip(*known, strict=True), "o-", color=color, label=label, markersize=3)
-        chart.legend(frameon=False)
+        # A run's name stays text. Left to itself, matplotlib hides one that begins with _, and reads $ as mathematics.
+        for text in chart.legend(chart.lines, [line.get_label() for line in chart.lines], frameon=False).texts:
+            text.set_parse_math(False)
 
 
 def _roc(chart: Any, predictions: Predictions) -> None:
@@ -84,7 +101,7 @@ def _roc(chart: Any, predictions: Predictions) -> None:
     rates = [np.cumsum(np.append(0, weights[::-1])) / weights.sum() for weights in (ranking.unclicked, ranking.clicked)]
     shown = np.unique(np.linspace(0, len(rates[0]) - 1, 400).astype(int))
     chart.plot([0, 1], [0, 1], "--", color=_GREY)
-    chart.plot(rates[0][shown], rates[1][shown], color=_BLUE)
+    chart.plot(rates[0][shown], rates[1][shown], color=BLUE)
 
 
 def _errors(chart: Any, predictions: RegressionPredictions) -> None:
@@ -92,7 +109,7 @@ def _errors(chart: Any, predictions: RegressionPredictions) -> None:
     errors, weights = predictions.errors(), predictions.weights.astype(np.float64)
     low, high = np.quantile(errors, [0.005, 0.995])
     shares, edges = np.histogram(errors, 40, (low, high), weights=weights / weights.sum())
-    chart.stairs(shares, edges, fill=True, color=_BLUE)
+    chart.stairs(shares, edges, fill=True, color=BLUE)
     chart.axvline(0, linestyle="--", color=_GREY)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from dlrm_pipeline.base.files import as_path
 from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.options.user_code import UserCode
 from dlrm_pipeline.scoring.onnx_scorer import Export
 from dlrm_pipeline.scoring.scorer import Scorer
 from dlrm_pipeline.storage.export_folder import EXPORT, MODEL_FILE
@@ -15,13 +16,22 @@ from dlrm_pipeline.storage.run_records import RUN
 _WRAPPERS = ("OptimizedModule", "DistributedDataParallel")
 
 
-def load(path: Any, *, gpu: bool = False, interaction: Any = None, threads: int | None = None, join: Any = None) -> Any:
+def load(
+    path: Any,
+    *,
+    gpu: bool = False,
+    model: Any = None,
+    interaction: Any = None,
+    threads: int | None = None,
+    join: Any = None,
+) -> Any:
     """Open a model, and return an object whose `predict` scores raw rows.
 
     Args:
         path: A run, an export, the folder of either, or a `DLRM`.
         gpu: Whether a run scores on a GPU.
-        interaction: The custom interaction that the run was trained with, if any.
+        model: The class of your own that the run was trained with, if any.
+        interaction: Likewise, its interaction.
         threads: The most threads that one call may use.
         join: Side tables to use in place of the saved ones, as in `"items.csv:item_id"`.
 
@@ -29,28 +39,28 @@ def load(path: Any, *, gpu: bool = False, interaction: Any = None, threads: int 
         >>> dp.load("runs/first").predict("today.csv").dtype
         dtype('float32')
     """
-    scorer = _open(path, gpu, interaction, threads)
+    code = {name: given for name, given in (("model", model), ("interaction", interaction)) if given is not None}
+    scorer = _open(path, gpu, code, threads)
     return scorer.with_joins(join) if join else scorer
 
 
-def _open(path: Any, gpu: bool, interaction: Any, threads: int | None) -> Scorer:
+def _open(path: Any, gpu: bool, code: UserCode, threads: int | None) -> Scorer:
     if threads is not None and (type(threads) is not int or threads < 1):
         raise PipelineError(f"threads must be a whole number of at least 1, not {threads!r}.")
-    if isinstance(path, Scorer) and not gpu and interaction is None and threads in (None, path.threads):
+    if isinstance(path, Scorer) and not gpu and not code and threads in (None, path.threads):
         return path
     if "torch" in sys.modules and isinstance(path, sys.modules["torch"].nn.Module):
         return _in_memory(path, gpu, threads)
-    if isinstance(path, Scorer) and interaction is None:
-        interaction = getattr(path, "interaction", None)
+    code = code or getattr(path, "code", {})
     path = as_path(path.current_path() if hasattr(path, "current_path") else path, "The model")
     if EXPORT.holds(path) or (path / EXPORT.marker).exists() or (not RUN.holds(path) and (path / MODEL_FILE).exists()):
-        if gpu or interaction is not None:
+        if gpu or code:
             raise PipelineError(f"{path} is an export, which scores on the CPU as it is. For --gpu, give the run.")
         return retry_if_replaced(lambda: Export(path, threads))
     Folder(RUN, path)  # A wrong path is reported before torch is imported.
     from dlrm_pipeline.scoring.run import Run
 
-    return Run(path, gpu, interaction, threads)
+    return Run(path, gpu, code, threads)
 
 
 def _in_memory(model: Any, gpu: bool, threads: int | None) -> Scorer:

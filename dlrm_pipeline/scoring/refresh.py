@@ -1,6 +1,7 @@
 """`refresh`: add new events to a model's counters and histories. The weights stay as they are."""
 
 import dataclasses
+import shutil
 import time
 import uuid
 from collections import Counter
@@ -19,13 +20,14 @@ from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.options.declaration import with_options
 from dlrm_pipeline.options.preprocessing import ReadOptions
 from dlrm_pipeline.options.scoring import RefreshOptions
+from dlrm_pipeline.options.user_code import MODULE_OPTIONS
 from dlrm_pipeline.reading.reader import report_notes
 from dlrm_pipeline.scoring.load import load
 from dlrm_pipeline.storage import writing
 from dlrm_pipeline.storage.encoder_files import encoder_file, open_encoder
 from dlrm_pipeline.storage.export_folder import EXPORT, SAMPLE_ROWS_FILE, TEST_VECTORS_FILE
 from dlrm_pipeline.storage.folder import Folder
-from dlrm_pipeline.storage.run_records import RUN
+from dlrm_pipeline.storage.run_records import CONFIG_FILE, RUN
 
 # Their expected scores depend on the events that the export held when they were written.
 _OUTDATED = (SAMPLE_ROWS_FILE, TEST_VECTORS_FILE)
@@ -46,7 +48,7 @@ def refresh(run: Any, events: Any, out: files.PathLike, **keywords: Any) -> Any:
         >>> run = dp.refresh(run, "today.csv", "runs/live", quiet=True)
     """
     write_refreshed(run, events, out, **keywords)
-    return load(out, interaction=getattr(run, "interaction", None))
+    return load(out, **{name: code for name, code in getattr(run, "code", {}).items() if name in MODULE_OPTIONS})
 
 
 def write_refreshed(run: Any, events: Any, out: files.PathLike, **keywords: Any) -> None:
@@ -102,7 +104,10 @@ def _write(folder: Folder[Any], changed: dict[str, Enricher], out: Path) -> None
         contents = writing.record_files(built)
         replaced = tuple(f"encoder/{name}-" for name in changed)
         for name, entry in folder.files.items():
-            if (not name.startswith(replaced) or Path(name).name in kept) and name not in _OUTDATED:
+            if name == CONFIG_FILE:  # People edit it, so it is not checked, and two runs must not share it.
+                shutil.copyfile(folder.path / name, built / name)
+                contents[name] = entry
+            elif (not name.startswith(replaced) or Path(name).name in kept) and name not in _OUTDATED:
                 folder.check(name, largest=0)
                 files.link_or_copy(folder.path / name, built / name)
                 contents[name] = entry

@@ -18,13 +18,13 @@ from dlrm_pipeline.metrics.collector import Results
 from dlrm_pipeline.metrics.definitions import describe_metrics
 from dlrm_pipeline.model import inference
 from dlrm_pipeline.model.architecture import Architecture
-from dlrm_pipeline.model.bodies.body import CustomInteraction, build_custom_interaction
 from dlrm_pipeline.model.devices import choose_device, using_threads
-from dlrm_pipeline.model.network import ClickModel, Network, combine
+from dlrm_pipeline.model.network import ClickModel, Network, build_body, combine
 from dlrm_pipeline.model.outputs import Calibration
 from dlrm_pipeline.model.part import NetworkPart
 from dlrm_pipeline.model.placement import PlacementPlanner
 from dlrm_pipeline.model.weights import load_weights, split_tables
+from dlrm_pipeline.options.user_code import MODULE_OPTIONS, CodeName, UserCode
 from dlrm_pipeline.reporting.importance import run_importance
 from dlrm_pipeline.scoring.scorer import CompiledScorer, Scorer
 from dlrm_pipeline.storage.dataset import Data
@@ -62,19 +62,19 @@ class InMemoryModel(TorchScorer):
 
 
 class Run(TorchScorer):
-    def __init__(
-        self, path: Path, gpu: bool = False, interaction: CustomInteraction | None = None, threads: int | None = None
-    ) -> None:
-        self.path, self.folder, self.interaction = path, open_run_folder(path), interaction
+    def __init__(self, path: Path, gpu: bool = False, code: UserCode | None = None, threads: int | None = None) -> None:
+        self.path, self.folder, self.code = path, open_run_folder(path), code or {}
         super().__init__(self.folder.encoder, threads)
         self.device, record = choose_device(gpu), self.folder.record
-        self.is_refit = bool(record.search and record.search.refit)
+        self.is_refit = bool(record.members and record.search and record.search.refit)
         self.is_continued = record.init_from is not None
-        if interaction is not None:
+        if self.code.keys() & MODULE_OPTIONS:
             with torch.random.fork_rng(devices=[]):  # A wrong module is reported now, and not on first use.
-                build_custom_interaction(
-                    interaction, Architecture.of(record.recipe, self.encoder).vectors, record.recipe
-                )
+                build_body(Architecture.of(record.recipe, self.encoder), self.code)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Scoring needs no loss, which is often a function that cannot be pickled."""
+        return super().__getstate__() | {"code": {name: self.code[name] for name in self.code.keys() & MODULE_OPTIONS}}
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -83,8 +83,9 @@ class Run(TorchScorer):
 
     @property
     def options(self) -> dict[str, Any]:
-        """Every option that decided the result, with the preset's filled in. For an ensemble, its best member's."""
-        return dict(to_json(self.folder.record.recipe))
+        """Every option of the recipe, or of an ensemble's best one. `train(data, **run.options)` trains it again."""
+        options = dict(to_json(self.folder.record.recipe))
+        return options | {name: CodeName.of(options[name], code) for name, code in self.code.items()}
 
     @property
     def history(self) -> Any:
@@ -100,7 +101,10 @@ class Run(TorchScorer):
         return charts_of(Results.of(self.folder))
 
     def importance(self, outcome: str | None = None) -> Any:
-        """A Series, as the report shows it: how much the loss rises when each column is shuffled, largest first."""
+        """A Series, as the report shows it: how much the loss rises when each column is shuffled, largest first.
+
+        A notebook shows it as a chart, which its `plot()` returns.
+        """
         return run_importance(self.folder, self.score_outcomes, outcome)
 
     @cached_property
@@ -144,7 +148,7 @@ class Run(TorchScorer):
                 for kind in architecture.parts
                 if kind.is_stored_apart and kind not in shared
             }
-            networks.append(Network(architecture, placement, self.interaction, list(shared.values())))
+            networks.append(Network(architecture, placement, self.code, list(shared.values())))
             load_weights(snapshot, networks[-1])
         return combine(networks)
 

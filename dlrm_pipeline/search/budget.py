@@ -12,7 +12,8 @@ from dlrm_pipeline.errors import PipelineError, import_extra, warn
 from dlrm_pipeline.features.statistics.selection import select_statistics
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.options.declaration import options_of
-from dlrm_pipeline.options.recipe import CUSTOM, FIXED, Recipe
+from dlrm_pipeline.options.presets import is_whole_recipe
+from dlrm_pipeline.options.recipe import FIXED, Recipe
 from dlrm_pipeline.options.training import TrainOptions
 from dlrm_pipeline.search.cross_validation import needs_folds, rows_of_rarer_class
 from dlrm_pipeline.search.proposals import TRIALS_WITHOUT_OPTUNA
@@ -72,7 +73,7 @@ def _pooled_cost(architecture: Architecture, data: Data) -> float:
 
 
 # Any other option of the user's describes a network, and every trial must have it.
-_KEEPING_THE_BASELINE = {"seed", "precision", "plain"}
+_KEEPING_THE_BASELINE = {"seed", "precision", "plain", "ignore"}
 
 
 def plan_search(options: TrainOptions, data: Data, starts: list[Member]) -> SearchSettings | None:
@@ -86,8 +87,9 @@ def plan_search(options: TrainOptions, data: Data, starts: list[Member]) -> Sear
         raise PipelineError(f"--refit adds the validation rows, and {data.path} has none. Leave it out.")
     # An earlier run may have been trained on the rows that a fold holds out.
     uses_folds = needs_folds(data) and data.has_both_classes("train") and not options.init_from
-    may_search = recipe.preset == "auto" and not (recipe.max_steps or options.init_from or options.trials)
-    describes_network = options.choices.keys() - _KEEPING_THE_BASELINE or recipe.interaction.startswith(CUSTOM)
+    is_settled = recipe.max_steps or options.init_from or options.trials or is_whole_recipe(options.choices)
+    may_search = recipe.preset == "auto" and not is_settled
+    describes_network = options.choices.keys() - _KEEPING_THE_BASELINE or recipe.user_module
     can_judge = data.has_both_classes("val") or (uses_folds and data.rows["val"] > 0)
     is_free = may_search and not (describes_network or options.members)
     tries_regression = is_free and can_judge and is_affordable(data)
@@ -116,7 +118,7 @@ def plan_search(options: TrainOptions, data: Data, starts: list[Member]) -> Sear
     if data.schema.having("counter") and recipe.click_statistics:
         # Validation rows have fresh counters, so they cannot show what the model needs once those are stale.
         fixed.append("click_statistics")
-    statistics = recipe.click_statistics or select_statistics(data).useful
+    statistics = recipe.click_statistics or select_statistics(data, recipe.hidden_columns).useful
     return dataclasses.replace(
         settings,
         fixed=tuple(dict.fromkeys(fixed)),

@@ -60,8 +60,8 @@ _MAX_ROWS_FOR_STATISTICS = 5_000_000
 _MIN_ROWS_FOR_DRIFT, _ROWS_FOR_ONE_EPOCH, _ROWS_FOR_TWO_EPOCHS = 30_000, 300_000, 1_000_000
 
 
-def first_guess(dataset: Data) -> Recipe:
-    data = measure_data(dataset)
+def first_guess(dataset: Data, hidden_columns: tuple[str, ...]) -> Recipe:
+    data = measure_data(dataset, hidden_columns)
     rows = data.rows
     _, epochs, table_rate, table_penalty, top_mlp = next(stage for stage in _BY_SIZE if rows < stage[0])
     batch_size = 2 ** min(max(round(math.log2(1.3 * math.sqrt(rows))), 5), 16)
@@ -183,11 +183,16 @@ def hours_in_use(data: Data) -> float:
     return two_digits(min(max(2 * hours, 0), data.folds.hours / 2))
 
 
-def measure_data(data: Data) -> DataProfile:
+def measure_data(data: Data, hidden_columns: tuple[str, ...]) -> DataProfile:
     """Measure the training rows. Of the validation rows only the times are read, and of the test rows nothing."""
-    schema, encoder, selection = data.schema, data.encoder, select_statistics(data)
+    schema, encoder, selection = data.schema, data.encoder, select_statistics(data, hidden_columns)
+    hidden = schema.with_dependents(hidden_columns)
+    roles = {column.role for column in schema.inputs if column.name not in hidden}
+    numbers = even_sample(data.splits["train"], len(schema.scalars))
     pooled = [feature for feature in schema.features if not feature.is_borrowing]
-    counts = [] if encoder.hash_size else [encoder.counts(name)[FIRST_ID:] for name in encoder.vocabularies]
+    counts = (
+        [] if encoder.hash_size else [encoder.counts(name)[FIRST_ID:] for name in encoder.vocabularies.keys() - hidden]
+    )
     rare_shares = [column[column < USUAL_MIN_COUNT].sum() / max(column.sum(), 1) for column in counts]
     return DataProfile(
         rows=data.rows["train"],
@@ -197,14 +202,14 @@ def measure_data(data: Data) -> DataProfile:
         + len(pooled)
         + len(schema.scalars)
         + 2 * len(schema.having("history")),
-        frequent_values=len(frequent_value_keys(even_sample(data.splits["train"], len(schema.scalars)))),
+        frequent_values=len(frequent_value_keys(numbers[:, [name not in hidden for name in schema.scalars]])),
         rare_share=0.0 if encoder.min_count else float(max(rare_shares, default=0)),
         single_gain=selection.single_gain,
         pair_gain=selection.pair_gain,
         useful_statistics=selection.useful,
-        has_history=bool(schema.having("history")),
-        has_counters=bool(schema.having("counter")),
+        has_history="history" in roles,
+        has_counters="counter" in roles,
         is_timed=data.folds.is_timed,
-        columns_with_turnover=columns_with_turnover(data),
+        columns_with_turnover=tuple(name for name in columns_with_turnover(data) if name not in hidden),
         hours_in_use=hours_in_use(data),
     )

@@ -37,14 +37,17 @@ def is_needed(data: Data, best: Trial) -> bool:
     """Whether the regression has a chance against the best network."""
     metrics, rarer = best.metrics or {}, rows_of_rarer_class(data, "train")
     beats_constant = (metrics.get("r2") or 0) > 0 or (metrics.get("normalized_entropy") or 1) < 1
-    has_useful_pairs = rarer >= _ENOUGH_FOR_PAIRS and select_statistics(data).pair_gain > USEFUL_GAIN
-    return not (beats_constant and (has_useful_pairs or rarer >= _ENOUGH_FOR_A_NETWORK))
+    if not beats_constant or rarer < _ENOUGH_FOR_PAIRS:
+        return True
+    # Its penalty on ids would give the slots credit for the worth of the items that they usually hold.
+    is_enough = rarer >= _ENOUGH_FOR_A_NETWORK or data.schema.having("position")
+    return not (is_enough or select_statistics(data, best.recipe.hidden_columns).pair_gain > USEFUL_GAIN)
 
 
 def regression_recipe(data: Data, first: Recipe, folds: list[Fold]) -> Recipe:
     """The baseline's recipe. Its penalty is chosen on the folds, or if there are none, on the validation rows."""
-    kept = {name: getattr(first, name) for name in ("seed", "plain")}
-    recipe = choose_recipe(data, {"init": "regression", **kept}, None)
+    kept = {name: getattr(first, name) for name in ("seed", "plain", "ignore")}
+    recipe = choose_recipe(data, {"init": "regression", **kept})
     regressions = []
     for judge in [fold.data for fold in folds] or [data]:
         model = Network(Architecture.of(recipe, data.encoder), Placement()).eval()

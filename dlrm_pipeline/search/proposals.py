@@ -8,16 +8,15 @@ from typing import Any
 from dlrm_pipeline.errors import import_extra
 from dlrm_pipeline.options import presets
 from dlrm_pipeline.options.declaration import options_of
-from dlrm_pipeline.options.recipe import CUSTOM, Recipe
+from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.search.first_guess import two_digits
-from dlrm_pipeline.search.trials import Trial, best_trial
+from dlrm_pipeline.search.trials import Trial, best_trial, incumbent
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.folds import PLACES
 from dlrm_pipeline.storage.run_records import SearchSettings
 from dlrm_pipeline.training.recipes import id_columns, reads_option
 
 TRIALS_WITHOUT_OPTUNA = 16
-_CLEAR_GAIN = 0.002
 _MANY_IDS = 1000
 Changes = dict[str, Any]
 Move = Callable[[Recipe], Changes]
@@ -38,7 +37,7 @@ def _times(value: Any, factor: float) -> Any:
     return value and two_digits(value * factor)
 
 
-def _drift_moves(data: Data) -> list[tuple[Move, ...]]:
+def _drift_moves(data: Data, first: Recipe) -> list[tuple[Move, ...]]:
     """Ways to trust the past less, for rows that are cut by time or by groups, and to do without running counts.
 
     How long an id is new stays as it is: the validation rows are fresher than most that a model will score.
@@ -50,7 +49,7 @@ def _drift_moves(data: Data) -> list[tuple[Move, ...]]:
         moves.append(lambda recipe: {"half_life_hours": two_digits(data.folds.hours / 3)})
         moves.append(lambda recipe: {"epochs": 1})
         moves.append(lambda recipe: {"epochs": 1, "row_order": "time"})
-    sizes = {name: size for name, size in id_columns(data).items() if size >= _MANY_IDS}
+    sizes = {name: size for name, size in id_columns(data).items() if size >= _MANY_IDS and name not in first.ignore}
     if sizes and PLACES in data.record.arrays and not has_counters:
         moves.append(lambda recipe: {"leave_out": (*recipe.leave_out, max(sizes, key=sizes.__getitem__))})
     if counts := data.record.cut.running_counts:
@@ -58,7 +57,7 @@ def _drift_moves(data: Data) -> list[tuple[Move, ...]]:
     return [(move,) for move in moves]
 
 
-def _moves(settings: SearchSettings, data: Data) -> list[tuple[Move, ...]]:
+def _moves(settings: SearchSettings, data: Data, first: Recipe) -> list[tuple[Move, ...]]:
     """The changes that tend to matter most come first. Each has its opposite beside it, if it has one."""
     costly: list[tuple[Move, ...]] = [
         (_scaled(epochs=2, table_l2=2), _scaled(epochs=0.67)),
@@ -75,8 +74,10 @@ def _moves(settings: SearchSettings, data: Data) -> list[tuple[Move, ...]]:
         (_scaled(top_mlp=4),),
         (lambda recipe: {"interaction": "cross" if recipe.interaction != "cross" else "dot+concat"},),
     ]
+    # The linear model cannot tell a slot's effect from that of a ranker which knew what suits each user.
+    slots: list[tuple[Move, ...]] = [(lambda recipe: {"learn_slots": True},)] if data.schema.having("position") else []
     # A model with a history gains more from further members of the ensemble than from longer or larger trials.
-    return _drift_moves(data) + (others + costly if data.schema.having("history") else costly + others)
+    return slots + _drift_moves(data, first) + (others + costly if data.schema.having("history") else costly + others)
 
 
 class Proposer:
@@ -88,7 +89,7 @@ class Proposer:
     def proposals(self, trials: list[Trial]) -> Generator[Recipe, None, None]:
         """The caller adds each result to `trials` before it asks for the next recipe. It may also skip one."""
         opposites: list[Move] = []
-        for move, *opposite in _moves(self.settings, self.data):
+        for move, *opposite in _moves(self.settings, self.data, self.first):
             if not (yield from self._follow(move, trials)):
                 opposites += opposite
         for move in opposites:
@@ -100,11 +101,11 @@ class Proposer:
 
     def _follow(self, move: Move, trials: list[Trial]) -> Generator[Recipe, None, bool]:
         """Make a move from the incumbent, unless that was tried. Returns whether it gave a new incumbent."""
-        best = _incumbent(trials)
+        best = incumbent(trials)
         recipe = self._apply(best.recipe, move(best.recipe), len(trials))
         if all(_without_replica(recipe) != _without_replica(trial.recipe) for trial in trials):
             yield recipe
-        return _incumbent(trials) is not best
+        return incumbent(trials) is not best
 
     def _apply(self, recipe: Recipe, changes: Changes, number: int) -> Recipe:
         """Each trial is another replica, so that the trials err differently and make a good ensemble."""
@@ -123,7 +124,7 @@ class Proposer:
     def _can_change(self, name: str) -> bool:
         if name in self.settings.fixed or not reads_option(self.first, name):
             return False
-        if self.first.interaction.startswith(CUSTOM):  # A module of the user's may be built for one shape.
+        if self.first.user_module:  # A module of the user's may be built for one shape.
             return name not in ("interaction", "embedding_dim", "click_statistics")
         return name != "table_l2" or self.first.table_optimizer != "sgd"
 
@@ -161,15 +162,6 @@ class Proposer:
         space["dropout"] = distributions.FloatDistribution(0.0, 0.4, step=0.1)
         space["click_statistics"] = distributions.CategoricalDistribution(sorted({0, self.settings.statistics}))
         return {name: space[name] for name in options_of(Recipe) if name in space}
-
-
-def _incumbent(trials: list[Trial]) -> Trial:
-    """The trial that moves start from. Another takes its place only by a gain that a lucky draw would not give."""
-    incumbent = trials[0]
-    for trial in trials[1:]:
-        if trial.loss is not None and trial.loss < (incumbent.loss or 0.0) * (1 - _CLEAR_GAIN):
-            incumbent = trial
-    return incumbent
 
 
 def _nearest(distribution: Any, value: Any) -> Any:

@@ -7,7 +7,8 @@ from dlrm_pipeline.base.records import to_json
 from dlrm_pipeline.columns.schema import Schema
 from dlrm_pipeline.metrics.definitions import describe_metrics
 from dlrm_pipeline.options.declaration import flag, options_of
-from dlrm_pipeline.options.recipe import CUSTOM, FIXED, Recipe
+from dlrm_pipeline.options.recipe import FIXED, Recipe
+from dlrm_pipeline.options.user_code import CUSTOM
 from dlrm_pipeline.search.trials import Trial
 from dlrm_pipeline.storage.run_records import RunRecord
 from dlrm_pipeline.training.recipes import reads_option

@@ -104,7 +104,10 @@ def save_encoder(encoder: Encoder, parent: Path, with_archive: bool = True, for_
     enrichers = encoder.enrichers.values() if for_scoring else ()
     written = tuple(f"{one.name}-" for one in enrichers if one.save_for_scoring(path_of))
     for name, index in () if encoder.hash_size else encoder.vocabularies.items():
-        save_vocabulary(parent, index, encoder.keys(name), encoder.counts(name))
+        # An export is handed on, and a key may spell out its value. The key 0 belongs to no value.
+        is_withheld = for_scoring and name in encoder.record.ignored
+        keys = np.zeros_like(encoder.keys(name)) if is_withheld else encoder.keys(name)
+        save_vocabulary(parent, index, keys, encoder.counts(name))
     for name in encoder.attachments + (encoder.archive if with_archive else []):
         if not name.startswith(written):
             copy_file(encoder, name, parent)

@@ -15,7 +15,8 @@ from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.base.files import files_below
 from dlrm_pipeline.columns.schema import RARE_ID
 from dlrm_pipeline.options.declaration import options_of
-from dlrm_pipeline.options.recipe import CUSTOM, Recipe
+from dlrm_pipeline.options.recipe import Recipe
+from dlrm_pipeline.options.user_code import CUSTOM
 
 _VERSION_1_OPTIONS = (
     "preset", "embedding_dim", "bottom_mlp", "top_mlp", "batch_size", "seed", "interaction", "cross_layers",
@@ -78,8 +79,8 @@ def trial_metrics(metrics: dict[str, Any] | None, auc: float | None, loss: float
     return metrics or {"auc": auc, "logloss": loss}
 
 
-def names_interaction(recorded: str, given: object, module: object) -> bool:
-    """Whether a run's name of a custom interaction fits this module, or the class or function that made it.
+def names_module(recorded: str, given: object, module: object) -> bool:
+    """Whether a run's name of a user's module fits this one, or the class or function that made it.
 
     For a function, version 1 recorded the function's own name, which tells nothing. Only a class's name begins with a
     capital.

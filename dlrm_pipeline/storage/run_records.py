@@ -14,7 +14,7 @@ from dlrm_pipeline.storage.encoder_files import ENCODER_FILES
 from dlrm_pipeline.storage.folder import FolderFormat
 
 METRICS_FILE, HISTORY_FILE, SCORES_FILE, REPORT_FILE = "metrics.json", "history.json", "scores.npy", "report.html"
-IMPORTANCE_FILE, BACKGROUND_FILE = "importance.json", "background.npz"
+IMPORTANCE_FILE, BACKGROUND_FILE, CONFIG_FILE = "importance.json", "background.npz", "config.toml"
 TENSORBOARD_FOLDER = "tensorboard"
 STATISTICS_FILE, SEARCH_FOLDER = "statistics.safetensors", ".search-"
 REFIT_STATISTICS_FILE = "statistics-refit.safetensors"
@@ -130,7 +130,7 @@ RUN = FolderFormat(
     record_type=RunRecord,
     file_names=re.compile(
         rf"{ENCODER_FILES}|{SNAPSHOT_FILES.pattern}|(metrics|history|profile|importance)\.json|scores\.npy|report\.html"
-        r"|background\.npz|statistics(-refit)?\.safetensors|tensorboard/events\.out\.tfevents\.[^/]+"
+        r"|background\.npz|config\.toml|statistics(-refit)?\.safetensors|tensorboard/events\.out\.tfevents\.[^/]+"
     ),
     remedy="Name a folder that train wrote.",
     migrate=migrations.check_run_marker,

@@ -14,6 +14,7 @@ from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.part import NetworkPart
 from dlrm_pipeline.options.recipe import Recipe
+from dlrm_pipeline.options.user_code import UserCode
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.run_folder import RunFolder, open_run_folder
 from dlrm_pipeline.storage.run_records import RunRecord
@@ -31,6 +32,7 @@ class Plan:
     out: Path
     record: RunRecord
     features: "TrainingFeatures"
+    code: UserCode
     resumed: RunFolder | None = None
     """The folder of the run that --resume goes on with."""
 
@@ -74,7 +76,7 @@ class TrainingFeature:
         """The feature's parts that are stored apart. `is_stored` is false for rows that a search has cut anew."""
         return []
 
-    def prepare(self, step: Step) -> None:
+    def prepare(self, plan: Plan, step: Step, data: Data) -> None:
         """Change a step, before any weights are loaded."""
 
     def start(self, model: Network, data: Data, is_continued: bool) -> None:

@@ -29,6 +29,8 @@ class TrainingState:
     seconds: float = 0.0
     waiting_seconds: float = 0.0
     history: list[Validation] = field(default_factory=list)
+    is_stopped: bool = False
+    """Whether the user's callback has ended the run."""
 
     def record_validation(self, loss: float) -> bool:
         """Returns whether this is the best so far."""
@@ -68,7 +70,7 @@ class Schedule:
 
     def is_over(self, state: TrainingState) -> bool:
         is_complete = state.step >= self.steps and not self.validation_pending(state)
-        return is_complete or 0 < self.recipe.patience <= state.validations_without_gain
+        return is_complete or state.is_stopped or 0 < self.recipe.patience <= state.validations_without_gain
 
 
 # Reading a loss makes the host wait for the device, so losses are read in groups.

@@ -1,5 +1,6 @@
 """Setting up and training one model: its tables' places, its starting weights, its step and its feed."""
 
+import dataclasses
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
@@ -7,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from dlrm_pipeline import registry
@@ -17,7 +19,6 @@ from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.metrics.scores import Scores
 from dlrm_pipeline.model import devices
 from dlrm_pipeline.model.architecture import Architecture
-from dlrm_pipeline.model.bodies.body import CustomInteraction
 from dlrm_pipeline.model.network import ClickModel, Network, combine
 from dlrm_pipeline.model.placement import PlacementPlanner, free_device_memory
 from dlrm_pipeline.model.tables import Placement
@@ -36,6 +37,8 @@ from dlrm_pipeline.training.schedule import Pauses, TrainingState
 from dlrm_pipeline.training.step import Step, StepFunction
 from dlrm_pipeline.training.world import World
 
+Callback = Callable[[dict[str, Any]], Any]
+"""Takes each new row of a run's history. If it returns True, training ends."""
 _NOTICEABLY_WORSE = 1.002
 
 
@@ -43,18 +46,11 @@ class Trainer:
     """Trains the models of one run: the first, and any trials and members after it."""
 
     def __init__(
-        self,
-        plan: Plan,
-        data: Data,
-        options: TrainOptions,
-        world: World,
-        custom: CustomInteraction | None,
-        console: Console,
-        started: float,
+        self, plan: Plan, data: Data, options: TrainOptions, world: World, console: Console, started: float
     ) -> None:
         """`data` is the plan's dataset, or its copy on a local disk. `started` is the job's `time.monotonic()`."""
         self.plan, self.data, self.options, self.world = plan, data, options, world
-        self.custom, self.console, self.started = custom, console, started
+        self.console, self.started = console, started
         self._stored_data = data
         """The dataset on disk. A refit replaces `self.data` with rows in memory."""
         self.rows_trained = 0
@@ -74,7 +70,7 @@ class Trainer:
         ):
             yield
 
-    def train_first(self, prepare_folder: Callable[[Network], Path]) -> Loop:
+    def train_first(self, prepare_folder: Callable[[Network], Path], callback: Callback | None = None) -> Loop:
         """Train the plan's own recipe. `prepare_folder` is called once the model is known to work."""
         record = self.plan.record
         member = Member(record.recipe, record.factored, record.init_from.snapshot if record.init_from else "")
@@ -88,6 +84,8 @@ class Trainer:
             if self._tensorboard and self.world.is_leader:
                 writer = self._tensorboard.SummaryWriter(run.path / TENSORBOARD_FOLDER, purge_step=state.step + 1)
                 loop.on_validation.append(partial(_log_scalars, held.enter_context(writer)))
+            if callback:
+                loop.on_validation.append(partial(_call_back, callback, loop))
             self._run(loop)
         if starting_loss and state.best_loss and self.world.is_leader:
             _warn_if_worse(starting_loss, state.best_loss, record.recipe)
@@ -141,7 +139,7 @@ class Trainer:
             for one in self.plan.features.of(recipe)
             for part in one.shared_parts(self.plan, recipe, data, is_stored)
         ]
-        return Network(architecture, placement, self.custom, shared)
+        return Network(architecture, placement, self.plan.code, shared)
 
     def _loop(
         self, step: Step, data: Data, run: RunFolder | None, state: TrainingState, title: str | None = None
@@ -156,7 +154,7 @@ class Trainer:
             model, self.world, data, uses_bf16(member.recipe, self.world.device, dense_weights)
         )
         for feature in self.plan.features.of(member.recipe):
-            feature.prepare(step)
+            feature.prepare(self.plan, step, data)
         return step, self.world.run_on_all_ranks(lambda: self._starting_state(step, data, member, run))
 
     def _run(self, loop: Loop, last_changes: Sequence[BatchChange] = ()) -> Loop:
@@ -278,6 +276,14 @@ def _prepared(changes: list[BatchChange], batch: Tensors) -> Tensors:
         change(batch)
     batch.pop(PLACES, None)
     return batch
+
+
+def _call_back(callback: Callback, loop: Loop, entry: Validation, _: dict[str, Any]) -> None:
+    def asks_to_stop() -> bool:
+        answer = callback(dataclasses.asdict(entry))
+        return isinstance(answer, bool | np.bool_) and bool(answer)  # A logger may return a count of bytes.
+
+    loop.state.is_stopped = loop.world.run_on_leader(asks_to_stop)
 
 
 def _log_scalars(writer: Any, entry: Validation, metrics: dict[str, Any]) -> None:

@@ -30,7 +30,17 @@ from dlrm_pipeline.loading import order
 from dlrm_pipeline.loading.feed import Feeds
 from dlrm_pipeline.registry import MODELS
 from dlrm_pipeline.training import trainer
-from tests.support import SMALL, Interrupting, assert_same_weights, own_log, small_options, start, wait_until
+from tests.support import (
+    OWN_MODEL,
+    SMALL,
+    Interrupting,
+    assert_same_weights,
+    log_loss,
+    own_log,
+    small_options,
+    start,
+    wait_until,
+)
 
 # Adam turns a rounding error in a gradient near zero into a whole step, so comparisons use SGD for the dense layers.
 EXACT = {"batch_size": 100, "epochs": None, "max_steps": 9, "optimizer": "sgd", "init": "reference"}
@@ -118,6 +128,10 @@ class Normalized(torch.nn.Module):
         return torch.nn.functional.dropout(entries, 0.2, self.training).view(len(vectors), -1)
 
 
+def _stop_at_once(row):
+    return True
+
+
 def check_same_results(prepare, folder, ranks, gpu):
     """Against one process, with weights and a last batch of fewer rows than ranks."""
     data, common = weighted_data(prepare), EXACT | PLACES | {"gpu": gpu}
@@ -129,6 +143,8 @@ def check_same_results(prepare, folder, ranks, gpu):
         "whole": {"split_rows_above": None, "num_workers": 1},
         "two-row-norm": {"batch_norm": True, "batch_size": 233, "max_steps": 4, "learning_rate": 1e-3},
         "custom": {"interaction": Normalized, "max_steps": 3},
+        "own code": OWN_MODEL | {"loss": log_loss, "callback": _stop_at_once, "max_steps": None},
+        "hidden": {"monotone": "price:+", "ignore": "site", "click_statistics": 3, "max_steps": 3},
         "one-row-norm": {"batch_norm": True, "dropout": 0.3},
     }
     runs |= {name: SMALL | common | change for name, change in changes.items()}
@@ -157,9 +173,10 @@ def check_other_features(prepare, folder, ranks, gpu):
 def assert_same_as_alone(data, folder, ranks, runs):
     for name, options in runs.items():
         alone = dp.train(data, folder / "alone" / name, **options | {"plain": True, "num_workers": 0})
-        together = dp.load(folder / "together" / name, interaction=options.get("interaction"))
+        code = {option: options[option] for option in ("model", "interaction") if callable(options.get(option))}
+        together = dp.load(folder / "together" / name, **code)
         assert f"{ranks} ranks" in together.metrics["train"]["device"]
-        assert_same_run(together, dp.load(alone.path, interaction=options.get("interaction")), name)
+        assert_same_run(together, dp.load(alone.path, **code), name)
 
 
 def assert_same_run(found, expected, name=""):

@@ -26,7 +26,7 @@ from tests.gpu.checks import Annealed
 from tests.gpu.pretend_cuda.device import device
 from tests.gpu.pretend_cuda.tensors import CPU, CUDA
 from tests.released.write_folders import InterruptAfterOneEpoch
-from tests.support import SMALL, assert_same_weights, news, own_log, paired_log
+from tests.support import SMALL, Mine, assert_same_weights, news, own_log, paired_log
 
 pytestmark = pytest.mark.filterwarnings("error:.*cannot be used here")  # A fallback would hide the path under test.
 # Adam turns rounding into whole steps, so runs whose weights are compared use SGD.
@@ -239,6 +239,27 @@ def test_a_custom_interaction_is_never_captured_and_keeps_no_trace_of_trial_step
     found, expected = (fit(lists, gpu=gpu, interaction=Annealed(), **EXACT) for gpu in (True, False))
     assert device.counts["operations"] and not device.counts["captures"]
     assert_same_weights(dp.load(found.path, interaction=Annealed()), expected, 1e-5)
+
+
+class Undropped(Mine):
+    def forward(self, vectors):
+        return self.last(self.hidden(vectors.flatten(1)).relu())
+
+
+def test_a_users_model_and_loss_are_never_captured(lists, fit):
+    loss = torch.nn.BCEWithLogitsLoss(reduction="none", pos_weight=torch.tensor(2.0))
+    for options in ({"loss": loss}, {"model": Undropped, "top_mlp": None}):
+        found, expected = (fit(lists, gpu=gpu, **EXACT, **options) for gpu in (True, False))
+        assert device.counts["operations"] and not device.counts["captures"]
+        assert_same_weights(dp.load(found.path, model=options.get("model")), expected, 1e-5)
+
+
+@pytest.mark.parametrize("options", [{"ignore": "site,price"}, {"monotone": "price:+", "learn_slots": True}, {}])
+def test_hidden_columns_and_a_position_are_captured_and_agree_with_the_cpu(prepare, fit, options):
+    data = prepare(own_log(701), position="w")
+    found, expected = (fit(data, gpu=gpu, **EXACT, **options) for gpu in (True, False))
+    assert device.counts["captures"]
+    assert_same_weights(dp.load(found.path), expected, 1e-5)
 
 
 def test_a_run_resumes_with_the_same_dropout_and_on_the_cpu(lists, on_cpu, fit, tmp_path):

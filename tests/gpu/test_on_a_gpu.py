@@ -16,7 +16,17 @@ from dlrm_pipeline.storage.split import Split
 from tests.backends import rank_checks
 from tests.gpu.checks import Annealed, check_feeds, check_held_out_rows
 from tests.released.write_folders import InterruptAfterOneEpoch
-from tests.support import SMALL, Interrupting, accelerated, assert_same_weights, finished, torchrun
+from tests.support import (
+    OWN_MODEL,
+    SMALL,
+    Interrupting,
+    accelerated,
+    assert_same_weights,
+    finished,
+    log_loss,
+    own_log,
+    torchrun,
+)
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
@@ -183,6 +193,12 @@ def test_a_custom_interaction_runs_its_python_on_every_step(own_data, fit):
     with pytest.raises(KeyboardInterrupt):
         fit(own_data, gpu=True, interaction=Interrupting(30))
     assert fit(own_data, gpu=True, interaction=Annealed()).history.val_auc.max() > 0.65
+
+
+def test_a_users_model_and_loss_train_beside_a_position_and_a_monotone_column(prepare, fit):
+    data, options = prepare(own_log(3001), position="w"), {"gpu": True, "monotone": "price:+", "ignore": "site"}
+    for code in ({}, OWN_MODEL | {"loss": log_loss}):
+        assert fit(data, epochs=6, **options, **code).metrics["test"]["auc"] > 0.7
 
 
 @pytest.mark.parametrize(("batch_size", "first_step", "ranks"), [(500, 4, 3), (2, 1199, 4)])

@@ -239,7 +239,7 @@ class CellPort:
     def cell(self, column, value, clock=None):
         if column["role"] == "time":
             return self.time(column, value, clock)
-        read = {"categorical": self.category, "dense": self.dense, "vector": self.vector}
+        read = {"categorical": self.category, "dense": self.dense, "position": self.dense, "vector": self.vector}
         return read.get(column["role"], self.items)(column, value)
 
     def hashed_id(self, key, size):
@@ -340,6 +340,7 @@ class Port(CellPort):
 
     def encode(self, row):
         row, numbers, keys = self.joined(row), {"dense": [], "counter": [], "vector": []}, []
+        numbers["position"] = numbers["vector"]
         for name, column in self.columns.items():
             if column["role"] == "counter":
                 numbers["counter"] += self.counter(name, column, row)

@@ -45,9 +45,8 @@ class CpuBackend(Backend):
 
 def can_fuse(step: Step) -> bool:
     is_one_float32_table = len(step.lookup.groups) == step.world.size == 1 and step.dtype == torch.float32
-    return (
-        is_one_float32_table and is_built_in_dlrm(step.model) and has_only(step.model, ["statistics"], _FUSED_OPTIONS)
-    )
+    is_built_in = is_built_in_dlrm(step.model) and not step.recipe.loss
+    return is_one_float32_table and is_built_in and has_only(step.model, ["statistics"], _FUSED_OPTIONS)
 
 
 class _CompilationNotice(event.Listener):

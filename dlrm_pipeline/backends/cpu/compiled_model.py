@@ -17,7 +17,7 @@ from dlrm_pipeline.backends.cpu.inputs import Numbers, Statistics, bucket_rows, 
 from dlrm_pipeline.backends.cpu.products import TILE_HEIGHT
 from dlrm_pipeline.backends.cpu.weights_file import TableRows, Weights
 from dlrm_pipeline.base.arrays import Arrays
-from dlrm_pipeline.columns.schema import Schema
+from dlrm_pipeline.columns.schema import MISSING_ID, Schema
 from dlrm_pipeline.features.histories.column import histories_of
 
 VERSION = 1
@@ -183,6 +183,7 @@ class CompiledModel:
         self.networks = [CompiledNetwork(schema, one, stored, self.statistics) for one in weights["networks"].values()]
         self.calibration, names = weights.get("calibration"), [outcome.name for outcome in schema.outcomes]
         self.parents = {number: names.index(one.given) for number, one in enumerate(schema.outcomes) if one.given}
+        self.hidden = weights.get("hidden")
         self.labels = sum(not outcome.is_regression for outcome in schema.outcomes)
 
     def score_outcomes(self, arrays: Arrays) -> np.ndarray:
@@ -191,6 +192,9 @@ class CompiledModel:
             np.ascontiguousarray(arrays["dense"], np.float32),
             np.ascontiguousarray(arrays["sparse"], np.int32),
         )
+        if self.hidden:
+            dense = np.where(self.hidden["dense"], np.float32(np.nan), dense)
+            sparse = np.where(self.hidden["sparse"], np.int32(MISSING_ID), sparse)
         statistics = np.empty((len(dense), 2 * len(self.statistics.columns) if self.statistics else 0), np.float32)
         if self.statistics:
             write_scoring_statistics(self.statistics, dense, sparse, statistics)

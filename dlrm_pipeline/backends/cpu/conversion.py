@@ -18,12 +18,11 @@ from dlrm_pipeline.backends.cpu.shared_weights import (
 from dlrm_pipeline.backends.cpu.weights_file import TableRows, Weights
 from dlrm_pipeline.backends.ported import has_only, is_built_in_dlrm
 from dlrm_pipeline.columns.column import Feature
-from dlrm_pipeline.features.histories.attention import GAIN
 from dlrm_pipeline.features.histories.column import HistoryFeatures, histories_of
 from dlrm_pipeline.features.vectors.projection import Projection
 from dlrm_pipeline.model.architecture import Table
 from dlrm_pipeline.model.bodies.dlrm import Cross, Dot
-from dlrm_pipeline.model.constants import CLIP_DEVIATIONS
+from dlrm_pipeline.model.constants import CLIP_DEVIATIONS, GAIN
 from dlrm_pipeline.model.mlp import MLP
 from dlrm_pipeline.model.network import ClickModel, Network
 
@@ -50,6 +49,8 @@ def model_weights(model: ClickModel) -> Weights:
         (one.part("statistics") for one in model.networks if one.part("statistics") is not None), None
     ):
         weights["statistics"] = statistics_weights(statistics)
+    if (blanking := model.networks[0].part("blanking")) is not None:
+        weights["hidden"] = arrays_of(blanking, "dense", "sparse")
     if model.calibration is not None:
         weights["calibration"] = arrays_of(model.calibration, "slopes", "shifts")
     return weights

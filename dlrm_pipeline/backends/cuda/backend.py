@@ -14,7 +14,7 @@ from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.loading.dataset import ClickDataset
 from dlrm_pipeline.loading.feed import Feeds
-from dlrm_pipeline.options.recipe import CUSTOM, Recipe
+from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.training.backend import Backend
 from dlrm_pipeline.training.step import Step, StepFunction
@@ -30,7 +30,7 @@ def can_capture(step: Step) -> bool:
     With several ranks it would freeze a rank's part of the batch, and the sizes of a split table's exchanges.
     """
     on_host = any(group.place.on_host for group in step.lookup.groups)
-    return step.world.size == 1 and not on_host and not step.recipe.interaction.startswith(CUSTOM)
+    return step.world.size == 1 and not on_host and not (step.recipe.user_module or step.recipe.loss)
 
 
 class GraphedStep:

@@ -18,7 +18,6 @@ from torch import Tensor
 from dlrm_pipeline.backends.cpu.updates import NumbaRowOptimizer
 from dlrm_pipeline.errors import warn
 from dlrm_pipeline.loading.collate import Tensors
-from dlrm_pipeline.options.recipe import CUSTOM
 from dlrm_pipeline.training.step import Step, StepFunction
 
 _Watched = list[tuple[Tensor, Tensor | None]]
@@ -46,7 +45,7 @@ def agree(actual: list[Tensor], expected: list[Tensor]) -> bool:
 @contextmanager
 def rolled_back(step: Step, batch: Tensors) -> Iterator[_Watched]:
     """Steps on `batch` within this block are undone. Yields the weights and table state that they change."""
-    updated, device = step.lookup.updated_rows(step.model.table_indices(batch)), step.world.device
+    updated, device = step.lookup.updated_rows(step.model.table_indices(step.model.adapted(batch))), step.world.device
     changed: _Watched = [(step.flat.values, None)]
     whole = [step.flat.values, *step.optimizer.state.values(), step.optimizer.steps, *step.model.buffers()]
     for group, optimizer in step.tables.items():
@@ -55,8 +54,8 @@ def rolled_back(step: Step, batch: Tensors) -> Iterator[_Watched]:
         whole += [optimizer.steps, *(tensors if step.recipe.table_optimizer == "adam" else ())]
     watched = changed + [(tensor, None) for tensor in whole]
     before = _read(watched)
-    # A user's interaction may count its steps in a plain attribute.
-    custom = step.model.body.modules() if step.recipe.interaction.startswith(CUSTOM) else ()
+    # A user's module may count its steps in a plain attribute.
+    custom = step.model.body.modules() if step.recipe.user_module else ()
     attributes = [(module, vars(module).copy()) for module in custom]
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):

@@ -21,7 +21,7 @@ from dlrm_pipeline.loading.feed import Feeds
 from dlrm_pipeline.model.network import ClickModel
 from dlrm_pipeline.model.tables import Lookup
 from dlrm_pipeline.model.weights import table_file, table_tensors
-from dlrm_pipeline.options.recipe import CUSTOM, Recipe
+from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.training.backend import Backend
 from dlrm_pipeline.training.sparse_lookup import SparseLookup
@@ -105,7 +105,7 @@ class RankStep(Step):
 
     def _forward_context(self, batch: Any) -> AbstractContextManager[object]:
         """Make batch norm and dropout see the whole batch. That slows each operation, so other models go without."""
-        is_needed = self._batch_norms or self.recipe.dropout or self.recipe.interaction.startswith(CUSTOM)
+        is_needed = self._batch_norms or self.recipe.dropout or self.recipe.user_module
         return AcrossWholeBatch(self.world, batch.local) if is_needed else nullcontext()
 
     def _weight_shares(self, batch: Any) -> Tensor:

@@ -68,6 +68,10 @@ class Counter(Input):
         return self.time
 
     @property
+    def sources(self) -> tuple[str, ...]:
+        return (*self.of, self.time)
+
+    @property
     def number_count(self) -> int:
         return NUMBERS_PER_SPAN * (len(self.spans) + 1) + FURTHER_NUMBERS
 

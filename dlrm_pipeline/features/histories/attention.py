@@ -14,12 +14,10 @@ from dlrm_pipeline.columns.schema import MISSING_ID
 from dlrm_pipeline.features.histories.column import HistoryFeatures, histories_of
 from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.model.architecture import Architecture
+from dlrm_pipeline.model.constants import GAIN
 from dlrm_pipeline.model.embeddings import list_means
 from dlrm_pipeline.model.part import NetworkPart
 
-# The parameters here are single numbers that must travel further than a layer's weights, at the same learning rate.
-# Each is stored as a change from its usual value, which weight decay pulls it back to, and is multiplied by this.
-GAIN = 5.0
 _NEVER = -1e4
 
 

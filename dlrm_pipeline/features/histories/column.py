@@ -78,6 +78,10 @@ class History(List):
         return self.time if self.per else None
 
     @property
+    def sources(self) -> tuple[str, ...]:
+        return (self.item, self.per, self.time) if self.per else (self.item,)
+
+    @property
     def feature_names(self) -> tuple[str, ...]:
         return (self.name, *(f"{self.name}.{attribute}" for attribute in self.attributes))
 

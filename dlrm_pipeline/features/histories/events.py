@@ -28,10 +28,14 @@ from dlrm_pipeline.reading.reader import RowBlock
 class ItemAttributes:
     def __init__(self, schema: Schema, joins: Joins | None) -> None:
         self.schema, self.joins = schema, joins or Joins((), schema, True)
-        self.histories = [history for history in histories_of(schema) if history.attributes]
-        for column in schema.having("history"):
-            reached = self.joins.columns_reached([column.item])
-            if lacking := [name for name in column.attributes if name not in reached]:
+        self.histories = [
+            history._replace(attributes=attributes)
+            for history in histories_of(schema)
+            if (attributes := tuple(pair for pair in history.attributes if pair[0].name not in self.joins.ignored))
+        ]
+        for history in self.histories:
+            column, reached = schema.column(history.items.name), self.joins.columns_reached([history.candidate.name])
+            if lacking := [own.name for _, own in history.attributes if own.name not in reached]:
                 raise PipelineError(
                     f"The items of the history {column.name} bring along {listing(lacking)}, which no table that is "
                     f"joined on {column.item} has. Pass --join FILE:{column.item}."

@@ -230,6 +230,7 @@ def open_joined(
     options: ReadOptions,
     expected: Collection[str],
     known: Sequence[Column],
+    ignored: Collection[str] = (),
     **keywords: Any,
 ) -> list[list[Source]]:
     """As `open_inputs`, with the tables' columns added. `known` holds the schema's columns, if there is one yet."""
@@ -241,7 +242,8 @@ def open_joined(
         _name_by_position(source, (own, known))
     if not known:
         _spell_as_in(groups[0][0], tables)
-    return [[joined(source, tables, known) for source in group] for group in groups]
+    wanted = [column for column in known if column.name not in ignored]
+    return [[joined(source, tables, wanted) for source in group] for group in groups]
 
 
 def _name_by_position(source: Source, layouts: Sequence[Sequence[Column]]) -> None:

@@ -84,9 +84,12 @@ class Joins(Enricher):
 
     name = "join"
 
-    def __init__(self, tables: Sequence[SideTable], schema: Schema, compose_accents: bool) -> None:
-        self.tables, self.schema, self.compose_accents = tables, schema, compose_accents
-        self.for_scoring, self._scored = list[SideTable](), {column.name for column in schema.inputs}
+    def __init__(
+        self, tables: Sequence[SideTable], schema: Schema, compose_accents: bool, ignored: Collection[str] = ()
+    ) -> None:
+        """`ignored` holds the inputs that the model does not read."""
+        self.tables, self.schema, self.compose_accents, self.ignored = tables, schema, compose_accents, ignored
+        self.for_scoring, self._scored = list[SideTable](), {one.name for one in schema.inputs}.difference(ignored)
         """The tables that hold an input of the model, or the key of one that does."""
         for table in reversed(tables):
             if self._scored & table.columns.keys():
@@ -99,7 +102,7 @@ class Joins(Enricher):
         for number in range(sum(bool(_SAVED_FILE.fullmatch(name)) for name in encoder.files.names)):
             with encoder.files.reading(f"join-{number}.parquet") as path:
                 tables.append(read_table(path, ignored))
-        return cls(tables, encoder.schema, encoder.record.composed_accents)
+        return cls(tables, encoder.schema, encoder.record.composed_accents, encoder.record.ignored)
 
     def with_options(self, options: ReadOptions, keep: Collection[str], earlier: Mapping[str, Any]) -> "Joins":
         """With the tables of --join in place of those that they replace."""
@@ -110,10 +113,10 @@ class Joins(Enricher):
                 f"{idle[0].name} has none of the columns that the model reads, only {listing(idle[0].columns)}. "
                 "Check its header, or leave out that --join."
             )
-        return Joins(tables, self.schema, self.compose_accents)
+        return Joins(tables, self.schema, self.compose_accents, self.ignored)
 
     def wrapper(self, labelled: bool) -> Opener:
-        return partial(open_joined, self.tables)
+        return partial(open_joined, self.tables, ignored=self.ignored)
 
     def joined(self, source: Source, known: Sequence[Column]) -> Source:
         return joined(source, self.for_scoring, known)

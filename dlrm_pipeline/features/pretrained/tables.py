@@ -22,7 +22,7 @@ from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.tables import TableGroup
 from dlrm_pipeline.reading.paths import is_remote
 from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.training.feature import TrainingFeature
+from dlrm_pipeline.training.feature import Plan, TrainingFeature
 from dlrm_pipeline.training.optimizers import DenseAdam, RowOptimizer
 from dlrm_pipeline.training.recipes import choose_recipe
 from dlrm_pipeline.training.step import Step
@@ -83,7 +83,7 @@ class Pretrained(TrainingFeature):
         choices = choices | {"pretrained": tuple(f"{name}={path}" for name, path in paths.items())}
         if data and choices.get("preset", "auto") == "auto" and "embedding_dim" not in choices:
             # The vectors' own width is taken if a model might have it anyway. The search leaves a choice alone.
-            usual = choose_recipe(data, choices, None).embedding_dim
+            usual = choose_recipe(data, choices).embedding_dim
             widths = (known.width for known in self._vectors(choices["pretrained"], data.encoder).values())
             choices["embedding_dim"] = max((width for width in widths if width in _USUAL_WIDTHS), default=usual)
         return choices
@@ -193,7 +193,7 @@ class Freezing(TrainingFeature):
                     f"--pretrained {name}=FILE again, or --freeze ''."
                 )
 
-    def prepare(self, step: Step) -> None:
+    def prepare(self, plan: Plan, step: Step, data: Data) -> None:
         step.wrap_row_optimizer = partial(_with_frozen_tables, step.recipe.freeze)
         step.tables = {group: step.wrap_row_optimizer(optimizer, group) for group, optimizer in step.tables.items()}
 

@@ -13,13 +13,13 @@ import torch
 
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.columns.schema import MISSING_ID
-from dlrm_pipeline.features.histories.attention import GAIN
 from dlrm_pipeline.loading.collate import outcome_columns, to_device, to_tensors
+from dlrm_pipeline.model.constants import GAIN
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.storage.dataset import Data, is_clicked
 from dlrm_pipeline.training.feature import TrainingFeature
 
-_MAX_ROWS, _MAX_CELLS = 100_000, 2_000_000
+MAX_ROWS, _MAX_CELLS = 100_000, 2_000_000
 # A number has a value in every row, so it can do with so many times less of a penalty than an id, down to 1.
 _PENALTY_RATIO = 30
 
@@ -33,7 +33,7 @@ class Regression:
         self.model = model
         rows, self.weights = _weighted_sample(data)
         tensors = to_tensors(rows)
-        self.outcomes, inputs = outcome_columns(tensors).numpy().T, to_device(tensors, model.device)
+        self.outcomes, inputs = outcome_columns(tensors).numpy().T, model.adapted(to_device(tensors, model.device))
         numbers = [model.numeric(inputs["dense"]), *(one.standardized(inputs["dense"]) for one in self._projections)]
         self.numbers = torch.cat(numbers, 1).cpu().numpy()
         ids = model.table_indices(inputs).cpu().numpy()
@@ -41,6 +41,9 @@ class Regression:
         for feature in model.architecture.pooled_features:
             self.ids[feature.name], one_hot = _one_hot(ids[:, feature.slots])
             self.one_hot.append(one_hot)
+        if (effects := model.part("position")) is not None:
+            self.row_slots = effects.slots(inputs["dense"], is_training=True).cpu().numpy()
+            self.slots, self.slot_one_hot = _one_hot(self.row_slots[:, None])
 
     @property
     def _projections(self) -> list[Any]:
@@ -53,9 +56,15 @@ class Regression:
 
         model, outcomes = self.model, len(self.outcomes)
         number_scale = float(np.clip(penalty, 1, _PENALTY_RATIO) ** 0.5)
-        features = scipy.sparse.hstack([scipy.sparse.csr_matrix(self.numbers * number_scale), *self.one_hot], "csr")
+        blocks, effects = [scipy.sparse.csr_matrix(self.numbers * number_scale), *self.one_hot], model.part("position")
+        slot_scale = (_PENALTY_RATIO * penalty) ** 0.5  # What either could explain goes to a slot, not an id.
+        blocks += [] if effects is None else [self.slot_one_hot * slot_scale]
+        features = scipy.sparse.hstack(blocks, "csr")
         fits = [self._fit_outcome(number, features, penalty) for number in range(outcomes)]
         slopes = torch.tensor(np.array([slope for slope, _ in fits]), dtype=torch.float32)
+        if effects is not None:
+            slopes, of_slots = slopes.tensor_split([-len(self.slots)], 1)
+            effects.fitted.zero_()[self.slots] = slot_scale * of_slots.T.to(model.device)
         layers = [*([model.bottom.layers[0]] if model.bottom else []), *(one.linear for one in self._projections)]
         parts = slopes.split([*(layer.in_features for layer in layers), *map(len, self.ids.values())], 1)
 
@@ -98,7 +107,7 @@ class Regression:
 def _weighted_sample(data: Data) -> tuple[Arrays, np.ndarray]:
     """Training rows, and how many rows each stands for. Of too many, those of the rarer class are kept first."""
     train = data.splits["train"]
-    most = min(_MAX_ROWS, _MAX_CELLS // (len(data.schema.dense) + data.schema.slot_count))
+    most = min(MAX_ROWS, _MAX_CELLS // (len(data.schema.dense) + data.schema.slot_count))
     clicked = is_clicked(train.arrays)
     by_class = sorted((np.flatnonzero(clicked == label) for label in (0, 1)), key=len)
     rarer = min(len(by_class[0]), most // 2)

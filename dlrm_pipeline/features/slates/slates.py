@@ -26,13 +26,16 @@ _FILE = "slate-0.json"
 _MIN_SHARE_OF_VISITS = 0.05
 
 
-def _with_a_row_for_each_item(slate: Slate, labelled: bool, groups: list[list[Source]]) -> list[list[Source]]:
+def _with_a_row_for_each_item(
+    slate: Slate, labelled: bool, groups: list[list[Source]], is_unranked: bool = False
+) -> list[list[Source]]:
     def wrapped(source: Source) -> Source:
         unlabelled = [name for name in slate.columns if name != slate.clicked]
         for names in (slate.columns, unlabelled):
             if not source.named and len(source.columns) == len(names):
                 source.columns = list(names)
-        return source if find_column(slate.shown, source.columns) is None else SlateSource(source, slate, labelled)
+        has_slates = find_column(slate.shown, source.columns) is not None
+        return SlateSource(source, slate, labelled, is_unranked) if has_slates else source
 
     return [list(map(wrapped, group)) for group in groups]
 
@@ -40,18 +43,20 @@ def _with_a_row_for_each_item(slate: Slate, labelled: bool, groups: list[list[So
 class SavedSlate(Enricher):
     name = "slate"
 
-    def __init__(self, slate: Slate) -> None:
-        self.slate, separator = slate, slate.list_column(slate.shown).form
+    def __init__(self, slate: Slate, learns_slots: bool) -> None:
+        self.slate, self.learns_slots, separator = slate, learns_slots, slate.list_column(slate.shown).form
         self._marks = ("[", *("|,;^" if separator == "auto" else [separator]))
 
     @classmethod
     def saved(cls, encoder: Encoder, earlier: Mapping[str, Any]) -> Self:
         with encoder.files.reading(_FILE) as path:
-            return cls(records.from_json(Slate, json.loads(path.read_bytes())))
+            return cls(
+                records.from_json(Slate, json.loads(path.read_bytes())), encoder.schema.role_of(POSITION) == "position"
+            )
 
     def wrapper(self, labelled: bool) -> Opener:
         return lambda open_inputs, *arguments, **keywords: _with_a_row_for_each_item(
-            self.slate, labelled, open_inputs(*arguments, **keywords)
+            self.slate, labelled, open_inputs(*arguments, **keywords), self.learns_slots and not labelled
         )
 
     def makes_several_rows(self, values_of: Callable[[str], list[Any]]) -> bool:

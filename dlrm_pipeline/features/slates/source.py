@@ -29,7 +29,9 @@ class SlateSource(DerivedSource):
 
     changes_rows = True
 
-    def __init__(self, inner: Source, slate: Slate, labelled: bool) -> None:
+    def __init__(self, inner: Source, slate: Slate, labelled: bool, is_unranked: bool = False) -> None:
+        """`is_unranked` says that the lists hold candidates, whose order must not be read as their slots."""
+        self.is_unranked = is_unranked and POSITION not in inner.columns
         self.slate, self.labelled, self.shown = slate, labelled, spelled_as(slate.shown, inner.columns)
         own = {spelled_as(name, inner.columns): slate.list_column(name) for name in slate.forms}
         self.lists = {name: column for name, column in own.items() if name in inner.columns}
@@ -50,7 +52,11 @@ class SlateSource(DerivedSource):
         return self.inner.columns if SLATE_ID in wanted else list(self.read)
 
     def cells(self, piece: Piece, request: FieldRequest) -> Iterator[Cells]:
-        return super().cells(piece, request._replace(cells_per_row=int(request.cells_per_row * self.mean_length)))
+        unknown = [self.is_unranked and self.columns[field] == POSITION for field in request.numbers]
+        request = request._replace(cells_per_row=int(request.cells_per_row * self.mean_length))
+        for cells in super().cells(piece, request):
+            cells.numbers[:, np.flatnonzero(unknown)] = np.nan
+            yield cells
 
     def derive(self, texts: dict[str, Any], own: Cells, wanted: list[str]) -> Derived:
         items, rows = split_cells(texts[self.shown], self.lists[self.shown])

@@ -19,7 +19,13 @@ from dlrm_pipeline.features.statistics.layer import (
     load_statistics,
     save_statistics,
 )
-from dlrm_pipeline.features.statistics.selection import candidate_count, codes_and_folds, select_statistics
+from dlrm_pipeline.features.statistics.selection import (
+    Hidden,
+    candidate_count,
+    codes_and_folds,
+    fold_multipliers,
+    select_statistics,
+)
 from dlrm_pipeline.model.constants import CODE_BITS, CODE_PRIME
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.part import NetworkPart
@@ -44,7 +50,7 @@ class StatisticsTraining(TrainingFeature):
         self._counted: dict[Data, ClickStatistics] = {}
 
     def complete_recipe(self, recipe: Recipe, data: Data, is_continued: bool) -> Recipe:
-        if recipe.click_statistics > (most := candidate_count(data)):
+        if recipe.click_statistics > (most := candidate_count(data, recipe.hidden_columns)):
             raise PipelineError(f"--click-statistics can be at most {most} for these columns. Give a smaller number.")
         return recipe
 
@@ -57,7 +63,7 @@ class StatisticsTraining(TrainingFeature):
     def _count(self, plan: Plan, recipe: Recipe, data: Data) -> ClickStatistics:
         origin = plan.open_origin()
         if not origin or not (saved := load_statistics(origin)):
-            return fit_statistics(data, recipe.click_statistics)
+            return fit_statistics(data, recipe.click_statistics, hidden=recipe.hidden_columns)
         carried = carried_over(saved, origin.encoder, data.encoder)
         # The same rows must not be counted again.
         return fit_statistics(data, recipe.click_statistics, carried) if plan.origin_with_other_rows() else carried
@@ -80,7 +86,7 @@ class StatisticsTraining(TrainingFeature):
 
 
 def fit_statistics(
-    data: Data, count: int, earlier: ClickStatistics | None = None, by_hash: bool = False
+    data: Data, count: int, earlier: ClickStatistics | None = None, by_hash: bool = False, hidden: Hidden = ()
 ) -> ClickStatistics:
     """Count an even sample of the training rows, on top of the `earlier` counts if there are any.
 
@@ -90,8 +96,8 @@ def fit_statistics(
     if by_hash:
         rows.pop(PLACES, None)
     if earlier is None:
-        columns = np.array(select_statistics(data).candidates[:count], np.int64)
-        counts = Counts(columns, np.zeros(count, np.float32), *_no_counts())
+        columns = np.array(select_statistics(data, hidden).candidates[:count], np.int64)
+        counts = Counts(columns, np.zeros(count, np.float32), *_no_counts(), fold_multipliers(data.schema, hidden))
     else:
         counts = earlier.counts
     last_second = None

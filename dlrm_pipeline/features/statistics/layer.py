@@ -78,7 +78,7 @@ class Counts:
     by_fold: np.ndarray
     """float32 [entries + 1, FOLDS, 2]: rows and clicks. The last entry is for all rows together."""
     fold_multipliers: np.ndarray | None = None
-    """Set once columns were added. Those get 0, so that a row which was counted before stays in its fold."""
+    """Set if columns are hidden or were added. Those get 0, so that a row stays in the fold that counted it."""
     last_second: np.ndarray | None = None
     """int64 [1]: where the folds are periods, the time of the latest row that was counted."""
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from dlrm_pipeline.base.arrays import Arrays
+from dlrm_pipeline.columns.schema import Schema
 from dlrm_pipeline.encoding.lookups import Dictionary
 from dlrm_pipeline.features.forward_selection import log_loss, logistic_regression, select_forward
 from dlrm_pipeline.features.statistics.layer import MAX_STATISTICS, RowCodes, clicks_of, column_names, log_odds
@@ -20,6 +21,8 @@ from dlrm_pipeline.model.constants import CODE_BITS
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.folds import FOLDS, PLACES, readable_folds
 
+Hidden = tuple[str, ...]
+"""A recipe's `hidden_columns`."""
 _SAMPLE_ROWS = 200_000
 # The regression needs fewer rows than the counts do.
 _REGRESSION_ROWS = 50_000
@@ -39,18 +42,24 @@ class Selection:
     """The shares of the log loss that single columns remove, and that the useful pairs then remove."""
 
 
-def _usable_columns(data: Data) -> list[int]:
+def _usable_columns(data: Data, hidden: Hidden) -> list[int]:
     """Rows with one value of a running count are neighbours, and the count's next step tells their labels."""
-    names = column_names(data.schema)
-    return [position for position, name in enumerate(names) if name not in data.record.cut.running_counts]
+    unusable = data.schema.with_dependents(hidden).union(data.record.cut.running_counts)
+    return [position for position, name in enumerate(column_names(data.schema)) if name not in unusable]
 
 
-def candidate_count(data: Data) -> int:
-    paired = min(len(_usable_columns(data)), _MAX_PAIRED_COLUMNS)
+def candidate_count(data: Data, hidden: Hidden) -> int:
+    paired = min(len(_usable_columns(data, hidden)), _MAX_PAIRED_COLUMNS)
     return min(paired * (paired + 1) // 2, MAX_STATISTICS)
 
 
-def codes_and_folds(data: Data, arrays: Arrays, multipliers: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+def fold_multipliers(schema: Schema, hidden: Hidden) -> np.ndarray | None:
+    """A hidden column has no part in a row's fold, since it is blank in training and is not when rows are counted."""
+    is_hidden = np.isin([*column_names(schema), ""], [*schema.with_dependents(hidden)])
+    return np.where(is_hidden, 0, RowCodes(schema).multipliers.numpy()) if hidden else None
+
+
+def codes_and_folds(data: Data, arrays: Arrays, multipliers: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """Some training rows' `RowCodes`, as [columns, rows], and their folds."""
     row_codes = RowCodes(data.schema, multipliers)
     codes = row_codes(to_tensors(arrays))
@@ -59,8 +68,8 @@ def codes_and_folds(data: Data, arrays: Arrays, multipliers: np.ndarray | None =
 
 
 class _Sample:
-    def __init__(self, data: Data, arrays: Arrays) -> None:
-        self.codes, self.folds = codes_and_folds(data, arrays)
+    def __init__(self, data: Data, arrays: Arrays, hidden: Hidden) -> None:
+        self.codes, self.folds = codes_and_folds(data, arrays, fold_multipliers(data.schema, hidden))
         self.labels = clicks_of(data.schema, arrays).astype(np.float64)
         weights = arrays["weights"].astype(np.float64) if "weights" in arrays else np.ones(len(self.labels))
         self.weights = weights / (weights.mean() or 1)
@@ -82,15 +91,15 @@ class _Sample:
         return features - np.average(features, 1, weights, keepdims=True)
 
 
-_selections: weakref.WeakKeyDictionary[Data, Selection] = weakref.WeakKeyDictionary()
+_selections: weakref.WeakKeyDictionary[Data, dict[Hidden, Selection]] = weakref.WeakKeyDictionary()
 
 
-def select_statistics(data: Data) -> Selection:
+def select_statistics(data: Data, hidden: Hidden) -> Selection:
     """Computed once for an open dataset, since both the choice of a recipe and the counting need it."""
-    if data not in _selections:
-        sample = _Sample(data, data.splits["train"].sample(_SAMPLE_ROWS, in_runs=True))
-        _selections[data] = _select(sample, _usable_columns(data))
-    return _selections[data]
+    if hidden not in (known := _selections.setdefault(data, {})):
+        sample = _Sample(data, data.splits["train"].sample(_SAMPLE_ROWS, in_runs=True), hidden)
+        known[hidden] = _select(sample, _usable_columns(data, hidden))
+    return known[hidden]
 
 
 def _select(sample: _Sample, columns: list[int]) -> Selection:

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.model.bodies.body import Body
 from dlrm_pipeline.model.mlp import MLP, HasFastPath
 from dlrm_pipeline.options.recipe import Recipe
@@ -14,13 +13,11 @@ from dlrm_pipeline.options.recipe import Recipe
 class DLRMBody(Body):
     options = ("top_mlp", "interaction", "cross_layers", "cross_rank", "dropout", "batch_norm")
 
-    def __init__(self, count: int, recipe: Recipe, outcomes: int, interaction: nn.Module | None = None) -> None:
-        """`interaction` is a module of the user's, in place of the one that the recipe names."""
+    def __init__(self, count: int, recipe: Recipe, outcomes: int, given: tuple[nn.Module, int] | None = None) -> None:
+        """`given` is an interaction and the count of its features, in place of the one that the recipe names."""
         super().__init__(count, recipe, outcomes)
-        self.interaction = built_in_interaction(count, recipe) if interaction is None else interaction
-        self.top = MLP(
-            [_output_width(self.interaction, count, recipe.embedding_dim), *recipe.top_mlp, outcomes], recipe=recipe
-        )
+        self.interaction, features = given or built_in_interaction(count, recipe)
+        self.top = MLP([features, *recipe.top_mlp, outcomes], recipe=recipe)
 
     @property
     def output_bias(self) -> Tensor:
@@ -28,19 +25,6 @@ class DLRMBody(Body):
 
     def forward(self, vectors: Tensor) -> Tensor:
         return self.top(self.interaction(vectors)).squeeze(1)
-
-
-def _output_width(interaction: nn.Module, count: int, width: int) -> int:
-    wanted = f"An interaction must map vectors [B, {count}, {width}] to features [B, K]"
-    try:
-        with torch.no_grad():
-            output = interaction.eval()(torch.zeros(2, count, width))
-    except (RuntimeError, TypeError) as error:
-        raise PipelineError(f"{wanted}, and this one failed: {error}") from error
-    interaction.train()
-    if not isinstance(output, Tensor) or output.dim() != 2 or len(output) != 2:
-        raise PipelineError(f"{wanted}, and for B = 2 this one gave {getattr(output, 'shape', type(output))}.")
-    return output.shape[1]
 
 
 class _FastDot(torch.autograd.Function):
@@ -109,9 +93,12 @@ class Cross(nn.Module):
         return crossed
 
 
-def built_in_interaction(count: int, recipe: Recipe) -> nn.Module:
+def built_in_interaction(count: int, recipe: Recipe) -> tuple[nn.Module, int]:
+    """The module, and the count of the features that it gives."""
+    width = count * recipe.embedding_dim
     if recipe.interaction == "cross":
-        return Cross(count * recipe.embedding_dim, recipe.cross_layers, recipe.cross_rank)
+        return Cross(width, recipe.cross_layers, recipe.cross_rank), width
     if recipe.interaction == "concat":
-        return nn.Flatten(1)
-    return Dot(count, passed=1 if recipe.interaction == "dot" else count)
+        return nn.Flatten(1), width
+    dot = Dot(count, passed=1 if recipe.interaction == "dot" else count)
+    return dot, dot.passed * recipe.embedding_dim + len(dot.pairs)

@@ -16,7 +16,8 @@ def role_flags(options: PreprocessOptions, columns: Sequence[str] = ()) -> list[
         flags += [Flag(name.strip(), "label") for name in names if name.strip()]
     flags += [Flag(name, option) for option in ("weight", "impressions") if (name := getattr(options, option))]
     for role in (role for role in registry.ROLES if role not in ("label", "weight")):
-        flags += [role_class(role).parse_flag(entry) for entry in getattr(options, role, ())]
+        given = getattr(options, role, None) or ()
+        flags += [role_class(role).parse_flag(entry) for entry in ([given] if isinstance(given, str) else given)]
     return [flag for flag in flags if flag]
 
 

@@ -65,7 +65,7 @@ def export(run: Any, out: files.PathLike, **keywords: Any) -> Export:
     if not isinstance(source, TorchScorer):
         raise PipelineError(f"{source.path} is an export already. Give the run that it came from.")
     if isinstance(source, Run) and source.device.type != "cpu":
-        source = Run(source.current_path(), interaction=source.interaction)
+        source = Run(source.current_path(), code=source.code)
     with files.locked(out):
         writing.check_target(EXPORT, out, options.overwrite)
         with writing.building(EXPORT, out) as built, _traceable(source.scoring_model) as model:
@@ -136,7 +136,7 @@ def _check(written: Export, sample: Arrays, expected: np.ndarray) -> float:
     if not difference <= TOLERANCE:
         raise PipelineError(
             f"The export differs from torch by {difference:.1e}, over the limit of {TOLERANCE}, so nothing "
-            "was written. If the model has a custom interaction, check it for operations that depend on the batch."
+            "was written. If the model has a module of your own, check it for operations that depend on the batch."
         )
     return float(difference)
 

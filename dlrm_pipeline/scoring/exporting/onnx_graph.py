@@ -158,7 +158,7 @@ def _traced(module: ExportModule, example: Tensors) -> Any:
     except torch.onnx.OnnxExporterError as error:
         raise PipelineError(
             f"torch cannot write this model as ONNX: {str(error.__cause__ or error).splitlines()[0]}. If it has a "
-            "custom interaction, use operations that torch.onnx supports."
+            "module of your own, use operations that torch.onnx supports."
         ) from error
     finally:
         logger.setLevel(level)

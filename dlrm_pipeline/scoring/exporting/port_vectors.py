@@ -61,6 +61,7 @@ _NUMBERS = (
     _case("no number", "dense", "", " ", "NA", "n/a", "NaN", "null", "None", "\\N", "<NA>", "#N/A"),
     _case("a bad number", "dense", "abc", "inf", "1e39", "1_000", "0x10", "1e", "--1", "1 2"),
     _case("a marker is compared as a number", "dense", "-1", "-1.0", "-1e0", "1", missing=["-1"]),
+    _case("a position is a number", "position", "3", "2.0", "", "top"),
     _case("a marker may be a word", "dense", "?", "2", missing=["?"]),
     _case("a clipped number is at least 0", "dense", "-3", "", "3", form="clipped"),
     _case("an amount drops its unit", "dense", "$5", "$ 5", "-$5", "$-5", "5 $", "5", "€5", form="amount", unit="$"),

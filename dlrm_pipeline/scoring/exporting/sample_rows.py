@@ -16,7 +16,6 @@ from dlrm_pipeline.columns.schema import FIRST_ID, MISSING_ID
 from dlrm_pipeline.columns.time import EXCEL_DAYS_TO_1970
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.features.histories.column import HistoryFeatures, histories_of
-from dlrm_pipeline.features.vectors.projection import Projection
 from dlrm_pipeline.jit.intrinsics import mix_array
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.scoring.requests.matching import required_columns, side_tables
@@ -49,9 +48,12 @@ def sample_arrays(model: Network) -> Arrays:
     dense[random.random(dense.shape) < 0.1] = np.nan
     sizes = np.array(encoder.schema.per_slot(encoder.table_sizes), np.int64)
     sparse = (sizes ** random.random((_ROWS, len(sizes)))).astype(np.int64) % sizes
-    for projection in (module for module in model.modules() if isinstance(module, Projection)):
+    dense = np.pad(dense, ((0, 0), (0, len(encoder.schema.dense) - dense.shape[1])))
+    for column, projection in zip(encoder.schema.having("vector"), model.part("projections") or (), strict=True):
         mean, scale = projection.mean.cpu().numpy(), projection.scale.cpu().numpy()
-        dense = np.column_stack([dense, (mean + random.normal(size=(_ROWS, len(mean))) / scale).astype(np.float32)])
+        dense[:, encoder.schema.array_slices[column.name][1]] = mean + random.normal(size=(_ROWS, len(mean))) / scale
+    for column in encoder.schema.having("position"):
+        dense[:, encoder.schema.array_slices[column.name][1]] = random.integers(0, 12, (_ROWS, 1))
     dense[0], sparse[0], sparse[1], sparse[2] = np.nan, 0, 1, sizes - 1
     return {"dense": dense, "sparse": sparse}
 
@@ -77,9 +79,9 @@ def _cells(encoder: Encoder, column: Any, arrays: Arrays) -> list[str]:
     schema = encoder.schema
     if column.role in ("time", "clock"):
         cells = [_time(column, row) for row in range(_ROWS)]
-    elif column.role in ("dense", "vector"):
+    elif column.role in ("dense", "position", "vector"):
         numbers = arrays["dense"][:, schema.arrays["dense"].columns[column.name]]
-        cells = [_number(column, row[0]) if column.role == "dense" else _vector(row) for row in numbers]
+        cells = [_vector(row) if column.role == "vector" else _number(column, row[0]) for row in numbers]
     elif column.role in ("categorical", "list", "history", "text"):
         ids = arrays["sparse"][:, schema.arrays["sparse"].columns[column.name]]
         keys = None if encoder.hash_size else encoder.keys(column.name)

@@ -183,6 +183,7 @@ class TimeReader(ColumnReader):
 # A role that has no reader here is read as a file's column is, which is slower and gives the same.
 _SHARED_READERS: dict[str, type[ColumnReader]] = {"dense": NumberReader, "categorical": CategoryReader}
 _OWN_READERS: dict[str, type[ColumnReader]] = {
+    "position": NumberReader,
     "vector": VectorReader,
     "list": ListReader,
     "history": ListReader,

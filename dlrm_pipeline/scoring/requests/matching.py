@@ -112,7 +112,7 @@ class RequestPlan(NamedTuple):
 def required_columns(encoder: Encoder) -> list[str]:
     """The columns that a request must have, since neither a side table nor a saved history gives them."""
     joined = {name for table in side_tables(encoder) for name in table.columns}
-    names = [column.name for column in encoder.schema.inputs if not column.is_computed]
+    names = [one.name for one in encoder.schema.inputs if not (one.is_computed or one.name in encoder.optional_columns)]
     return [name for name in dict.fromkeys([*names, *(one.key for one in side_tables(encoder))]) if name not in joined]
 
 
@@ -120,7 +120,10 @@ def plan_request(encoder: Encoder, in_rows: Names, in_context: Names, optional: 
     """All three sets hold known names alone. The `optional` columns are missing if they are absent."""
     schema, given = encoder.schema, in_rows | in_context | optional
     available = {*given, *(encoder.enrichers["join"].columns_reached(given) if side_tables(encoder) else ())}
-    is_complete = all(column.name in available or column.is_computed for column in schema.inputs)
+    is_complete = all(
+        one.name in available or one.is_computed or one.name in encoder.optional_columns for one in schema.inputs
+    )
+    in_rows, in_context = (names.difference(encoder.record.ignored) for names in (in_rows, in_context))
     absent = [] if is_complete else [name for name in required_columns(encoder) if name not in available]
     pairs = [(date.name, date.clock) for date in schema.having("time") if date.clock]
     clocked = [name for pair in pairs if in_rows & {*pair} and in_context & {*pair} for name in pair]

@@ -77,7 +77,7 @@ class RequestEncoder:
             raise SeveralRows(f"{table.name} lists several items in one row. Send a row for each item.")
         raw = self._read_given(given, shared, plan, Reading(options or _PLAIN_OPTIONS, single_values))
         raw.notes.update(self._near_misses(given, unknown))
-        for enricher in self.encoder.enrichers.values():
+        for enricher in self.encoder.filling:
             notes = enricher.fill(raw.keys, raw.dense, raw.seconds, labelled=False)
             raw.notes.update(words for words, count in notes.items() if count)
         return self._arrays(raw)

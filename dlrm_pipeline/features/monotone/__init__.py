@@ -1,0 +1,1 @@
+"""train --monotone: scores that only rise, or only fall, with a number."""

@@ -1,0 +1,74 @@
+"""Estimating the slots' effects before a network is trained.
+
+Good items tend to get good slots. A network's penalties keep it from learning all of an item's worth, so it would give
+the slot credit for the rest. A linear model with hardly any penalty on the ids that decide the slot compares the
+slots of one item instead.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dlrm_pipeline.errors import listing
+from dlrm_pipeline.features.regression.fitting import MAX_ROWS, Regression
+from dlrm_pipeline.model.architecture import Architecture
+from dlrm_pipeline.model.network import Network
+from dlrm_pipeline.model.tables import Placement
+from dlrm_pipeline.storage.dataset import Data
+from dlrm_pipeline.training.feature import TrainingFeature
+from dlrm_pipeline.training.recipes import choose_recipe
+
+# A low penalty on many columns would fit the noise, which inflates all weights. So would one on ids with few rows.
+_LOW_PENALTY, _USUAL_PENALTY, _ROWS_PER_ID = 0.05, 10.0, 10
+_MIN_EXPLAINED_SHARE = 0.05
+
+
+class SlotEstimate(TrainingFeature):
+    def __init__(self) -> None:
+        self._estimates: dict[Data, Tensor] = {}
+
+    def describe(self, model: Network, data: Data) -> list[str]:
+        effects, (column,) = model.part("position"), data.schema.having("position")
+        if effects.is_learned[0]:
+            return []
+        odds = (effects.fitted[1:, 0] - effects.fitted[0, 0]).exp().tolist()
+        edges = (edge for edge in effects.edges.tolist() if edge < math.inf)
+        slots = listing((f"{edge:g}: {own:.2f}" for edge, own in zip(edges, odds, strict=False)), 9)
+        return [f"The odds of a click by {column.name}, against those in the top slot: {slots or 'no other has rows'}."]
+
+    def start(self, model: Network, data: Data, is_continued: bool) -> None:
+        """A run that starts from another keeps that one's effects, if it has any."""
+        recipe, effects = model.architecture.recipe, model.part("position")
+        if recipe.fits_regression or effects.is_learned.all() or effects.fitted.any():
+            return
+        if data not in self._estimates:
+            self._estimates[data] = _estimate(data, recipe.ignore)
+        effects.fitted.copy_(self._estimates[data].to(model.device) * ~effects.is_learned)
+
+
+def _estimate(data: Data, ignored: tuple[str, ...]) -> Tensor:
+    """[slots + 1, K], with a mean of 0 over the rows."""
+    recipe = choose_recipe(data, {"init": "regression", "preset": "dlrm-kaggle", "ignore": ignored})
+    if not data.encoder.hash_size:
+        recipe = dataclasses.replace(recipe, min_count=math.ceil(_ROWS_PER_ID * max(data.rows["train"] / MAX_ROWS, 1)))
+    with torch.random.fork_rng(devices=[]):
+        linear = Network(Architecture.of(recipe, data.encoder), Placement()).eval()
+        linear.initialize(data)
+    regression = Regression(linear, data)
+    for one_hot in regression.one_hot:
+        if _explained_share(one_hot, regression.row_slots) > _MIN_EXPLAINED_SHARE:
+            one_hot *= (_USUAL_PENALTY / _LOW_PENALTY) ** 0.5
+    regression.fit(_USUAL_PENALTY)
+    fitted: Tensor = linear.part("position").fitted
+    return fitted - fitted[regression.row_slots].mean(0)
+
+
+def _explained_share(one_hot: Any, slots: np.ndarray) -> float:
+    """The share of the slots' variance that a column's ids explain, beyond what so many ids would by chance."""
+    (rows, ids), centred = one_hot.shape, slots - slots.mean()
+    between = ((one_hot.T @ centred) ** 2 / (one_hot.T @ np.ones(rows)).clip(min=1e-9)).sum()
+    return float(between / (centred @ centred or 1) - (ids - 1) / rows)

@@ -1,0 +1,113 @@
+"""preprocess --position: a slot's effect is learned apart from the worth of its items."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import dlrm_pipeline as dp
+from tests.scoring.port import Port
+
+pytestmark = pytest.mark.filterwarnings("ignore::dlrm_pipeline.PipelineWarning")
+QUALITY, HUNCH = np.random.default_rng(0).normal(size=(2, 40))
+ITEMS = pd.DataFrame({"item_id": range(40)})
+
+
+def rate(items, slots=1):
+    return 1 / (1 + np.exp(0.5 - 0.7 * QUALITY[items] + 1.2 * np.log(slots)))
+
+
+def ranked_log(rows, skill=0.0, noise=0.4):
+    """An old ranker put the items in six slots, by a mix of their quality and of a hunch."""
+    random = np.random.default_rng(1)
+    items = random.integers(0, 40, rows)
+    belief = skill * QUALITY[items] + (1 - skill) * HUNCH[items] + noise * random.normal(size=rows)
+    slots = 6 - pd.qcut(belief, 6, labels=False)
+    return pd.DataFrame({"item_id": items, "slot": slots, "label": random.random(rows) < rate(items, slots)})
+
+
+@pytest.mark.parametrize(
+    ("skill", "options"), [(0, {"trials": 1}), (0, {"trials": 3}), (0, {"init": "regression"}), (0.8, {"trials": 1})]
+)
+def test_scores_follow_the_quality_and_are_those_of_the_slot(prepare, tmp_path, skill, options):
+    data = prepare(ranked_log(40_000, skill), position="slot")
+    run = dp.train(data, tmp_path / "run", quiet=True, no_report=True, **options)
+    top = run.predict(ITEMS)
+    assert np.corrcoef(top, rate(ITEMS.item_id))[0, 1] > 0.95
+    np.testing.assert_array_equal(run.predict(ITEMS.assign(slot=1)), top)
+    for slot in (1, 3, 6):
+        assert run.predict(ITEMS.assign(slot=slot)).mean() == pytest.approx(rate(ITEMS.item_id, slot).mean(), abs=0.03)
+
+
+def test_the_search_learns_the_slots_where_the_old_ranker_knew_each_users_taste(prepare, tmp_path):
+    random = np.random.default_rng(0)
+    users, items = random.integers(0, 20, (2, 40_000))
+    liking = QUALITY[users] * HUNCH[items]
+    slots = 6 - pd.qcut(liking + 0.5 * random.normal(size=len(users)), 6, labels=False)
+    clicks = random.logistic(size=len(users)) < liking - 1.2 * np.log(slots)
+    log = pd.DataFrame({"user_id": users, "item_id": items, "slot": slots, "label": clicks})
+    run = dp.train(prepare(log, position="slot"), tmp_path / "run", trials=2, quiet=True, no_report=True)
+    assert run.options["learn_slots"] and np.corrcoef(run.predict(log.drop(columns="slot")), liking)[0, 1] > 0.9
+
+
+def test_items_that_never_changed_their_slot_get_no_credit_for_it(prepare, fit):
+    log = ranked_log(40_000, noise=0)
+    runs = fit(prepare(log, position="slot")), fit(prepare(log, ignore="slot"))
+    with_position, without = (np.corrcoef(run.predict(ITEMS), rate(ITEMS.item_id))[0, 1] for run in runs)
+    assert with_position > 0.8 and with_position > without + 0.15
+
+
+def test_every_scorer_takes_rows_with_and_without_it(prepare, fit, tmp_path, recwarn):
+    log = ranked_log(3000).assign(vector=[[row % 3, 0.5, row % 2 / 3] for row in range(3000)])
+    run = fit(prepare(log, position="slot", vector="vector"), members=2, no_report=False)
+    export, rows = dp.export(run, tmp_path / "export", quiet=True), log[:100].drop(columns="label")
+    recwarn.clear()
+    for given in (rows, rows.drop(columns="slot"), rows.assign(slot=None)):
+        given.to_parquet(tmp_path / "rows.parquet")
+        expected = run.predict(given if given is rows else rows.assign(slot=1))
+        for model in (run, export):
+            for form in (given.to_dict("records"), tmp_path / "rows.parquet"):
+                np.testing.assert_allclose(model.predict(form), expected, atol=1e-5)
+    assert not recwarn.list and run.required_columns == ("item_id", "vector")
+    np.testing.assert_array_equal(run.predict(rows.assign(slot=99)), run.predict(rows.assign(slot=6)))
+    assert dp.check(run, log[:2000].drop(columns=["slot", "label"])).broken == []
+    with pytest.warns(dp.PipelineWarning, match="no column slot, so all are taken to have been shown in the top"):
+        dp.evaluate(run, log.drop(columns="slot"))
+    port = Port(export.path)
+    for vector in json.loads((export.path / "test_vectors.json").read_text())["rows"]:
+        np.testing.assert_array_equal(port.encode(vector["values"])[0], np.array(vector["dense"], float))
+
+
+def test_stray_and_unknown_positions_do_not_move_the_top_slot(prepare, fit):
+    log = ranked_log(30_000)
+    log.loc[log[~log.label].index[:5], "slot"] = 0
+    log["slot"] = log.slot.mask((log.slot > 4) & (log.index % 2 == 0))
+    run = fit(prepare(log, position="slot"))
+    assert run.predict(ITEMS).mean() == pytest.approx(rate(ITEMS.item_id).mean(), rel=0.1)
+
+
+def test_an_update_can_add_it_and_an_ablation_can_ignore_it(prepare, fit):
+    log = ranked_log(20_000)
+    first = fit(prepare(log, ignore="slot"))
+    data = prepare(log, extend=first, position="slot")
+    update = fit(data, init_from=first)
+    assert update.predict(ITEMS.assign(slot=6)).mean() < 0.3 * update.predict(ITEMS).mean()
+    ablated = fit(data, ignore="slot")
+    np.testing.assert_array_equal(ablated.predict(ITEMS.assign(slot=6)), ablated.predict(ITEMS))
+    assert ablated.metrics["test"]["calibration"] == pytest.approx(1, abs=0.1)
+
+
+def test_the_order_of_a_slate_is_a_position_only_once_it_was_shown(prepare, fit):
+    random = np.random.default_rng(0)
+    shown = random.integers(0, 40, (3000, 4))
+    clicked = (random.random(shown.shape) < rate(shown, np.arange(1, 5))).astype(int)
+    slates = pd.DataFrame({"site": "a", "shown": shown.tolist(), "flags": clicked.tolist()})
+    run = fit(prepare(slates, slate="shown:flags", position="slate_position"))
+    assert len(set(run.predict(pd.DataFrame({"site": ["a"], "shown": [[7, 7, 7]]})))) == 1
+    assert dp.evaluate(run, slates).metrics["calibration"] == pytest.approx(1, abs=0.1)
+
+
+def test_positions_in_words_are_refused(prepare):
+    with pytest.raises(dp.PipelineError, match=r"column slot holds 'top', 'side'. Number the slots"):
+        prepare(ranked_log(100).assign(slot=["top", "side"] * 50), position="slot")
