@@ -68,7 +68,11 @@ def test_a_mistake_is_one_line_and_a_failing_status(tmp_path, name, arguments, m
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_flag_is_a_keyword_and_every_command_a_script(name):
-    parameters = set(inspect.signature(getattr(dp, name)).parameters) - {"context"}  # It is for rows in memory.
+    parameters = set(inspect.signature(getattr(dp, name)).parameters) - {
+        "context",
+        "loss",
+        "callback",
+    }  # Python's alone.
     assert {action.dest for action in build_parser(name, name)._actions} - {"help", "help_all"} == parameters
     assert COMMANDS[name].summary in " ".join(script(name, "--help").stdout.split())
 

@@ -56,12 +56,6 @@ class Recipe:
         metavar="COL:+,COL:-",
         tags=_SHAPE,
     )
-    learn_slots: bool = option(
-        False,
-        "with a position column, let training find the slots' effects, and not a linear model before it",
-        "columns",
-        tags=_SHAPE,
-    )
 
     embedding_dim: int = option(16, "width of each embedding", "model", least=1, most=_MAX_WIDTH, tags=_SHAPE)
     bottom_mlp: Sizes = option(

@@ -10,13 +10,14 @@ from dlrm_pipeline.options import presets
 from dlrm_pipeline.options.declaration import options_of
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.search.first_guess import two_digits
-from dlrm_pipeline.search.trials import Trial, best_trial, incumbent
+from dlrm_pipeline.search.trials import Trial, best_trial
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.folds import PLACES
 from dlrm_pipeline.storage.run_records import SearchSettings
 from dlrm_pipeline.training.recipes import id_columns, reads_option
 
 TRIALS_WITHOUT_OPTUNA = 16
+_CLEAR_GAIN = 0.002
 _MANY_IDS = 1000
 Changes = dict[str, Any]
 Move = Callable[[Recipe], Changes]
@@ -74,10 +75,8 @@ def _moves(settings: SearchSettings, data: Data, first: Recipe) -> list[tuple[Mo
         (_scaled(top_mlp=4),),
         (lambda recipe: {"interaction": "cross" if recipe.interaction != "cross" else "dot+concat"},),
     ]
-    # The linear model cannot tell a slot's effect from that of a ranker which knew what suits each user.
-    slots: list[tuple[Move, ...]] = [(lambda recipe: {"learn_slots": True},)] if data.schema.having("position") else []
     # A model with a history gains more from further members of the ensemble than from longer or larger trials.
-    return slots + _drift_moves(data, first) + (others + costly if data.schema.having("history") else costly + others)
+    return _drift_moves(data, first) + (others + costly if data.schema.having("history") else costly + others)
 
 
 class Proposer:
@@ -101,11 +100,11 @@ class Proposer:
 
     def _follow(self, move: Move, trials: list[Trial]) -> Generator[Recipe, None, bool]:
         """Make a move from the incumbent, unless that was tried. Returns whether it gave a new incumbent."""
-        best = incumbent(trials)
+        best = _incumbent(trials)
         recipe = self._apply(best.recipe, move(best.recipe), len(trials))
         if all(_without_replica(recipe) != _without_replica(trial.recipe) for trial in trials):
             yield recipe
-        return incumbent(trials) is not best
+        return _incumbent(trials) is not best
 
     def _apply(self, recipe: Recipe, changes: Changes, number: int) -> Recipe:
         """Each trial is another replica, so that the trials err differently and make a good ensemble."""
@@ -162,6 +161,15 @@ class Proposer:
         space["dropout"] = distributions.FloatDistribution(0.0, 0.4, step=0.1)
         space["click_statistics"] = distributions.CategoricalDistribution(sorted({0, self.settings.statistics}))
         return {name: space[name] for name in options_of(Recipe) if name in space}
+
+
+def _incumbent(trials: list[Trial]) -> Trial:
+    """The trial that moves start from. Another takes its place only by a gain that a lucky draw would not give."""
+    incumbent = trials[0]
+    for trial in trials[1:]:
+        if trial.loss is not None and trial.loss < (incumbent.loss or 0.0) * (1 - _CLEAR_GAIN):
+            incumbent = trial
+    return incumbent
 
 
 def _nearest(distribution: Any, value: Any) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 from dlrm_pipeline.metrics.scores import Scores
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.search.linear_baseline import is_clearly_better
-from dlrm_pipeline.search.trials import Trial, best_trial, incumbent, ranked
+from dlrm_pipeline.search.trials import Trial, best_trial, ranked
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.training.validation import Objective
 
@@ -44,9 +44,7 @@ def choose_members(trials: list[Trial], load: Callable[[Trial], Scores], count: 
 
     With no `count`, members are added only while they help. A linear model is kept alone, unless they clearly beat it.
     """
-    # Models that give the slots different credit may have the same loss, and yet disagree on every top slot.
-    learns_slots, waiting = incumbent(trials).recipe.learn_slots, candidates(trials, count)
-    waiting = [trial for trial in waiting if trial.recipe.learn_slots == learns_slots] or waiting
+    waiting = candidates(trials, count)
     scores = {trial.name: load(trial) for trial in waiting}
     objective = Objective(waiting[0].recipe.task_weights)
     members = [waiting.pop(0)]

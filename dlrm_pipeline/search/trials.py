@@ -16,8 +16,6 @@ from dlrm_pipeline.storage import migrations
 from dlrm_pipeline.storage.run_folder import RunFolder
 from dlrm_pipeline.storage.run_records import SEARCH_FOLDER
 
-_CLEAR_GAIN = 0.002
-
 
 @dataclass(frozen=True)
 class Trial:
@@ -45,15 +43,6 @@ def ranked(trials: list[Trial]) -> list[Trial]:
 
 def best_trial(trials: list[Trial]) -> Trial:
     return ranked(trials)[0]
-
-
-def incumbent(trials: list[Trial]) -> Trial:
-    """The trial that moves start from. Another takes its place only by a gain that a lucky draw would not give."""
-    held = trials[0]
-    for trial in trials[1:]:
-        if trial.loss is not None and trial.loss < (held.loss or 0.0) * (1 - _CLEAR_GAIN):
-            held = trial
-    return held
 
 
 class TrialStore:

@@ -30,6 +30,7 @@ VALUES = {
     "dropout": {"dropout": 0.3},
     "batch_norm": {"batch_norm": True},
     "leave_out": {"leave_out": "price,site"},
+    "monotone": {"monotone": "price:+"},
     "max_ids": {"max_ids": 12},
     "qr_above": {"qr_above": 20},
     "qr_collisions": {"qr_collisions": 3, "qr_above": 20},
@@ -62,7 +63,7 @@ def test_training_gives_torchs_result(own_data, options):
 @pytest.mark.parametrize("options", CASES, ids=str)
 def test_scoring_gives_torchs_result(own_data, options):
     model = random_model(own_data, **options)
-    if model.architecture.recipe.model == "dlrm":
+    if model.architecture.recipe.model == "dlrm" and "monotone" not in options:
         assert_compiled_agrees(model, own_data)
     else:
         assert compile_model(model) is None

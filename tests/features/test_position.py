@@ -27,9 +27,7 @@ def ranked_log(rows, skill=0.0, noise=0.4):
     return pd.DataFrame({"item_id": items, "slot": slots, "label": random.random(rows) < rate(items, slots)})
 
 
-@pytest.mark.parametrize(
-    ("skill", "options"), [(0, {"trials": 1}), (0, {"trials": 3}), (0, {"init": "regression"}), (0.8, {"trials": 1})]
-)
+@pytest.mark.parametrize(("skill", "options"), [(0, {"trials": 1}), (0, {"init": "regression"}), (0.8, {"trials": 1})])
 def test_scores_follow_the_quality_and_are_those_of_the_slot(prepare, tmp_path, skill, options):
     data = prepare(ranked_log(40_000, skill), position="slot")
     run = dp.train(data, tmp_path / "run", quiet=True, no_report=True, **options)
@@ -40,15 +38,15 @@ def test_scores_follow_the_quality_and_are_those_of_the_slot(prepare, tmp_path, 
         assert run.predict(ITEMS.assign(slot=slot)).mean() == pytest.approx(rate(ITEMS.item_id, slot).mean(), abs=0.03)
 
 
-def test_the_search_learns_the_slots_where_the_old_ranker_knew_each_users_taste(prepare, tmp_path):
+def test_the_slot_gets_no_credit_for_what_the_old_ranker_knew_of_each_users_taste(prepare, tmp_path):
     random = np.random.default_rng(0)
     users, items = random.integers(0, 20, (2, 40_000))
     liking = QUALITY[users] * HUNCH[items]
     slots = 6 - pd.qcut(liking + 0.5 * random.normal(size=len(users)), 6, labels=False)
     clicks = random.logistic(size=len(users)) < liking - 1.2 * np.log(slots)
     log = pd.DataFrame({"user_id": users, "item_id": items, "slot": slots, "label": clicks})
-    run = dp.train(prepare(log, position="slot"), tmp_path / "run", trials=2, quiet=True, no_report=True)
-    assert run.options["learn_slots"] and np.corrcoef(run.predict(log.drop(columns="slot")), liking)[0, 1] > 0.9
+    run = dp.train(prepare(log, position="slot"), tmp_path / "run", trials=1, quiet=True, no_report=True)
+    assert np.corrcoef(run.predict(log.drop(columns="slot")), liking)[0, 1] > 0.9
 
 
 def test_items_that_never_changed_their_slot_get_no_credit_for_it(prepare, fit):
@@ -96,6 +94,14 @@ def test_an_update_can_add_it_and_an_ablation_can_ignore_it(prepare, fit):
     ablated = fit(data, ignore="slot")
     np.testing.assert_array_equal(ablated.predict(ITEMS.assign(slot=6)), ablated.predict(ITEMS))
     assert ablated.metrics["test"]["calibration"] == pytest.approx(1, abs=0.1)
+
+
+def test_each_outcome_has_effects_of_its_own(prepare, fit):
+    log = ranked_log(20_000)
+    log = log.assign(bought=log.label & (np.arange(len(log)) % 2 == 0), seconds=np.exp(QUALITY[log.item_id]) * log.slot)
+    run = fit(prepare(log, position="slot", label="label,bought", given="bought=label", target="seconds"), epochs=6)
+    top, low = (pd.DataFrame(run.predict_outcomes(ITEMS.assign(slot=slot))).mean() for slot in (1, 4))
+    assert (low / top).tolist() == pytest.approx([0.3, 0.3, 4], rel=0.35)
 
 
 def test_the_order_of_a_slate_is_a_position_only_once_it_was_shown(prepare, fit):

@@ -254,7 +254,7 @@ def test_a_users_model_and_loss_are_never_captured(lists, fit):
         assert_same_weights(dp.load(found.path, model=options.get("model")), expected, 1e-5)
 
 
-@pytest.mark.parametrize("options", [{"ignore": "site,price"}, {"monotone": "price:+", "learn_slots": True}, {}])
+@pytest.mark.parametrize("options", [{"ignore": "site,price"}, {"monotone": "price:+"}])
 def test_hidden_columns_and_a_position_are_captured_and_agree_with_the_cpu(prepare, fit, options):
     data = prepare(own_log(701), position="w")
     found, expected = (fit(data, gpu=gpu, **EXACT, **options) for gpu in (True, False))

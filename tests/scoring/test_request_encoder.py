@@ -39,6 +39,7 @@ POOLS = {
     "text": [*NUMBERS, *TEXTS, ["a b", "c"]],
     "time": NUMBERS + TEXTS + TIMES,
 }
+POOLS["position"] = POOLS["dense"]
 
 
 def schema_of(columns):

@@ -25,18 +25,18 @@ class SlotEffects(NetworkPart):
     fitted: Tensor
     """[slots + 1, K]: the effects that are estimated before training. The last is that of an unknown slot."""
     is_learned: Tensor
-    """[K]: whether training finds an outcome's effects instead. A linear model's do not fit a target's log link."""
+    """[K]: whether training finds an outcome's effects instead. A linear model's would not fit a target's log link."""
 
     name = "position"
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        schema, all_learned = architecture.schema, architecture.recipe.learn_slots
+        schema = architecture.schema
         (column,) = schema.having("position")
         self.place, self.is_ignored = schema.array_slices[column.name][1], column.name in architecture.hidden
         self.register_buffer("edges", torch.full((_MAX_SLOTS - 1,), torch.inf))
         self.register_buffer("fitted", torch.zeros(_MAX_SLOTS + 1, len(schema.outcomes)))
-        is_learned = [all_learned or self.is_ignored or outcome.is_regression for outcome in schema.outcomes]
+        is_learned = [self.is_ignored or outcome.is_regression for outcome in schema.outcomes]
         self.register_buffer("is_learned", torch.tensor(is_learned), persistent=False)
         self.learned = nn.Parameter(torch.zeros_like(self.fitted))
 

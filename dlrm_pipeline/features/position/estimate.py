@@ -1,19 +1,20 @@
 """Estimating the slots' effects before a network is trained.
 
 Good items tend to get good slots. A network's penalties keep it from learning all of an item's worth, so it would give
-the slot credit for the rest. A linear model with hardly any penalty on the ids that decide the slot compares the
-slots of one item instead.
+the slot credit for the rest, and its validation loss would even gain by that. The effects therefore come from a linear
+model, which compares the slots of rows that the old ranker thought equally good. It has hardly any penalty on the ids
+that decide the slot, and one more input for what that ranker made of pairs of values.
 """
 
 import dataclasses
 import math
-from typing import Any
 
-import numpy as np
+import scipy.sparse
 import torch
 from torch import Tensor
 
 from dlrm_pipeline.errors import listing
+from dlrm_pipeline.features.position.old_ranker import explained_share, pair_preferences
 from dlrm_pipeline.features.regression.fitting import MAX_ROWS, Regression
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.network import Network
@@ -59,16 +60,11 @@ def _estimate(data: Data, ignored: tuple[str, ...]) -> Tensor:
         linear = Network(Architecture.of(recipe, data.encoder), Placement()).eval()
         linear.initialize(data)
     regression = Regression(linear, data)
+    features = scipy.sparse.hstack([scipy.sparse.csr_matrix(regression.numbers), *regression.one_hot], "csr")
+    regression.controls = pair_preferences(features, regression.row_slots)[:, None]
     for one_hot in regression.one_hot:
-        if _explained_share(one_hot, regression.row_slots) > _MIN_EXPLAINED_SHARE:
+        if explained_share(one_hot, regression.row_slots) > _MIN_EXPLAINED_SHARE:
             one_hot *= (_USUAL_PENALTY / _LOW_PENALTY) ** 0.5
     regression.fit(_USUAL_PENALTY)
     fitted: Tensor = linear.part("position").fitted
     return fitted - fitted[regression.row_slots].mean(0)
-
-
-def _explained_share(one_hot: Any, slots: np.ndarray) -> float:
-    """The share of the slots' variance that a column's ids explain, beyond what so many ids would by chance."""
-    (rows, ids), centred = one_hot.shape, slots - slots.mean()
-    between = ((one_hot.T @ centred) ** 2 / (one_hot.T @ np.ones(rows)).clip(min=1e-9)).sum()
-    return float(between / (centred @ centred or 1) - (ids - 1) / rows)

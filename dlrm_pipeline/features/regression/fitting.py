@@ -41,6 +41,8 @@ class Regression:
         for feature in model.architecture.pooled_features:
             self.ids[feature.name], one_hot = _one_hot(ids[:, feature.slots])
             self.one_hot.append(one_hot)
+        self.controls = np.empty((len(self.weights), 0))
+        """Further numbers for each row. Their slopes are fitted with the others, and then dropped."""
         if (effects := model.part("position")) is not None:
             self.row_slots = effects.slots(inputs["dense"], is_training=True).cpu().numpy()
             self.slots, self.slot_one_hot = _one_hot(self.row_slots[:, None])
@@ -59,9 +61,9 @@ class Regression:
         blocks, effects = [scipy.sparse.csr_matrix(self.numbers * number_scale), *self.one_hot], model.part("position")
         slot_scale = (_PENALTY_RATIO * penalty) ** 0.5  # What either could explain goes to a slot, not an id.
         blocks += [] if effects is None else [self.slot_one_hot * slot_scale]
-        features = scipy.sparse.hstack(blocks, "csr")
+        features = scipy.sparse.hstack([scipy.sparse.csr_matrix(self.controls), *blocks], "csr")
         fits = [self._fit_outcome(number, features, penalty) for number in range(outcomes)]
-        slopes = torch.tensor(np.array([slope for slope, _ in fits]), dtype=torch.float32)
+        slopes = torch.tensor(np.array([slope[self.controls.shape[1] :] for slope, _ in fits]), dtype=torch.float32)
         if effects is not None:
             slopes, of_slots = slopes.tensor_split([-len(self.slots)], 1)
             effects.fitted.zero_()[self.slots] = slot_scale * of_slots.T.to(model.device)
