@@ -14,6 +14,8 @@ from dlrm_pipeline.metrics.scores import Task
 # A run has several checks of calibration, so each limit must be passed by the 99% interval: this many 95% ones.
 _SURE = 1.314
 _MAX_RATE_ERROR, _MAX_BIAS_IN_RMSE, _MAX_SLOPE_ERROR = 0.05, 0.1, 0.15
+_GROSS_RATE_ERROR = 1.5
+"""A factor, such as a focal or class-weighted loss gives."""
 _MIN_OF_EACH_CLASS, _MAX_ROWS_FOR_SLOPE = 30, 200_000
 # Of the gain over a constant, the share that the second half of training may bring.
 _MAX_LATE_GAIN = 0.15
@@ -73,16 +75,28 @@ def _unmeasured(results: Results, task: Task) -> Iterator[Finding]:
 
 def compare_with_constant(results: Results) -> list[Finding]:
     """A problem for each outcome that is predicted worse than by a constant, and then for each that is no better."""
-    remedy = (
-        "Do not use this model. It has learned what does not hold in the held-out rows. Train with no options, which "
-        "falls back to a simpler model, and check that the held-out rows are logged as the training rows are."
-    )
     worse = [
-        _finding("worse than a constant", _named(results, task), _against_constant(results, task), remedy)
+        _finding("worse than a constant", _named(results, task), _against_constant(results, task), _why(results, task))
         for task in results.tasks
         if _is_worse_than_constant(results, task)
     ]
     return worse + [problem for task in results.tasks for problem in _no_better_than_constant(results, task)]
+
+
+def _why(results: Results, task: Task) -> str:
+    """The likely reason that a model is worse than a constant, and its remedy."""
+    if _orders_better_than_chance(results, task):
+        ratio = results.held_out_metrics(task)["calibration"]
+        if not 1 / _GROSS_RATE_ERROR < ratio < _GROSS_RATE_ERROR:
+            return f"It orders the rows better than chance, but predicts {ratio:.2f} times their rate. {_CALIBRATE}"
+    return (
+        "Do not use this model. It has learned what does not hold in the held-out rows. Train with no options, which "
+        "falls back to a simpler model, and check that the held-out rows are logged as the training rows are."
+    )
+
+
+def _orders_better_than_chance(results: Results, task: Task) -> bool:
+    return not task.is_regression and results.held_out_metrics(task)["auc"] - results.margins[task].get("auc", 0) > 0.5
 
 
 def _is_worse_than_constant(results: Results, task: Task) -> bool:
@@ -103,7 +117,7 @@ def _no_better_than_constant(results: Results, task: Task) -> Iterator[Finding]:
     found = gain_over_constant(results, task)
     if found is None or found[0] > found[1] or _is_worse_than_constant(results, task):
         return
-    if not task.is_regression and results.held_out_metrics(task)["auc"] - results.margins[task].get("auc", 0) > 0.5:
+    if _orders_better_than_chance(results, task):
         if found[0] > 0:
             return  # The AUC is the more sensitive test of a small gain.
         remedy = f"It does order the rows better than chance, so its probabilities are at fault. {_CALIBRATE}"
@@ -116,7 +130,7 @@ def _no_better_than_constant(results: Results, task: Task) -> Iterator[Finding]:
 
 
 def _miscalibrated(results: Results, task: Task) -> Iterator[Finding]:
-    """Calibration is no remedy for a model that is worse than a constant."""
+    """A model that is worse than a constant has a finding of its own."""
     predictions = results.scores.predictions(task)
     clicks = 0 if task.is_regression else np.count_nonzero(predictions.labels)
     if len(predictions.labels) - clicks < _MIN_OF_EACH_CLASS or gain_over_constant(results, task) is None:

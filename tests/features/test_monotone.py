@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dlrm_pipeline as dp
-from tests.support import OWN_MODEL, trending
+from tests.support import OWN_MODEL, own_log, trending
 
 pytestmark = pytest.mark.filterwarnings("ignore::dlrm_pipeline.PipelineWarning")
 VALUES = np.concatenate([[-1e30, -1, 0], np.arange(1, 500) / 100, [9, 1e4, 1e30]])
@@ -89,3 +89,13 @@ def test_a_side_table_that_is_joined_on_the_column_is_refused(prepare, fit):
     data = prepare(frame, dense="bid", join={"bid": pd.DataFrame({"bid": [1, 2, 3], "tier": list("bac")})})
     with pytest.raises(dp.PipelineError, match="would undo --monotone"):
         fit(data, monotone="bid:+")
+
+
+def test_an_amount_that_follows_a_label_must_be_one_that_stays_positive(prepare, fit):
+    frame, options = own_log(1000), {"label": "clicked", "target": "gain", "given": "gain=clicked"}
+    skewed = frame.clicked * np.random.default_rng(0).lognormal(size=len(frame))
+    run = fit(prepare(frame.assign(gain=skewed), **options), monotone="price:+")
+    low, high = (run.predict_outcomes(frame.assign(price=price))["gain"] for price in frame.price.quantile([0.2, 0.8]))
+    assert (high >= low).all()
+    with pytest.raises(dp.PipelineError, match=r"cannot hold for gain.*without --given"):
+        fit(prepare(frame.assign(gain=skewed - frame.clicked), **options), monotone="price:+")

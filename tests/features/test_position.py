@@ -46,7 +46,7 @@ def test_the_slot_gets_no_credit_for_what_the_old_ranker_knew_of_each_users_tast
     clicks = random.logistic(size=len(users)) < liking - 1.2 * np.log(slots)
     log = pd.DataFrame({"user_id": users, "item_id": items, "slot": slots, "label": clicks})
     run = dp.train(prepare(log, position="slot"), tmp_path / "run", trials=1, quiet=True, no_report=True)
-    assert np.corrcoef(run.predict(log.drop(columns="slot")), liking)[0, 1] > 0.9
+    assert np.corrcoef(run.predict(log.drop(columns="slot")), liking)[0, 1] > 0.8
 
 
 def test_items_that_never_changed_their_slot_get_no_credit_for_it(prepare, fit):

@@ -123,6 +123,12 @@ def test_a_loss_decides_what_the_fast_paths_learn_too(own_data, fit):
     )
 
 
+def test_a_loss_that_inflates_the_scores_is_told_to_calibrate(own_data, fit):
+    with pytest.warns(dp.PipelineWarning, match=r"Worse than a constant.*times their rate.*calibrate RUN"):
+        options = {"validations_per_epoch": 1, "epochs": 1, "batch_size": 8}
+        fit(own_data, loss=lambda logits, labels: log_loss(logits, labels) * (1 + 20 * labels), **options)
+
+
 def test_a_run_resumes_with_its_code_and_with_no_other(own_data, fit, tmp_path):
     def interrupt(row):
         if row["epoch"] > 0.7:

@@ -101,6 +101,14 @@ class MonotoneTraining(TrainingFeature):
                 )
         return recipe
 
+    def start(self, model: Network, data: Data, is_continued: bool) -> None:
+        for number, outcome in enumerate(data.schema.outcomes):
+            if outcome.is_regression and outcome.given and not model.outputs.link(number).is_skewed:
+                raise PipelineError(
+                    f"--monotone cannot hold for {outcome.name}: it is the probability of {outcome.given} times an "
+                    "amount that the model may predict as negative. Preprocess it without --given."
+                )
+
     def describe(self, model: Network, data: Data) -> list[str]:
         signs = model.architecture.recipe.monotone_signs.items()
         return [f"No score {'falls' if sign > 0 else 'rises'} as {name} rises." for name, sign in signs]
