@@ -33,6 +33,7 @@ _MODULES = {
     "open_data": "storage.dataset",
     "predict": "scoring.predict",
     "preprocess": "jobs.preprocess",
+    "recommend": "features.retrieval.recommend",
     "refresh": "scoring.refresh",
     "serve": "server.serve",
     "train": "jobs.train",

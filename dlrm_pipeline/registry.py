@@ -5,7 +5,7 @@ A new role, model or feature is a class in a file of its own, and one line here.
 
 from collections.abc import Collection
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 # Subclasses of `Column`. A column whose role is not given gets the first of these that recognises its values.
 ROLES = {
@@ -21,6 +21,7 @@ ROLES = {
     "clock": "columns.time.Clock",
     "label": "columns.outcomes.Label",
     "target": "columns.outcomes.Target",
+    "implicit": "features.retrieval.column.Implicit",
     "weight": "columns.outcomes.Weight",
     "ignore": "columns.column.Ignored",
 }
@@ -35,6 +36,34 @@ MODELS = {
     "masknet": "model.bodies.masknet.MaskNet",
     "mmoe": "model.bodies.mmoe.MMoE",
     "ple": "model.bodies.ple.PLE",
+    "two-tower": "features.retrieval.towers.TwoTowers",
+}
+
+
+class Task(NamedTuple):
+    """The parts of a job that depend on what is to be learned."""
+
+    first_guess: str
+    plan_search: str
+    finish: str
+    """Trains a job's models, measures the result and saves it."""
+    run: str
+    """The class of an open run."""
+
+
+_PREDICTION = Task(
+    "search.first_guess.first_guess", "search.budget.plan_search", "jobs.finish.train_and_finish", "scoring.run.Run"
+)
+# By the role of the first outcome.
+TASKS = {
+    "label": _PREDICTION,
+    "target": _PREDICTION,
+    "implicit": Task(
+        "features.retrieval.training.first_guess",
+        "features.retrieval.training.refuse_search",
+        "features.retrieval.finish.train_and_finish",
+        "features.retrieval.run.RetrievalRun",
+    ),
 }
 
 # In the four tables below, a key is an option or a role. A job gets the class if it sets that option, or if a column
@@ -47,6 +76,7 @@ PREPROCESSING_FEATURES = {
     "slate": "features.slates.slates.SlatePreprocessing",
     "clicks": "features.click_tables.click_tables.ClickTablePreprocessing",
     "join": "features.joins.joins.JoinPreprocessing",
+    "implicit": "features.retrieval.preprocessing.ImplicitPreprocessing",
     "history": "features.histories.building.HistoryPreprocessing",
     "per": "features.histories.building.HistoryPreprocessing",
     "event_delay": "features.counters.building.CounterPreprocessing",
@@ -78,6 +108,7 @@ NETWORK_PARTS = {
 
 # Subclasses of `TrainingFeature`.
 TRAINING_FEATURES = {
+    "implicit": "features.retrieval.training.RetrievalTraining",
     "mixed_widths": "features.small_tables.mixed_widths.MixedWidths",
     "narrow": "features.small_tables.mixed_widths.MixedWidths",
     "click_statistics": "features.statistics.counting.StatisticsTraining",
@@ -104,13 +135,11 @@ LABEL_ADVICE = {
 }
 
 # Single functions and classes that only some jobs call.
-PLAN_SEARCH = "search.budget.plan_search"
 SEARCH = "search.search.Search"
-
+LOAD, LOAD_SCORER = "scoring.load.load", "scoring.load.load_scorer"
 OPEN_ARRAYS = "features.peer_arrays.source.open_arrays"
 OPEN_OBJECTS = "features.objects.objects.with_keys_as_columns"
 COMPILE_MODEL = "backends.cpu.conversion.compile_model"
-FIRST_GUESS = "search.first_guess.first_guess"
 USER_BODY = "features.user_code.modules.build_user_body"
 NAME_USER_MODULE = "features.user_code.modules.with_module_name"
 WARM_START = "features.warm_start.restoring.start_from"

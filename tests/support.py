@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from dlrm_pipeline import registry
 from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.model.bodies.body import body_class
 from dlrm_pipeline.model.mlp import HasFastPath
@@ -243,3 +244,15 @@ OWN_MODEL = {"model": Mine, "top_mlp": None}
 
 def log_loss(logits, labels):
     return torch.nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+
+
+MODELS = [name for name in registry.MODELS if name != "two-tower"]
+"""Those that predict outcomes."""
+
+
+def purchases(rows=3000, seed=0, start="2024-01-01"):
+    """300 users, each of whom buys from the 20 items that end in the same digit, and the first of those more often."""
+    random = np.random.default_rng(seed)
+    users, ranks = random.integers(0, 300, rows), (20 * random.random(rows) ** 1.5).astype(int)
+    times = pd.date_range(start, periods=rows, freq="min")
+    return pd.DataFrame({"time": times, "user_id": users, "item_id": 10 * ranks + users % 10})

@@ -16,6 +16,7 @@ from dlrm_pipeline.options.scoring import (
     ExportOptions,
     ImportOptions,
     PredictOptions,
+    RecommendOptions,
     RefreshOptions,
     ServeOptions,
 )
@@ -68,6 +69,16 @@ COMMANDS = {
             "run": _RUN,
             "inputs": _RAW_ROWS,
             "--out": {"required": True, "metavar": "FILE", "help": "the .csv or .parquet file to write"},
+        },
+    ),
+    "recommend": Command(
+        "Write the best items for each user, from a run on a log of positives.",
+        RecommendOptions,
+        {
+            "run": _RUN_FOLDER,
+            "users": {"metavar": "USERS", "help": "a file, folder or glob with the column of the users"},
+            "--out": {"required": True, "metavar": "FILE", "help": "the .csv or .parquet file to write"},
+            "--rerank": {"metavar": "RUN", "help": "a click model that orders the candidates, and gives the scores"},
         },
     ),
     "evaluate": Command(
@@ -150,6 +161,7 @@ COMMANDS = {
             "run": _RUN_FOLDER,
             "--column": {"required": True, "metavar": "COL", "help": "a column of categories, lists or words"},
             "--out": {"required": True, "metavar": "FILE", "help": "the .parquet file to write"},
+            "--users": {"metavar": "FILE", "help": "for a two-tower run, the users (default: those of its training)"},
         },
     ),
     "serve": Command("Score requests over HTTP, by KServe's V1 protocol.", ServeOptions, {"run": _RUN}),

@@ -11,6 +11,8 @@ from dlrm_pipeline.errors import PipelineError
 
 @dataclass(frozen=True)
 class OutcomeColumn(Column):
+    """One that `is_computed` is in no input, and is 1 in every row."""
+
     missing: tuple[str, ...] = ()
     """Further spellings of no value."""
     order: int = 0

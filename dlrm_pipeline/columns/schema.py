@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from dlrm_pipeline import registry
 from dlrm_pipeline.base.records import toml_value
 from dlrm_pipeline.columns.column import MAX_COLUMNS, Column, Feature, Input, make_column
+from dlrm_pipeline.columns.outcomes import OutcomeColumn
 from dlrm_pipeline.errors import PipelineError, listing
 
 Value = TypeVar("Value")
@@ -112,7 +113,8 @@ class Schema:
     @cached_property
     def outcome_columns(self) -> tuple[Any, ...]:
         """The labels in their order, then the targets in theirs."""
-        return tuple(sorted(self.having("label", "target"), key=lambda column: (column.role == "target", column.order)))
+        columns = (column for column in self.columns if isinstance(column, OutcomeColumn))
+        return tuple(sorted(columns, key=lambda column: (column.role == "target", column.order)))
 
     @cached_property
     def outcomes(self) -> tuple[Outcome, ...]:
@@ -126,6 +128,15 @@ class Schema:
     def label(self) -> Any:
         """The column of the first outcome."""
         return self.outcome_columns[0]
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether the first outcome tells clicked rows from unclicked ones."""
+        return bool(self.label.role == "label")
+
+    @property
+    def task(self) -> registry.Task:
+        return registry.TASKS[self.label.role]
 
     @property
     def weight(self) -> Column | None:

@@ -29,7 +29,7 @@ from dlrm_pipeline.options.scoring import CalibrateOptions
 from dlrm_pipeline.reporting.importance import column_importance
 from dlrm_pipeline.reporting.report import Report, render
 from dlrm_pipeline.reporting.segments import inspect_held_out
-from dlrm_pipeline.scoring.load import load
+from dlrm_pipeline.scoring.load import load_scorer
 from dlrm_pipeline.scoring.run import Run
 from dlrm_pipeline.scoring.scorer import find_profile
 from dlrm_pipeline.storage import run_records, writing
@@ -146,7 +146,7 @@ def calibrate(run: Any, inputs: Any, out: files.PathLike, **keywords: Any) -> Ca
         >>> calibrated = dp.calibrate("runs/first", "today.csv", "runs/calibrated")
     """
     options, out = CalibrateOptions.parse(keywords), files.as_path(out, "--out")
-    source = _finished_run(load(run, gpu=options.gpu))
+    source = _finished_run(load_scorer(run, gpu=options.gpu))
     if source.folder.folder.path in out.resolve().parents:
         raise PipelineError(f"{out} is inside {source.path}. Choose another --out.")
     with files.locked(out):

@@ -17,11 +17,11 @@ from dlrm_pipeline.metrics.collector import ScoreCollector, Scored, ScoreFunctio
 from dlrm_pipeline.metrics.definitions import Predictions, measure
 from dlrm_pipeline.metrics.scores import Scores, Task, as_arrays, measure_scores
 from dlrm_pipeline.options.scoring import CompareOptions
-from dlrm_pipeline.scoring.load import load
+from dlrm_pipeline.scoring.load import load_scorer
 from dlrm_pipeline.scoring.scorer import Scorer
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.export_folder import EXPORT
-from dlrm_pipeline.storage.run_folder import RunFolder, open_run_folder
+from dlrm_pipeline.storage.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Candidates:
 
 def on_new_rows(runs: Sequence[Any], inputs: Any, scores: dict[str, Any], options: CompareOptions) -> Candidates:
     """Each model reads the raw rows with its own encoder. The baselines are measured along with the first."""
-    scorers = [load(run, gpu=options.gpu and not _is_export(run)) for run in runs]
+    scorers = [load_scorer(run, gpu=options.gpu and not _is_export(run)) for run in runs]
     names, schema = _names([getattr(scorer, "path", None) for scorer in scorers]), scorers[0].encoder.schema
     baselines = _baselines(schema, scores, scorers[0].training_data() if options.baseline else None)
     censuses, served = list(map(census_for, scorers)), on_equal_terms(scorers, inputs, options)
@@ -206,7 +206,7 @@ def _names(paths: list[Any]) -> list[str]:
 
 
 def _folder_of(run: Any) -> RunFolder | None:
-    return folder if isinstance(folder := getattr(run, "folder", None), RunFolder) else None
+    return folder if isinstance(run, Scorer) and isinstance(folder := getattr(run, "folder", None), RunFolder) else None
 
 
 def _is_export(run: Any) -> bool:
@@ -218,7 +218,8 @@ def _run_folder(run: Any) -> RunFolder:
         return folder
     if _is_export(run):
         raise PipelineError(f"{getattr(run, 'path', run)} is an export, which keeps no scores. Name rows with --on.")
-    return open_run_folder(as_path(getattr(run, "path", run), "A run"))
+    found: RunFolder = load_scorer(as_path(getattr(run, "path", run), "A run")).folder
+    return found
 
 
 def _require_same_rows(first: RunFolder, first_results: Candidate, other: RunFolder, results: Candidate) -> None:

@@ -13,7 +13,7 @@ from dlrm_pipeline.errors import AbsentColumns, BadValue, Finding, PipelineError
 from dlrm_pipeline.evaluation.gates import GateResult, NewRows
 from dlrm_pipeline.options.declaration import with_options
 from dlrm_pipeline.options.scoring import CheckOptions
-from dlrm_pipeline.scoring.load import load
+from dlrm_pipeline.scoring.load import load_scorer
 from dlrm_pipeline.scoring.onnx_scorer import Export
 from dlrm_pipeline.scoring.requests.matching import side_tables
 from dlrm_pipeline.scoring.scorer import Scorer, find_profile
@@ -75,7 +75,7 @@ def check(run: Any, inputs: Any, **keywords: Any) -> Check:
         >>> broken_columns = dp.check("runs/first", "today.csv").broken
     """
     options = CheckOptions.parse(keywords)
-    scorer = load(run, gpu=options.gpu)
+    scorer = load_scorer(run, gpu=options.gpu)
     schema, profile = scorer.encoder.schema, _profile(scorer)
     known = [*profile.columns, *profile.outcomes]
     if unknown := [name for name in options.ignore if name not in known]:

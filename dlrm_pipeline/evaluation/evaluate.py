@@ -20,7 +20,7 @@ from dlrm_pipeline.metrics.scores import Scores, tasks_of
 from dlrm_pipeline.options.declaration import options_of, with_options
 from dlrm_pipeline.options.preprocessing import ReadOptions
 from dlrm_pipeline.options.scoring import DEFAULT_CUTOFF, EvaluateOptions
-from dlrm_pipeline.scoring.load import load
+from dlrm_pipeline.scoring.load import load_scorer
 from dlrm_pipeline.scoring.scorer import Scorer
 from dlrm_pipeline.storage.dataset import KEPT_FILE, Data, as_data
 
@@ -50,7 +50,7 @@ def evaluate(run: Any, inputs: Any = None, *, data: Any = None, **keywords: Any)
         raise PipelineError("--k is for the metrics within groups. Name the column of the groups with --group.")
     if options.bins is not None and not options.by and not options.by_each:
         raise PipelineError("--bins is for the columns of --by or --by-each. Name one.")
-    scorer = load(run, gpu=options.gpu)
+    scorer = load_scorer(run, gpu=options.gpu)
     schema = scorer.encoder.schema
     by, by_each, group = (_column_names(given, schema) for given in (options.by, options.by_each, options.group))
     columns = list(dict.fromkeys([*by, *by_each, *group]))

@@ -23,9 +23,9 @@ from dlrm_pipeline.evaluation.background import find_background
 from dlrm_pipeline.metrics.scores import outcome_index
 from dlrm_pipeline.options.declaration import with_options
 from dlrm_pipeline.options.scoring import ExplainOptions
-from dlrm_pipeline.scoring.load import load
-from dlrm_pipeline.scoring.score_files import check_output, write_scores
+from dlrm_pipeline.scoring.load import load_scorer
 from dlrm_pipeline.scoring.scorer import Scorer
+from dlrm_pipeline.storage.score_files import check_output, write_scores
 
 _SCORINGS_PER_ROW, _MIN_WALKS, _MAX_WALKS = 256, 8, 64
 # Each background row is walked once, with a scoring for each column. A wide model therefore takes fewer of them.
@@ -115,7 +115,7 @@ def explain(
         ['logit', 'base']
     """
     options = ExplainOptions.parse(keywords)
-    scorer = load(run, gpu=options.gpu)
+    scorer = load_scorer(run, gpu=options.gpu)
     schema, console = scorer.encoder.schema, Console(options.quiet)
     index = outcome_index(schema, options.outcome)
     columns = list(schema.array_slices)

@@ -29,6 +29,8 @@ class DLRM(Network):
         """`model` and `interaction` may also be modules or classes of your own, as for `train`."""
         if not isinstance(data, Data):
             raise PipelineError(f"DLRM takes the dataset that open_data gives, not a {type(data).__name__}.")
+        if data.schema.label.is_computed:
+            raise PipelineError("A DLRM needs an outcome to predict, and this log has none. Pass it to train.")
         if "loss" in (code := pop_user_code(keywords)):
             raise PipelineError("DLRM takes no loss: apply it in your loop, or pass it to train.")
         choices = ModelOptions.parse(keywords).choices

@@ -1,21 +1,21 @@
-"""The end of a run: score its model on the held-out rows, once, and write the results."""
+"""The end of a job that predicts outcomes: after any search, score the held-out rows once, and write the results."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlrm_pipeline.base import files, records
+from dlrm_pipeline import registry
+from dlrm_pipeline.base import files
 from dlrm_pipeline.checks.distances import PROFILE_FILE, Profile, save_profile
 from dlrm_pipeline.checks.leaks import find_suspicious_metrics
 from dlrm_pipeline.checks.profile import build_profile
+from dlrm_pipeline.checks.verdict import compare_with_constant, heading_of
 from dlrm_pipeline.errors import warn
 from dlrm_pipeline.evaluation.background import save_background
-from dlrm_pipeline.metrics.collector import NewIdAccumulator, Results, Scored, ScoreFunction
-from dlrm_pipeline.model.devices import describe_device
-from dlrm_pipeline.options.config_file import config_text
+from dlrm_pipeline.metrics.collector import NewIdAccumulator, Results, Scored, ScoreFunction, describe_parts
+from dlrm_pipeline.metrics.definitions import describe_metrics
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.reporting.importance import column_importance
 from dlrm_pipeline.reporting.report import Report, render
@@ -23,12 +23,11 @@ from dlrm_pipeline.reporting.segments import inspect_held_out
 from dlrm_pipeline.storage import run_records
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.run_folder import RunFolder, Snapshot, as_member, sampled_rows
-from dlrm_pipeline.storage.run_records import CONFIG_FILE, RUN, HeldOut
-from dlrm_pipeline.storage.writing import record_files
+from dlrm_pipeline.storage.run_records import HeldOut
 from dlrm_pipeline.training import checkpoints
 from dlrm_pipeline.training.loop import Loop
-from dlrm_pipeline.training.recipes import options_in_effect
-from dlrm_pipeline.training.schedule import Schedule, TrainingState
+from dlrm_pipeline.training.results import Conclusion, commit_results, training_metrics
+from dlrm_pipeline.training.schedule import TrainingState
 from dlrm_pipeline.training.trainer import Trainer
 from dlrm_pipeline.training.validation import ModelScorer
 
@@ -42,7 +41,31 @@ class _Evaluation(NamedTuple):
     """Only the first rank has one."""
 
 
-def finish_single(trainer: Trainer, loop: Loop) -> Results:
+def train_and_finish(trainer: Trainer, train_first: Callable[[], Loop]) -> Conclusion:
+    plan, loop = trainer.plan, train_first()
+    if not (plan.record.search and (run := loop.run)) or loop.state.is_stopped:
+        return _conclusion(trainer, _finish_single(trainer, loop))
+    search = registry.find(registry.SEARCH)(trainer, run, plan.record.search, trainer.console)
+    first = search.first_trial(loop)
+    del loop  # Its tables may take most of the memory.
+    result = search.complete(first)
+    return _conclusion(trainer, _finish_ensemble(trainer, run, result.members, result.summary))
+
+
+def _conclusion(trainer: Trainer, results: Results) -> Conclusion:
+    metrics, out = results.metrics, trainer.plan.out
+    lines = [
+        f"{name}, {metrics[split]['rows']:,} rows: {describe_metrics(metrics[split])}"
+        for split, name in (("val", "Validation"), ("test", "Test"))
+        if metrics[split]["rows"]
+    ]
+    lines += [f"  {line}" for line in describe_parts(metrics)]
+    report = "." if trainer.options.no_report else f". Open {out / run_records.REPORT_FILE} to judge it."
+    problems = [f"{heading_of(problem)}. {problem.message}" for problem in compare_with_constant(results)]
+    return Conclusion(metrics["train"], [*lines, f"Wrote {out}{report}"], problems)
+
+
+def _finish_single(trainer: Trainer, loop: Loop) -> Results:
     assert loop.run is not None
     scored = {"val": loop.restore_best(), "test": loop.score_split("test")}
     evaluation = _evaluate(trainer, loop.step.scorer.score_arrays, scored, loop.step.recipe, loop.state)
@@ -50,7 +73,7 @@ def finish_single(trainer: Trainer, loop: Loop) -> Results:
     return evaluation.results
 
 
-def finish_ensemble(trainer: Trainer, run: RunFolder, members: list[Snapshot], summary: dict[str, Any]) -> Results:
+def _finish_ensemble(trainer: Trainer, run: RunFolder, members: list[Snapshot], summary: dict[str, Any]) -> Results:
     """The run's options, history and speed become those of its first member."""
     data, world, recipe = trainer.data, trainer.world, members[0].recipe
     model = trainer.load(members)
@@ -80,7 +103,7 @@ def _evaluate(
     data, wants_report = trainer.data, not trainer.options.no_report
     importance = column_importance(score, data, "val") if wants_report and data.rows["val"] else {}
     metrics = {split: own.metrics for split, own in scored.items()}
-    metrics["train"] = _training_metrics(trainer, recipe, state) | more
+    metrics["train"] = training_metrics(trainer, recipe, state) | more
     split = next((split for split in ("test", "val") if data.rows[split]), None)
     results = Results(metrics, state.history, split, scored[split or "test"].sample)
     metrics |= _by_new_ids(data, results)
@@ -108,39 +131,15 @@ def _commit(
 ) -> None:
     """`written` names further files of the run, which are already in its folder."""
     results, profile, report = evaluation
-    files.write_json(run.path / run_records.METRICS_FILE, results.metrics)
-    files.write_json(run.path / run_records.HISTORY_FILE, records.to_json(results.history))
-    names = [run_records.METRICS_FILE, run_records.HISTORY_FILE, run_records.BACKGROUND_FILE, PROFILE_FILE, *written]
+    names = [run_records.BACKGROUND_FILE, PROFILE_FILE, *written, *(report.save(run.path) if report else ())]
     if results.split:
         with files.replacing(run.path / run_records.SCORES_FILE) as path, path.open("wb") as file:
             np.save(file, results.scores.table)
         names.append(run_records.SCORES_FILE)
-    names += [CONFIG_FILE, *(report.save(run.path) if report else ())]
-    recipe = changes.get("recipe", run.record.recipe)
-    (run.path / CONFIG_FILE).write_text(config_text(options_in_effect(recipe)), encoding="utf-8")
     save_profile(profile, run.path)
     save_background(trainer.data, run.path)
-    ours = filter(RUN.file_names.fullmatch, files.files_below(run.path))
-    names += [name for name in ours if name.startswith(run_records.TENSORBOARD_FOLDER)]
     held_out = describe_held_out(trainer.data, results.split) if results.split else None
-    run.commit(record_files(run.path, names), held_out=held_out, finished=True, **changes)
-
-
-def _training_metrics(trainer: Trainer, recipe: Recipe, state: TrainingState) -> dict[str, Any]:
-    world, rows = trainer.world, Schedule(recipe, trainer.data.rows["train"]).rows_after(state.step)
-    job_seconds = time.monotonic() - trainer.started
-    return {
-        "rows": rows,
-        "steps": state.step,
-        "best_step": state.best_step or state.step,
-        "seconds": state.seconds,
-        "rows_per_second": rows / state.seconds,
-        "job_rows": trainer.rows_trained,
-        "job_seconds": job_seconds,
-        "job_rows_per_second": trainer.rows_trained / job_seconds,
-        "waiting_share": state.waiting_seconds / state.seconds,
-        "device": describe_device(world.device) + (f", {world.size} ranks" if world.size > 1 else ""),
-    }
+    commit_results(run, results.metrics, results.history, names, held_out=held_out, **changes)
 
 
 def describe_held_out(data: Data, split: str) -> HeldOut:

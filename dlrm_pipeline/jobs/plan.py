@@ -83,7 +83,7 @@ def _plan_new(data: Data, out: Path, options: TrainOptions, code: UserCode) -> P
     replaces = _id_of(out) if RUN.holds(out) else None
     asks_for_more = options.trials or options.members or options.refit or options.distill
     may_train_more = first.recipe.preset == "auto" or asks_for_more or earlier
-    search = registry.find(registry.PLAN_SEARCH)(options, data, starts) if may_train_more else None
+    search = registry.find(data.schema.task.plan_search)(options, data, starts) if may_train_more else None
     return Plan(data, out, dataclasses.replace(record, search=search, replaces=replaces), features, code)
 
 

@@ -68,7 +68,7 @@ def preprocess(
     if data.record.skipped_rows:
         warn(f"Skipped {data.record.skipped_rows:,} bad rows. They are in {out / SKIPPED_FILE}.")
     console.say(f"\n{data.summary()}\n")
-    if job.time and not (data.record.cut.doubt or data.schema.having("counter")):
+    if job.time and data.schema.has_classes and not (data.record.cut.doubt or data.schema.having("counter")):
         console.say(
             "If new events can reach the scorer, say how soon, as in --event-delay 10m, to add counters of them."
         )

@@ -4,30 +4,28 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dlrm_pipeline import registry
 from dlrm_pipeline.base import files
 from dlrm_pipeline.base.console import Console
-from dlrm_pipeline.checks.verdict import compare_with_constant, heading_of
 from dlrm_pipeline.errors import PipelineError, warn
-from dlrm_pipeline.jobs.finish import finish_ensemble, finish_single
 from dlrm_pipeline.jobs.plan import default_run_path, make_plan, pending_replacement
-from dlrm_pipeline.metrics.collector import Results, describe_parts
-from dlrm_pipeline.metrics.definitions import describe_metrics
 from dlrm_pipeline.model.devices import is_out_of_memory
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.options.config_file import with_config
 from dlrm_pipeline.options.declaration import with_options
 from dlrm_pipeline.options.training import TrainOptions
 from dlrm_pipeline.options.user_code import pop_user_code
-from dlrm_pipeline.scoring.run import Run
 from dlrm_pipeline.storage import staging, writing
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.run_folder import RunFolder, create_run, remove_search_folders
-from dlrm_pipeline.storage.run_records import REPORT_FILE, RUN
+from dlrm_pipeline.storage.run_records import RUN
 from dlrm_pipeline.training.feature import Plan
+from dlrm_pipeline.training.results import Conclusion
+from dlrm_pipeline.training.trained_run import TrainedRun
 from dlrm_pipeline.training.trainer import Callback, Trainer
 from dlrm_pipeline.training.world import World, join_world
 
@@ -40,7 +38,7 @@ def train(
     loss: Callable[..., Any] | None = None,
     callback: Callback | None = None,
     **keywords: Any,
-) -> Run:
+) -> Any:
     """Train a model, write its run folder, and return the open run.
 
     Args:
@@ -60,7 +58,7 @@ def train(
     code = pop_user_code(keywords)
     if callback is not None and not callable(callback):
         raise PipelineError(f"callback= takes a function of one row of the history, not {callback!r}.")
-    if isinstance(keywords.get("init_from"), Run):
+    if isinstance(keywords.get("init_from"), TrainedRun):
         keywords["init_from"] = keywords["init_from"].current_path()
     options = TrainOptions.parse(keywords)
     if options.resume and out is None:
@@ -76,28 +74,22 @@ def train(
             else:
                 local_data = world.run_on_all_ranks(lambda: _local_data(plan.data, options, world, console))
                 with _discarding_empty_build(path) if world.is_leader else nullcontext(), console.as_one_bar() as bar:
-                    results = _train_and_finish(Trainer(plan, local_data, options, world, bar, started), callback)
+                    conclusion = _train_and_finish(Trainer(plan, local_data, options, world, bar, started), callback)
                 if world.is_leader:
-                    _summarize(results, plan, options, console)
+                    _summarize(conclusion, plan, console)
             world.run_on_leader(lambda: _put_in_place(path))
-        return Run(path, options.gpu, code)
+        return registry.find(plan.data.schema.task.run)(path, options.gpu, code)
 
 
-def _train_and_finish(trainer: Trainer, callback: Callback | None) -> Results:
-    plan = trainer.plan
+def _train_and_finish(trainer: Trainer, callback: Callback | None) -> Conclusion:
+    train_first = partial(trainer.train_first, partial(_prepare_folder, trainer.plan), callback)
     with trainer.torch_settings():
-        loop = trainer.train_first(lambda model: _prepare_folder(plan, model), callback)
-        if not (plan.record.search and (run := loop.run)) or loop.state.is_stopped:
-            return finish_single(trainer, loop)
-        search = registry.find(registry.SEARCH)(trainer, run, plan.record.search, trainer.console)
-        first = search.first_trial(loop)
-        del loop  # Its tables may take most of the memory.
-        result = search.complete(first)
-        return finish_ensemble(trainer, run, result.members, result.summary)
+        conclusion: Conclusion = registry.find(trainer.data.schema.task.finish)(trainer, train_first)
+    return conclusion
 
 
-def _summarize(results: Results, plan: Plan, options: TrainOptions, console: Console) -> None:
-    metrics, speed = results.metrics, results.metrics["train"]
+def _summarize(conclusion: Conclusion, plan: Plan, console: Console) -> None:
+    speed = conclusion.speed
     if "search" not in speed and plan.record.recipe.schedule != "frozen":
         console.say(
             f"Trained in {speed['seconds']:.1f} s at {speed['rows_per_second']:,.0f} rows/s. "
@@ -107,15 +99,10 @@ def _summarize(results: Results, plan: Plan, options: TrainOptions, console: Con
         f"The whole job, with set-up and evaluation, took {speed['job_seconds']:.1f} s: "
         f"{speed['job_rows_per_second']:,.0f} rows/s."
     )
-    for split, name in (("val", "Validation"), ("test", "Test")):
-        if metrics[split]["rows"]:
-            console.say(f"{name}, {metrics[split]['rows']:,} rows: {describe_metrics(metrics[split])}")
-    for line in describe_parts(metrics):
-        console.say(f"  {line}")
-    report = "." if options.no_report else f". Open {plan.out / REPORT_FILE} to judge it."
-    console.say(f"Wrote {plan.out}{report}")
-    for problem in compare_with_constant(results):
-        warn(f"{heading_of(problem)}. {problem.message}")
+    for line in conclusion.lines:
+        console.say(line)
+    for problem in conclusion.warnings:
+        warn(problem)
 
 
 def _local_data(data: Data, options: TrainOptions, world: World, console: Console) -> Data:

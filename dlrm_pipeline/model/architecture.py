@@ -13,6 +13,7 @@ from dlrm_pipeline.columns.column import Feature
 from dlrm_pipeline.columns.schema import FIRST_ID, Schema
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.errors import PipelineError, suggestion
+from dlrm_pipeline.model.bodies.body import body_class
 from dlrm_pipeline.options.recipe import Recipe
 
 
@@ -44,6 +45,7 @@ class Architecture:
     @classmethod
     def of(cls, recipe: Recipe, encoder: Encoder, factored: tuple[str, ...] | None = None) -> "Architecture":
         """`factored` is given for saved weights: a table that has grown past `qr_above` keeps its form."""
+        encoder = body_class(recipe.model).narrowed(encoder)
         architecture = cls(recipe, encoder, tuple(encoder.table_sizes), factored or ())
         if factored is not None or not recipe.qr_above:
             return architecture

@@ -25,6 +25,7 @@ USUAL_MIN_COUNT = 5
 SMALL_VOCABULARY = 100_000
 MAX_THREADS = 1024
 NO_GROUPS = "none"
+ALL_POSITIVE = "If every row is a click or a purchase, preprocess with --implicit ITEM_COL --per USER_COL to recommend."
 Names = tuple[str, ...]
 NAMED_DELIMITERS = {"tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " ", "ctrl-a": "\x01"}
 _ESCAPE = re.compile(r"\\(t|x[0-7][0-9a-fA-F]|u00[0-7][0-9a-fA-F]|[01][0-7][0-7])")
@@ -154,7 +155,8 @@ class PreprocessOptions(ReadOptions):
 
     split: str | None = option(
         None,
-        "train/val/test shares, `kaggle` or `last-file` (default: 80/10/10; with --val or --test, 100/0/0)",
+        "train/val/test shares, `kaggle` or `last-file` (default: 80/10/10, or 90/5/5 with --implicit; with --val or "
+        "--test, 100/0/0)",
         "splits",
         metavar="SPLIT",
         tags=(RECORDED, CARRIED),
@@ -223,6 +225,14 @@ class PreprocessOptions(ReadOptions):
         metavar="SHOWN[:CLICKED]",
         tags=(RECORDED, ROLE),
     )
+    implicit: str | None = option(
+        None,
+        "the column of items in a log that has only clicks or purchases, and no label. With --per, train then fits a "
+        "model for recommend",
+        "columns",
+        metavar="ITEM_COL",
+        tags=(ADDS_COLUMNS,),
+    )
     dense: Names = option((), "numeric columns", "columns", metavar="COL,..", tags=(ADDS_COLUMNS,))
     categorical: Names = option((), "categorical columns", "columns", metavar="COL,..", tags=(ADDS_COLUMNS,))
     list: Names = option(
@@ -245,7 +255,7 @@ class PreprocessOptions(ReadOptions):
     )
     per: str | None = option(
         None,
-        "build each history that the input lacks from the earlier clicks of this column's user",
+        "the column of users, from whose earlier clicks each history that the input lacks is built",
         "columns",
         metavar="COL",
         tags=(ADDS_COLUMNS,),

@@ -19,6 +19,20 @@ class PredictOptions(ScoreOptions):
     overwrite: bool = option(False, "replace a file that predict did not write")
 
 
+USUAL_CANDIDATES = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecommendOptions(ScoreOptions):
+    k: int = option(10, "items for each user", least=1, most=10_000)
+    include_seen: bool = option(False, "also recommend the items that a user already has")
+    candidates: int | None = option(
+        None, f"items for each user that --rerank chooses from (default: {USUAL_CANDIDATES})", least=1, most=10_000
+    )
+    allow_formulas: bool = option(False, "in CSV, leave as it is any text that a spreadsheet would run")
+    overwrite: bool = option(False, "replace a file that recommend did not write")
+
+
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions(Options):
     int8: bool = option(False, "store the tables as 8-bit integers")

@@ -47,6 +47,11 @@ class PreprocessingFeature:
     added_cells = 0
     """About how many numbers `build` will add to each row, beyond those of the schema."""
 
+    @classmethod
+    def implied_options(cls, options: PreprocessOptions, has_held_out_files: bool) -> PreprocessOptions:
+        """The user's options, with those that follow from its own. They may call for further features."""
+        return options
+
     def __init__(self, options: PreprocessOptions, earlier: Encoder | None, known: Sequence[Column]) -> None:
         """`earlier` is the encoder of --extend, and `known` holds its columns or else those of --schema."""
         self.options, self.earlier = options, earlier

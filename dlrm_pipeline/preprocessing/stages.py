@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from dlrm_pipeline.errors import PipelineError, listing, warn
+from dlrm_pipeline.options.preprocessing import ALL_POSITIVE
 from dlrm_pipeline.preprocessing.chunks import Chunk, count_chunk, scan_piece, write_kept
 from dlrm_pipeline.preprocessing.cut.plan import CutPlan
 from dlrm_pipeline.preprocessing.executor import Executor
@@ -119,11 +120,12 @@ class Stages:
             raise PipelineError(
                 f"None of the {rows.sum():,} rows is left for training. Give more rows, or pass --split 100/0/0."
             )
-        has_label = not self.schema.outcomes[0].is_regression
+        has_label = self.schema.has_classes
         if has_label and clicks[TRAIN] in (0, rows[TRAIN]):
             warn(
                 f"The training rows hold one class only: {'all' if clicks[TRAIN] else 'none'} of them are clicks, so "
                 f"a model can learn nothing. Check --label and --positive. {usual_remedy}."
+                + (f" {ALL_POSITIVE}" if clicks[TRAIN] else "")
             )
         for split, given in ((VAL, self.job.val), (TEST, self.job.test)):
             if has_label and rows[split] and clicks[split] in (0, rows[split]):

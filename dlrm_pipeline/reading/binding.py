@@ -85,7 +85,7 @@ def bind_columns(wanted: ColumnRequest, columns: tuple[str, ...], named: bool) -
     blank = schema.with_dependents(wanted.skipped | {one for one in wanted.optional if find_column(one, names) is None})
     inputs = [one for one in schema.inputs if one.name not in blank]
     inputs = [one for one in inputs if not one.is_computed or find_column(one.name, names) is not None]
-    outcomes = schema.outcome_columns if wanted.labelled else ()
+    outcomes = tuple(one for one in schema.outcome_columns if wanted.labelled and not one.is_computed)
     if not wanted.needs_all_outcomes:
         outcomes = (*outcomes[:1], *(one for one in outcomes[1:] if find_column(one.name, names) is not None))
     scanned = tuple(column for column in inputs if column.is_scanned)

@@ -249,7 +249,7 @@ class OutcomeReader:
     def read(self, cells: Cells, conversion: Conversion) -> Arrays:
         first, *further = self.schema.outcome_columns
         weights = self._weights(cells) if self.schema.weight else None
-        arrays = {"labels": self._first_label(conversion, weights) if self.first_rule else self._amounts(conversion)}
+        arrays = {"labels": self._first_outcome(conversion, weights)}
         if further:
             values = {first.name: arrays["labels"]}
             for column in further:
@@ -278,6 +278,12 @@ class OutcomeReader:
         if unfit.any():
             mark_bad_rows(cells, unfit, RowProblem(rule.field, rule.description, rule.remedy))
         return labels, empty
+
+    def _first_outcome(self, conversion: Conversion, weights: np.ndarray | None) -> np.ndarray:
+        if self.schema.label.is_computed:
+            _mark_blank_lines(conversion.cells, every_row := np.ones(len(conversion.cells.numbers), bool))
+            return every_row.view(np.uint8)
+        return self._first_label(conversion, weights) if self.first_rule else self._amounts(conversion)
 
     def _first_label(self, conversion: Conversion, weights: np.ndarray | None) -> np.ndarray:
         cells, name = conversion.cells, self.schema.label.name

@@ -21,6 +21,7 @@ from dlrm_pipeline.options.declaration import with_options
 from dlrm_pipeline.options.scoring import EmbeddingsOptions
 from dlrm_pipeline.scoring.load import load
 from dlrm_pipeline.scoring.run import Run
+from dlrm_pipeline.scoring.scorer import Scorer
 from dlrm_pipeline.storage.run_folder import Snapshot
 
 _ROWS_AT_ONCE = 1 << 16
@@ -28,13 +29,14 @@ _MARK = b"dlrm-pipeline embeddings"
 
 
 @with_options(EmbeddingsOptions)
-def embeddings(run: Any, column: str, out: files.PathLike | None = None, **keywords: Any) -> Any:
+def embeddings(run: Any, column: str, out: files.PathLike | None = None, *, users: Any = None, **keywords: Any) -> Any:
     """Give the vector that a run has learned for each value of a column.
 
     Args:
         run: A run or its folder.
         column: The name of a column that has ids.
         out: A .parquet file to write.
+        users: For the user tower of a two-tower run, the users, as `recommend` takes them.
 
     Returns:
         A DataFrame, or with `out`, the path of the file.
@@ -44,17 +46,13 @@ def embeddings(run: Any, column: str, out: files.PathLike | None = None, **keywo
         ['value', 'id', 'count', 'key', 'vector']
     """
     options, path = EmbeddingsOptions.parse(keywords), None if out is None else files.as_path(out, "--out")
-    if not isinstance(source := load(run), Run):
-        raise PipelineError("Only a run folder has the values' text beside their vectors. Give the run.")
-    if source.encoder.hash_size:
-        raise PipelineError(
-            f"The columns of {source.path} are hashed, so it has no list of their values. Preprocess without "
-            "--hash-size, and train again."
-        )
-    name, console = vocabulary_of(source.encoder.schema, column, "--column"), Console(options.quiet or path is None)
+    source, console = load(run), Console(options.quiet or path is None)
     if path is not None:
         _check_output(path, options.overwrite)
-    schema, batches = source.folder.read_best(lambda snapshots: _open(snapshots, name, options.member, console))
+    if isinstance(source, Scorer):
+        schema, batches = _table_vectors(source, column, users, options.member, console)
+    else:
+        schema, batches = source.vectors(column, users, console)
     if path is None:
         return pa.Table.from_batches(batches, schema).to_pandas()
     rows = 0
@@ -62,13 +60,27 @@ def embeddings(run: Any, column: str, out: files.PathLike | None = None, **keywo
         files.locked(path),
         files.writing_to(path),
         files.replacing(path) as partial,
-        pq.ParquetWriter(partial, schema, use_dictionary=False) as writer,
+        pq.ParquetWriter(partial, schema.with_metadata({_MARK: column}), use_dictionary=False) as writer,
     ):
         for batch in batches:
             writer.write_batch(batch)
             rows += len(batch)
     console.say(f"Wrote {rows:,} vectors of {schema.field(VECTOR).type.list_size} numbers to {path}.")
     return path
+
+
+def _table_vectors(source: Scorer, column: str, users: Any, member: int, console: Console) -> tuple[Any, Iterator[Any]]:
+    if not isinstance(source, Run):
+        raise PipelineError("Only a run folder has the values' text beside their vectors. Give the run.")
+    if users is not None:
+        raise PipelineError("--users is for a two-tower run. Leave it out.")
+    if source.encoder.hash_size:
+        raise PipelineError(
+            f"The columns of {source.path} are hashed, so it has no list of their values. Preprocess without "
+            "--hash-size, and train again."
+        )
+    name = vocabulary_of(source.encoder.schema, column, "--column")
+    return source.folder.read_best(lambda snapshots: _open(snapshots, name, member, console))
 
 
 def _open(snapshots: list[Snapshot], name: str, member: int, console: Console) -> tuple[Any, Iterator[Any]]:
@@ -91,7 +103,7 @@ def _open(snapshots: list[Snapshot], name: str, member: int, console: Console) -
         console.say(f"{rare:,} values are left out: in this run's recipe they are rare, and share one vector.")
     vector_type = pa.list_(pa.float32(), architecture.recipe.embedding_dim)
     columns = {VALUE: pa.string(), "id": pa.int32(), "count": pa.int64(), KEY: pa.uint64(), VECTOR: vector_type}
-    schema = pa.schema(columns, metadata={_MARK: name})
+    schema = pa.schema(columns)
     return schema, _batches(architecture, name, ids, vectors_of, schema)
 
 

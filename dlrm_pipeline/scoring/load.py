@@ -3,11 +3,13 @@
 import sys
 from typing import Any
 
+from dlrm_pipeline import registry
 from dlrm_pipeline.base.files import as_path
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.options.user_code import UserCode
 from dlrm_pipeline.scoring.onnx_scorer import Export
 from dlrm_pipeline.scoring.scorer import Scorer
+from dlrm_pipeline.storage.encoder_files import open_encoder
 from dlrm_pipeline.storage.export_folder import EXPORT, MODEL_FILE
 from dlrm_pipeline.storage.folder import Folder, retry_if_replaced
 from dlrm_pipeline.storage.run_records import RUN
@@ -44,7 +46,14 @@ def load(
     return scorer.with_joins(join) if join else scorer
 
 
-def _open(path: Any, gpu: bool, code: UserCode, threads: int | None) -> Scorer:
+def load_scorer(path: Any, gpu: bool = False, **keywords: Any) -> Any:
+    """As `load`, for the commands that need a prediction for each row."""
+    if not isinstance(model := load(path, gpu=gpu, **keywords), Scorer):
+        raise PipelineError(model.refusal)
+    return model
+
+
+def _open(path: Any, gpu: bool, code: UserCode, threads: int | None) -> Any:
     if threads is not None and (type(threads) is not int or threads < 1):
         raise PipelineError(f"threads must be a whole number of at least 1, not {threads!r}.")
     if isinstance(path, Scorer) and not gpu and not code and threads in (None, path.threads):
@@ -57,10 +66,8 @@ def _open(path: Any, gpu: bool, code: UserCode, threads: int | None) -> Scorer:
         if gpu or code:
             raise PipelineError(f"{path} is an export, which scores on the CPU as it is. For --gpu, give the run.")
         return retry_if_replaced(lambda: Export(path, threads))
-    Folder(RUN, path)  # A wrong path is reported before torch is imported.
-    from dlrm_pipeline.scoring.run import Run
-
-    return Run(path, gpu, code, threads)
+    task = retry_if_replaced(lambda: open_encoder(Folder(RUN, path))).schema.task
+    return registry.find(task.run)(path, gpu, code, threads)
 
 
 def _in_memory(model: Any, gpu: bool, threads: int | None) -> Scorer:

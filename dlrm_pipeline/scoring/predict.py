@@ -15,9 +15,9 @@ from dlrm_pipeline.checks.drift import DriftWatch, ValueCounts
 from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.options.declaration import with_options
 from dlrm_pipeline.options.scoring import PredictOptions
-from dlrm_pipeline.scoring.load import load
-from dlrm_pipeline.scoring.score_files import check_output, write_scores
+from dlrm_pipeline.scoring.load import load_scorer
 from dlrm_pipeline.scoring.scorer import PROBABILITY, Context, Scorer
+from dlrm_pipeline.storage.score_files import check_output, write_scores
 
 
 @with_options(PredictOptions)
@@ -37,7 +37,7 @@ def predict(run: Any, inputs: Any, out: files.PathLike | None = None, context: C
         >>> probabilities = dp.predict("runs/first", "today.csv", quiet=True)
     """
     options = PredictOptions.parse(keywords)
-    scorer = load(run, gpu=options.gpu)
+    scorer = load_scorer(run, gpu=options.gpu)
     if out is None:
         if unused := options.changed_flags("keep", "allow_formulas", "overwrite"):
             raise PipelineError(f"{listing(unused)} is for a file of scores. Name one with out=.")

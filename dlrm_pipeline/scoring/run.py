@@ -1,7 +1,6 @@
 """Scoring with torch: a run folder, or a model in memory."""
 
 import copy
-import dataclasses
 from abc import abstractmethod
 from functools import cached_property
 from html import escape
@@ -13,23 +12,19 @@ import torch
 
 from dlrm_pipeline import registry
 from dlrm_pipeline.base.arrays import Arrays
-from dlrm_pipeline.base.records import to_json
 from dlrm_pipeline.metrics.collector import Results
 from dlrm_pipeline.metrics.definitions import describe_metrics
 from dlrm_pipeline.model import inference
 from dlrm_pipeline.model.architecture import Architecture
-from dlrm_pipeline.model.devices import choose_device, using_threads
-from dlrm_pipeline.model.network import ClickModel, Network, build_body, combine
+from dlrm_pipeline.model.devices import using_threads
+from dlrm_pipeline.model.network import ClickModel, build_body
 from dlrm_pipeline.model.outputs import Calibration
-from dlrm_pipeline.model.part import NetworkPart
-from dlrm_pipeline.model.placement import PlacementPlanner
-from dlrm_pipeline.model.weights import load_weights, split_tables
-from dlrm_pipeline.options.user_code import MODULE_OPTIONS, CodeName, UserCode
+from dlrm_pipeline.options.user_code import MODULE_OPTIONS, UserCode
 from dlrm_pipeline.reporting.importance import run_importance
 from dlrm_pipeline.scoring.scorer import CompiledScorer, Scorer
 from dlrm_pipeline.storage.dataset import Data
-from dlrm_pipeline.storage.run_folder import Snapshot, open_run_folder
 from dlrm_pipeline.training.backend import choose_backend
+from dlrm_pipeline.training.trained_run import TrainedRun
 from dlrm_pipeline.training.world import World
 
 _MAX_COPIED_BYTES = 64 << 20
@@ -61,11 +56,11 @@ class InMemoryModel(TorchScorer):
         return self.model.data_reference.open() if self.model.data_reference else super().training_data()
 
 
-class Run(TorchScorer):
+class Run(TrainedRun, TorchScorer):
     def __init__(self, path: Path, gpu: bool = False, code: UserCode | None = None, threads: int | None = None) -> None:
-        self.path, self.folder, self.code = path, open_run_folder(path), code or {}
-        super().__init__(self.folder.encoder, threads)
-        self.device, record = choose_device(gpu), self.folder.record
+        TrainedRun.__init__(self, path, gpu, code)
+        TorchScorer.__init__(self, self.folder.encoder, threads)
+        record = self.folder.record
         self.is_refit = bool(record.members and record.search and record.search.refit)
         self.is_continued = record.init_from is not None
         if self.code.keys() & MODULE_OPTIONS:
@@ -75,24 +70,6 @@ class Run(TorchScorer):
     def __getstate__(self) -> dict[str, Any]:
         """Scoring needs no loss, which is often a function that cannot be pickled."""
         return super().__getstate__() | {"code": {name: self.code[name] for name in self.code.keys() & MODULE_OPTIONS}}
-
-    @property
-    def metrics(self) -> dict[str, Any]:
-        """The content of metrics.json; empty until the run is finished."""
-        return self.folder.metrics
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """Every option of the recipe, or of an ensemble's best one. `train(data, **run.options)` trains it again."""
-        options = dict(to_json(self.folder.record.recipe))
-        return options | {name: CodeName.of(options[name], code) for name, code in self.code.items()}
-
-    @property
-    def history(self) -> Any:
-        """A DataFrame with a row for each validation."""
-        import pandas
-
-        return pandas.DataFrame([dataclasses.asdict(entry) for entry in self.folder.history])
 
     def plot(self) -> Any:
         """A matplotlib figure: learning curves, and each outcome's ROC curve or errors, and calibration."""
@@ -123,7 +100,7 @@ class Run(TorchScorer):
         return self._load_model()
 
     def _load_model(self) -> ClickModel:
-        model = self.folder.read_best(self._load_members)
+        model = self.load_best()
         if found := self.folder.record.calibration:
             model.calibration = Calibration(found.slopes, found.shifts, self.encoder.schema.outcomes).to(model.device)
         model.data_reference = self.folder.record.data
@@ -136,28 +113,6 @@ class Run(TorchScorer):
     @cached_property
     def _compiled(self) -> CompiledScorer | None:
         return registry.find(registry.COMPILE_MODEL)(self.scoring_model) if self.device.type == "cpu" else None
-
-    def _load_members(self, snapshots: list[Snapshot]) -> ClickModel:
-        networks, shared = [], dict[type, NetworkPart]()
-        for snapshot in snapshots:
-            architecture = Architecture.of(snapshot.recipe, self.encoder, snapshot.factored)
-            planner = PlacementPlanner(architecture, self.device, training=False)
-            placement = planner.plan_for_scoring(split_tables(snapshot, architecture))
-            shared |= {
-                kind: kind.saved(self.folder)
-                for kind in architecture.parts
-                if kind.is_stored_apart and kind not in shared
-            }
-            networks.append(Network(architecture, placement, self.code, list(shared.values())))
-            load_weights(snapshot, networks[-1])
-        return combine(networks)
-
-    def current_path(self) -> Path:
-        """The folder's absolute path. Raises if it no longer holds this run."""
-        return self.folder.folder.current().path
-
-    def training_data(self) -> Data:
-        return self.folder.training_data()
 
     def __repr__(self) -> str:
         splits = [

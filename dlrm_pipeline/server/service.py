@@ -19,7 +19,7 @@ from dlrm_pipeline.base.files import crc32_of, files_below
 from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.options.join_specs import JoinSpec
 from dlrm_pipeline.reading.inputs import named_files
-from dlrm_pipeline.scoring.load import load
+from dlrm_pipeline.scoring.load import load_scorer
 from dlrm_pipeline.scoring.scorer import Scorer
 from dlrm_pipeline.server.prometheus import Metrics
 from dlrm_pipeline.server.protocol import PredictRequest, RequestError, parse_request, response_body
@@ -67,12 +67,12 @@ class ModelSource:
     joins: tuple[JoinSpec, ...]
 
     def load(self, finished_only: bool = False) -> ServedModel:
-        load(self.path)  # A path that holds no model is reported before anything is copied.
+        load_scorer(self.path)  # A path that holds no model is reported before anything is copied.
         form: Any = EXPORT if EXPORT.holds(self.path) else RUN
         if finished_only and not Folder(form, self.path).content.get("finished", True):
             raise PipelineError(f"{self.path} is still being trained.")
         with _private_copy(self.path.resolve()) as copy:
-            scorer = load(copy, threads=1, join=self.joins or None)
+            scorer = load_scorer(copy, threads=1, join=self.joins or None)
             scorer.warm()
             checksums = [crc32_of(path) for path in self._table_files()]
             digest = hashlib.sha256((copy / form.marker).read_bytes() + repr(checksums).encode())

@@ -197,8 +197,8 @@ class Data:
         return other
 
     def has_both_classes(self, split: str) -> bool:
-        """Whether a split can judge a model. Where only targets are predicted, any rows can."""
-        if self.schema.outcomes[0].is_regression:
+        """Whether a split can judge a model. Where the outcome has no classes, any rows can."""
+        if not self.schema.has_classes:
             return self.rows[split] > 0
         return 0 < self.record.clicks[split] < self.rows[split]
 
@@ -233,7 +233,7 @@ class Data:
             {"split": str, "rows": count, "clicks": count, "click rate": percent},
             [[name, rows, self.record.clicks[name], rates[name]] for name, rows in self.rows.items()],
         )
-        if self.schema.outcomes[0].is_regression:
+        if not self.schema.has_classes:
             splits = DisplayTable({"split": str, "rows": count}, list(map(list, self.rows.items())))
         columns = DisplayTable(
             {

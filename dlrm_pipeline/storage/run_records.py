@@ -176,6 +176,13 @@ class Validation:
     """These three are of the first outcome."""
     val_loss: float | None = None
     """Of all outcomes together. The best weights are those where it is lowest."""
+    more: dict[str, float] = field(default_factory=dict)
+    """The validation metrics of a model that predicts no outcome."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "val_loss", migrations.validation_loss(self.val_loss, self.val_logloss))
+
+    def as_row(self) -> dict[str, Any]:
+        """As `run.history` and a callback show it."""
+        row = {name: value for name, value in vars(self).items() if name != "more"}
+        return row | {f"val_{name}": value for name, value in self.more.items()}

@@ -19,6 +19,7 @@ from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.run_folder import RunFolder, open_run_folder
 from dlrm_pipeline.storage.run_records import RunRecord
 from dlrm_pipeline.training.step import Step
+from dlrm_pipeline.training.validation import HeldOutRows
 
 BatchChange = Callable[[Tensors], None]
 """Changes a training batch in place, on its device."""
@@ -78,6 +79,10 @@ class TrainingFeature:
 
     def prepare(self, plan: Plan, step: Step, data: Data) -> None:
         """Change a step, before any weights are loaded."""
+
+    def held_out_rows(self, step: Step, data: Data) -> HeldOutRows | None:
+        """Its own way to judge the model, in place of the back end's."""
+        return None
 
     def start(self, model: Network, data: Data, is_continued: bool) -> None:
         """Change the starting weights. A run that resumes does not call this."""

@@ -16,7 +16,6 @@ from dlrm_pipeline.base.console import Console, Progress
 from dlrm_pipeline.errors import PipelineError
 from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.metrics.collector import Scored
-from dlrm_pipeline.metrics.definitions import describe_metrics
 from dlrm_pipeline.model.weights import load_weights
 from dlrm_pipeline.storage.run_folder import RunFolder
 from dlrm_pipeline.storage.run_records import Validation
@@ -24,7 +23,7 @@ from dlrm_pipeline.training import checkpoints
 from dlrm_pipeline.training.schedule import Pauses, Schedule, TrainingState
 from dlrm_pipeline.training.step import Step, StepFunction
 from dlrm_pipeline.training.unseen_ids import UnseenIds
-from dlrm_pipeline.training.validation import HeldOutRows, Objective
+from dlrm_pipeline.training.validation import HeldOutRows
 
 
 class _ValidationAbandoned(Exception):
@@ -51,7 +50,7 @@ class Loop:
         self.step, self.held_out, self.run, self.state, self.pauses = step, held_out, run, state, pauses
         self.data, self.world, self.console, self.out, self.title = held_out.data, step.world, console, out, title
         self.schedule = Schedule(step.recipe, self.data.rows["train"])
-        self.objective = Objective(step.recipe.task_weights)
+        self.objective = held_out.objective(step.recipe)
         self.on_validation: list[Callable[[Validation, dict[str, Any]], None]] = []
         """Each is called with the new entry of the history, and the validation metrics."""
         self.before_steps: Callable[[Loop], None] | None = None
@@ -129,13 +128,14 @@ class Loop:
         state, metrics = self.state, scored.metrics
         epoch, train_loss = self.schedule.rows_after(state.step) / self.schedule.rows, state.loss_sum / state.loss_steps
         loss, (auc, logloss, rmse) = self.objective.loss(metrics), map(metrics.get, ("auc", "logloss", "rmse"))
-        state.history.append(Validation(state.step, epoch, state.seconds, train_loss, auc, logloss, rmse, loss))
+        more = {name: metrics[name] for name in self.objective.further_metrics if metrics[name] is not None}
+        state.history.append(Validation(state.step, epoch, state.seconds, train_loss, auc, logloss, rmse, loss, more))
         state.loss_sum, state.loss_steps = 0.0, 0
         improved = loss is not None and self.objective.can_judge(metrics) and state.record_validation(loss)
         if improved or state.best_step is None:
             self._best_validation = scored
         if not self.title:
-            validation = f"; validation {describe_metrics(metrics)}" if metrics["rows"] else ""
+            validation = f"; validation {self.objective.describe(metrics)}" if metrics["rows"] else ""
             best = " (best)" if improved else ""
             progress.say(f"epoch {epoch:.2f}, step {state.step:,}: training loss {train_loss:.4f}{validation}{best}")
         for listener in self.on_validation:
@@ -147,8 +147,7 @@ class Loop:
         if (run := self.run) and self.state.best_step not in (None, self.state.step):
             self.world.run_on_all_ranks(lambda: run.read_best(lambda best: load_weights(best[0], self.step.model)))
         if not self.data.rows["val"]:  # Nothing has shown yet that the last step left a usable model.
-            rows = self.data.splits["train"].view(0, min(self.data.rows["train"], 1024))
-            self._require_finite(self.step.scorer.score_arrays(rows))
+            self._require_finite(self.held_out.some_scores(self.step.scorer))
         return self._best_validation or self.score_split("val")
 
     def _save(self) -> None:

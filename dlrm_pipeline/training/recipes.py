@@ -29,7 +29,7 @@ def choose_recipe(
         given = presets.with_regression_shape(given, len(data.schema.outcomes))
     chosen = dataclasses.replace(Recipe(preset="auto"), **{**(inherited or {}), **given})
     if chosen.preset == "auto":
-        preset = registry.find(registry.FIRST_GUESS)(data, chosen.hidden_columns)
+        preset = registry.find(data.schema.task.first_guess)(data, chosen.hidden_columns)
     else:
         # Unless the user set a minimum count for the dataset, it keeps rare ids that these recipes would memorise.
         keeps_rare_ids = not data.encoder.min_count and not data.encoder.hash_size

@@ -33,6 +33,8 @@ class Step:
         self.dtype: torch.dtype = torch.bfloat16 if bf16 else torch.float32
         self.full_batch = min(self.recipe.batch_size, data.rows["train"])
         self.loss = Loss(model, data)
+        self.has_fixed_shapes = True
+        """Whether all batches of as many rows have the same shapes."""
         dense = model.dense_parameters().items()
         self.flat = FlatParameters((name, value) for name, value in dense if value.requires_grad)
         self.optimizer = DenseOptimizer(self.recipe.optimizer, self.flat.values, self.recipe.weight_decay)

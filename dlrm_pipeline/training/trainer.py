@@ -1,6 +1,5 @@
 """Setting up and training one model: its tables' places, its starting weights, its step and its feed."""
 
-import dataclasses
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
@@ -145,7 +144,9 @@ class Trainer:
         self, step: Step, data: Data, run: RunFolder | None, state: TrainingState, title: str | None = None
     ) -> Loop:
         pauses = Pauses(self.world, self.options.checkpoint_every if run else None)
-        return Loop(step, self.backend.held_out_rows(data), run, state, pauses, self.console, self.plan.out, title)
+        offered = (feature.held_out_rows(step, data) for feature in self.plan.features.of(step.recipe))
+        held_out = next(filter(None, offered), None) or self.backend.held_out_rows(data)
+        return Loop(step, held_out, run, state, pauses, self.console, self.plan.out, title)
 
     def _set_up(self, member: Member, data: Data, run: RunFolder | None) -> tuple[Step, TrainingState]:
         model = self._build(Architecture.of(member.recipe, data.encoder, member.factored), data)
@@ -280,7 +281,7 @@ def _prepared(changes: list[BatchChange], batch: Tensors) -> Tensors:
 
 def _call_back(callback: Callback, loop: Loop, entry: Validation, _: dict[str, Any]) -> None:
     def asks_to_stop() -> bool:
-        answer = callback(dataclasses.asdict(entry))
+        answer = callback(entry.as_row())
         return isinstance(answer, bool | np.bool_) and bool(answer)  # A logger may return a count of bytes.
 
     loop.state.is_stopped = loop.world.run_on_leader(asks_to_stop)
@@ -288,6 +289,8 @@ def _call_back(callback: Callback, loop: Loop, entry: Validation, _: dict[str, A
 
 def _log_scalars(writer: Any, entry: Validation, metrics: dict[str, Any]) -> None:
     writer.add_scalar("train/loss", entry.train_loss, entry.step)
+    for name, value in entry.more.items():
+        writer.add_scalar(f"val/{name}", value, entry.step)
     further = {f"val/{name}": own for name, own in metrics.get("outcomes", {}).items()}
     for prefix, own in {"val": metrics, **further}.items():
         for name in ("auc", "logloss", "rmse", "mae"):

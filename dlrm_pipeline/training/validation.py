@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -10,11 +10,12 @@ from torch import Tensor
 from dlrm_pipeline.base.arrays import Arrays, count_rows, take_rows
 from dlrm_pipeline.loading.collate import Tensors
 from dlrm_pipeline.metrics.collector import ScoreCollector, Scored
-from dlrm_pipeline.metrics.definitions import measure
+from dlrm_pipeline.metrics.definitions import describe_metrics, measure
 from dlrm_pipeline.metrics.scores import Scores
 from dlrm_pipeline.model import inference
 from dlrm_pipeline.model.network import ClickModel
 from dlrm_pipeline.model.tables import Lookup
+from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.split import Split
 from dlrm_pipeline.training.world import World
@@ -74,6 +75,13 @@ class HeldOutRows:
             collector.add(Scores.of(self.outcomes, scorer.score_arrays(block)[counted], take_rows(block, counted)))
         return self._merged(collector)
 
+    def some_scores(self, scorer: ModelScorer) -> np.ndarray:
+        """Those of a few training rows."""
+        return scorer.score_arrays(self.data.splits["train"].view(0, min(self.data.rows["train"], 1024)))
+
+    def objective(self, recipe: Recipe) -> "Objective":
+        return Objective(recipe.task_weights)
+
     def _walk(
         self, own: LocalSplit, blocks: Iterator[Any], before_block: Callable[[], None] | None
     ) -> Iterator[tuple[Any, slice]]:
@@ -104,6 +112,11 @@ class Objective:
 
     task_weights: Sequence[float]
     """Empty for all 1."""
+    further_metrics: ClassVar[tuple[str, ...]] = ()
+    """Those that a run's history holds, beside the usual ones."""
+
+    def describe(self, metrics: dict[str, Any]) -> str:
+        return describe_metrics(metrics)
 
     def loss(self, metrics: dict[str, Any]) -> float | None:
         """The loss for the metrics of a split, or None if it has no rows."""

@@ -28,9 +28,9 @@ from dlrm_pipeline.backends.distributed.exchanges import Ranks
 from dlrm_pipeline.backends.distributed.local_batches import RankFeeds
 from dlrm_pipeline.loading import order
 from dlrm_pipeline.loading.feed import Feeds
-from dlrm_pipeline.registry import MODELS
 from dlrm_pipeline.training import trainer
 from tests.support import (
+    MODELS,
     OWN_MODEL,
     SMALL,
     Interrupting,

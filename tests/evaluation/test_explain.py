@@ -11,8 +11,7 @@ import dlrm_pipeline as dp
 from dlrm_pipeline.columns.column import make_column
 from dlrm_pipeline.columns.schema import schema_of_inputs
 from dlrm_pipeline.evaluation import explain
-from dlrm_pipeline.registry import MODELS
-from tests.support import ROOT, own_log, paired_log
+from tests.support import MODELS, ROOT, own_log, paired_log
 
 ROWS = own_log(60, seed=4)
 COLUMNS = ["when", "user_id", "ad_id", "site", "price", "tags"]

@@ -14,11 +14,10 @@ from dlrm_pipeline.loading.collate import to_device, to_tensors
 from dlrm_pipeline.model.devices import CPU
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.tables import Placement
-from dlrm_pipeline.registry import MODELS
 from dlrm_pipeline.training.step import Step
 from dlrm_pipeline.training.world import World
 from tests.backends.rank_checks import EXACT, assert_same_run, run_on_ranks, train_each
-from tests.support import SMALL, Interrupting, accelerated, assert_same_weights
+from tests.support import MODELS, SMALL, Interrupting, accelerated, assert_same_weights
 
 ITEMS, BRANDS, LENGTH = 400, 20, 5
 

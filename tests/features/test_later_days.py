@@ -8,8 +8,7 @@ from safetensors.numpy import load_file
 
 import dlrm_pipeline as dp
 from dlrm_pipeline.loading.collate import to_tensors
-from dlrm_pipeline.registry import MODELS
-from tests.support import checkpoint, own_log, small_options
+from tests.support import MODELS, checkpoint, own_log, small_options
 
 pytestmark = pytest.mark.filterwarnings("ignore::dlrm_pipeline.PipelineWarning")
 STILL = {"max_steps": 1, "learning_rate": 1e-12, "table_learning_rate": 1e-12}

@@ -18,13 +18,12 @@ from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.tables import Place, Placement
 from dlrm_pipeline.options.recipe import Recipe
-from dlrm_pipeline.registry import MODELS
 from dlrm_pipeline.training import world
 from dlrm_pipeline.training.backend import uses_bf16, uses_tf32
 from dlrm_pipeline.training.recipes import choose_recipe
 from dlrm_pipeline.training.step import Step
 from dlrm_pipeline.training.world import World
-from tests.support import accelerated, uses_fast_paths
+from tests.support import MODELS, accelerated, uses_fast_paths
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 

@@ -10,9 +10,8 @@ import torch
 import dlrm_pipeline as dp
 from dlrm_pipeline.model.bodies.body import body_class
 from dlrm_pipeline.options.recipe import Recipe
-from dlrm_pipeline.registry import MODELS
 from tests.released.write_folders import InterruptAfterOneEpoch
-from tests.support import assert_same_weights, own_log, small_options
+from tests.support import MODELS, assert_same_weights, own_log, small_options
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -14,14 +14,13 @@ from dlrm_pipeline.metrics.scores import Scores
 from dlrm_pipeline.model import inference
 from dlrm_pipeline.model.network import Ensemble, Network
 from dlrm_pipeline.model.tables import Placement
-from dlrm_pipeline.registry import MODELS
 from dlrm_pipeline.training.step import Step
 from dlrm_pipeline.training.validation import Objective
 from dlrm_pipeline.training.world import World
 from tests.backends.rank_checks import run_on_ranks, train_each
 from tests.backends.test_fused import assert_steps_agree, make_step
 from tests.released.write_folders import InterruptAfterOneEpoch
-from tests.support import ROOT, SMALL, assert_same_weights
+from tests.support import MODELS, ROOT, SMALL, assert_same_weights
 
 ROLES = {
     "label": "click,buy,like",

@@ -66,9 +66,10 @@ def _pool_terms(table: np.ndarray, rows: np.ndarray, vectors: np.ndarray, shares
 
 
 def can_pool(model: Network) -> bool:
-    """Whether the model has a history, and one tensor on the CPU that holds a full row for every id."""
+    """Whether the model is mostly lookups, in one tensor on the CPU that holds a full row for every id."""
     groups, is_plain = model.embeddings.groups, model.architecture.recipe.plain
-    if is_plain or not model.part("histories") or len(groups) != 1 or model.device.type != "cpu":
+    is_mostly_lookups = model.part("histories") or model.body.is_light
+    if is_plain or not is_mostly_lookups or len(groups) != 1 or model.device.type != "cpu":
         return False
     if not has_only(model, ("histories", "projections", "statistics")):
         return False

@@ -25,12 +25,13 @@ _WARM_UP_STEPS = 3
 
 
 def can_capture(step: Step) -> bool:
-    """A graph cannot hold host tables, and would freeze a user's Python state.
+    """A graph cannot hold host tables or shapes that vary, and would freeze a user's Python state.
 
     With several ranks it would freeze a rank's part of the batch, and the sizes of a split table's exchanges.
     """
     on_host = any(group.place.on_host for group in step.lookup.groups)
-    return step.world.size == 1 and not on_host and not (step.recipe.user_module or step.recipe.loss)
+    has_user_code = bool(step.recipe.user_module or step.recipe.loss)
+    return step.world.size == 1 and step.has_fixed_shapes and not on_host and not has_user_code
 
 
 class GraphedStep:

@@ -104,14 +104,16 @@ class HistoryPreprocessing(PreprocessingFeature):
     def start(self, wanted: ColumnRequest, features: Sequence[PreprocessingFeature]) -> None:
         joins = next((feature.joins for feature in features if isinstance(feature, JoinPreprocessing)), None)
         self.schema, self.attributes = wanted.schema, ItemAttributes(wanted.schema, joins)
-        self.fill_block = None if self.schema.event_time else self.attributes.fill_block
+        is_any_built = any(history.per for history in histories_of(self.schema))
+        self.fill_block = None if self.schema.event_time or is_any_built else self.attributes.fill_block
 
     def build(self, chunks: list[Chunk], work: Work) -> list[Chunk]:
         """Write the chunks again with their histories, and save each user's latest events."""
         executor, sorted_paths = work.executor, {}
         for history in (history for history in histories_of(self.schema) if history.per):
-            file, exact_from = Path(saved_file(self.schema, history)), np.inf
-            if history.delay:  # A row reads the last items before the delay, which need not be the user's last.
+            file, exact_from = Path(saved_file(self.schema, history)), -np.inf if history.keeps_all else np.inf
+            # A row reads the last items before the delay, which need not be the user's last.
+            if history.delay and not history.keeps_all:
                 (retained,) = executor.run(f"{file.stem}-retain", [partial(retained_from, chunks, work.splitter)])
                 exact_from = retained - history.delay
             sorted_paths[history] = executor.files.folder / file
@@ -119,7 +121,7 @@ class HistoryPreprocessing(PreprocessingFeature):
             sort_events(_HistorySort(history, self.earlier, exact_from), file.stem, chunks, executor, outputs)
         if not sorted_paths:
             return chunks
-        tasks = [partial(_fill_chunk, chunk, sorted_paths, self.attributes) for chunk in chunks]
+        tasks = [partial(_fill_chunk, chunk, sorted_paths, self.attributes, self.earlier) for chunk in chunks]
         results = executor.run("histories", tasks, after=lambda number: chunks[number].remove_rows())
         for path in sorted_paths.values():
             path.unlink(missing_ok=True)
@@ -154,9 +156,12 @@ class _HistorySort(EventSort):
 
     def events_of(self, chunk: Chunk, notes: Counter[str]) -> np.ndarray:
         name, user, length = self.history.items.name, self.history.per, self.history.items.length
-        unplaced = np.count_nonzero((chunk.slot_keys(user)[0] == 0) | np.isnan(chunk.seconds()))
+        seconds, clicked = event_seconds(chunk, self.history, self.earlier), np.flatnonzero(chunk.clicked())
+        unplaced = np.count_nonzero((chunk.slot_keys(user)[0] == 0) | np.isnan(seconds))
         notes[f"rows lack their {user} or their time, so they get no {name} and add to none"] += int(unplaced)
-        events = positive_events(chunk.schema, self.history, chunk.block(np.flatnonzero(chunk.clicked())))
+        events = positive_events(
+            chunk.schema, self.history, dataclasses.replace(chunk.block(clicked), seconds=seconds[clicked])
+        )
         # Yesterday's held-out rows may be today's input.
         words = (
             f"positive rows are in the saved {name} already, and count once. Only each user's last {length} items "
@@ -168,7 +173,7 @@ class _HistorySort(EventSort):
 
     def arrange(self, saved: list[np.ndarray], spilled: Iterator[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         events = merged(saved[0], np.concatenate(list(spilled)))
-        return events, latest_events(events, self.history.items.length, self.exact_from)
+        return events, latest_events(events, self.history, self.exact_from)
 
 
 def _saved_events(encoder: Encoder | None, history: HistoryFeatures) -> np.ndarray:
@@ -198,10 +203,19 @@ def _forget_users(encoder: Encoder, earlier: Encoder, out: Path) -> None:
             write_at(path, 0, chain([np.frombuffer(header, np.uint8)], kept))
 
 
-def _fill_chunk(chunk: Chunk, sorted_paths: dict[HistoryFeatures, Path], attributes: ItemAttributes) -> dict[str, Any]:
+def event_seconds(chunk: Chunk, history: HistoryFeatures, earlier: Encoder | None) -> np.ndarray:
+    """In a log with no time, the rows are numbered. Under --extend they follow the earlier ones."""
+    if chunk.schema.event_time:
+        return chunk.seconds()
+    return np.asarray(chunk.raw_rows() + _saved_events(earlier, history)["seconds"].max(initial=-1) + 1)
+
+
+def _fill_chunk(
+    chunk: Chunk, sorted_paths: dict[HistoryFeatures, Path], attributes: ItemAttributes, earlier: Encoder | None
+) -> dict[str, Any]:
     """Task: write a chunk again, with its histories. Returns the fields of the chunk that change."""
     block = chunk.block()
     for history, path in sorted_paths.items():
-        fill_history(chunk.schema, history, map_events(path, EVENT), block.keys, chunk.seconds())
+        fill_history(chunk.schema, history, map_events(path, EVENT), block.keys, event_seconds(chunk, history, earlier))
     attributes.fill(block.keys)
     return rewrite_chunk(chunk, block)

@@ -28,9 +28,14 @@ class History(List):
     per: str = ""
     """If it is built from earlier rows, the column of the user."""
     time: str = ""
-    """If it is built from earlier rows, the time column that tells which rows are earlier."""
+    """If it is built from earlier rows, the time column that tells which rows are earlier.
+
+    One that `keeps_all` may have none, and then goes by the order of the rows.
+    """
     delay: str = ""
     """If it is built from earlier rows, by how much they must be earlier."""
+    keeps_all: bool = False
+    """If it is built from earlier rows, whether all events are saved, and not only each user's last."""
 
     role = "history"
 
@@ -53,7 +58,8 @@ class History(List):
                     f"The history {self.name} needs a categorical column as its {part}, and {name!r} is none. Name it "
                     "with --categorical."
                 )
-        if self.per and (schema.role_of(self.time) != "time" or schema.label.role != "label"):
+        has_order = schema.role_of(self.time) == "time" or (self.keeps_all and not self.time)
+        if self.per and (not has_order or schema.label.role == "target"):
             raise PipelineError(
                 f"The history {self.name} is built from each user's earlier clicks, so it needs a label and one time "
                 "column. Name them with --label and --time."
@@ -65,8 +71,9 @@ class History(List):
             )
 
     def describe(self) -> tuple[dict[str, Any], list[str]]:
-        settings = {key: value for key, value in self.settings().items() if key not in ("per", "time", "attributes")}
-        notes = [f"built for each {self.per} by {self.time}"] if self.per else []
+        in_words = ("per", "time", "attributes", "keeps_all")
+        settings = {key: value for key, value in self.settings().items() if key not in in_words}
+        notes = [f"built for each {self.per} by {self.time or 'the order of the rows'}"] if self.per else []
         return settings, notes + ([f"with {listing(self.attributes, 6)}"] if self.attributes else [])
 
     @property
@@ -75,7 +82,7 @@ class History(List):
 
     @property
     def event_time(self) -> str | None:
-        return self.time if self.per else None
+        return self.time if self.per and self.time else None
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -124,6 +131,7 @@ class HistoryFeatures(NamedTuple):
     per: str
     delay: int
     """In seconds."""
+    keeps_all: bool
 
 
 def histories_of(schema: Schema) -> list[HistoryFeatures]:
@@ -134,6 +142,7 @@ def histories_of(schema: Schema) -> list[HistoryFeatures]:
             tuple((schema.feature(f"{column.name}.{name}"), schema.feature(name)) for name in column.attributes),
             column.per,
             parse_duration(column.delay or "0", column.name),
+            column.keeps_all,
         )
         for column in schema.having("history")
     ]

@@ -102,9 +102,11 @@ def merged(saved: np.ndarray, events: np.ndarray) -> np.ndarray:
     return np.insert(saved, places[~is_known], events[~is_known])
 
 
-def latest_events(events: np.ndarray, length: int, exact_from: float) -> np.ndarray:
-    """Each user's events from a time on, and their last `length` before it."""
-    is_kept = np.ones(len(events), np.bool_)
+def latest_events(events: np.ndarray, history: HistoryFeatures, exact_from: float) -> np.ndarray:
+    """Each user's events from a time on, and as many before it as fill the history."""
+    if history.keeps_all:
+        return events
+    is_kept, length = np.ones(len(events), np.bool_), history.items.length
     is_kept[:-length] = (events["key"][:-length] != events["key"][length:]) | (events["seconds"][length:] >= exact_from)
     return events[is_kept]
 
@@ -140,6 +142,14 @@ def find_events(events: np.ndarray, others: np.ndarray, known: np.ndarray, place
 
 
 @kernel
+def find_earlier(events: np.ndarray, users: np.ndarray, seconds: np.ndarray, spans: np.ndarray) -> None:
+    """For the key of each user, where their events before a time start and stop: `spans` is [2, users]."""
+    for row in range(len(users)):
+        spans[0, row] = _first_from(events, mix(users[row]), -np.inf)
+        spans[1, row] = _first_from(events, mix(users[row]), seconds[row])
+
+
+@kernel
 def _fill(events: np.ndarray, users: np.ndarray, seconds: np.ndarray, items: np.ndarray) -> int:
     length, cut_short = len(items), 0
     for row in range(len(users)):
@@ -172,7 +182,7 @@ class SavedHistories(Enricher):
 
     def __init__(self, schema: Schema, events: dict[HistoryFeatures, np.ndarray], joins: Any) -> None:
         self.schema, self.events, self.attributes = schema, events, ItemAttributes(schema, joins)
-        self.follows_events = bool(events)
+        self.follows_events = bool(events and schema.event_time)
 
     @classmethod
     def saved(cls, encoder: Encoder, earlier: Mapping[str, Any]) -> Self:
@@ -214,7 +224,7 @@ class SavedHistories(Enricher):
         for history, saved in self.events.items():
             added = np.concatenate([positive_events(self.schema, history, block) for block in blocks])
             exact_from = self.latest_second - RETAINED_SECONDS - history.delay
-            events[history] = latest_events(merged(saved, added), history.items.length, exact_from)
+            events[history] = latest_events(merged(saved, added), history, exact_from)
         return SavedHistories(self.schema, events, self.attributes.joins)
 
     def with_state_of(self, other: "SavedHistories") -> "SavedHistories | None":

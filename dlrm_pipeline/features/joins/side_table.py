@@ -77,6 +77,11 @@ class SideTable:
     def key_text(self) -> Any:
         return self._own_array(self.own_key)
 
+    @property
+    def own_keys(self) -> np.ndarray:
+        """uint64 [rows]"""
+        return _keys(self.key_text, ".", True)
+
     def key_of(self, row: int) -> str:
         """A row's key as text, for a message."""
         return str(arrow.as_text(self.key_text.slice(row, 1))[0].as_py()[:60])
@@ -122,7 +127,7 @@ class SideTable:
 
     def _build_index(self) -> Dictionary:
         index = Dictionary()
-        codes = index.add(_keys(self.key_text, ".", True))
+        codes = index.add(self.own_keys)
         if repeats := len(codes) + 1 - index.size:
             row = int(np.flatnonzero(codes != np.arange(1, len(codes) + 1))[0])
             raise PipelineError(

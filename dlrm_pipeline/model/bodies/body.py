@@ -5,6 +5,7 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from dlrm_pipeline import registry
+from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.options.user_code import CUSTOM
 
@@ -18,6 +19,13 @@ class Body(nn.Module):
 
     options: ClassVar[tuple[str, ...]] = ()
     """The options tagged BODY that this body reads. Giving any other is an error."""
+    is_light: ClassVar[bool] = False
+    """Whether it takes far less time than the lookup of its vectors, which a back end should then speed up."""
+
+    @classmethod
+    def narrowed(cls, encoder: Encoder) -> Encoder:
+        """The encoder of the columns that a network with this body reads. Raises if the data does not suit it."""
+        return encoder
 
     def __init__(self, count: int, recipe: Recipe, outcomes: int) -> None:
         """`count` is F, `recipe.embedding_dim` is D, and `outcomes` is K."""

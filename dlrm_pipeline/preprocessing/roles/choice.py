@@ -14,6 +14,7 @@ from dlrm_pipeline.columns.column import Column, Flag, Guess, Input, make_column
 from dlrm_pipeline.columns.guessing import ROW_ID, SourceLayout, Values, mentions_a_code
 from dlrm_pipeline.columns.lists import Items, List
 from dlrm_pipeline.columns.number import INTEGER, is_number
+from dlrm_pipeline.columns.outcomes import OutcomeColumn
 from dlrm_pipeline.columns.schema import Schema, criteo_columns, read_columns
 from dlrm_pipeline.columns.time import is_date_alone
 from dlrm_pipeline.errors import Finding, PipelineError, suggestion
@@ -192,6 +193,8 @@ class Roles:
         return guess
 
     def _choose_outcomes(self) -> None:
+        if any(isinstance(column, OutcomeColumn) and column.is_computed for column, *_ in self.chosen.values()):
+            return
         free = [name for name in self.first.columns if name not in self.chosen or self.chosen[name].reason == _TYPED]
         if not self.having("label") and not self.having("target"):
             others = (name for name in free if not self._is_row_id(name))

@@ -11,7 +11,7 @@ from dlrm_pipeline.columns.column import Guess, make_column
 from dlrm_pipeline.columns.guessing import Values
 from dlrm_pipeline.columns.number import is_number
 from dlrm_pipeline.errors import PipelineError, listing, typed, warn
-from dlrm_pipeline.options.preprocessing import PreprocessOptions
+from dlrm_pipeline.options.preprocessing import ALL_POSITIVE, PreprocessOptions
 from dlrm_pipeline.preprocessing.roles.sample import Sample
 from dlrm_pipeline.reading.binding import find_column, spelled_as
 from dlrm_pipeline.reading.header import LABEL_NAMES, looks_like_label
@@ -44,8 +44,8 @@ def label_by_position(source: Source, free: list[str], sample: Sample, advice: C
     described = [f"{name} ({' or '.join(repr(cell[:20]) for cell in sorted({*sample[name]}))})" for name in two_valued]
     candidates = f"These have two values: {listing(described, 8)}." if two_valued else "No column has just two values."
     remedy = advice() or (
-        f"Name it with --label COL. {candidates} If the clicks are in another table, pass --clicks FILE:KEY. Rows "
-        "without labels, such as Kaggle's test.txt, are for predict."
+        f"Name it with --label COL. {candidates} If the clicks are in another table, pass --clicks FILE:KEY. "
+        f"{ALL_POSITIVE} Rows without labels, such as Kaggle's test.txt, are for predict."
     )
     raise PipelineError(f"{source.name} has no label column among {listing(source.columns, 6)}. {remedy}")
 

@@ -25,7 +25,7 @@ from dlrm_pipeline.options.declaration import with_options
 from dlrm_pipeline.options.scoring import ExportOptions
 from dlrm_pipeline.scoring.exporting.port_vectors import encode_quietly, write_test_vectors
 from dlrm_pipeline.scoring.exporting.sample_rows import sample_arrays, sample_rows, write_rows
-from dlrm_pipeline.scoring.load import load
+from dlrm_pipeline.scoring.load import load_scorer
 from dlrm_pipeline.scoring.onnx_scorer import Export, import_onnx_runtime
 from dlrm_pipeline.scoring.run import Run, TorchScorer
 from dlrm_pipeline.scoring.scorer import PROBABILITY, Scorer, find_profile
@@ -61,7 +61,7 @@ def export(run: Any, out: files.PathLike, **keywords: Any) -> Export:
     import_onnx_runtime()
     for module in ("onnx", "onnxscript"):
         import_extra(module, "onnx")
-    source, console = load(run), Console(options.quiet)
+    source, console = load_scorer(run), Console(options.quiet)
     if not isinstance(source, TorchScorer):
         raise PipelineError(f"{source.path} is an export already. Give the run that it came from.")
     if isinstance(source, Run) and source.device.type != "cpu":

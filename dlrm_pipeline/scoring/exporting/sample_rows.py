@@ -19,7 +19,7 @@ from dlrm_pipeline.features.histories.column import HistoryFeatures, histories_o
 from dlrm_pipeline.jit.intrinsics import mix_array
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.scoring.requests.matching import required_columns, side_tables
-from dlrm_pipeline.scoring.score_files import escape_formula
+from dlrm_pipeline.storage.score_files import escape_formula
 
 _ROWS = 64
 _UNSEEN, _MAX_UNSEEN = "neverseenintraining", 4

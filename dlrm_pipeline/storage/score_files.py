@@ -103,7 +103,7 @@ def _write_csv(
     with path.open("wb") as file:
         file.write(_header(names))
         for table in tables:
-            for index in range(len(kept)):
+            for index in (index for index in range(len(kept)) if not pa.types.is_integer(table.field(index).type)):
                 text = kept_text(table.column(index).combine_chunks(), names[index])
                 if not allow_formulas:
                     risky = pc.and_not(
