@@ -44,9 +44,10 @@ def measure_search(users: int, items: int, scratch: Path) -> None:
     usage = run_process(script("recommend", scratch / "run", scratch / "users.csv", "--out", scratch / "found.parquet"))
     left, right, out = torch.randn(512, width), torch.randn(16_384, width), torch.empty(512, 16_384)
     tile = min(seconds_of(lambda: torch.mm(left, right.T, out=out)) for _ in range(50))
+    products = tile * users * items / out.numel()
     print(
         f"{users:,} users against {items:,} items of width {width}: {usage.seconds:.0f} s for the whole command, with "
-        f"{format_bytes(usage.peak_bytes)} at the peak. The matrix products alone take {tile * users * items / out.numel():.0f} s."
+        f"{format_bytes(usage.peak_bytes)} at the peak. The matrix products alone take {products:.0f} s."
     )
 
 

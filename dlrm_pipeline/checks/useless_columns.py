@@ -84,10 +84,13 @@ def _subject(names: list[str], singular: str, plural: str) -> str:
 def find_few_values_kept(
     schema: Schema, unseen_shares: dict[str, float], filled_rows: dict[str, float]
 ) -> list[Finding]:
+    needed = {name for column in schema.inputs for name in column.sources}  # These cannot be ignored.
     names = [
         column.name
         for column in schema.having("categorical", "list", "text")
-        if unseen_shares.get(column.name, 0) >= _HARDLY_REPEATING and filled_rows[column.name] >= _MIN_VALUES
+        if column.name not in needed
+        and unseen_shares.get(column.name, 0) >= _HARDLY_REPEATING
+        and filled_rows[column.name] >= _MIN_VALUES
     ]
     if not names:
         return []

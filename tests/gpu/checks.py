@@ -4,6 +4,7 @@ import itertools
 from unittest import mock
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -18,6 +19,7 @@ from dlrm_pipeline.metrics import collector
 from dlrm_pipeline.metrics import definitions as metrics
 from dlrm_pipeline.training import validation as held_out
 from dlrm_pipeline.training.world import World
+from tests.support import purchases
 
 
 class Annealed(torch.nn.Module):
@@ -66,3 +68,15 @@ def check_held_out_rows(data, monkeypatch, device, exact_rows, free_memory):
         found, expected = on_device.score(scorer, split), on_host.score(scorer, split)
         assert found.metrics == pytest.approx(expected.metrics, abs=1e-12)
         np.testing.assert_array_equal(found.sample.table, expected.sample.table)
+
+
+def check_two_towers(prepare, tmp_path):
+    items = pd.DataFrame({"item_id": range(205), "tags": [f"genre{item % 10}|all" for item in range(205)]})
+    data = prepare(purchases(600), implicit="item_id", per="user_id", join={"item_id": items})
+    options = {"quiet": True, "max_steps": 4, "embedding_dim": 16, "top_mlp": 8}
+    exact = options | {"optimizer": "sgd", "table_optimizer": "sgd", "precision": "float32"}
+    on_gpu, on_cpu = (dp.train(data, tmp_path / str(gpu), gpu=gpu, **exact) for gpu in (True, False))
+    found, expected = dp.recommend(on_gpu, range(20), gpu=True), dp.recommend(on_cpu, range(20))
+    np.testing.assert_allclose(found.score, expected.score, atol=1e-3)
+    assert len(dp.embeddings(on_gpu, "item_id")) == 205
+    assert dp.train(data, tmp_path / "usual", gpu=True, **options).metrics["test"]["rows"]

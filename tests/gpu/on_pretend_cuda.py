@@ -22,7 +22,7 @@ from dlrm_pipeline.loading import order
 from dlrm_pipeline.model import weights
 from dlrm_pipeline.search import proposals
 from dlrm_pipeline.training.step import Step
-from tests.gpu.checks import Annealed
+from tests.gpu.checks import Annealed, check_two_towers
 from tests.gpu.pretend_cuda.device import device
 from tests.gpu.pretend_cuda.tensors import CPU, CUDA
 from tests.released.write_folders import InterruptAfterOneEpoch
@@ -303,3 +303,8 @@ def test_a_table_goes_to_its_file_in_chunks(on_cpu, tmp_path, monkeypatch):
     assert device.largest_download == 100 and len(names) > 1
     best = on_cpu.path / on_cpu.folder.record.best
     assert [(tmp_path / name).read_bytes() for name in names] == [(best / name).read_bytes() for name in names]
+
+
+def test_two_towers_train_and_recommend_as_on_a_cpu(prepare, tmp_path):
+    check_two_towers(prepare, tmp_path)
+    assert not device.counts["captures"]

@@ -14,7 +14,7 @@ from dlrm_pipeline.loading.collate import to_device, to_tensors
 from dlrm_pipeline.model.tables import fill_uniform
 from dlrm_pipeline.storage.split import Split
 from tests.backends import rank_checks
-from tests.gpu.checks import Annealed, check_feeds, check_held_out_rows
+from tests.gpu.checks import Annealed, check_feeds, check_held_out_rows, check_two_towers
 from tests.released.write_folders import InterruptAfterOneEpoch
 from tests.support import (
     OWN_MODEL,
@@ -223,3 +223,7 @@ def test_torchrun_trains_split_tables_in_the_default_precision(own_data, fit, tm
 def test_a_search_gives_an_ensemble_that_scores_alike_on_the_cpu(own_data, fit):
     run = fit(own_data, gpu=True, trials=3, members=2)
     assert dp.evaluate(run.path)["logloss"] == pytest.approx(run.metrics["test"]["logloss"], abs=1e-5)
+
+
+def test_two_towers_train_and_recommend_as_on_a_cpu(prepare, tmp_path):
+    check_two_towers(prepare, tmp_path)

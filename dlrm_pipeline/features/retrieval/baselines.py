@@ -64,7 +64,9 @@ def _best_unseen(scores: scipy.sparse.csr_array, pasts: Pasts, k: int) -> np.nda
     seen = np.split(pasts.items, np.searchsorted(pasts.users, np.arange(1, len(best))))
     for user, own in enumerate(seen):
         span = slice(*scores.indptr[user : user + 2])
-        is_new = ~np.isin(scores.indices[span], own, kind="sort")
-        items = scores.indices[span][is_new][np.argsort(-scores.data[span][is_new], kind="stable")[:k]]
+        values, most = -scores.data[span], min(k + len(own), span.stop - span.start)
+        places = np.argpartition(values, most - 1)[:most] if most else np.empty(0, np.int64)
+        ranked = scores.indices[span][places[np.argsort(values[places])]]
+        items = ranked[~np.isin(ranked, own, kind="sort")][:k]
         best[user, : len(items)] = items
     return best
