@@ -8,6 +8,7 @@ which is its last. A user with no history has zeros and a 1, and so gets the pop
 """
 
 import dataclasses
+import math
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ from dlrm_pipeline.options.recipe import Recipe
 
 TEMPERATURE = 0.11
 """A score over this is a logit of the softmax."""
-_POPULARITY_EXPONENT = 0.5
+_POPULARITY_EXPONENT, _FIRST_WEIGHT = 0.5, 0.1
 _AGES, _USUAL_DECAY = 64, 0.7
 
 
@@ -76,6 +77,11 @@ class TwoTowers(Body):
     def output_bias(self) -> Tensor:
         """A softmax has no use for one."""
         return torch.zeros(1)
+
+    @torch.no_grad()
+    def quieten(self, count: int) -> None:
+        """Start the first vectors at a low weight. Those that layers compute would drown the tables' small rows."""
+        self.column_weights[:count] = math.log(_FIRST_WEIGHT) / GAIN
 
     def forward(self, vectors: Tensor) -> Tensor:
         """The vectors of each item's columns [I, F, D] to its direction [I, D - 1]."""

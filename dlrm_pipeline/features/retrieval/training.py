@@ -8,7 +8,7 @@ from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.features.retrieval.catalogue import Catalogue
 from dlrm_pipeline.features.retrieval.measuring import HeldOutEvents
 from dlrm_pipeline.features.retrieval.softmax import SampledSoftmax, Sampler
-from dlrm_pipeline.features.retrieval.towers import ItemEncoder
+from dlrm_pipeline.features.retrieval.towers import ItemEncoder, TwoTowers
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.options.declaration import flag
 from dlrm_pipeline.options.recipe import Recipe
@@ -78,6 +78,10 @@ class RetrievalTraining(TrainingFeature):
 
     def held_out_rows(self, step: Step, data: Data) -> HeldOutEvents:
         return HeldOutEvents(data, step.world, self._catalogue(data.encoder))
+
+    def start(self, model: Network, data: Data, is_continued: bool) -> None:
+        if isinstance(model.body, TwoTowers) and not is_continued:
+            model.body.quieten(model.architecture.computed_vectors)
 
     def describe(self, model: Network, data: Data) -> list[str]:
         catalogue = self._catalogue(data.encoder)
