@@ -129,7 +129,7 @@ def names_by_position(known: Sequence[Column], names: tuple[str, ...]) -> tuple[
 
 def _find_all(wanted: list[str], names: tuple[str, ...], schema: Schema) -> dict[str, int]:
     fields = {name: field for name in wanted if (field := find_column(name, names)) is not None}
-    if missing := [name for name in wanted if name not in fields]:
+    if missing := [name for name in dict.fromkeys(wanted) if name not in fields]:
         others = [name for name in names if name not in wanted] or names
         what = next((f"{one.role} column" for one in schema.outcome_columns if missing == [one.name]), "column")
         hint = suggestion(missing[0], others, lead="Its columns include")

@@ -66,7 +66,8 @@ def test_the_metrics_are_those_of_the_recommendations_as_of_each_row(towers, sho
 
 def test_a_new_user_gets_the_popular_items(towers, shop, log):
     counts = log.head(shop.rows["train"]).item_id.value_counts()
-    found = dp.recommend(towers, ["nobody", None], k=7)
+    with pytest.warns(dp.PipelineWarning, match="1 rows have no user_id"):
+        found = dp.recommend(towers, ["nobody", None, "300"], k=7)
     assert counts[found.item_id].tolist() == counts.head(7).tolist() * 2
     with pytest.warns(dp.PipelineWarning, match="None of these users has a history"):
         dp.recommend(towers, [f"u{number}" for number in range(30)])

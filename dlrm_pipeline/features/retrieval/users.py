@@ -1,5 +1,6 @@
 """Reading the users to recommend for."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike
 from typing import Any, NamedTuple
@@ -31,7 +32,7 @@ def read_users(
 ) -> Iterator[Users]:
     """`given` is any input that has the column of the users, or else their ids. It may have the log's time too."""
     schema, user, options = encoder.schema, history_of(encoder.schema).per, encoder.completed(options)
-    time = schema.event_time
+    time, notes = schema.event_time, Counter[str]()
     groups = open_inputs(as_input(given, user), options, [*wanted, time or user], known=[schema.column(user)])
     for source in (source for group in groups for source in group):
         has_time = bool(time and find_column(time, source.columns) is not None)
@@ -46,12 +47,14 @@ def read_users(
         )
         (reader := Reader(source, request)).report_layout()
         for block in (block for piece in source.pieces(options.chunk_size) for block in reader.read(piece)):
-            report_notes(block.notes)
+            notes.update(block.notes + Counter({f"rows have no {user}, and are left out": np.sum(block.keys[0] == 0)}))
+            block.take(np.flatnonzero(block.keys[0]))
             seconds = np.full(len(block), np.nan) if block.seconds is None else block.seconds
             for start in range(0, len(block), at_once):
                 rows = slice(start, start + at_once)
                 columns = {name: array[rows] for name, array in zip(keep, block.kept, strict=True)}
                 yield Users(block.keys[0, rows], np.nan_to_num(seconds[rows], nan=np.inf), columns)
+    report_notes(notes)
 
 
 def as_input(given: Any, column: str) -> Any:
