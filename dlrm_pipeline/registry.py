@@ -90,6 +90,7 @@ ENRICHERS = {
     "slate": "features.slates.slates.SavedSlate",
     "clicks": "features.click_tables.click_tables.ClickTables",
     "join": "features.joins.joins.Joins",
+    "implicit": "features.retrieval.positives.Positives",
     "history": "features.histories.events.SavedHistories",
     "counter": "features.counters.state.SavedCounters",
 }

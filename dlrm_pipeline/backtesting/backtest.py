@@ -47,6 +47,8 @@ def backtest(inputs: Any, out: files.PathLike, **keywords: Any) -> Backtest:
     options, out = BacktestOptions.parse(keywords), files.as_path(out, "--out")
     first_keywords = {name: value for name, value in options.preprocessing.items() if name != "forget_after"}
     job, console = plan_job(inputs, None, None, PreprocessOptions.parse(first_keywords)), Console(options.quiet)
+    if job.schema.label.is_computed:
+        raise PipelineError("backtest measures predictions of an outcome, and a log of positives has none.")
     if not job.time:
         raise PipelineError("backtest cuts a log by its time, and this one has no time column. Name it with --time.")
     with files.locked(out):

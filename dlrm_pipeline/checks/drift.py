@@ -97,7 +97,8 @@ class ValueCounts:
             owners.get(name, name)
             for array, filled in self._filled.items()
             for name, slots in self.schema.arrays[array].columns.items()
-            if not filled[slots].any() and self.rows * self.record.filled_shares.get(name, 0) >= MIN_ROWS / 2
+            if not (filled[slots].any() or name in self.record.ignored)
+            and self.rows * self.record.filled_shares.get(name, 0) >= MIN_ROWS / 2
         ]
         return list(dict.fromkeys(names))
 

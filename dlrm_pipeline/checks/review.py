@@ -67,7 +67,9 @@ def _findings(job: Job, manifest: Manifest, encoder: Encoder, splits: dict[str, 
         ]
         findings += [*restated, *find_total_row(manifest, splits)]
     findings += find_few_values_kept(schema, _shares_of_rare_values(encoder), filled_rows)
-    findings += find_redundant(schema, train, samples[0], {name for finding in findings for name in finding.columns})
+    skipped = {name for finding in findings for name in finding.columns}
+    skipped |= {column.name for column in schema.inputs if column.is_computed and schema.label.is_computed}
+    findings += find_redundant(schema, train, samples[0], skipped)
     for name, given in (("val", job.val), ("test", job.test)):
         findings += find_shifts(name, splits[name], manifest, encoder, job.options, bool(given))
     if job.earlier:

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.encoding.encoder import Encoder
-from dlrm_pipeline.errors import warn
 from dlrm_pipeline.options.preprocessing import ReadOptions
 from dlrm_pipeline.reading.binding import ColumnRequest
 from dlrm_pipeline.reading.inputs import wrapped_opener
@@ -36,6 +37,8 @@ class RowEncoder:
     def __init__(self, encoder: Encoder, labelled: bool, keep: Sequence[str] = ()) -> None:
         self.encoder = encoder
         record = encoder.record
+        positions = encoder.schema.having("position") if labelled else ()
+        self._positions = [column for column in positions if column.name not in record.ignored]
         self.wanted = ColumnRequest(
             encoder.schema,
             labelled,
@@ -59,9 +62,6 @@ class RowEncoder:
         readers = [Reader(source, self.wanted) for source in sources]
         for reader in readers:
             reader.report_layout()
-        absent = {name for reader in readers for name in reader.binding.blank}.difference(encoder.record.ignored)
-        for name in absent if self.wanted.labelled else ():
-            warn(f"These labelled rows have no column {name}, so all are taken to have been shown in the top slot.")
         return [InputPiece(one, piece, encoder) for one in readers for piece in one.source.pieces(options.chunk_size)]
 
     def read(self, inputs: Any, options: ReadOptions) -> Iterator[EncodedBlock]:
@@ -74,5 +74,8 @@ class RowEncoder:
                 notes.update(block.notes)
                 for enricher in encoder.filling:
                     notes.update(enricher.fill(block.keys, block.arrays["dense"], block.seconds, self.wanted.labelled))
+                for column in self._positions:
+                    lacking = np.isnan(block.arrays["dense"][:, self.encoder.schema.array_slices[column.name][1]]).sum()
+                    notes[f"labelled rows have no {column.name}, so they are taken to be from the top slot"] += lacking
                 yield EncodedBlock(block.arrays | {"sparse": self.encoder.ids(block.keys)}, block.kept, block)
         report_notes(notes)

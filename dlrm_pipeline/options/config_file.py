@@ -4,9 +4,12 @@ import tomllib
 from collections.abc import Mapping
 from typing import Any
 
+from dlrm_pipeline import registry
 from dlrm_pipeline.base.files import as_path
 from dlrm_pipeline.base.records import toml_value
 from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.options.declaration import options_of
+from dlrm_pipeline.options.recipe import BODY, Recipe
 from dlrm_pipeline.options.training import TrainOptions
 from dlrm_pipeline.options.user_code import CODE_OPTIONS, CUSTOM
 
@@ -30,7 +33,14 @@ def with_config(keywords: Mapping[str, Any]) -> dict[str, Any]:
             f"{'' if str(error).endswith('?') else '.'} It takes TOML in UTF-8, with a line such as batch_size = 512 "
             "for each option."
         ) from error
-    return options | given
+    return (_for_model(options, given["model"]) if "model" in given else options) | given
+
+
+def _for_model(options: dict[str, Any], model: Any) -> dict[str, Any]:
+    """Without the lines that only another model reads."""
+    path = registry.MODELS.get(model) if isinstance(model, str) else None
+    unread = options_of(Recipe, BODY).keys() - set(registry.find(path).options if path else ())
+    return {name: value for name, value in options.items() if name not in unread}
 
 
 def config_text(options: Mapping[str, Any]) -> str:

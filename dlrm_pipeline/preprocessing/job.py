@@ -125,12 +125,12 @@ def plan_job(inputs: Any, val: Any, test: Any, options: PreprocessOptions, given
     """`given` names the options that the user has set, even if to their defaults."""
     extended = _extended_folder(options.extend) if options.extend else None
     earlier = open_encoder(extended) if extended else None
-    for kind in registry.find_wanted(registry.PREPROCESSING_FEATURES, options):
-        options = kind.implied_options(options, val is not None or test is not None)
-    options = _complete_options(options, earlier)
     stated = read_columns(Path(options.schema)) if options.schema else ()
     known = earlier.schema.columns if earlier else stated
     present = {column.role for column in stated} | (earlier.feature_keys if earlier else set())
+    for kind in registry.find_wanted(registry.PREPROCESSING_FEATURES, options, present):
+        options = kind.implied_options(options, val is not None or test is not None)
+    options = _complete_options(options, earlier)
     kinds = registry.find_wanted(registry.PREPROCESSING_FEATURES, options, present)
     features = [kind(options, earlier, known) for kind in kinds]
     opener = wrapped_opener(feature.wrapper for feature in features)

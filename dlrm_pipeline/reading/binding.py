@@ -83,7 +83,9 @@ def bind_columns(wanted: ColumnRequest, columns: tuple[str, ...], named: bool) -
     schema = wanted.schema
     names = columns if named else names_by_position(schema.columns, columns)
     blank = schema.with_dependents(wanted.skipped | {one for one in wanted.optional if find_column(one, names) is None})
-    inputs = [one for one in schema.inputs if one.name not in blank]
+    # The numbers are asked for in the order of dense.npy, which is not always that of the schema's columns.
+    in_order = (*schema.numeric, *(one for one in schema.inputs if one.array != "dense"))
+    inputs = [one for one in in_order if one.name not in blank]
     inputs = [one for one in inputs if not one.is_computed or find_column(one.name, names) is not None]
     outcomes = tuple(one for one in schema.outcome_columns if wanted.labelled and not one.is_computed)
     if not wanted.needs_all_outcomes:

@@ -16,7 +16,7 @@ from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.base.durations import DAY, format_time
 from dlrm_pipeline.encoding.encoder import Encoder, Enricher
 from dlrm_pipeline.encoding.row_encoder import RowEncoder
-from dlrm_pipeline.errors import PipelineError
+from dlrm_pipeline.errors import PipelineError, warn
 from dlrm_pipeline.options.declaration import with_options
 from dlrm_pipeline.options.preprocessing import ReadOptions
 from dlrm_pipeline.options.scoring import RefreshOptions
@@ -67,10 +67,13 @@ def write_refreshed(run: Any, events: Any, out: files.PathLike, **keywords: Any)
         encoder = open_encoder(folder)
         if encoder.latest_event is None:
             raise PipelineError(
-                f"{path} has no counters or histories to refresh. Preprocess with --event-delay, and train again."
+                f"{path} has no counters or histories to refresh. Those need a log with a time, and --event-delay or "
+                "--per. Preprocess so, and train again."
             )
         changed, rows = add_events(encoder, events, options)
         _write(folder, changed, out)
+    if options.join:
+        warn(f"The tables of --join served to read the events, and {out} keeps its own. Pass them when it scores, too.")
     latest = max(enricher.latest_second for enricher in changed.values())
     until = f", with events up to {format_time(latest)}" if latest > 0 else ""
     Console(options.quiet).say(f"Read {rows:,} rows. Wrote {out}{until}.")

@@ -281,7 +281,7 @@ def _prepared(changes: list[BatchChange], batch: Tensors) -> Tensors:
 
 def _call_back(callback: Callback, loop: Loop, entry: Validation, _: dict[str, Any]) -> None:
     def asks_to_stop() -> bool:
-        answer = callback(entry.as_row())
+        answer = callback({name: value for name, value in entry.as_row().items() if value is not None})
         return isinstance(answer, bool | np.bool_) and bool(answer)  # A logger may return a count of bytes.
 
     loop.state.is_stopped = loop.world.run_on_leader(asks_to_stop)

@@ -122,3 +122,12 @@ def test_wrong_names_are_refused(own_data, tmp_path):
     ):
         with pytest.raises(dp.PipelineError, match=message):
             dp.train(own_data, tmp_path / "run", ignore=names, **SMALL)
+
+
+def test_a_history_whose_attribute_is_ignored_is_not_taken_for_empty(prepare, fit):
+    frame = own_log(1000)
+    ads = pd.DataFrame({"ad_id": frame.ad_id.unique()}).assign(brand=lambda ads: [f"b{n % 3}" for n in ads.index])
+    run = fit(prepare(frame, join={"ad_id": ads}, history="seen=ad_id:5", per="user_id"), ignore="brand")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        run.predict(frame.assign(when=frame.when.max()))
+    assert not [one.message for one in caught if "no value in" in str(one.message)]

@@ -70,7 +70,7 @@ def test_every_scorer_takes_rows_with_and_without_it(prepare, fit, tmp_path, rec
     assert not recwarn.list and run.required_columns == ("item_id", "vector")
     np.testing.assert_array_equal(run.predict(rows.assign(slot=99)), run.predict(rows.assign(slot=6)))
     assert dp.check(run, log[:2000].drop(columns=["slot", "label"])).broken == []
-    with pytest.warns(dp.PipelineWarning, match="no column slot, so all are taken to have been shown in the top"):
+    with pytest.warns(dp.PipelineWarning, match="labelled rows have no slot, so they are taken to be from the top"):
         dp.evaluate(run, log.drop(columns="slot"))
     port = Port(export.path)
     for vector in json.loads((export.path / "test_vectors.json").read_text())["rows"]:
@@ -117,3 +117,26 @@ def test_the_order_of_a_slate_is_a_position_only_once_it_was_shown(prepare, fit)
 def test_positions_in_words_are_refused(prepare):
     with pytest.raises(dp.PipelineError, match=r"column slot holds 'top', 'side'. Number the slots"):
         prepare(ranked_log(100).assign(slot=["top", "side"] * 50), position="slot")
+
+
+def test_the_numbers_keep_their_columns_wherever_the_position_stands(prepare, fit):
+    log = ranked_log(2000).assign(price=np.linspace(10, 90, 2000).round(2), fee=lambda log: log.price.map("${}".format))
+    items = ITEMS.assign(weight_kg=ITEMS.item_id + 0.25)
+    for rows in (log, log.drop(columns="fee")):
+        data = prepare(rows, position="slot", join={"item_id": items}, randomize="none")
+        expected = rows.merge(items, how="left")[["slot", "price", "weight_kg"]]
+        np.testing.assert_allclose(data.train.head(1600)[list(expected)], expected[:1600], rtol=1e-6)
+        run, stored = fit(data), data.train[:20]
+        np.testing.assert_allclose(run.predict(rows[:20]), run.probabilities(stored[0], stored[1]), atol=1e-6)
+
+
+def test_labelled_rows_with_empty_positions_are_counted(prepare, fit):
+    run = fit(prepare(log := ranked_log(2000), position="slot"))
+    with pytest.warns(dp.PipelineWarning, match="2,000 labelled rows have no slot"):
+        dp.evaluate(run, log.assign(slot=np.nan))
+
+
+def test_a_side_table_that_is_joined_on_the_position_is_refused(prepare, fit):
+    table = pd.DataFrame({"slot": range(1, 7), "fold": list("aabbcc")})
+    with pytest.raises(dp.PipelineError, match="joined on slot"):
+        fit(prepare(ranked_log(500), position="slot", join={"slot": table}))

@@ -1,6 +1,7 @@
 """A log of positives, from preprocess --implicit to recommend."""
 
 import signal
+import warnings
 from contextlib import nullcontext
 
 import numpy as np
@@ -77,9 +78,11 @@ def test_a_new_user_gets_the_popular_items(towers, shop, log):
 def test_a_new_item_is_reached_through_its_table(log, tmp_path, column):
     items = pd.DataFrame({"item_id": np.arange(210)})
     items[column] = [f"genre{n % 10}|all" if column == "tags" else np.eye(10)[n % 10] + 0.01 for n in items.item_id]
-    data = dp.preprocess(log, tmp_path / "data", **ROLES, join={"item_id": items[:205]}, quiet=True)
-    run = dp.train(data, tmp_path / "run", **QUICK)
-    for join, new in ((None, range(200, 205)), ({"item_id": items}, range(200, 210))):
+    data = dp.preprocess(
+        log, tmp_path / "data", **ROLES, join={"item_id": items[:205].astype({"item_id": float})}, quiet=True
+    )
+    run, as_floats = dp.train(data, tmp_path / "run", **QUICK), items.assign(item_id=items.item_id.map("{}.0".format))
+    for join, new in ((None, range(200, 205)), ({"item_id": as_floats}, range(200, 210))):
         found = dp.recommend(run, range(300), k=20, join=join).query("item_id >= 200")
         own = found[found.item_id % 10 == found.user_id % 10]
         assert set(found.item_id) == set(new) and len(own) > 0.8 * 30 * len(new) and len(own) > 0.8 * len(found)
@@ -169,8 +172,8 @@ def test_a_click_model_orders_the_candidates(towers, log, prepare, fit):
     shown = log.assign(site=np.where(log.index % 2, "a", "b"))
     shown["label"] = (shown.item_id < 100) == (shown.site == "a")
     ranker = fit(prepare(shown), epochs=5)
-    users = pd.DataFrame({"user_id": [3, 3, 8], "site": ["a", "b", "a"]})
-    candidates = dp.recommend(towers, users, k=12).assign(site=users.site.repeat(12).to_numpy(), time=None)
+    users = pd.DataFrame({"user_id": [3, 3, 8], "site": ["a", "b", "a"], "time": log.time.max()})
+    candidates = dp.recommend(towers, users, k=12).assign(site=users.site.repeat(12).to_numpy(), time=log.time.max())
     expected = np.sort(ranker.predict(candidates).reshape(3, 12))[:, :-4:-1]
     found = dp.recommend(towers, users, k=3, rerank=ranker.path, candidates=12)
     np.testing.assert_allclose(found.score, expected.ravel(), atol=1e-5)
@@ -203,6 +206,46 @@ def test_the_commands_write_text_ids_as_text(log, tmp_path, monkeypatch, capsys)
     assert (found.sku == "'" + stored.sku).all() and stored.sku.isin(named["sku"]).all()
 
 
+def test_the_rows_that_a_log_marks_as_not_clicked_never_count(towers, shop, log, tmp_path):
+    first, second = lists(dp.recommend(towers, [4], k=2))[4]
+    today = pd.DataFrame({"time": "2024-06-01", "user_id": 4, "item_id": [first, second], "clicked": [0, 1]})
+    with pytest.warns(dp.PipelineWarning, match="1 rows are left out, since clicked"):
+        found = lists(dp.recommend(dp.refresh(towers, today, tmp_path / "fresh", quiet=True), [4]))[4]
+    assert first in found and second not in found
+    pd.concat([log.assign(clicked="yes")] * 5 + [log.assign(clicked="no")]).to_csv(tmp_path / "sorted.csv", index=False)
+    for options, rows in ((ROLES, 15_000), ({"extend": shop}, 15_000), (ROLES | {"ignore": "clicked"}, 18_000)):
+        with warnings.catch_warnings(action="ignore"):
+            data = dp.preprocess(tmp_path / "sorted.csv", tmp_path / "data", **options, overwrite=True, quiet=True)
+        assert sum(data.rows.values()) == rows
+
+
+def test_its_schema_gives_the_same_dataset(shop, log, tmp_path):
+    options = {"schema": shop.path / "schema.toml", "join": {"item_id": ITEMS}, "quiet": True}
+    assert dp.preprocess(log, tmp_path / "data", **options).fingerprint == shop.fingerprint
+    with pytest.raises(dp.PipelineError, match="an id of its own"):
+        dp.preprocess(log, tmp_path / "other", **options, min_count=3)
+
+
+def test_a_log_in_which_no_row_has_a_history_is_refused(log, tmp_path):
+    baskets = log.assign(time=log.groupby("user_id").time.transform("first"))
+    with pytest.raises(dp.PipelineError, match="nothing to learn"):
+        dp.train(dp.preprocess(baskets, tmp_path / "data", **ROLES, quiet=True), tmp_path / "run", **QUICK)
+
+
+def test_a_click_model_gets_its_time_its_tables_and_the_items_columns(towers, log, prepare, fit):
+    shown = log.rename(columns={"time": "at"}).merge(ITEMS).assign(label=lambda log: log.item_id < 60)
+    ages = pd.DataFrame({"user_id": range(300), "age": np.arange(300) % 50 + 0.5})
+    ranker = fit(prepare(shown, counters="item_id", event_delay="10m", join={"user_id": ages}))
+    older = {"user_id": ages.assign(age=ages.age + 9)}
+    for asked, at in ((None, log.time.max() + pd.Timedelta(601, "s")), (log.time[2900], log.time[2900])):
+        found = dp.recommend(towers, pd.DataFrame({"user_id": [3], "time": [asked]}), rerank=ranker, join=older)
+        expected = ranker.predict(found[["user_id", "item_id"]].merge(ITEMS).assign(at=at), join=older)
+        np.testing.assert_allclose(found.score, expected, atol=1e-5)
+    stranger = fit(prepare(shown.drop(columns="tags").assign(item_id=shown.item_id.map("sku{}".format))))
+    with pytest.warns(dp.PipelineWarning, match="Among the candidates for --rerank.*item_id"):
+        dp.recommend(towers, [3], rerank=stranger)
+
+
 def test_a_log_with_no_negatives_is_pointed_to_implicit(log, tmp_path):
     with pytest.warns(dp.PipelineWarning) as caught:
         dp.preprocess(log.assign(label=1), tmp_path / "ones", quiet=True)
@@ -219,7 +262,8 @@ def test_a_log_with_no_negatives_is_pointed_to_implicit(log, tmp_path):
         ({}, {"implicit": "itme_id"}, "--implicit names.*Did you mean 'item_id'"),
         ({}, {"hash_size": 9}, "an id of its own"),
         ({"label": 1}, {"label": "label"}, "Leave out --label"),
-        ({"clicked": lambda log: log.index % 2}, {}, "clicked tells clicks from other rows"),
+        ({"device": "phone"}, {"categorical": "device"}, "and not device"),
+        ({"item_id": lambda log: log.index // 15}, {"ignore": "time"}, "is sorted by item_id"),
         ({"shipped": lambda log: log.time}, {}, "Any of time, shipped could be the time"),
     ],
 )
@@ -246,6 +290,7 @@ def test_each_kind_of_run_is_refused_where_the_other_is_needed(towers, shop, log
         (lambda: dp.train(shop, out, model="deepfm"), "Leave out --model"),
         (lambda: dp.train(shop, out, trials=3), "leave out --trials"),
         (lambda: dp.train(shop, out, ignore="user_id"), "cannot take the column"),
+        (lambda: dp.backtest(log, out, **ROLES), "a log of positives has none"),
         (lambda: dp.DLRM(shop), "needs an outcome"),
     ):
         with pytest.raises(dp.PipelineError, match=message):

@@ -161,7 +161,7 @@ def test_a_runs_options_bring_its_code_along_and_are_plain_text(own_data, fit, t
 def test_a_callback_gets_the_history_and_changes_nothing(own_data, own_run, fit):
     rows = []
     run = fit(own_data, callback=lambda row: rows.append(row) or len(rows))
-    pd.testing.assert_frame_equal(pd.DataFrame(rows), run.history)
+    pd.testing.assert_frame_equal(pd.DataFrame(rows), run.history.drop(columns="val_rmse"))
     assert_same_weights(run, own_run)
 
 

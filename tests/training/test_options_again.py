@@ -93,3 +93,10 @@ def test_a_backtest_takes_a_config_and_ignores_a_column_once(own_run, tmp_path):
     options = {"config": own_run.path / "config.toml", "ignore": "site", "every": "4d", "quiet": True}
     result = dp.backtest(own_log(2000).drop(columns="w"), tmp_path / "out", **options)
     assert result.overall.index.tolist() == ["frozen", "updated", "retrained"]
+
+
+@pytest.mark.parametrize("model", ["deepfm", OWN_MODEL["model"]])
+def test_another_model_takes_the_lines_of_a_config_that_it_reads(own_data, own_run, tmp_path, model):
+    run = dp.train(own_data, tmp_path / "run", config=own_run.path / "config.toml", model=model, **QUIET)
+    assert run.options["model"] != "dlrm" and run.options["batch_size"] == own_run.options["batch_size"]
+    assert dp.train(own_data, tmp_path / "next", init_from=run, **QUIET).options["model"] == run.options["model"]

@@ -13,12 +13,13 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from dlrm_pipeline.errors import listing
+from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.features.position.old_ranker import explained_share, pair_preferences
 from dlrm_pipeline.features.regression.fitting import MAX_ROWS, Regression
 from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.model.tables import Placement
+from dlrm_pipeline.options.recipe import Recipe
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.training.feature import TrainingFeature
 from dlrm_pipeline.training.recipes import choose_recipe
@@ -31,6 +32,15 @@ _MIN_EXPLAINED_SHARE = 0.05
 class SlotEstimate(TrainingFeature):
     def __init__(self) -> None:
         self._estimates: dict[Data, Tensor] = {}
+
+    def complete_recipe(self, recipe: Recipe, data: Data, is_continued: bool) -> Recipe:
+        (column,), joins = data.schema.having("position"), data.encoder.enrichers.get("join")
+        if joins and any(table.key == column.name for table in joins.for_scoring):
+            raise PipelineError(
+                f"A side table is joined on {column.name}, so other layers would read the slot through its columns. "
+                "Preprocess without that --join."
+            )
+        return recipe
 
     def describe(self, model: Network, data: Data) -> list[str]:
         effects, (column,) = model.part("position"), data.schema.having("position")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dlrm_pipeline.base.arrays import concatenate_rows
 from dlrm_pipeline.cells import arrow
@@ -21,6 +22,9 @@ from dlrm_pipeline.features.histories.events import find_earlier
 from dlrm_pipeline.features.retrieval.column import history_of
 from dlrm_pipeline.features.retrieval.towers import ItemEncoder
 from dlrm_pipeline.options.preprocessing import ReadOptions
+
+_WHOLE_FLOAT = r"^(-?[1-9]\d*|0)\.0+$"
+"""A table's 7.0 is the log's 7."""
 
 
 class Pasts(NamedTuple):
@@ -47,10 +51,12 @@ class Catalogue:
         self._numbers = Dictionary.of(np.concatenate([np.zeros(FIRST_ID - 1, np.uint64), keys]))
         (trained,) = value_texts(encoder, self.column, [FIRST_ID + np.arange(len(keys))])
         texts = [pa.array([None] * FIRST_ID + [text or None for text in trained], arrow.TEXT)]
-        for table in encoder.enrichers["join"].for_scoring if "join" in encoder.enrichers else ():
-            if table.key == self.column:
-                known = self._numbers.size
-                texts.append(arrow.as_text(table.key_text).filter(self._numbers.add(table.own_keys) >= known))
+        tables = encoder.enrichers["join"].for_scoring if "join" in encoder.enrichers else ()
+        self._tables = [table for table in tables if table.key == self.column]
+        for table in self._tables:
+            known = self._numbers.size
+            added = arrow.as_text(table.key_text).filter(self._numbers.add(table.own_keys) >= known)
+            texts.append(pc.replace_substring_regex(pc.ascii_trim_whitespace(added), _WHOLE_FLOAT, r"\1"))
         self.texts = pa.concat_arrays(texts)
         self.is_item = np.asarray(self.texts.is_valid())
         self.counts = np.pad(encoder.counts(self.column), (0, len(self.texts) - FIRST_ID - len(keys))) * self.is_item
@@ -75,6 +81,11 @@ class Catalogue:
     def numbers(self, keys: np.ndarray) -> np.ndarray:
         """0 for an item that it lacks."""
         return self._numbers.find(np.ascontiguousarray(keys)).clip(min=0).astype(np.int64)
+
+    def attribute(self, name: str, numbers: np.ndarray) -> Any:
+        """An Arrow array of these items' values in a column of their side table, or None if it has none such."""
+        table = next((table for table in self._tables if name in table.columns), None)
+        return None if table is None else table.take(name, table.rows(self._numbers.keys_of(numbers)))
 
     def pasts(self, users: np.ndarray, seconds: np.ndarray) -> Pasts:
         """`users` holds keys. The saved events of each are read up to just before their time."""

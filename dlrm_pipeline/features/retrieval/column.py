@@ -12,6 +12,9 @@ from dlrm_pipeline.features.histories.column import HistoryFeatures, histories_o
 
 @dataclass(frozen=True)
 class Implicit(OutcomeColumn):
+    ignored: tuple[str, ...] = ()
+    """The columns that are named like a label, and do not say which rows count."""
+
     role = "implicit"
 
     @classmethod

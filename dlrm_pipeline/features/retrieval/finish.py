@@ -26,6 +26,7 @@ from dlrm_pipeline.training.results import Conclusion, commit_results, training_
 from dlrm_pipeline.training.trainer import Trainer
 
 _MAX_ROWS, _MAX_SCORES = 50_000, 1 << 33
+_MIN_ROWS_TO_WARN = 500
 _SPLITS = {"val": "Validation", "test": "Test"}
 _BASELINES = {"neighbours": "item-to-item neighbours", "popularity": "the most popular items"}
 
@@ -80,6 +81,8 @@ def _notes(metrics: dict[str, Any]) -> list[str]:
 
 
 def _warnings(metrics: dict[str, Any]) -> list[str]:
+    if metrics["rows"] >= _MIN_ROWS_TO_WARN and not metrics[RECALL]:
+        return ["The model found no held-out row's item. Check that those items are in the training rows too."]
     return [
         f"The model has a lower recall than {words}. Check that the items of the held-out rows are like those of the "
         "training rows, add their tags with --join, or try more --epochs."

@@ -1,19 +1,21 @@
 """--implicit: give each row its user's history, keep the items' own columns, and save the held-out events."""
 
 import dataclasses
+from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from dlrm_pipeline.base.arrays import save_array
-from dlrm_pipeline.cells.numbers import present
-from dlrm_pipeline.columns.column import Guess, Input, make_column
+from dlrm_pipeline.columns.column import Column, Guess, Input, make_column
 from dlrm_pipeline.encoding.encoder import Encoder
-from dlrm_pipeline.errors import PipelineError, listing, typed
+from dlrm_pipeline.errors import PipelineError, listing
 from dlrm_pipeline.features.events.sorting import as_events, as_words
 from dlrm_pipeline.features.histories.building import event_seconds
 from dlrm_pipeline.features.retrieval.column import Implicit, history_of
+from dlrm_pipeline.features.retrieval.positives import Positives
 from dlrm_pipeline.options.preprocessing import PreprocessOptions
 from dlrm_pipeline.preprocessing.chunks import Chunk
 from dlrm_pipeline.preprocessing.cut.times import is_named_as_attribute
@@ -22,7 +24,7 @@ from dlrm_pipeline.preprocessing.roles.choice import Roles
 from dlrm_pipeline.preprocessing.roles.flags import named_times
 from dlrm_pipeline.preprocessing.splits import Splitter
 from dlrm_pipeline.reading.binding import spelled_as
-from dlrm_pipeline.reading.header import LABEL_NAMES, looks_like_label
+from dlrm_pipeline.reading.header import LABEL_NAMES
 from dlrm_pipeline.storage.dataset import SPLITS
 from dlrm_pipeline.storage.encoder_files import encoder_file
 
@@ -31,43 +33,41 @@ HISTORY_LENGTH = 50
 _SPLIT = "90/5/5"
 _FOR_LABELS = "label", "positive", "target", "given", "impressions", "clicks", "slate", "keep_negatives", "position"
 _ITEM_ROLES = "categorical", "list", "text", "dense", "vector"
+_MIN_ROWS_TO_TELL, _SORTED_SHARE = 100, 0.6
 _HELD_OUT = np.dtype([("user", np.uint64), ("seconds", np.float64), ("item", np.uint64), ("split", np.uint64)])
 _HELD_OUT_FILE = "implicit-0.npy"
 
 
 class ImplicitPreprocessing(PreprocessingFeature):
-    item = ""
-
     @classmethod
     def implied_options(cls, options: PreprocessOptions, has_held_out_files: bool) -> PreprocessOptions:
-        if not options.per:
+        if options.implicit and not options.per:
             raise PipelineError("--implicit needs the column of the users too. Name it with --per.")
-        if clashing := options.changed_flags(*_FOR_LABELS, "event_delay", "counters"):
+        if clashing := options.changed_flags(*_FOR_LABELS, "weight", "event_delay", "counters"):
             raise PipelineError(f"With --implicit every row is a positive. Leave out {listing(clashing)}.")
         if options.hash_size or (options.min_count or 1) > 1:
             raise PipelineError(
                 "With --implicit every item needs an id of its own. Leave out --hash-size and --min-count. To shrink "
                 "the tables, pass --min-count or --max-ids to train."
             )
+        usual_history = (f"(history)={options.implicit}:{HISTORY_LENGTH}",) if options.implicit else ()
         return dataclasses.replace(
             options,
-            history=options.history or (f"(history)={options.implicit}:{HISTORY_LENGTH}",),
+            history=options.history or usual_history,
             min_count=1,
             split=options.split or (None if has_held_out_files or options.extend else _SPLIT),
         )
 
+    def __init__(self, options: PreprocessOptions, earlier: Encoder | None, known: Sequence[Column]) -> None:
+        super().__init__(options, earlier, known)
+        ignored = tuple(name for name in options.ignore if name.lower() in LABEL_NAMES)
+        self.label = next((one for one in known if isinstance(one, Implicit)), Implicit("(positive)", ignored=ignored))
+        self.wrapper, self.item = Positives(self.label.ignored).wrapper(labelled=True), ""
+
     def take_flags(self, roles: Roles) -> None:
-        if not self.options.implicit:
-            return  # The schema of --extend or --schema has all the roles.
-        self.item = roles.resolve(self.options.implicit, "--implicit")[0]
-        for name, cells in roles.first.sample_by_name().items():
-            is_label = name.lower() in LABEL_NAMES and looks_like_label(present(cells)) and len(set(cells)) > 1
-            if is_label and name not in roles.chosen:
-                raise PipelineError(
-                    f"Column {name} tells clicks from other rows, and --implicit would take all for clicks. Give only "
-                    f"the rows that are clicks. If all are, pass {typed('--ignore', name)}."
-                )
-        roles.assign(Guess(Implicit("(positive)"), "--implicit: every row is one"))
+        if self.options.implicit:  # Otherwise the schema of --extend or --schema has all the roles.
+            self.item = roles.resolve(self.options.implicit, "--implicit")[0]
+            roles.assign(Guess(self.label, "--implicit: every row is one"))
 
     def complete_roles(self, roles: Roles) -> None:
         """The item tower reads the columns of the items' tables, and the user tower the history alone."""
@@ -81,8 +81,15 @@ class ImplicitPreprocessing(PreprocessingFeature):
         clock = roles.chosen[time].column.clock if time else ""
         used = {history.name, history.item, history.per, time, clock, *of_items}
         unused = [name for name, one in roles.chosen.items() if isinstance(one.column, Input) and name not in used]
+        if flagged := [flag.name for flag in roles.flags if flag.name in unused and flag.role != "time"]:
+            raise PipelineError(
+                f"With --implicit, the model reads only the columns of a table that is joined on {history.item}, and "
+                f"not {listing(flagged)}. Move that to such a table, or leave out its flag."
+            )
         for name in unused:
-            roles.assign(Guess(make_column(name, "ignore"), f"not in a table that is joined on {history.item}"))
+            roles.assign(Guess(make_column(name, "ignore"), "the towers read only the items' table, and no date"))
+        if not time:
+            _check_order(roles, history.item)
         guess = roles.chosen[history.name].with_settings(attributes=(), time=time, keeps_all=True)
         if not time and (own := [name for name in unused if not roles.first.table_of(name)]):
             doubt = f"No column is the time, so rows count as later than those above them. If one of {listing(own)} is"
@@ -106,6 +113,15 @@ def _time_of(roles: Roles, named: str) -> str:
     if len(dates := [name for name in dates if not is_named_as_attribute(name)]) > 1:
         raise PipelineError(f"Any of {listing(dates)} could be the time of the rows. Name it with --time.")
     return dates[0] if dates else ""
+
+
+def _check_order(roles: Roles, item: str) -> None:
+    cells = roles.first.sample_by_name()[item]
+    if len(cells) >= _MIN_ROWS_TO_TELL and np.mean([left == right for left, right in pairwise(cells)]) > _SORTED_SHARE:
+        raise PipelineError(
+            f"{roles.first.name} has no time, and is sorted by {item}, so it does not say what each user had before. "
+            "Give it a time column, or put each user's rows in their order. If that is unknown, shuffle the rows."
+        )
 
 
 def _save_held_out(chunks: list[Chunk], splitter: Splitter, earlier: Encoder | None, path: Path) -> None:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from dlrm_pipeline.base import files
 from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.errors import PipelineError, warn
-from dlrm_pipeline.features.retrieval.reranking import Reranker
+from dlrm_pipeline.features.retrieval.reranking import Reranker, table_keys
 from dlrm_pipeline.features.retrieval.run import RetrievalRun, open_retrieval_run
 from dlrm_pipeline.features.retrieval.users import as_input, read_users
 from dlrm_pipeline.model.devices import using_threads
@@ -18,7 +18,6 @@ from dlrm_pipeline.options.declaration import with_options
 from dlrm_pipeline.options.scoring import USUAL_CANDIDATES, RecommendOptions
 from dlrm_pipeline.storage.score_files import check_output, write_scores
 
-_RANK, _SCORE = "rank", "score"
 _MIN_USERS_TO_DOUBT = 20
 
 
@@ -46,30 +45,37 @@ def recommend(run: Any, users: Any, out: files.PathLike | None = None, *, rerank
     options = RecommendOptions.parse(keywords)
     if options.candidates and (rerank is None or options.candidates < options.k):
         raise PipelineError("--candidates is how many items --rerank chooses from, so it needs that, and at least --k.")
-    run = open_retrieval_run(run, options.gpu, options.join)
+    run = open_retrieval_run(run, options.gpu)
+    joins = [spec for spec in options.join if rerank is None or spec.key in table_keys(run.encoder)]
+    run = run.with_joins(joins) if joins else run
     history = run.encoder.schema.having("history")[0]
-    names, counts, users = [history.per, _RANK, history.item], Counter[str](), as_input(users, history.per)
+    names, counts, users = _column_names(history.per, history.item), Counter[str](), as_input(users, history.per)
     console = Console(options.quiet or out is None)
     tables = _tables(run, users, rerank, options, counts, console)
     if out is None:
-        found = pa.concat_tables(list(tables) or [pa.table([[]] * 4, [*names, _SCORE])], promote_options="permissive")
+        found = pa.concat_tables(list(tables) or [pa.table([[]] * 4, names)], promote_options="permissive")
         return found.to_pandas()
     out = files.as_path(out, "--out")
     check_output(out, [users, *options.tables], "recommend", options.overwrite)
-    write_scores(tables, out, names, [_SCORE], "recommend", options.allow_formulas)
+    write_scores(tables, out, names[:-1], names[-1:], "recommend", options.allow_formulas)
     new = f" {counts['new']:,} of them have no history, and get popular items." if counts["new"] else ""
     past = f" Each is as of its {history.time}." if counts["timed"] else ""
     console.say(f"Wrote {counts['items']:,} recommendations for {counts['users']:,} users to {out}.{past}{new}")
     return out
 
 
+def _column_names(user: str, item: str) -> list[str]:
+    rank, score = (f"predicted_{name}" if name in (user, item) else name for name in ("rank", "score"))
+    return [user, rank, item, score]
+
+
 def _tables(
     run: RetrievalRun, given: Any, rerank: Any, options: RecommendOptions, counts: Counter[str], console: Console
 ) -> Iterator[Any]:
     recommender, catalogue, k = run.recommender, run.recommender.catalogue, options.k
-    reranker = None if rerank is None else Reranker(rerank, catalogue, options)
+    reranker = None if rerank is None else Reranker(rerank, catalogue, options.gpu, options.join)
     wanted = options.candidates or max(USUAL_CANDIDATES, k) if reranker else k
-    names = [catalogue.history.per, _RANK, catalogue.column, _SCORE]
+    names = _column_names(catalogue.history.per, catalogue.column)
     with console.progress("recommend", None, "users") as progress, using_threads(run.threads):
         for users in read_users(given, run.encoder, options, reranker.columns if reranker else ()):
             pasts = catalogue.pasts(users.keys, users.seconds)

@@ -58,7 +58,7 @@ class RetrievalRun(TrainedRun):
         return f"<p>Run <code>{escape(str(self.path))}</code></p>{metrics_table(self.metrics).html()}"
 
 
-def open_retrieval_run(run: Any, gpu: bool, join: Any) -> RetrievalRun:
+def open_retrieval_run(run: Any, gpu: bool) -> RetrievalRun:
     if not isinstance(run, RetrievalRun) or (gpu and run.device.type == "cpu"):
         run = registry.find(registry.LOAD)(run, gpu=gpu)
     if not isinstance(run, RetrievalRun):
@@ -66,4 +66,4 @@ def open_retrieval_run(run: Any, gpu: bool, join: Any) -> RetrievalRun:
             "recommend takes a run whose data was preprocessed with --implicit ITEM_COL --per USER_COL. A click model "
             "can then order its candidates, with --rerank."
         )
-    return run.with_joins(join) if join else run
+    return run

@@ -72,8 +72,12 @@ class RetrievalTraining(TrainingFeature):
     def prepare(self, plan: Plan, step: Step, data: Data) -> None:
         if step.world.size > 1:
             raise PipelineError("A two-tower model trains in one process. Start it without torchrun.")
-        if not self._catalogue(data.encoder).counts.any():
-            raise PipelineError(f"No training row of {data.path} has an item. Check the column of --implicit.")
+        catalogue = self._catalogue(data.encoder)
+        if not catalogue.counts.any() or data.record.columns[catalogue.history.items.name].missing == 1:
+            raise PipelineError(
+                f"No training row of {data.path} follows an earlier item of its {catalogue.history.per}, so there is "
+                "nothing to learn. If each one's rows share a time, preprocess with that column in --ignore."
+            )
         step.loss, step.has_fixed_shapes = SampledSoftmax(step.model, data), False
 
     def held_out_rows(self, step: Step, data: Data) -> HeldOutEvents:
