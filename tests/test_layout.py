@@ -93,6 +93,7 @@ def test_no_package_imports_anything_by_itself():
 def test_every_entry_of_the_registry_exists():
     tables = [value for name, value in vars(registry).items() if name.isupper()]
     paths = [path for table in tables for path in (table.values() if isinstance(table, dict) else [table])]
+    paths = [path for entry in paths for path in (entry if isinstance(entry, registry.Task) else [entry])]
     assert len(paths) > 40 and all(callable(registry.find(path)) for path in paths)
 
 

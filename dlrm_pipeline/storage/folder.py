@@ -27,6 +27,7 @@ from dlrm_pipeline.storage import migrations
 Record = TypeVar("Record")
 Result = TypeVar("Result")
 Json = dict[str, Any]
+_RETRIES = 3
 
 
 class FolderReplaced(PipelineError):
@@ -83,11 +84,15 @@ def marker_checksum(content: Json) -> int:
 
 
 def _read_marker(path: Path) -> tuple[Any, tuple[int, ...]]:
-    complete_swap(path.parent)
-    if not path.exists():  # A swap may have begun since the last line.
+    def read() -> tuple[Any, tuple[int, ...]]:
         complete_swap(path.parent)
-    with path.open("rb") as file:
-        return json.loads(file.read()), _identity(os.fstat(file.fileno()))
+        with path.open("rb") as file:
+            return json.loads(file.read()), _identity(os.fstat(file.fileno()))
+
+    for _ in range(_RETRIES):
+        with suppress(FileNotFoundError):  # A swap may begin just before the file is opened, and remove it.
+            return read()
+    return read()
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:

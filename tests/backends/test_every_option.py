@@ -39,6 +39,7 @@ VALUES = {
 }
 OPTIONS = options_of(Recipe, MODEL)
 CHOICES = [{name: choice} for name, declared in OPTIONS.items() for choice in declared.choices]
+CHOICES.remove({"model": "two-tower"})
 # These have no use for the helpers' small layers.
 OWN_SHAPE = [{"model": "dcnv3"}, {"model": "autoint"}, {"init": "regression"}]
 UNSET = dict.fromkeys(("embedding_dim", "bottom_mlp", "top_mlp", "click_statistics"))

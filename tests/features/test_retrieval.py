@@ -291,6 +291,7 @@ def test_each_kind_of_run_is_refused_where_the_other_is_needed(towers, shop, log
         (lambda: dp.train(shop, out, trials=3), "leave out --trials"),
         (lambda: dp.train(shop, out, ignore="user_id"), "cannot take the column"),
         (lambda: dp.backtest(log, out, **ROLES), "a log of positives has none"),
+        (lambda: dp.recommend(towers, [1], rerank=own_run, join={"tags": ITEMS}), "Neither model reads"),
         (lambda: dp.DLRM(shop), "needs an outcome"),
     ):
         with pytest.raises(dp.PipelineError, match=message):

@@ -45,7 +45,7 @@ class Catalogue:
 
     def __init__(self, encoder: Encoder, has_new_tables: bool = False) -> None:
         """Only new side tables give warnings. Preprocessing has given those of the saved ones."""
-        self.history = history_of(encoder.schema)
+        self.encoder, self.history = encoder, history_of(encoder.schema)
         self.column, self._events = self.history.candidate.name, encoder.enrichers["history"].events[self.history]
         keys = encoder.keys(self.column)
         self._numbers = Dictionary.of(np.concatenate([np.zeros(FIRST_ID - 1, np.uint64), keys]))
@@ -91,7 +91,7 @@ class Catalogue:
         """`users` holds keys. The saved events of each are read up to just before their time."""
         spans = np.empty((2, len(users)), np.int64)
         find_earlier(self._events, np.ascontiguousarray(users), np.ascontiguousarray(seconds), spans)
-        owners, events = expand_spans(*spans)
+        owners, events = _expand_spans(*spans)
         items = self.numbers(self._events["item"][events])
         owners, items = owners[items > 0], items[items > 0]
         from_end, length = np.searchsorted(owners, owners, "right") - np.arange(len(owners)), self.history.items.length
@@ -100,7 +100,7 @@ class Catalogue:
         return Pasts(histories, owners, items)
 
 
-def expand_spans(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _expand_spans(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The number of each span for each of its places, and those places."""
     lengths = stops - starts
     owners = np.repeat(np.arange(len(starts)), lengths)

@@ -28,7 +28,7 @@ from dlrm_pipeline.reading.header import LABEL_NAMES
 from dlrm_pipeline.storage.dataset import SPLITS
 from dlrm_pipeline.storage.encoder_files import encoder_file
 
-HISTORY_LENGTH = 50
+_HISTORY_LENGTH = 50
 # The model does not learn from the held-out rows, which are the latest, so they are fewer than usual.
 _SPLIT = "90/5/5"
 _FOR_LABELS = "label", "positive", "target", "given", "impressions", "clicks", "slate", "keep_negatives", "position"
@@ -50,7 +50,7 @@ class ImplicitPreprocessing(PreprocessingFeature):
                 "With --implicit every item needs an id of its own. Leave out --hash-size and --min-count. To shrink "
                 "the tables, pass --min-count or --max-ids to train."
             )
-        usual_history = (f"(history)={options.implicit}:{HISTORY_LENGTH}",) if options.implicit else ()
+        usual_history = (f"(history)={options.implicit}:{_HISTORY_LENGTH}",) if options.implicit else ()
         return dataclasses.replace(
             options,
             history=options.history or usual_history,

@@ -24,6 +24,8 @@ class Reranker:
     def __init__(self, run: Any, catalogue: Catalogue, gpu: bool, joins: Sequence[JoinSpec]) -> None:
         scorer, self.catalogue, self._warned = registry.find(registry.LOAD_SCORER)(run, gpu), catalogue, set[str]()
         own = [spec for spec in joins if spec.key in table_keys(scorer.encoder)]
+        if idle := [spec.key for spec in joins if spec not in own and spec.key not in table_keys(catalogue.encoder)]:
+            raise PipelineError(f"Neither model reads a table that is joined on {idle[0]}. Leave out that --join.")
         self.scorer, schema = scorer.with_joins(own) if own else scorer, scorer.encoder.schema
         self.columns = list(self.scorer.required_columns)
         if (item := find_column(catalogue.column, self.columns)) is None:

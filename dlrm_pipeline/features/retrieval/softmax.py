@@ -1,7 +1,7 @@
 """The sampled softmax. A row's item competes with the other items of its batch, and with some that are drawn evenly.
 
 Popular items are in more batches, and would be pushed down for that. The log-Q correction takes the log of each item's
-chance to be a candidate from its logit (Yi et al., RecSys 2019; the even draws follow Yang et al., WWW 2020).
+chance to be a candidate from its logit.
 """
 
 from typing import Any
@@ -21,7 +21,7 @@ from dlrm_pipeline.training.loss import Loss
 
 _HIDING = 0.5
 """An item with n training rows has its id hidden with the chance of this over n plus this."""
-_DRAWS = 1 << 24
+_DRAWS, _NEVER = 1 << 24, -1e4
 
 
 class Sampler:
@@ -52,16 +52,16 @@ class Sampler:
         is_hidden = (hashed(items + digest, self.seed) >> 16) % _DRAWS < _DRAWS * _HIDING / (_HIDING + counts)
         sparse[:, self.id_slot] = sparse[:, self.id_slot].masked_fill(is_hidden, RARE_ID)
         batch["sparse"], batch["dense"] = sparse, self.items["dense"][items]
-        batch["labels"], batch["histories"] = (
-            places[FIRST_ID : FIRST_ID + rows],
-            places[-histories.numel() :].view(rows, -1),
-        )
+        batch["labels"] = places[FIRST_ID : FIRST_ID + rows]
+        batch["histories"] = places[-histories.numel() :].view(rows, -1)
+        batch["shifts"] = self._shifts(items[:candidates], rows)
 
-        log_missed = (-self.shares[items[:candidates]]).log1p() + self.shares.new_tensor(-1 / len(self.trained)).log1p()
+    def _shifts(self, candidates: Tensor, rows: int) -> Tensor:
+        """What each candidate adds to its logit: its popularity, less the log of its chance to be in such a batch."""
+        log_missed = (-self.shares[candidates]).log1p() + self.shares.new_tensor(-1 / len(self.trained)).log1p()
         log_q = (-(rows * log_missed).expm1()).log()
-        batch["shifts"] = (popularity(counts[:candidates]) / TEMPERATURE - log_q).masked_fill(
-            items[:candidates] < FIRST_ID, -1e4
-        )
+        shifts = popularity(self.counts[candidates]) / TEMPERATURE - log_q
+        return shifts.masked_fill(candidates < FIRST_ID, _NEVER)
 
 
 def _distinct(values: Tensor, leading: int) -> tuple[Tensor, Tensor, int]:
