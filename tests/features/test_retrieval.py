@@ -96,6 +96,12 @@ def test_all_that_a_user_has_is_left_out_however_long_ago(tmp_path):
     found = lists(dp.recommend(run, [1, 2], k=500))
     assert sorted(found[1]) == [120, 121] and sorted(found[2]) == [*range(5), *range(6, 120)]
 
+    log["time"] = pd.date_range("2024-01-01", periods=len(log), freq="D")
+    data = dp.preprocess(log, tmp_path / "timed", **ROLES, split="100/0/0", quiet=True)
+    run = dp.train(data, tmp_path / "timed-run", **QUICK)
+    run = dp.refresh(run, [{"user_id": 1, "item_id": 120, "time": "2024-12-01"}], run.path, quiet=True)
+    assert lists(dp.recommend(run, [1], k=500)) == {1: [121]}
+
 
 @pytest.mark.parametrize("has_time", [True, False])
 def test_a_rows_history_is_its_users_earlier_items(log, tmp_path, has_time):
