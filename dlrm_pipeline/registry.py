@@ -93,6 +93,7 @@ ENRICHERS = {
     "implicit": "features.retrieval.positives.Positives",
     "history": "features.histories.events.SavedHistories",
     "counter": "features.counters.state.SavedCounters",
+    "position": "features.position.absent.AbsentPositions",
 }
 
 # Subclasses of `NetworkPart`.

@@ -30,6 +30,8 @@ class Enricher:
     name: ClassVar[str]
     follows_events = False
     """Whether it holds earlier rows of the log, so that `refresh` can add newer ones."""
+    for_scoring: Sequence[Any] = ()
+    """Its side tables that hold an input of the model, or the key of one that does."""
 
     @classmethod
     def saved(cls, encoder: Any, earlier: Mapping[str, Any]) -> Self:
@@ -213,6 +215,11 @@ class Encoder:
         for kind in registry.find_wanted(registry.ENRICHERS, None, {*self.feature_keys, *self._given}):
             found[kind.name] = self._given.get(kind.name) or kind.saved(self, found)
         return found
+
+    @property
+    def side_tables(self) -> list[Any]:
+        """Those that the model reads."""
+        return [table for enricher in self.enrichers.values() for table in enricher.for_scoring]
 
     @property
     def feature_keys(self) -> set[str]:

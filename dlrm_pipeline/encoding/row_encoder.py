@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.options.preprocessing import ReadOptions
@@ -37,8 +35,6 @@ class RowEncoder:
     def __init__(self, encoder: Encoder, labelled: bool, keep: Sequence[str] = ()) -> None:
         self.encoder = encoder
         record = encoder.record
-        positions = encoder.schema.having("position") if labelled else ()
-        self._positions = [column for column in positions if column.name not in record.ignored]
         self.wanted = ColumnRequest(
             encoder.schema,
             labelled,
@@ -74,8 +70,5 @@ class RowEncoder:
                 notes.update(block.notes)
                 for enricher in encoder.filling:
                     notes.update(enricher.fill(block.keys, block.arrays["dense"], block.seconds, self.wanted.labelled))
-                for column in self._positions:
-                    lacking = np.isnan(block.arrays["dense"][:, self.encoder.schema.array_slices[column.name][1]]).sum()
-                    notes[f"labelled rows have no {column.name}, so they are taken to be from the top slot"] += lacking
                 yield EncodedBlock(block.arrays | {"sparse": self.encoder.ids(block.keys)}, block.kept, block)
         report_notes(notes)

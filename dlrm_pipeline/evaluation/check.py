@@ -15,7 +15,6 @@ from dlrm_pipeline.options.declaration import with_options
 from dlrm_pipeline.options.scoring import CheckOptions
 from dlrm_pipeline.scoring.load import load_scorer
 from dlrm_pipeline.scoring.onnx_scorer import Export
-from dlrm_pipeline.scoring.requests.matching import side_tables
 from dlrm_pipeline.scoring.scorer import Scorer, find_profile
 
 _FEW_ROWS = 200
@@ -125,7 +124,7 @@ def _unreadable(kind: str, columns: tuple[str, ...], error: PipelineError) -> Ch
 def _judge(scorer: Scorer, profile: Profile, rows: NewRows, ignored: Sequence[str]) -> Check:
     found: list[Difference] = []
     columns, outcomes, log = {}, {}, scorer.encoder.record.log
-    for column in sampled_columns(scorer.encoder, rows.sample, side_tables(scorer.encoder)):
+    for column in sampled_columns(scorer.encoder, rows.sample, scorer.encoder.side_tables):
         expected = profile.columns[column.name]
         own = column.differences(expected, profile.rows)
         if log and log.period and column.name == log.time:

@@ -18,7 +18,7 @@ from dlrm_pipeline.model.network import Network
 from dlrm_pipeline.options.config_file import with_config
 from dlrm_pipeline.options.declaration import with_options
 from dlrm_pipeline.options.training import TrainOptions
-from dlrm_pipeline.options.user_code import MODULE_OPTIONS, pop_user_code
+from dlrm_pipeline.options.user_code import pop_user_code
 from dlrm_pipeline.storage import staging, writing
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.run_folder import RunFolder, create_run, remove_search_folders
@@ -60,7 +60,7 @@ def train(
         raise PipelineError(f"callback= takes a function of one row of the history, not {callback!r}.")
     if isinstance(earlier := keywords.get("init_from"), TrainedRun):
         keywords["init_from"] = earlier.current_path()
-        code = {name: earlier.code[name] for name in earlier.code.keys() & MODULE_OPTIONS} | dict(code)
+        code = earlier.user_modules | dict(code)
     options = TrainOptions.parse(keywords)
     if options.resume and out is None:
         raise PipelineError("--resume needs the run's folder. Name it with --out.")

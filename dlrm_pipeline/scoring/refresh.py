@@ -20,7 +20,6 @@ from dlrm_pipeline.errors import PipelineError, warn
 from dlrm_pipeline.options.declaration import with_options
 from dlrm_pipeline.options.preprocessing import ReadOptions
 from dlrm_pipeline.options.scoring import RefreshOptions
-from dlrm_pipeline.options.user_code import MODULE_OPTIONS
 from dlrm_pipeline.reading.reader import report_notes
 from dlrm_pipeline.scoring.load import load
 from dlrm_pipeline.storage import writing
@@ -48,7 +47,7 @@ def refresh(run: Any, events: Any, out: files.PathLike, **keywords: Any) -> Any:
         >>> run = dp.refresh(run, "today.csv", "runs/live", quiet=True)
     """
     write_refreshed(run, events, out, **keywords)
-    return load(out, **{name: code for name, code in getattr(run, "code", {}).items() if name in MODULE_OPTIONS})
+    return load(out, **getattr(run, "user_modules", {}))
 
 
 def write_refreshed(run: Any, events: Any, out: files.PathLike, **keywords: Any) -> None:

@@ -19,7 +19,7 @@ from dlrm_pipeline.model.architecture import Architecture
 from dlrm_pipeline.model.devices import using_threads
 from dlrm_pipeline.model.network import ClickModel, build_body
 from dlrm_pipeline.model.outputs import Calibration
-from dlrm_pipeline.options.user_code import MODULE_OPTIONS, UserCode
+from dlrm_pipeline.options.user_code import UserCode
 from dlrm_pipeline.reporting.importance import run_importance
 from dlrm_pipeline.scoring.scorer import CompiledScorer, Scorer
 from dlrm_pipeline.storage.dataset import Data
@@ -63,13 +63,13 @@ class Run(TrainedRun, TorchScorer):
         record = self.folder.record
         self.is_refit = bool(record.members and record.search and record.search.refit)
         self.is_continued = record.init_from is not None
-        if self.code.keys() & MODULE_OPTIONS:
+        if self.user_modules:
             with torch.random.fork_rng(devices=[]):  # A wrong module is reported now, and not on first use.
                 build_body(Architecture.of(record.recipe, self.encoder), self.code)
 
     def __getstate__(self) -> dict[str, Any]:
         """Scoring needs no loss, which is often a function that cannot be pickled."""
-        return super().__getstate__() | {"code": {name: self.code[name] for name in self.code.keys() & MODULE_OPTIONS}}
+        return super().__getstate__() | {"code": self.user_modules}
 
     def plot(self) -> Any:
         """A matplotlib figure: learning curves, and each outcome's ROC curve or errors, and calibration."""

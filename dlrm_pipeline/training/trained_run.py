@@ -10,7 +10,7 @@ from dlrm_pipeline.model.network import ClickModel, Network, combine
 from dlrm_pipeline.model.part import NetworkPart
 from dlrm_pipeline.model.placement import PlacementPlanner
 from dlrm_pipeline.model.weights import load_weights, split_tables
-from dlrm_pipeline.options.user_code import CodeName, UserCode
+from dlrm_pipeline.options.user_code import MODULE_OPTIONS, CodeName, UserCode
 from dlrm_pipeline.storage.dataset import Data
 from dlrm_pipeline.storage.run_folder import Snapshot, open_run_folder
 
@@ -30,6 +30,11 @@ class TrainedRun:
         """Every option of the recipe, or of an ensemble's best one. `train(data, **run.options)` trains it again."""
         options = dict(to_json(self.folder.record.recipe))
         return options | {name: CodeName.of(options[name], code) for name, code in self.code.items()}
+
+    @property
+    def user_modules(self) -> dict[str, Any]:
+        """The part of the user's code that scoring needs."""
+        return {name: code for name, code in self.code.items() if name in MODULE_OPTIONS}
 
     @property
     def history(self) -> Any:

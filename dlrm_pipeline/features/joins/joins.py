@@ -89,8 +89,8 @@ class Joins(Enricher):
     ) -> None:
         """`ignored` holds the inputs that the model does not read."""
         self.tables, self.schema, self.compose_accents, self.ignored = tables, schema, compose_accents, ignored
-        self.for_scoring, self._scored = list[SideTable](), {one.name for one in schema.inputs}.difference(ignored)
-        """The tables that hold an input of the model, or the key of one that does."""
+        self.for_scoring: list[SideTable] = []
+        self._scored = {one.name for one in schema.inputs}.difference(ignored)
         for table in reversed(tables):
             if self._scored & table.columns.keys():
                 self.for_scoring.insert(0, table)

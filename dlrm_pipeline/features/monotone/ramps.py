@@ -83,7 +83,7 @@ class Ramps(NetworkPart):
 
 class MonotoneTraining(TrainingFeature):
     def complete_recipe(self, recipe: Recipe, data: Data, is_continued: bool) -> Recipe:
-        schema, joins = data.schema, data.encoder.enrichers.get("join")
+        schema = data.schema
         if recipe.fits_regression:
             raise PipelineError("--init regression cannot hold --monotone. Leave out one of the two.")
         for name in recipe.monotone_signs:
@@ -95,7 +95,7 @@ class MonotoneTraining(TrainingFeature):
                 )
             if name in recipe.ignore:
                 raise PipelineError(f"Column {name} is named by both --monotone and --ignore. Keep one.")
-            if joins and any(table.key == name for table in joins.for_scoring):
+            if any(table.key == name for table in data.encoder.side_tables):
                 raise PipelineError(
                     f"A side table is joined on {name}, and its columns would undo --monotone. Join on another column."
                 )

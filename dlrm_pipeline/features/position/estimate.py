@@ -34,8 +34,8 @@ class SlotEstimate(TrainingFeature):
         self._estimates: dict[Data, Tensor] = {}
 
     def complete_recipe(self, recipe: Recipe, data: Data, is_continued: bool) -> Recipe:
-        (column,), joins = data.schema.having("position"), data.encoder.enrichers.get("join")
-        if joins and any(table.key == column.name for table in joins.for_scoring):
+        (column,) = data.schema.having("position")
+        if any(table.key == column.name for table in data.encoder.side_tables):
             raise PipelineError(
                 f"A side table is joined on {column.name}, so other layers would read the slot through its columns. "
                 "Preprocess without that --join."

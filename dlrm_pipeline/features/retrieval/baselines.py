@@ -10,13 +10,12 @@ from dlrm_pipeline.storage.dataset import Data
 # The neighbours are counted in at most so many training rows, each with so many of the items before it.
 _MAX_ROWS, _WINDOW = 1_000_000, 20
 _SHRINKAGE = 50
-"""Added to each count. Without it, rare items that met by chance lead the lists, and the recall is a third lower."""
+"""Added to each count. Without it, rare items that met by chance lead the lists, which costs much recall."""
 
 
 def popular_items(catalogue: Catalogue, pasts: Pasts, k: int) -> np.ndarray:
     """[users, k], padded with 0."""
-    wanted = k + np.bincount(pasts.users).max(initial=0)
-    popular = np.argsort(-catalogue.counts, kind="stable")[: min(wanted, np.count_nonzero(catalogue.counts))]
+    popular = catalogue.by_popularity[: k + np.bincount(pasts.users).max(initial=0)]
     users, items = np.repeat(np.arange(len(pasts.histories)), len(popular)), np.tile(popular, len(pasts.histories))
     return _best_unseen(_matrix(catalogue.counts[items], users, items, len(pasts.histories), catalogue), pasts, k)
 

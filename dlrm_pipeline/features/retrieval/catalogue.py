@@ -51,8 +51,7 @@ class Catalogue:
         self._numbers = Dictionary.of(np.concatenate([np.zeros(FIRST_ID - 1, np.uint64), keys]))
         (trained,) = value_texts(encoder, self.column, [FIRST_ID + np.arange(len(keys))])
         texts = [pa.array([None] * FIRST_ID + [text or None for text in trained], arrow.TEXT)]
-        tables = encoder.enrichers["join"].for_scoring if "join" in encoder.enrichers else ()
-        self._tables = [table for table in tables if table.key == self.column]
+        self._tables = [table for table in encoder.side_tables if table.key == self.column]
         for table in self._tables:
             known = self._numbers.size
             added = arrow.as_text(table.key_text).filter(self._numbers.add(table.own_keys) >= known)
@@ -77,6 +76,11 @@ class Catalogue:
             if (numbers := self.texts.cast(pa.int64())).cast(arrow.TEXT).equals(self.texts):
                 return numbers
         return self.texts
+
+    @cached_property
+    def by_popularity(self) -> np.ndarray:
+        """The numbers of the items that have training rows, those with the most first."""
+        return np.argsort(-self.counts, kind="stable")[: np.count_nonzero(self.counts)]
 
     def numbers(self, keys: np.ndarray) -> np.ndarray:
         """0 for an item that it lacks."""

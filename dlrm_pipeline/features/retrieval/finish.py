@@ -59,7 +59,8 @@ def _beside(ranks: np.ndarray, of_model: np.ndarray) -> dict[str, Any]:
     """A baseline's metrics, and half the width of the 95% interval of its difference in recall from the model."""
     differences = ((of_model <= K).astype(float) - (ranks <= K))[~np.isnan(ranks)]
     margin = float(NORMAL_QUANTILE * differences.std() / len(differences) ** 0.5) if len(differences) else None
-    return {name: measure(ranks)[name] for name in (RECALL, NDCG)} | {"margin": margin}
+    metrics = measure(ranks)
+    return {RECALL: metrics[RECALL], NDCG: metrics[NDCG], "margin": margin}
 
 
 def metrics_table(metrics: dict[str, Any]) -> DisplayTable:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from dlrm_pipeline.base import files
 from dlrm_pipeline.base.console import Console
 from dlrm_pipeline.errors import PipelineError, warn
-from dlrm_pipeline.features.retrieval.reranking import Reranker, table_keys
+from dlrm_pipeline.features.retrieval.reranking import Reranker, has_table
 from dlrm_pipeline.features.retrieval.run import RetrievalRun, open_retrieval_run
 from dlrm_pipeline.features.retrieval.users import as_input, read_users
 from dlrm_pipeline.model.devices import using_threads
@@ -46,7 +46,7 @@ def recommend(run: Any, users: Any, out: files.PathLike | None = None, *, rerank
     if options.candidates and (rerank is None or options.candidates < options.k):
         raise PipelineError("--candidates is how many items --rerank chooses from, so it needs that, and at least --k.")
     run = open_retrieval_run(run, options.gpu)
-    joins = [spec for spec in options.join if rerank is None or spec.key in table_keys(run.encoder)]
+    joins = [spec for spec in options.join if rerank is None or has_table(run.encoder, spec.key)]
     run = run.with_joins(joins) if joins else run
     history = run.encoder.schema.having("history")[0]
     names, counts, users = _column_names(history.per, history.item), Counter[str](), as_input(users, history.per)

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from dlrm_pipeline import registry
 from dlrm_pipeline.base.durations import parse_duration
+from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.errors import PipelineError, listing, warn
 from dlrm_pipeline.features.retrieval.catalogue import Catalogue, Pasts
 from dlrm_pipeline.features.retrieval.users import Users
@@ -23,8 +24,8 @@ class Reranker:
 
     def __init__(self, run: Any, catalogue: Catalogue, gpu: bool, joins: Sequence[JoinSpec]) -> None:
         scorer, self.catalogue, self._warned = registry.find(registry.LOAD_SCORER)(run, gpu), catalogue, set[str]()
-        own = [spec for spec in joins if spec.key in table_keys(scorer.encoder)]
-        if idle := [spec.key for spec in joins if spec not in own and spec.key not in table_keys(catalogue.encoder)]:
+        own = [spec for spec in joins if has_table(scorer.encoder, spec.key)]
+        if idle := [spec.key for spec in joins if spec not in own and not has_table(catalogue.encoder, spec.key)]:
             raise PipelineError(f"Neither model reads a table that is joined on {idle[0]}. Leave out that --join.")
         self.scorer, schema = scorer.with_joins(own) if own else scorer, scorer.encoder.schema
         self.columns = list(self.scorer.required_columns)
@@ -85,6 +86,6 @@ class Reranker:
         return np.concatenate(blocks)
 
 
-def table_keys(encoder: Any) -> list[str]:
-    """The keys of the side tables that a model reads."""
-    return [table.key for table in encoder.enrichers["join"].for_scoring] if "join" in encoder.enrichers else []
+def has_table(encoder: Encoder, key: str) -> bool:
+    """Whether a model reads a side table that is joined on this column."""
+    return any(table.key == key for table in encoder.side_tables)

@@ -47,7 +47,7 @@ class RetrievalRun(TrainedRun):
 
     def vectors(self, column: str, users: Any, console: Console) -> tuple[Any, Iterator[Any]]:
         """For `embeddings`."""
-        return tower_vectors(self.recommender, self.encoder, column, users, console)
+        return tower_vectors(self.recommender, column, users, console)
 
     def __repr__(self) -> str:
         measured = [split for split in ("val", "test") if self.metrics and self.metrics[split]["rows"]]

@@ -20,9 +20,7 @@ from dlrm_pipeline.options.preprocessing import ReadOptions
 _ITEMS_AT_ONCE, _USERS_AT_ONCE = 1 << 16, 1 << 13
 
 
-def tower_vectors(
-    recommender: Recommender, encoder: Encoder, column: str, users: Any, console: Console
-) -> tuple[Any, Iterator[Any]]:
+def tower_vectors(recommender: Recommender, column: str, users: Any, console: Console) -> tuple[Any, Iterator[Any]]:
     """An Arrow schema, and record batches."""
     catalogue = recommender.catalogue
     if column not in (catalogue.column, catalogue.history.per) or (users is not None and column == catalogue.column):
@@ -36,9 +34,8 @@ def tower_vectors(
         blocks = np.split(numbers, range(_ITEMS_AT_ONCE, len(numbers), _ITEMS_AT_ONCE))
         pairs = ((catalogue.texts.take(block), recommender.items[block]) for block in blocks)
     else:
-        pairs = _user_vectors(
-            recommender, encoder, _trained_users(encoder, column, console) if users is None else users
-        )
+        users = _trained_users(catalogue.encoder, column, console) if users is None else users
+        pairs = _user_vectors(recommender, users)
     arrays = ((texts, pa.FixedSizeListArray.from_arrays(rows.cpu().numpy().ravel(), width)) for texts, rows in pairs)
     return schema, (pa.record_batch([texts.cast(pa.string()), vectors], schema) for texts, vectors in arrays)
 
@@ -49,8 +46,8 @@ def _trained_users(encoder: Encoder, column: str, console: Console) -> Any:
     return pa.table({column: pa.array(texts, arrow.TEXT)})
 
 
-def _user_vectors(recommender: Recommender, encoder: Encoder, given: Any) -> Any:
+def _user_vectors(recommender: Recommender, given: Any) -> Any:
     catalogue = recommender.catalogue
-    for users in read_users(given, encoder, ReadOptions(), at_once=_USERS_AT_ONCE):
+    for users in read_users(given, catalogue.encoder, ReadOptions(), at_once=_USERS_AT_ONCE):
         histories = catalogue.pasts(users.keys, users.seconds).histories
         yield arrow.as_text(users.columns[catalogue.history.per]), recommender.user_vectors(histories)

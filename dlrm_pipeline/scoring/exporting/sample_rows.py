@@ -18,7 +18,7 @@ from dlrm_pipeline.encoding.encoder import Encoder
 from dlrm_pipeline.features.histories.column import HistoryFeatures, histories_of
 from dlrm_pipeline.jit.intrinsics import mix_array
 from dlrm_pipeline.model.network import Network
-from dlrm_pipeline.scoring.requests.matching import required_columns, side_tables
+from dlrm_pipeline.scoring.requests.matching import required_columns
 from dlrm_pipeline.storage.score_files import escape_formula
 
 _ROWS = 64
@@ -188,7 +188,7 @@ def _only(names: list[str], row: Row) -> Row:
 
 
 def _known_keys(encoder: Encoder, count: int) -> dict[str, list[str]]:
-    return {table.key: as_text(table.key_text.slice(0, count)).to_pylist() for table in side_tables(encoder)}
+    return {table.key: as_text(table.key_text.slice(0, count)).to_pylist() for table in encoder.side_tables}
 
 
 def _are_text(encoder: Encoder, keys: dict[str, list[str]]) -> bool:

@@ -18,11 +18,6 @@ if TYPE_CHECKING:
     from dlrm_pipeline.features.joins.side_table import SideTable
 
 
-def side_tables(encoder: Encoder) -> Sequence["SideTable"]:
-    joins = encoder.enrichers.get("join")
-    return joins.for_scoring if joins else ()
-
-
 class RequestJoins:
     """A case that it does not cover raises `Unusual`, and the request is then joined as a file is."""
 
@@ -111,15 +106,15 @@ class RequestPlan(NamedTuple):
 
 def required_columns(encoder: Encoder) -> list[str]:
     """The columns that a request must have, since neither a side table nor a saved history gives them."""
-    joined = {name for table in side_tables(encoder) for name in table.columns}
+    joined = {name for table in encoder.side_tables for name in table.columns}
     names = [one.name for one in encoder.schema.inputs if not (one.is_computed or one.name in encoder.optional_columns)]
-    return [name for name in dict.fromkeys([*names, *(one.key for one in side_tables(encoder))]) if name not in joined]
+    return [name for name in dict.fromkeys([*names, *(one.key for one in encoder.side_tables)]) if name not in joined]
 
 
 def plan_request(encoder: Encoder, in_rows: Names, in_context: Names, optional: Names) -> RequestPlan:
     """All three sets hold known names alone. The `optional` columns are missing if they are absent."""
     schema, given = encoder.schema, in_rows | in_context | optional
-    available = {*given, *(encoder.enrichers["join"].columns_reached(given) if side_tables(encoder) else ())}
+    available = {*given, *(encoder.enrichers["join"].columns_reached(given) if encoder.side_tables else ())}
     is_complete = all(
         one.name in available or one.is_computed or one.name in encoder.optional_columns for one in schema.inputs
     )

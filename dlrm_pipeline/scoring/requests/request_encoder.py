@@ -15,7 +15,7 @@ from dlrm_pipeline.options.preprocessing import ReadOptions
 from dlrm_pipeline.reading.formats.records import KnownColumns
 from dlrm_pipeline.scoring.requests.column_readers import RawRows
 from dlrm_pipeline.scoring.requests.given import Given
-from dlrm_pipeline.scoring.requests.matching import RequestBinding, RequestJoins, RequestPlan, plan_request, side_tables
+from dlrm_pipeline.scoring.requests.matching import RequestBinding, RequestJoins, RequestPlan, plan_request
 from dlrm_pipeline.scoring.requests.python_values import Unusual, to_numbers
 from dlrm_pipeline.scoring.requests.shapes import ContextRecord, Records, RequestRows
 from dlrm_pipeline.scoring.requests.unusual_values import Reading, check_values, read_columns
@@ -36,7 +36,7 @@ class RequestEncoder:
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder, self.schema = encoder, encoder.schema
-        self._reads_raw_rows, keys = self.schema.reads_raw_rows, [table.key for table in side_tables(encoder)]
+        self._reads_raw_rows, keys = self.schema.reads_raw_rows, [table.key for table in encoder.side_tables]
         self._joins = RequestJoins(encoder) if keys else None
         self._known = KnownColumns([*(column.name for column in self.schema.columns), *keys])
         self._plain_names = frozenset(name for name in self._known.names if name.lower() not in self._known.parents)
