@@ -225,6 +225,13 @@ def test_the_rows_that_a_log_marks_as_not_clicked_never_count(towers, shop, log,
         assert sum(data.rows.values()) == rows
 
 
+def test_a_click_counts_however_a_label_may_be_written(log, tmp_path):
+    spellings = np.resize(["1", "+1", "1.0", "1.00e+00", "TRUE", "Yes", "0", "-1", "0.0", "no"], len(log))
+    with pytest.warns(dp.PipelineWarning, match="1,200 rows are left out"):
+        data = dp.preprocess(log.assign(clicked=spellings), tmp_path / "data", **ROLES, quiet=True)
+    assert sum(data.rows.values()) == 1800
+
+
 def test_its_schema_gives_the_same_dataset(shop, log, tmp_path):
     options = {"schema": shop.path / "schema.toml", "join": {"item_id": ITEMS}, "quiet": True}
     assert dp.preprocess(log, tmp_path / "data", **options).fingerprint == shop.fingerprint

@@ -17,7 +17,7 @@ from dlrm_pipeline.reading.header import LABEL_NAMES, looks_like_label
 from dlrm_pipeline.reading.inputs import Opener
 from dlrm_pipeline.reading.source import Cells, Source
 
-_YES = r"(?i)^\s*(\+?1([.,]0*)?|t|true|y|yes)\s*$"
+_YES = r"(?i)^\s*(\+?1([.,]0*)?(e\+0+)?|t|true|y|yes)\s*$"
 
 
 class ClickedRows(DerivedSource):
