@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Protocol, Self
 import numpy as np
 
 from dlrm_pipeline import registry
-from dlrm_pipeline.base.arrays import map_array
+from dlrm_pipeline.base.arrays import Arrays, map_array
 from dlrm_pipeline.columns.schema import FIRST_ID, Schema
 from dlrm_pipeline.encoding.log_record import LogRecord
 from dlrm_pipeline.encoding.lookups import SlotLookups, Vocabulary
@@ -52,6 +52,9 @@ class Enricher:
 
     def check_in_place_of(self, old: Any, rows: Sequence[Mapping[str, Any]]) -> None:
         """Raise if a server would do harm by swapping it in. `rows` are those that callers sent last."""
+
+    def check_for_calibration(self, sample: Arrays) -> None:
+        """Raise if a scale that is fitted to these encoded rows would be wrong for other rows."""
 
     def save_for_scoring(self, path_of: Callable[[str], Path]) -> bool:
         """Write what an export needs of it, if that is less than its own files hold. Returns whether it did."""

@@ -154,6 +154,8 @@ def calibrate(run: Any, inputs: Any, out: files.PathLike, **keywords: Any) -> Ca
         rows = NewRows(source, inputs, options, labelled=True)
         if rows.labelled is None:
             raise PipelineError("The input has no rows. Give recent labelled rows.")
+        for enricher in source.encoder.filling:
+            enricher.check_for_calibration(rows.sample)
         saved = source.folder.record.calibration
         earlier = list(map(Line, saved.slopes, saved.shifts)) if saved else [Line()] * len(rows.schema.outcomes)
         lines, notes, unpredicted = _fit(rows, earlier)

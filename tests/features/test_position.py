@@ -140,3 +140,12 @@ def test_a_side_table_that_is_joined_on_the_position_is_refused(prepare, fit):
     table = pd.DataFrame({"slot": range(1, 7), "fold": list("aabbcc")})
     with pytest.raises(dp.PipelineError, match="joined on slot"):
         fit(prepare(ranked_log(500), position="slot", join={"slot": table}))
+
+
+def test_calibrate_needs_the_positions_that_the_labels_were_earned_at(prepare, fit, tmp_path):
+    run = fit(prepare(log := ranked_log(20_000), position="slot"))
+    for rows in (log.drop(columns="slot"), log.assign(slot=log.slot.mask(log.slot > 4))):
+        with pytest.raises(dp.PipelineError, match="of the rows have no slot"):
+            dp.calibrate(run, rows, tmp_path / "calibrated")
+    calibrated = dp.calibrate(run, log, tmp_path / "calibrated")
+    assert calibrated.predict(log).mean() == pytest.approx(log.label.mean(), rel=0.01)

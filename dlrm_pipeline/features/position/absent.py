@@ -6,8 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from dlrm_pipeline.base.arrays import Arrays
 from dlrm_pipeline.columns.schema import Schema
 from dlrm_pipeline.encoding.encoder import Encoder, Enricher
+from dlrm_pipeline.errors import PipelineError
+
+_HARMLESS_SHARE = 0.01
 
 
 class AbsentPositions(Enricher):
@@ -27,3 +31,10 @@ class AbsentPositions(Enricher):
             return Counter()
         words = f"labelled rows have no {self.column}, so they are taken to be from the top slot"
         return Counter({words: int(np.isnan(dense[:, self.place]).sum())})
+
+    def check_for_calibration(self, sample: Arrays) -> None:
+        if (share := np.isnan(sample["dense"][:, self.place]).mean()) > _HARMLESS_SHARE:
+            raise PipelineError(
+                f"{share:.0%} of the rows have no {self.column}, so the clicks that lower slots lose would lower "
+                f"every score. Calibrate on rows that have their {self.column}."
+            )
